@@ -1,0 +1,1 @@
+"""Function + shapes -> executable. Internal to tpu-mm: nothing here is a public interface."""

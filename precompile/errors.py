@@ -1,0 +1,7 @@
+class PrecompileError(RuntimeError):
+    """A graph cannot be built, stored or loaded, or there is no device to run it."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, which may run to pages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,22 @@
+"""What to compile."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Kernels = Mapping[str, Callable[..., Any]]
+"""A JAX function for each marker's name. It takes the marker's operands, and its attributes by keyword."""
+
+TorchCall = Callable[..., Any]
+"""`call(function, *args)` runs a picklable PyTorch function on pytrees of JAX values, inside a graph."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    name: str
+    function: Callable[..., Any]  # JAX: takes a TorchCall, then `args`
+    args: tuple[Any, ...]  # pytrees of jax.ShapeDtypeStruct
+    key: Mapping[str, Any]  # what changes the graph, apart from the target and the libraries; JSON values
+    donate: tuple[int, ...] = ()  # the args that are updated in place
+    kernels: Kernels = field(default_factory=dict)
+    compiler_options: Mapping[str, Any] = field(default_factory=dict)

@@ -1,0 +1,71 @@
+"""A graph's key: all that changes its executable, and nothing else."""
+
+import hashlib
+import json
+import platform
+from collections.abc import Iterable, Mapping
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from precompile.graph import Graph
+from precompile.target import Target
+
+Key = dict[str, Any]  # flat, with dotted names, so that a miss can name the field that differs
+
+
+def key_of(graph: Graph, target: Target) -> Key:
+    libraries = ["jax", "jaxlib", "torch", "torch_xla", *(["libtpu"] if target.chip else [])]
+    fields = {
+        "target": target.name,
+        "device": {"kind": target.device.device_kind, "id": target.device.id},
+        **graph.key,
+        "version": {library: version(library) for library in libraries},
+        "compile_path": source_digest(Path(__file__).parent),
+        "compiler_options": dict(graph.compiler_options),
+        "arguments": digest(str([(leaf.shape, leaf.dtype.name) for leaf in jax.tree.leaves(graph.args)])),
+    }
+    if target.device.platform == "cpu":
+        fields["cpu_features"] = _cpu_features()
+    return json.loads(json.dumps(dict(_flatten(fields))))  # as it will read back: tuples become lists
+
+
+def differences(stored: Key, wanted: Key) -> list[str]:
+    return [
+        f"{field} is {wanted.get(field)} here and {stored.get(field)} in the bundle"
+        for field in wanted | stored
+        if stored.get(field) != wanted.get(field)
+    ]
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+@cache
+def version(library: str) -> str:
+    return metadata.version(library).partition("+")[0]  # torch's CPU and CUDA builds trace alike
+
+
+@cache
+def source_digest(*folders: Path) -> str:
+    files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
+    return digest("\0".join(file.read_text(encoding="utf-8") for file in files))
+
+
+@cache
+def _cpu_features() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    flags = next((line.partition(":")[2] for line in lines if line.startswith(("flags", "Features"))), "")
+    return digest(" ".join([platform.machine(), *sorted(flags.split())]))
+
+
+def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+    for name, value in fields.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

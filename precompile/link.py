@@ -1,0 +1,97 @@
+"""Makes a lowered module a JAX function, with each marker replaced by the target's kernel."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import deserialize_portable_artifact, ir
+from jax.interpreters import mlir
+
+from precompile.graph import Kernels
+from precompile.lowered import Job, Lowered, Shape
+
+DTYPES = {"f32": "float32", "bf16": "bfloat16", "i32": "int32", "i1": "bool"}
+HIGHEST = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
+
+
+def call_torch(lower: Callable[[Job], Lowered], kernels: Kernels, function: Callable[..., Any], *args: Any) -> Any:
+    """With its first two arguments bound, this is a `TorchCall`."""
+    leaves, tree = jax.tree.flatten(args)
+    shapes = [Shape(leaf.shape, leaf.dtype.name) for leaf in leaves]
+    lowered = lower(Job(function, tree.unflatten(range(len(leaves))), shapes))
+    operands = [leaves[source] for source in lowered.sources if isinstance(source, int)]
+    results = _module.bind(*operands, splice=_Splice(lowered, kernels))
+    return jax.tree.map(results.__getitem__, lowered.results)
+
+
+class _Splice:
+    """One module's lowering rule: merge it into the graph, fill in its markers, and call it."""
+
+    def __init__(self, lowered: Lowered, kernels: Kernels) -> None:
+        self.lowered, self.kernels = lowered, kernels
+        self.results = [jax.core.ShapedArray(leaf.dims, jnp.dtype(leaf.dtype)) for leaf in lowered.leaves]
+
+    def __call__(self, ctx: mlir.LoweringRuleContext, operands: Sequence[ir.Value]) -> Sequence[ir.Value]:
+        module, symbols = ctx.module_context.module, ctx.module_context.symbol_table
+        theirs = deserialize_portable_artifact(self.lowered.bytecode, module.context)
+        name = mlir.merge_mlir_modules(module, "torch", theirs, dst_symtab=symbols)
+        function: Any = symbols[name]
+
+        @cache  # layers that share a kernel then share one trace of it
+        def kernel(marker: str, attributes: str) -> Callable[..., Any]:
+            return jax.jit(partial(self.kernels[marker], **json.loads(attributes)))
+
+        # Collect first: a marker's readers are erased with it, and touching an erased operation crashes.
+        for op in [op for op in function.regions[0].blocks[0].operations if op.name != "stablehlo.get_tuple_element"]:
+            if op.name == "stablehlo.dot_general" and _aval(op.operands[0]).dtype == jnp.float32:
+                # At the default precision, a TPU multiplies float32 in bfloat16.
+                op.attributes["precision_config"] = ir.Attribute.parse(HIGHEST)
+            # torch_xla emits custom calls of its own, which stay.
+            elif op.name == "stablehlo.custom_call" and (marker := _text(op, "call_target_name")) in self.kernels:
+                _replace(ctx, op, kernel(marker, _text(op, "backend_config")))
+
+        given = iter(operands)
+        arguments = [
+            next(given) if isinstance(source, int) else _constant(source.values, source.shape)
+            for source in self.lowered.sources
+        ]
+        callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
+        return list(ir.Operation.create("func.call", function.type.results, arguments, callee).results)
+
+
+def _replace(ctx: mlir.LoweringRuleContext, marker: Any, kernel: Callable[..., Any]) -> None:
+    several = isinstance(marker.result.type, ir.TupleType)
+    with ir.InsertionPoint(marker):
+        inner = ctx.replace(primitive=None, avals_in=[_aval(value) for value in marker.operands], avals_out=None)
+        values = mlir.lower_fun(kernel, multiple_results=several)(inner, *marker.operands)
+    if several:
+        for reader in [use.owner for use in marker.result.uses]:
+            reader.result.replace_all_uses_with(values[ir.IntegerAttr(reader.attributes["index"]).value])
+            reader.erase()
+    else:
+        marker.result.replace_all_uses_with(values[0])
+    marker.erase()
+
+
+def _constant(values: Any, shape: Shape) -> Any:
+    return mlir.ir_constant(np.asarray(values, jnp.dtype(shape.dtype)).reshape(shape.dims))
+
+
+def _text(op: Any, attribute: str) -> str:
+    return ir.StringAttr(op.attributes[attribute]).value
+
+
+def _aval(value: ir.Value) -> jax.core.ShapedArray:
+    kind = ir.RankedTensorType(value.type)
+    return jax.core.ShapedArray(tuple(kind.shape), jnp.dtype(DTYPES[str(kind.element_type)]))
+
+
+_module = Primitive("torch_module")
+_module.multiple_results = True
+_module.def_abstract_eval(lambda *_, splice: splice.results)
+mlir.register_lowering(_module, lambda ctx, *operands, splice: splice(ctx, operands))

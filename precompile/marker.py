@@ -1,0 +1,21 @@
+"""How a PyTorch function leaves a place for a kernel, without importing torch_xla."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Result = tuple[Sequence[int], torch.dtype]
+
+emit: Callable[[str, Sequence[torch.Tensor], Sequence[Result], str], list[torch.Tensor]] | None = None
+"""Set by the lowering process."""
+
+
+def mark(
+    name: str, operands: Sequence[torch.Tensor], results: Sequence[Result], **attributes: Any
+) -> list[torch.Tensor]:
+    """Stand in for the kernel `name`, which the linker supplies. Attributes are JSON values."""
+    if emit is None:
+        raise RuntimeError(f"{name} is a kernel's marker: it runs only inside a compiled graph")
+    return emit(name, operands, results, json.dumps(attributes, sort_keys=True))

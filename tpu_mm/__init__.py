@@ -1,0 +1,23 @@
+"""A serving engine for multimodal models on TPUs and other XLA devices."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from tpu_mm.records.outputs import CompletionOutput, RequestOutput
+from tpu_mm.records.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from tpu_mm.engine.llm import LLM
+
+__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams"]
+
+# transformers would import torch_xla, which edits the TPU's settings on import.
+os.environ.setdefault("USE_TORCH_XLA", "0")
+
+
+def __getattr__(name: str) -> Any:
+    if name == "LLM":  # on demand: it imports torch and jax, which takes seconds
+        from tpu_mm.engine.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

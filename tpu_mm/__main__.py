@@ -1,0 +1,3 @@
+from tpu_mm.cli.main import main
+
+main()

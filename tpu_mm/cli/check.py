@@ -1,0 +1,97 @@
+"""tpu-mm check"""
+
+import json
+from argparse import Namespace
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tpu_mm.cli.peers import as_prompt, ask, reference_for, sample_photos
+from tpu_mm.cli.reference import Question, Reference
+from tpu_mm.cli.table import print_table
+from tpu_mm.config.options import Config
+from tpu_mm.engine.admission import admit
+from tpu_mm.engine.engine import Engine
+from tpu_mm.engine.setup import Setup
+from tpu_mm.inputs.images import load_image
+from tpu_mm.records.outputs import RequestOutput
+from tpu_mm.records.sampling_params import SamplingParams
+
+TOP = 5  # tokens compared at each place
+BOUNDS = {"float32": (1e-3, 1e-3), "bfloat16": (1.0, 0.15)}  # on the largest and the mean difference in logprob
+
+
+@dataclass(frozen=True)
+class Comparison:
+    case: str
+    same_prompt: bool  # token for token
+    same_top_token: float  # share of places
+    largest_difference: float
+    mean_difference: float
+
+    def within(self, largest: float, mean: float) -> bool:
+        return self.same_prompt and self.largest_difference <= largest and self.mean_difference <= mean
+
+
+def compare(case: str, output: RequestOutput, reference: Reference, question: Question) -> Comparison:
+    """transformers is made to follow our answer, so that one near tie does not spoil every later place."""
+    answer, inputs = output.outputs[0], reference.inputs([question])
+    theirs = reference.logprobs(inputs, answer.token_ids).numpy()
+    differences = [
+        abs(ours.logprob - row[token]) for row, top in zip(theirs, answer.logprobs or []) for token, ours in top.items()
+    ]
+    same_prompt = inputs["input_ids"][0].tolist() == output.prompt_token_ids
+    agreement = float(np.mean(theirs.argmax(-1) == answer.token_ids))
+    return Comparison(case, same_prompt, agreement, float(np.max(differences)), float(np.mean(differences)))
+
+
+def run(arguments: Namespace, config: Config) -> int:
+    given = [load_image(Path(path), f"image {path}") for path in arguments.image]
+    setup = Setup(config)
+    cases = _cases(setup, given)
+    for question in cases.values():  # refuse a bad one before the compile
+        admit(setup, as_prompt(setup, question), SamplingParams(max_tokens=arguments.max_tokens))
+    engine = Engine(setup)
+    outputs = ask(engine, list(cases.values()), arguments.max_tokens, TOP)
+    while engine.busy:
+        engine.step()
+
+    reference, dtype = reference_for(setup), setup.shapes.dtype
+    results = [compare(case, output, reference, cases[case]) for case, output in zip(cases, outputs)]
+    largest, mean = BOUNDS[dtype]
+    passed = all(result.within(largest, mean) for result in results)
+    if arguments.json:
+        bounds = {"largest_difference": largest, "mean_difference": mean}
+        summary = {"model": config.model, "target": setup.target.name, "dtype": dtype, "bounds": bounds}
+        print(json.dumps(summary | {"cases": list(map(asdict, results)), "passed": passed}, indent=2))
+    else:
+        print_table([_row(result) for result in results])
+        verdict = "passed" if passed else "FAILED"
+        print(f"{verdict}: in {dtype}, a logprob may differ from transformers' by {largest}, and by {mean} on average")
+    return 0 if passed else 1
+
+
+def _cases(setup: Setup, given: list[Any]) -> dict[str, Question]:
+    cases: dict[str, Question] = {"text": ("Explain in a few sentences why the sky is blue.", [])}
+    if given:
+        return cases | {f"image {n}": ("Describe this picture.", [image]) for n, image in enumerate(given, 1)}
+    if setup.images:
+        photos = sample_photos()
+        cases["one image"] = ("Describe this picture.", photos[:1])
+        tokens = sum(len(setup.images.make(photo, "a sample photo", {}).token_ids) for photo in photos[:2])
+        allowed = (setup.config.limit_mm_per_prompt or {}).get("image", 2) >= 2
+        if allowed and tokens + 64 < setup.shapes.max_length:
+            cases["two images"] = ("How do these pictures differ?", photos[:2])
+    return cases
+
+
+def _row(result: Comparison) -> dict[str, object]:
+    return {
+        "case": result.case,
+        "same prompt": "yes" if result.same_prompt else "NO",
+        "same top token": f"{result.same_top_token:.0%}",
+        "largest difference": f"{result.largest_difference:.1e}",
+        "mean difference": f"{result.mean_difference:.1e}",
+    }

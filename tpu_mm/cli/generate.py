@@ -1,0 +1,38 @@
+"""tpu-mm generate"""
+
+from argparse import Namespace
+from pathlib import Path
+
+from tpu_mm.cli.parser import SAMPLING
+from tpu_mm.config.options import Config
+from tpu_mm.errors import RequestError
+from tpu_mm.inputs.images import load_image
+from tpu_mm.records.sampling_params import SamplingParams
+
+
+def run(arguments: Namespace, config: Config) -> int:
+    params = SamplingParams(**{name: value for name in SAMPLING if (value := getattr(arguments, name)) is not None})
+    images = [load_image(Path(path), f"image {path}") for path in arguments.image]
+    if not images and not arguments.prompt.strip():
+        raise RequestError("the prompt is empty")
+
+    # After the checks above, which should not wait for torch to import.
+    from tpu_mm.engine.admission import admit
+    from tpu_mm.engine.engine import Engine
+    from tpu_mm.engine.setup import Setup
+    from tpu_mm.inputs.chat import Chat, question
+
+    setup = Setup(config)
+    # A base model has no chat template, and continues the text as it is.
+    as_chat = images or setup.prompts.chats.template
+    admitted = admit(setup, Chat(question(arguments.prompt, images)) if as_chat else arguments.prompt, params)
+
+    engine = Engine(setup)
+    answer, shown = engine.add(admitted).outputs[0], 0
+    while engine.busy:
+        engine.step()
+        text = answer.text.lstrip() if as_chat else answer.text
+        print(text[shown:], end="", flush=True)
+        shown = len(text)
+    print(flush=True)
+    return 0

@@ -1,0 +1,118 @@
+"""The commands and their flags. Nothing here imports a tensor library, so --help answers at once."""
+
+import argparse
+import json
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any, NoReturn
+
+from tpu_mm.config import values
+from tpu_mm.config.options import OPTIONS, Config, flag
+from tpu_mm.errors import OptionError, suggest
+
+WORKLOADS = ("caption", "latency", "revisit", "start", "step-cost")
+
+SAMPLING: dict[str, dict[str, Any]] = {
+    "max_tokens": {"type": int, "default": 512, "help": "the longest answer (default: 512)"},
+    "min_tokens": {"type": int, "help": "do not stop before this many tokens"},
+    "temperature": {"type": float, "default": 0.0, "help": "0, the default, takes the likeliest token"},
+    "top_k": {"type": int, "help": "draw among this many of the likeliest tokens"},
+    "top_p": {"type": float, "help": "draw among the likeliest tokens that have this much probability"},
+    "min_p": {"type": float, "help": "drop tokens with less than this share of the likeliest's probability"},
+    "presence_penalty": {"type": float, "help": "taken off the logit of a token that the answer has"},
+    "frequency_penalty": {"type": float, "help": "the same, for each time that the answer has it"},
+    "repetition_penalty": {"type": float, "help": "scales down the logit of a token in the prompt or the answer"},
+    "logit_bias": {"type": json.loads, "metavar": "JSON", "help": 'added to logits, such as {"198": -100}'},
+    "stop": {"action": "append", "metavar": "TEXT", "help": "stop before this text; may be repeated"},
+    "stop_token_ids": {"type": int, "action": "append", "metavar": "ID", "help": "stop at this token; may be repeated"},
+    "ignore_eos": {"action": "store_true", "help": "go on past the end-of-sequence token"},
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)  # an abbreviation would break when a flag is added
+
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message}; see {self.prog} --help")
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = Parser(prog="tpu-mm", description="Runs multimodal models on TPUs, with every graph compiled ahead.")
+    parser.add_argument("--version", action="version", version=f"tpu-mm {metadata.version('tpu-mm')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (purpose, add_flags) in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=purpose, description=purpose, usage=USAGE.get(name, "%(prog)s [options]")
+        )
+        add_flags(command)
+        _engine_flags(command)
+    arguments, unknown = parser.parse_known_args([_with_dashes(word) for word in argv])
+    for word in unknown:
+        if word.startswith("-"):
+            name, known = word.partition("=")[0], commands.choices[arguments.command]._option_string_actions
+            raise OptionError(f"unknown or unsupported option {name}{suggest(name, known)}")
+    if unknown:
+        raise OptionError(f"unexpected argument {unknown[0]!r}; put text that has spaces in quotes")
+    return arguments
+
+
+def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("config", *OPTIONS)}
+
+
+def _with_dashes(word: str) -> str:
+    """vLLM also takes --max_model_len."""
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else word
+
+
+def _engine_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "engine options", "Each is also a variable: --max-model-len is TPU_MM_MAX_MODEL_LEN."
+    )
+    group.add_argument("--config", metavar="FILE", help="a YAML or JSON file of these options")
+    for name, option in OPTIONS.items():
+        default = getattr(Config, name)
+        if option.read is values.boolean:
+            group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=option.help)
+        else:
+            shown = "" if default in (None, ()) else f" (default: {default})"
+            listed: Any = {"action": "append"} if option.read is values.names else {}
+            group.add_argument(flag(name), metavar="VALUE", help=option.help + shown, **listed)
+
+
+def _generate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", metavar="PROMPT", help="the user's message")
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture; may be repeated")
+    group = parser.add_argument_group("sampling options", "--seed, below, seeds the draw.")
+    for name, settings in SAMPLING.items():
+        group.add_argument(flag(name), **settings)
+
+
+def _precompile(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", help="cpu, v5e-1 or v6e-1 (default: this machine's device)")
+    parser.add_argument("--json", action="store_true", help="report as JSON")
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="use this picture; may be repeated"
+    )
+    parser.add_argument("--max-tokens", type=int, default=16, help="tokens to compare for each prompt (default: 16)")
+    parser.add_argument("--json", action="store_true", help="report as JSON")
+
+
+def _bench(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="run only this; may be repeated")
+    parser.add_argument("--repeats", type=int, default=3, help="runs to take the median of (default: 3)")
+    parser.add_argument("--json", action="store_true", help="report as JSON")
+
+
+USAGE = {"generate": "%(prog)s [--image FILE]... [options] PROMPT"}
+COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
+    "generate": ("stream one answer to standard output", _generate),
+    "precompile": ("build the bundle of compiled graphs, without the model's weights", _precompile),
+    "check": ("compare this device's logprobs with transformers' on the CPU", _check),
+    "bench": ("measure speed beside transformers", _bench),
+}

@@ -1,0 +1,1 @@
+"""Engine options: one record, from which the flags, the variables and the file keys derive."""

@@ -1,0 +1,111 @@
+"""The one list of engine options."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from tpu_mm.config import values
+from tpu_mm.config.values import Reader, boolean, integer, location, number, only, text
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@dataclass(frozen=True)
+class Option:
+    read: Reader
+    help: str
+    vllm_variable: str | None
+
+
+def option(default: Any, read: Reader, help: str, vllm: str | None = None) -> Any:
+    return field(default=default, metadata={"option": Option(read, help, vllm)})
+
+
+@dataclass(frozen=True)
+class Config:
+    """What the user asked for. None leaves a value to the model and the target."""
+
+    model: str = option(DEFAULT_MODEL, location, "a Hugging Face name, or a folder")
+    revision: str | None = option(None, text, "the branch, tag or commit of a Hugging Face model")
+    download_dir: str | None = option(None, location, "where downloads are kept, in place of Hugging Face's cache")
+    dtype: str = option("auto", values.dtype, "float32 or bfloat16; auto is bfloat16 on a TPU, else float32")
+    seed: int = option(0, integer(0), "seeds the requests that have no seed of their own")
+    chat_template: str | None = option(None, text, "a Jinja template, or its file, in place of the model's")
+
+    max_model_len: int | None = option(None, integer(2), "the most tokens in a request, prompt and answer together")
+    max_num_batched_tokens: int | None = option(None, integer(1), "the most tokens in a step: the largest bucket")
+    max_num_seqs: int | None = option(None, integer(1), "the most requests that run at once")
+    block_size: int | None = option(None, integer(1), "tokens in a KV page; a power of two")
+    num_gpu_blocks_override: int | None = option(None, integer(1), "the number of KV pages")
+    gpu_memory_utilization: float = option(
+        0.9, number("above 0 and at most 1", lambda x: 0 < x <= 1), "the share of the target's memory to plan for"
+    )
+    enable_prefix_caching: bool | None = option(None, boolean, "reuse the KV pages of a shared prefix; on by default")
+    enable_chunked_prefill: bool | None = option(None, boolean, "run a prompt over several steps; on by default")
+    use_v1: bool = option(True, boolean, "false turns off chunked prefill and prefix caching", "VLLM_USE_V1")
+
+    limit_mm_per_prompt: Mapping[str, int] | None = option(
+        None, values.modality_counts, 'the most items of each modality in a prompt, such as {"image": 4}'
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = option(
+        None, values.mapping, "options for the model's image processor, as JSON"
+    )
+    mm_processor_cache_gb: float = option(
+        1.0, number("from 0 to 4096", lambda x: 0 <= x <= 4096), "GiB of host memory that keeps processed media"
+    )
+    disable_chunked_mm_input: bool = option(False, boolean, "never end a chunk inside an item")
+    encoder_cache_size: int | None = option(None, integer(1), "rows in the embedding pool, one for each media token")
+    max_num_encoder_input_tokens: int | None = option(
+        None, integer(1), "the encoder's budget for a step, in pool rows; one tile or image always fits"
+    )
+    allowed_local_media_path: str | None = option(None, location, "the folder that a chat's file:// URLs may read")
+    allowed_media_domains: tuple[str, ...] = option(
+        (), values.names, "the only hosts that a chat's URLs may name, private ones too; by default, any public host"
+    )
+
+    bundle_dir: str | None = option(
+        None, location, "where compiled graphs are kept; by default ~/.cache/tpu-mm/bundle", "VLLM_XLA_CACHE_PATH"
+    )
+    require_bundle: bool = option(False, boolean, "fail when a graph is not in the bundle, and compile nothing")
+    bucket_padding_gap: int = option(
+        0, integer(0), "0: token buckets double. N: they double up to N, then step by N", "VLLM_TPU_BUCKET_PADDING_GAP"
+    )
+    check_recompilation: bool = option(
+        False, boolean, "make a compile after warm-up an error, not a warning", "VLLM_XLA_CHECK_RECOMPILATION"
+    )
+
+    tensor_parallel_size: int = option(1, only(1, "a model runs on one device"), "only 1 is supported")
+    num_hosts: int = option(1, only(1, "a model runs on one host"), "only 1 is supported")
+    host_id: int = option(0, only(0, "a model runs on one host"), "only 0 is supported")
+    coordinator: str | None = option(None, only(None, "a model runs on one host"), "not supported")
+    quantization: str | None = option(None, only(None, "weights are float32 or bfloat16"), "not supported")
+    kv_cache_dtype: str = option("auto", only("auto", "the cache has the model's dtype"), "only auto is supported")
+    trust_remote_code: bool = option(False, boolean, "no effect: a checkpoint's code is never run")
+    enforce_eager: bool = option(False, boolean, "no effect: graphs are always compiled")
+    disable_log_stats: bool = option(False, boolean, "no effect: no statistics are logged")
+
+    @property
+    def prefix_caching(self) -> bool:
+        return self.use_v1 and self.enable_prefix_caching is not False
+
+    @property
+    def chunked_prefill(self) -> bool:
+        return self.use_v1 and self.enable_chunked_prefill is not False
+
+    @property
+    def bundle_path(self) -> Path:
+        cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        return Path(self.bundle_dir) if self.bundle_dir else Path(cache, "tpu-mm", "bundle")
+
+
+OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Config)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return "TPU_MM_" + name.upper()

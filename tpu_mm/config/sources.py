@@ -1,0 +1,79 @@
+"""Gathers the options. An argument beats a variable, which beats the config file."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tpu_mm.config import values
+from tpu_mm.config.file import read_config_file
+from tpu_mm.config.options import OPTIONS, Config, flag, variable
+from tpu_mm.errors import OptionError, suggest
+
+CONFIG_VARIABLE = variable("config")
+
+# What Kubernetes injects for a Service named tpu-mm or tpu-mm-something.
+SERVICE_LINK = re.compile(r"TPU_MM_(\w+_)?(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
+SERVICE_URL = re.compile(r"TPU_MM_(\w+_)?PORT=(tcp|udp|sctp)://.*")
+
+
+def load_config(arguments: Mapping[str, Any], spell: Callable[[str], str] = str) -> Config:
+    """`arguments` may hold `config`, the file's path. `spell` gives an argument's name as the user wrote it."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    path = given.pop("config", None) or os.environ.get(CONFIG_VARIABLE)
+    for name in arguments.keys() - OPTIONS.keys() - {"config"}:
+        raise OptionError(f"unknown or unsupported option {spell(name)}{suggest(name, OPTIONS)}")
+    chosen = _from_file(_read(values.location, "the config file", path)) if path else {}
+    chosen |= _from_variables()
+    chosen |= {name: (spell(name), value) for name, value in given.items()}
+    config = Config(**{name: _read(OPTIONS[name].read, where, value) for name, (where, value) in chosen.items()})
+    _check_together(config)
+    return config
+
+
+def _read(read: values.Reader, where: str, value: Any) -> Any:
+    try:
+        return read(value)
+    except ValueError as error:
+        raise OptionError(f"{where} is {str(value)[:80]!r}, which {error}") from error
+
+
+def _from_file(path: str) -> dict[str, tuple[str, Any]]:
+    found = {}
+    for key, value in read_config_file(path).items():
+        name = str(key).removeprefix("--").replace("-", "_")
+        if name not in OPTIONS:
+            known = (each.replace("_", "-") for each in OPTIONS)
+            raise OptionError(f"unknown key {key!r} in {path}{suggest(name.lower(), known)}")
+        if name in found:
+            raise OptionError(f"config file {path}: {key} is set twice")
+        found[name] = (f"{key} in {path}", value)
+    return {name: setting for name, setting in found.items() if setting[1] is not None}
+
+
+def _from_variables() -> dict[str, tuple[str, Any]]:
+    # Ours come last, so they win over vLLM's.
+    known = {option.vllm_variable: name for name, option in OPTIONS.items() if option.vllm_variable}
+    known |= {variable(name): name for name in OPTIONS}
+    for key, value in os.environ.items():
+        from_kubernetes = SERVICE_LINK.fullmatch(key) or SERVICE_URL.fullmatch(f"{key}={value}")
+        if key.startswith("TPU_MM_") and key not in known and key != CONFIG_VARIABLE and not from_kubernetes:
+            raise OptionError(f"unknown variable {key}{suggest(key, [*known, CONFIG_VARIABLE])}")
+    return {name: (key, os.environ[key]) for key, name in known.items() if os.environ.get(key, "").strip()}
+
+
+def _check_together(config: Config) -> None:
+    """What is impossible for any model, so that it is refused before one is fetched."""
+    for name in ("enable_prefix_caching", "enable_chunked_prefill"):
+        if getattr(config, name) and not config.use_v1:
+            raise OptionError(f"{flag(name)} needs VLLM_USE_V1=1")
+    if config.block_size and config.block_size.bit_count() != 1:
+        raise OptionError(f"--block-size is {config.block_size}, which must be a power of two")
+    tokens, requests = config.max_num_batched_tokens, config.max_num_seqs
+    if tokens and requests and tokens < requests:
+        raise OptionError(
+            f"--max-num-batched-tokens ({tokens}) is less than --max-num-seqs ({requests}), "
+            "but each running request takes a token a step"
+        )
+    if config.bucket_padding_gap % 16:
+        raise OptionError(f"VLLM_TPU_BUCKET_PADDING_GAP is {config.bucket_padding_gap}, which must be a multiple of 16")

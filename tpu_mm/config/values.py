@@ -1,0 +1,102 @@
+"""Readers of one option's value, given as text or as a Python value. A ValueError says what was wanted."""
+
+import json
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Any
+
+Reader = Callable[[Any], Any]
+
+SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as in vLLM
+BOOLEANS = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
+DTYPES = {"auto": "auto", "float32": "float32", "float": "float32", "bfloat16": "bfloat16"}
+MODALITIES = ("image", "video", "audio")
+
+
+def integer(least: int) -> Reader:
+    def read(value: Any) -> int:
+        if isinstance(value, str) and (match := re.fullmatch(r"([-+]?\d+(?:\.\d+)?)([kKmM]?)", value.strip())):
+            value = Decimal(match[1]) * SUFFIXES[match[2]]
+        if isinstance(value, bool) or not isinstance(value, numbers.Real | Decimal) or value % 1 or value < least:
+            raise ValueError(f"must be a whole number of at least {least}")
+        return int(value)  # type: ignore[arg-type]
+
+    return read
+
+
+def number(wanted: str, accept: Callable[[float], bool]) -> Reader:
+    def read(value: Any) -> float:
+        try:
+            if not isinstance(value, bool) and accept(float(value)):
+                return float(value)
+        except (TypeError, ValueError):
+            pass
+        raise ValueError(f"must be a number {wanted}")
+
+    return read
+
+
+def boolean(value: Any) -> bool:
+    if (answer := BOOLEANS.get(str(value).strip().lower())) is None:
+        raise ValueError("must be true or false")
+    return answer
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise ValueError("must be text, and not empty")
+    return str(value)
+
+
+def location(value: Any) -> str:
+    value = text(value).strip()
+    if scheme := re.match(r"\w+://", value):
+        raise ValueError(f"must be local: {scheme[0]} is not supported")
+    return os.path.expanduser(value)
+
+
+def names(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        return tuple(value.replace(",", " ").split())
+    if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
+        raise ValueError("must be a list of names")
+    return names(",".join(value))
+
+
+def dtype(value: Any) -> str:
+    if (name := DTYPES.get(str(value).strip().lower().removeprefix("torch."))) is None:
+        raise ValueError("must be auto, float32 or bfloat16")
+    return name
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    try:
+        value = json.loads(value if isinstance(value, str) else json.dumps(dict(value)))
+    except (TypeError, ValueError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError("must be a JSON object")
+    return value
+
+
+def modality_counts(value: Any) -> Mapping[str, int]:
+    if isinstance(value, str) and re.fullmatch(r"\s*\w+=\w+(,\s*\w+=\w+)*\s*", value):  # vLLM's older spelling
+        value = dict(re.findall(r"(\w+)=(\w+)", value))
+    counts = mapping(value)
+    if not counts.keys() <= set(MODALITIES):
+        raise ValueError(f"must have keys among {', '.join(MODALITIES)}")
+    return {modality: integer(0)(count) for modality, count in counts.items()}
+
+
+def only(supported: Any, why: str) -> Reader:
+    """For an option of which one value is honoured."""
+
+    def read(value: Any) -> Any:
+        if str(value).strip().lower() != str(supported).lower():
+            raise ValueError(f"is not supported: {why}")
+        return supported
+
+    return read

@@ -1,0 +1,34 @@
+"""Everything that can be wrong with a request is found here, before it reaches the step loop."""
+
+from typing import Any, NamedTuple
+
+from tpu_mm.engine.setup import Setup
+from tpu_mm.errors import RequestError
+from tpu_mm.records.request import Prompt
+from tpu_mm.records.sampling_params import SamplingParams
+
+
+class Admitted(NamedTuple):
+    prompt: Prompt
+    params: SamplingParams
+    max_tokens: int
+
+
+def admit(setup: Setup, given: Any, params: SamplingParams) -> Admitted:
+    if not isinstance(params, SamplingParams):
+        raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
+    params, vocab = params.clone(), setup.model.decoder.vocab
+    for field in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+        if (token := max(getattr(params, field) or [0])) >= vocab:
+            raise RequestError(f"{field} has the token id {token}, outside the vocabulary of {vocab}")
+    stops = setup.checkpoint.eos_token_ids.union(params.stop_token_ids or ())
+    if params.min_tokens and params.allowed_token_ids and stops.issuperset(params.allowed_token_ids):
+        raise RequestError("min_tokens cannot be met: every one of allowed_token_ids stops the answer")
+
+    prompt = setup.prompts.prepare(given)
+    room = setup.shapes.max_length - len(prompt.token_ids)
+    if params.min_tokens > room:
+        raise RequestError(f"min_tokens is {params.min_tokens}, but --max-model-len leaves room for {room} tokens")
+    max_tokens = min(params.max_tokens or room, room)
+    setup.limits.check(prompt, max_tokens)
+    return Admitted(prompt, params, max_tokens)

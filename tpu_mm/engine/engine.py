@@ -1,0 +1,97 @@
+"""The step loop."""
+
+import itertools
+import random
+
+from precompile.guard import CompileGuard
+from tpu_mm.engine.admission import Admitted
+from tpu_mm.engine.answer import Answer
+from tpu_mm.engine.setup import Setup
+from tpu_mm.models.weights import read_weights
+from tpu_mm.records.outputs import RequestOutput
+from tpu_mm.records.plan import Sampled
+from tpu_mm.records.request import Request
+from tpu_mm.runner.runner import Runner, Step, place_weights
+from tpu_mm.scheduling.scheduler import Scheduler
+
+
+class Engine:
+    def __init__(self, setup: Setup) -> None:
+        setup.announce()
+        self.setup = setup
+        # Weights first: a bad checkpoint is reported in seconds, and a compile can take minutes.
+        arrays = read_weights(setup.model, setup.checkpoint.weight_files(), setup.shapes.dtype)
+        weights = place_weights(arrays, setup.target)
+        self.runner = Runner(setup.model, setup.shapes, setup.target, setup.builder().load(setup.graphs()), weights)
+        self.runner.warm_up()
+        self.scheduler = Scheduler(setup.limits)
+        self.guard = CompileGuard(setup.config.check_recompilation)
+        self._running: Step | None = None
+        self._answers: dict[str, Answer] = {}
+        self._numbers = itertools.count()
+        self._seeds = random.Random(setup.config.seed)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._answers or self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self.scheduler.waiting)
+
+    def add(self, admitted: Admitted) -> RequestOutput:
+        """The request's output, which later steps fill in."""
+        (prompt, params, max_tokens), checkpoint = admitted, self.setup.checkpoint
+        output = RequestOutput(str(next(self._numbers)), prompt.text, list(prompt.token_ids), [])
+        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
+        for index in range(params.n):
+            name = f"{output.request_id}.{index}"
+            request = Request(name, prompt, params, seed + index, max_tokens, checkpoint.eos_token_ids)
+            self.scheduler.add(request)
+            self._answers[name] = Answer(request, output, checkpoint.tokenizer)
+        return output
+
+    def abort(self, output: RequestOutput) -> None:
+        for index in range(len(output.outputs)):
+            self._end(f"{output.request_id}.{index}")
+
+    def step(self) -> list[RequestOutput]:
+        """Start the next step, then collect the one before it. Returns an output for each token that arrived."""
+        try:
+            with self.guard:
+                plan = self.scheduler.plan()
+                previous, self._running = self._running, self.runner.start(plan) if plan else None
+                return self._collect(previous.result()) if previous else []
+        except BaseException:
+            self._reset()
+            raise
+
+    def forget_prefixes(self) -> None:
+        self.scheduler.kv.forget()
+
+    def forget_media(self) -> None:
+        """Drop processed media and their embeddings."""
+        self.scheduler.pool.forget()
+        if self.setup.images:
+            self.setup.images.forget()
+
+    def _collect(self, sampled: Sampled | None) -> list[RequestOutput]:
+        outputs = []
+        for token in self.scheduler.update(sampled.token.tolist() if sampled else []):
+            assert sampled
+            answer = self._answers[token.request_id]
+            answer.add(token, sampled)
+            if answer.output.finished():
+                self._end(token.request_id)
+            outputs.append(answer.parent)
+        return outputs
+
+    def _end(self, name: str) -> None:
+        self.scheduler.remove(name)
+        self._answers.pop(name, None)
+
+    def _reset(self) -> None:
+        """A step cut short, as by Ctrl-C, leaves the accounts ahead of the device. Drop every request and cache."""
+        self.scheduler, self._running = Scheduler(self.scheduler.limits), None
+        self._answers.clear()
+        self.runner.reset()

@@ -1,0 +1,116 @@
+"""vLLM's offline interface."""
+
+import numbers
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tpu_mm.config.sources import load_config
+from tpu_mm.engine.admission import Admitted, admit
+from tpu_mm.engine.engine import Engine
+from tpu_mm.engine.progress import Progress
+from tpu_mm.engine.setup import Setup
+from tpu_mm.errors import RequestError
+from tpu_mm.inputs.chat import Chat
+from tpu_mm.records.outputs import RequestOutput
+from tpu_mm.records.sampling_params import SamplingParams
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+HELD_MEDIA_BYTES = 2**31  # processed media that a call keeps ahead of need; the rest is processed again in its turn
+MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class LLM:
+    """A model that is ready to answer. It takes every engine option by keyword, and `config`, a file of them."""
+
+    def __init__(self, model: str | None = None, **options: Any) -> None:
+        self._engine = Engine(Setup(load_config({"model": model, **options})))
+        self._lock = threading.Lock()
+
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool | Callable[..., Any] = True
+    ) -> list[RequestOutput]:
+        """Answer a prompt or a list of them, in order. A bad one is refused before any runs."""
+        listed = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], numbers.Integral))
+        given = prompts if listed else [prompts]
+        return self._run(
+            [{"prompt_token_ids": p} if isinstance(p, list) else p for p in given], sampling_params, use_tqdm
+        )
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: Params = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer a conversation of OpenAI-style messages, or a list of conversations."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        variables = {**({"tools": tools} if tools else {}), **(chat_template_kwargs or {})}
+        chats = [
+            Chat(each, chat_template, add_generation_prompt, continue_final_message, variables, mm_processor_kwargs)
+            for each in (messages if several else [messages])
+        ]
+        return self._run(chats, sampling_params, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        return self._engine.setup.checkpoint.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without sampling_params uses: our defaults, under the model's generation_config.json."""
+        published = self._engine.setup.checkpoint.generation_config
+        names = {name: name for name in MODEL_DEFAULTS} | {"max_new_tokens": "max_tokens"}
+        return SamplingParams(
+            **{ours: published[name] for name, ours in names.items() if published.get(name) is not None}
+        )
+
+    def reset_prefix_cache(self) -> bool:
+        with self._lock:
+            self._engine.forget_prefixes()
+        return True
+
+    def reset_mm_cache(self) -> None:
+        with self._lock:
+            self._engine.forget_media()
+
+    def _run(self, prompts: Sequence[Any], params: Params, use_tqdm: Any) -> list[RequestOutput]:
+        params = self.get_default_sampling_params() if params is None else params
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts and {len(each)} sampling_params")
+        engine, outputs = self._engine, []
+        with self._lock:
+            queue = self._admit_all(prompts, each)
+            try:
+                with Progress(len(prompts), use_tqdm) as progress:
+                    while len(outputs) < len(prompts) or engine.busy:
+                        while len(outputs) < len(prompts) and engine.waiting < engine.setup.limits.slots:
+                            outputs.append(engine.add(next(queue)))
+                        progress.update(engine.step())
+            finally:
+                for output in outputs:
+                    engine.abort(output)
+        return outputs
+
+    def _admit_all(self, prompts: Sequence[Any], params: Sequence[SamplingParams]) -> Iterator[Admitted]:
+        """Check every request now, and hand them out one by one."""
+        setup, held_bytes = self._engine.setup, 0
+        held: deque[Admitted | None] = deque()
+        for number, request in enumerate(zip(prompts, params), 1):
+            try:
+                admitted = admit(setup, *request)
+            except RequestError as error:
+                if len(prompts) == 1:
+                    raise
+                raise RequestError(f"prompt {number} of {len(prompts)}: {error}") from error
+            held_bytes += sum(placeholder.item.nbytes for placeholder in admitted.prompt.placeholders)
+            held.append(admitted if held_bytes <= HELD_MEDIA_BYTES else None)
+        return (held.popleft() or admit(setup, *request) for request in zip(prompts, params))

@@ -1,0 +1,27 @@
+"""Errors whose cause lies with the caller. Each message is one line: what, where, and what to do."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.split()))  # a quoted library's message may have line breaks
+
+
+class OptionError(UserError):
+    """An engine option is unknown, malformed or impossible."""
+
+
+class CheckpointError(UserError):
+    """A model's files are missing, damaged or of a kind that we do not run."""
+
+
+class RequestError(UserError):
+    """A prompt, its media or its sampling options cannot be served."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f"; did you mean {nearest[0]}?" if nearest else ""

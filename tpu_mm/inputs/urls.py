@@ -1,0 +1,91 @@
+"""The bytes behind a URL in a chat message. A message may come from anyone, so this reaches only what is allowed."""
+
+import base64
+import binascii
+import ipaddress
+import socket
+import time
+from pathlib import Path
+from urllib.parse import SplitResult, unquote, unquote_to_bytes, urljoin, urlsplit
+
+import urllib3
+
+from tpu_mm.config.options import Config
+from tpu_mm.errors import RequestError
+
+DEADLINE = 30  # seconds
+MAX_BYTES = 256 * 2**20
+MAX_REDIRECTS = 5
+
+
+def read_url(url: str, name: str, config: Config) -> bytes:
+    try:
+        scheme = url.partition(":")[0].lower()
+        if scheme == "data":
+            return _decode(url)
+        if scheme == "file":
+            return _read_file(unquote(urlsplit(url).path), config.allowed_local_media_path)
+        return _download(url, config.allowed_media_domains)
+    except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+        raise RequestError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _decode(url: str) -> bytes:
+    header, _, payload = url.partition(",")
+    data = unquote_to_bytes(payload)
+    if not header.lower().endswith(";base64"):
+        return data
+    data = b"".join(data.split()).rstrip(b"=")
+    try:
+        return base64.b64decode(data + b"=" * (-len(data) % 4), altchars=b"-_", validate=True)
+    except binascii.Error as error:
+        raise ValueError("its data URL is not valid base64") from error
+
+
+def _read_file(path: str, allowed: str | None) -> bytes:
+    file = Path(path).resolve()
+    if not allowed or not file.is_relative_to(Path(allowed).resolve()):
+        raise ValueError(f"{path} is not under --allowed-local-media-path")
+    if not file.is_file() or file.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is not a file of at most {MAX_BYTES >> 20} MiB")
+    return file.read_bytes()
+
+
+def _download(url: str, allowed_hosts: tuple[str, ...]) -> bytes:
+    deadline = time.monotonic() + DEADLINE
+    for _ in range(MAX_REDIRECTS + 1):
+        parts = urlsplit(url)
+        with _connect(parts, allowed_hosts, max(deadline - time.monotonic(), 0.001)) as pool:
+            target = parts._replace(scheme="", netloc="", path=parts.path or "/", fragment="").geturl()
+            headers = {"Host": parts.netloc.rpartition("@")[2], "User-Agent": "tpu-mm"}
+            with pool.urlopen("GET", target, headers=headers, redirect=False, preload_content=False) as response:
+                if location := response.get_redirect_location():
+                    url = urljoin(url, location)
+                    continue
+                if response.status != 200:
+                    raise ValueError(f"{parts.hostname} answered {response.status}")
+                data = bytearray()
+                while chunk := response.read1(2**16):
+                    data += chunk
+                    if len(data) > MAX_BYTES or time.monotonic() > deadline:
+                        raise ValueError(f"its download is over the limit of {MAX_BYTES >> 20} MiB or {DEADLINE} s")
+                return bytes(data)
+    raise ValueError(f"its URL redirects more than {MAX_REDIRECTS} times")
+
+
+def _connect(url: SplitResult, allowed_hosts: tuple[str, ...], timeout: float) -> urllib3.HTTPConnectionPool:
+    """To the very address that was checked: a second look-up could give another."""
+    if url.scheme not in ("http", "https") or not (host := url.hostname):
+        raise ValueError("its URL must start with https://, http://, data: or file://")
+    listed = host in map(str.lower, allowed_hosts)
+    if allowed_hosts and not listed:
+        raise ValueError(f"{host} is not in --allowed-media-domains")
+    found = sorted(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))  # IPv4 first
+    address = ipaddress.ip_address(found[0][4][0])
+    if not listed and not (getattr(address, "ipv4_mapped", None) or address).is_global:
+        raise ValueError(f"{host} is not a public address; name it in --allowed-media-domains")
+    if url.scheme == "http":
+        return urllib3.HTTPConnectionPool(str(address), url.port or 80, timeout=timeout, retries=False)
+    return urllib3.HTTPSConnectionPool(
+        str(address), url.port or 443, timeout=timeout, retries=False, server_hostname=host, assert_hostname=host
+    )

@@ -1,0 +1,1 @@
+"""The JAX functions that fill the models' markers, and the sampler."""

@@ -1,0 +1,50 @@
+"""The decoder's attention marker: write this step's keys and values in place, then attend."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention as pallas_attention
+
+from tpu_mm.kernels.portable_attention import ragged_paged_attention as portable_attention
+
+LANES = 128  # the Pallas kernel wants head_dim in multiples of this
+QUERY_BLOCK = 32
+CONTEXT_BLOCK_BYTES = 2**20  # it holds two such blocks in VMEM, beside their float32 copies
+
+
+def page_shape(page_size: int, kv_heads: int, dim: int, tpu: bool) -> tuple[int, int, int]:
+    return page_size, 2 * kv_heads, -(-dim // LANES) * LANES if tpu else dim
+
+
+def paged_attention(
+    q: jax.Array,  # [tokens, heads, dim]
+    k: jax.Array,  # [tokens, kv heads, dim]
+    v: jax.Array,
+    pages: jax.Array,  # [pages, *page_shape]
+    kv_slots: jax.Array,  # [tokens]; a padding token's is past the end, so its write is dropped
+    kv_lens: jax.Array,
+    page_table: jax.Array,
+    starts: jax.Array,
+    count: jax.Array,
+    *,
+    scale: float,
+    window: int | None,
+    soft_cap: float | None,
+    tpu: bool,
+) -> tuple[jax.Array, jax.Array]:
+    tokens, _, dim = q.shape
+    widen = ((0, 0), (0, 0), (0, pages.shape[-1] - dim))
+    both = jnp.pad(jnp.stack([k, v], axis=2).reshape(tokens, -1, dim), widen)
+    pages = pages.reshape(-1, *pages.shape[2:]).at[kv_slots].set(both, mode="drop").reshape(pages.shape)
+
+    operands = jnp.pad(q, widen), pages, kv_lens, page_table, starts, count
+    options: dict[str, Any] = {"sm_scale": scale, "sliding_window": window, "soft_cap": soft_cap}
+    if not tpu:
+        return portable_attention(*operands, **options), pages
+    # The kernel's own table of block sizes asks the attached device, and there may be none.
+    page_bytes = pages.size // len(pages) * pages.dtype.itemsize
+    options["num_kv_pages_per_block"] = max(min(CONTEXT_BLOCK_BYTES // page_bytes, page_table.shape[1], 16), 1)
+    options["num_queries_per_block"] = min(QUERY_BLOCK, tokens)
+    with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
+        return pallas_attention(*operands, **options)[..., :dim], pages

@@ -1,0 +1,1 @@
+"""PyTorch models: only the maths, and what a checkpoint calls it."""

@@ -1,0 +1,1 @@
+"""One short file for each kind of checkpoint, composed of shared parts."""

@@ -1,0 +1,62 @@
+"""What the scheduler tells the runner for one step, and what comes back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tpu_mm.records.request import Piece
+from tpu_mm.records.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True, eq=False)
+class Join:
+    """A request takes a slot, for the first time or after preemption. Whoever had the slot has left."""
+
+    slot: int
+    token_ids: np.ndarray  # the prompt, and any answer so far
+    positions: np.ndarray  # [axes, prompt tokens]
+    cached: int  # tokens whose KV is already in its pages
+    params: SamplingParams
+    seed: int
+    eos_token_ids: frozenset[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Encode:
+    modality: str
+    piece: Piece
+    pool_rows: np.ndarray  # [piece.rows] where its embeddings go
+
+
+@dataclass(eq=False)
+class Plan:
+    """The runner keeps each slot's tokens and page table, so a plan holds only what changes."""
+
+    joins: list[Join] = field(default_factory=list)
+    new_pages: list[tuple[int, list[int]]] = field(default_factory=list)  # a slot, and pages to add to its table
+    encodes: list[Encode] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # who runs, in the order of the batch
+    counts: list[int] = field(default_factory=list)  # how many tokens each of them runs
+    embeds: list[tuple[int, np.ndarray]] = field(default_factory=list)  # a place in the batch; pool rows or TEXT
+
+
+class Sampled(NamedTuple):
+    """A row for each request that reached its last token in the step, in the plan's order. Padding may follow."""
+
+    token: np.ndarray  # [rows]
+    logprob: np.ndarray  # [rows]
+    rank: np.ndarray  # [rows]
+    top_tokens: np.ndarray  # [rows, MAX_LOGPROBS]
+    top_logprobs: np.ndarray  # [rows, MAX_LOGPROBS]
+
+
+class Token(NamedTuple):
+    """One token of one answer."""
+
+    request_id: str
+    id: int
+    row: int  # in the step's Sampled
+    cached: int  # prompt tokens that came from the prefix cache
+    finish_reason: str | None
+    stop_token: int | None  # set if the token is one of the request's stop_token_ids

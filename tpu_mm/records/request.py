@@ -1,0 +1,80 @@
+"""A request, ready to schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tpu_mm.records.sampling_params import SamplingParams
+
+Span = tuple[int, int]  # [start, end)
+TEXT = -1  # in place of a row: this position takes its token's embedding
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A part of an item that encodes by itself, such as a tile."""
+
+    kwargs: Mapping[str, np.ndarray]  # pieces join along each array's first axis
+    rows: int  # how many embeddings it yields
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    """One processed image."""
+
+    modality: str
+    key: bytes  # a hash of its content and its processor options
+    pieces: tuple[Piece, ...]
+    token_ids: np.ndarray  # [length] what its placeholder expands to
+    gather: np.ndarray  # [length] the row of the pieces' output that each of those takes, or TEXT
+    grid: tuple[int, ...] = ()  # how its rows lie in time and space, for families whose positions follow that
+
+    @cached_property
+    def piece_starts(self) -> np.ndarray:
+        """Each piece's first row, and then the total."""
+        return np.cumsum([0, *(piece.rows for piece in self.pieces)])
+
+    @property
+    def rows(self) -> int:
+        return int(self.piece_starts[-1])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for piece in self.pieces for array in piece.kwargs.values())
+
+
+@dataclass(frozen=True, eq=False)
+class Placeholder:
+    """Where an item stands in a prompt."""
+
+    item: Item
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.item.token_ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    token_ids: list[int]
+    positions: np.ndarray  # [axes, tokens] for the rotary embedding; later tokens go on from the largest
+    placeholders: tuple[Placeholder, ...] = ()
+    unsplittable: tuple[Span, ...] = ()  # the model needs each of these in one chunk
+    text: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One answer to produce: a caller's request with n answers is n of these."""
+
+    id: str
+    prompt: Prompt
+    params: SamplingParams
+    seed: int
+    max_tokens: int
+    eos_token_ids: frozenset[int] = frozenset()

@@ -1,0 +1,1 @@
+"""Pads each plan to a bucket and calls the executables."""

@@ -1,0 +1,128 @@
+"""The one list of graphs. Warm-up, the bundle and the runner all read it."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct as Spec
+
+from precompile.graph import Graph, TorchCall
+from precompile.key import source_digest, version
+from tpu_mm.kernels import sampling
+from tpu_mm.kernels.table import kernels
+from tpu_mm.models.contract import Model, MultiModalModel
+from tpu_mm.models.registry import Blueprint
+from tpu_mm.records.plan import Sampled
+from tpu_mm.records.request import TEXT
+from tpu_mm.runner import traces
+from tpu_mm.runner.settings import all_allowed, empty_settings
+from tpu_mm.runner.shapes import Shapes
+from tpu_mm.runner.slots import ON_DEVICE, Batch, empty_batch
+
+SOURCE = tuple(Path(__file__).parents[1] / part for part in ("kernels", "models", "records", "runner"))
+
+ALLOCATE, SEAT = "allocate", "seat"
+
+
+def encode_name(modality: str, rows: int) -> str:
+    return f"encode-{modality}-{rows}"
+
+
+def decode_name(tokens: int) -> str:
+    return f"decode-{tokens}"
+
+
+def sample_name(requests: int) -> str:
+    return f"sample-{requests}"
+
+
+class State(NamedTuple):
+    """What lives on the device between steps, beside the weights. The graphs update it in place."""
+
+    pages: list[Any]  # for each layer
+    pool: Any  # [rows, row width], or None for text alone
+    slots: sampling.SlotState
+
+
+def encode(run: Callable[..., Any], weights: Any, pool: jax.Array, kwargs: Any, rows: jax.Array) -> jax.Array:
+    return pool.at[rows].set(run(traces.encode, weights, kwargs), mode="drop")  # padding's rows are past the end
+
+
+def decode(
+    run: Callable[..., Any], weights: Any, pages: Any, pool: jax.Array | None, last_token: jax.Array, batch: Batch
+) -> tuple[jax.Array, Any]:
+    token_ids = jnp.where(batch.token_ids == ON_DEVICE, last_token[batch.slots], batch.token_ids)
+    media = None if pool is None else (pool[jnp.maximum(batch.pool_rows, 0)], batch.pool_rows != TEXT)
+    layout = batch.kv_slots, batch.kv_lens, batch.page_table, batch.starts, batch.count
+    hidden, pages = run(traces.decode, weights, token_ids, batch.positions, media, pages, layout)
+    return hidden[batch.sample_places], pages
+
+
+def sample(
+    run: Callable[..., Any],
+    weights: Any,
+    slots: sampling.SlotState,
+    hidden: jax.Array,
+    settings: sampling.Settings,
+    allowed: jax.Array,
+) -> tuple[Sampled, sampling.SlotState]:
+    return sampling.sample(run(traces.logits, weights, hidden[: len(allowed)]), slots, settings, allowed)
+
+
+def list_graphs(blueprint: Blueprint, model: Model, model_fields: dict[str, Any], shapes: Shapes) -> list[Graph]:
+    """The slowest to compile come first."""
+    dtype, vocab = jnp.dtype(shapes.dtype), model.decoder.vocab
+    weights = {name: Spec(each.shape, dtype) for name, each in model.named_parameters()}
+    state = _state(model, shapes)
+    common = {
+        "model": model_fields,
+        "dtype": shapes.dtype,
+        "source": source_digest(*SOURCE),
+        "transformers": version("transformers"),
+    }
+    slots_key = {"max_num_seqs": shapes.slots}
+    pool_key = {"encoder_cache_size": shapes.pool_rows}
+    state_key = slots_key | pool_key | {"block_size": shapes.page_size, "kv_pages": shapes.kv_pages}
+
+    def graph(name: str, function: Callable[..., Any], key: dict[str, Any], *args: Any) -> Graph:
+        def with_model(call: TorchCall, *values: Any) -> Any:
+            return function(lambda trace, *rest: call(partial(traces.with_model, blueprint, trace), *rest), *values)
+
+        specs = jax.tree.map(lambda array: Spec(array.shape, array.dtype), (weights, *args))
+        return Graph(name, with_model, specs, key | common, donate=(1,), kernels=kernels(blueprint.tpu))
+
+    graphs = []
+    for tokens in reversed(shapes.token_buckets):
+        batch = empty_batch(shapes, model.position_axes, tokens)
+        key = {"max_model_len_in_pages": shapes.request_pages} | state_key
+        graphs.append(graph(decode_name(tokens), decode, key, state.pages, state.pool, state.slots.last_token, batch))
+    for modality, buckets in shapes.encoder_buckets.items():
+        for rows in reversed(buckets):
+            kwargs = {name: Spec(*each) for name, each in model.encoders[modality].shapes(rows).items()}
+            pool_rows = Spec((rows,), jnp.int32)
+            graphs.append(graph(encode_name(modality, rows), encode, pool_key, state.pool, kwargs, pool_rows))
+    hidden = Spec((shapes.slots, model.decoder.width), dtype)
+    for requests in shapes.request_buckets:
+        inputs = empty_settings(requests, shapes.slots), all_allowed(requests, vocab)
+        graphs.append(graph(sample_name(requests), sample, slots_key, state.slots, hidden, *inputs))
+
+    seat_args = state.slots, Spec((), jnp.int32), Spec((vocab,), jnp.int32), Spec((vocab,), jnp.float32)
+    return [
+        *graphs,
+        Graph(SEAT, lambda _, *args: sampling.seat(*args), seat_args, slots_key | common, donate=(0,)),
+        # An eager jnp.zeros would compile, and zeros from the host would have to cross to the device.
+        Graph(ALLOCATE, lambda _: jax.tree.map(jnp.zeros_like, state), (), state_key | common),
+    ]
+
+
+def _state(model: Model, shapes: Shapes) -> State:
+    dtype, table = jnp.dtype(shapes.dtype), (shapes.slots, model.decoder.vocab)
+    has_pool = shapes.pool_rows and isinstance(model, MultiModalModel)
+    return State(
+        pages=[Spec((shapes.kv_pages, *shapes.page), dtype) for _ in model.decoder.layers],
+        pool=Spec((shapes.pool_rows, model.row_width), dtype) if has_pool else None,
+        slots=sampling.SlotState(Spec(table[:1], jnp.int32), Spec(table, jnp.int32), Spec(table, jnp.float32)),
+    )

@@ -1,0 +1,51 @@
+"""The PyTorch part of each graph. These run in the lowering process, on placeholders."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tpu_mm.models.attention import KVCache
+from tpu_mm.models.contract import Model, MultiModalModel
+from tpu_mm.models.registry import Blueprint
+
+
+class _Bound(nn.Module):
+    def __init__(self, model: Model, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self.function = model, function
+
+    def forward(self, *args: Any) -> Any:
+        return self.function(self.model, *args)
+
+
+def with_model(blueprint: Blueprint, function: Callable[..., Any], weights: dict[str, Tensor], *args: Any) -> Any:
+    parameters = {f"model.{name}": weight for name, weight in weights.items()}
+    return torch.func.functional_call(_Bound(blueprint.build(), function), parameters, args, strict=True)
+
+
+def encode(model: MultiModalModel, kwargs: dict[str, Tensor]) -> Tensor:
+    return model.get_multimodal_embeddings(**kwargs)
+
+
+def decode(
+    model: Model,
+    input_ids: Tensor,
+    positions: Tensor,
+    media: tuple[Tensor, Tensor] | None,
+    pages: list[Tensor],
+    layout: tuple[Tensor, ...],
+) -> tuple[Tensor, list[Tensor]]:
+    kv = KVCache(pages, layout)
+    if media is None:
+        return model(input_ids, positions, kv), kv.pages
+    assert isinstance(model, MultiModalModel)
+    rows, mask = media
+    in_vocabulary = all(encoder.token_id < model.decoder.vocab for encoder in model.encoders.values())
+    merged = model.get_input_embeddings(input_ids, rows, is_multimodal=mask, do_language_embed_multimodal=in_vocabulary)
+    return model(input_ids, positions, kv, merged, multimodal_embeddings=rows, is_multimodal=mask), kv.pages
+
+
+def logits(model: Model, hidden_states: Tensor) -> Tensor:
+    return model.compute_logits(hidden_states)

@@ -1,0 +1,62 @@
+"""One request's progress."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+
+from tpu_mm.records.request import Request, Span
+
+
+class Sequence:
+    def __init__(self, request: Request, page_size: int, unsplittable: list[Span]) -> None:
+        self.request, self.page_size, self.unsplittable = request, page_size, unsplittable
+        self.tokens = list(request.prompt.token_ids)  # and the answer, as far as the host has seen it
+        self.in_flight = 0  # tokens that are planned to be sampled, but not seen yet
+        self.computed = 0  # tokens whose KV is written, or planned to be
+        self.slot: int | None = None  # None while it waits
+        self.pages: list[int] = []
+        self.published = 0  # pages offered to the prefix cache
+        self.cached: int | None = None  # prompt tokens that the prefix cache held when it first joined
+        self._hashes: list[bytes] = []
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.in_flight
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt.token_ids)
+
+    @property
+    def wants_more(self) -> bool:
+        return self.generated + self.in_flight < self.request.max_tokens
+
+    def page_hash(self, index: int) -> bytes:
+        """Names all that a full page's KV depends on: the tokens up to its end, and the items among them."""
+        while len(self._hashes) <= index:
+            start = len(self._hashes) * self.page_size
+            end = start + self.page_size
+            state = hashlib.sha256(self._hashes[-1] if self._hashes else b"")
+            state.update(array("i", self.tokens[start:end]))
+            for placeholder in self.request.prompt.placeholders:
+                if placeholder.start < end and start < placeholder.end:
+                    state.update(placeholder.item.key + array("i", [placeholder.start]).tobytes())
+            for first, last in self.request.prompt.unsplittable:
+                if start <= first < end:  # tokens in such a span may look ahead, to its end
+                    ahead = [p.item.key for p in self.request.prompt.placeholders if p.start < last and first < p.end]
+                    state.update(array("i", [first, last, *self.tokens[first:last]]).tobytes() + b"".join(ahead))
+            self._hashes.append(state.digest())
+        return self._hashes[index]
+
+    def finish_reason(self) -> str | None:
+        request, last = self.request, self.tokens[-1]
+        if last in (request.params.stop_token_ids or ()):
+            return "stop"
+        if last in request.eos_token_ids and not request.params.ignore_eos:
+            return "stop"
+        return "length" if self.generated >= request.max_tokens else None
+
+
+def outside(spans: Iterable[Span], edge: int) -> int:
+    """`edge`, moved back to the start of the span that it would split."""
+    return next((start for start, end in spans if start < edge < end), edge)
