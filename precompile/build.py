@@ -45,7 +45,8 @@ def compile_graph(graph: Graph, target: Target, lowering: LoweringProcess) -> ja
         out_shardings=target.sharding,
         donate_argnums=graph.donate,
     )
-    with jax.default_matmul_precision("default"):
+    # The mesh tells Pallas which chip it lowers for, when that is not the attached one.
+    with jax.sharding.use_abstract_mesh(target.sharding.mesh.abstract_mesh):
         lowered = function.trace(*graph.args).lower(lowering_platforms=(target.device.platform,))
     try:
         return lowered.compile(dict(graph.compiler_options))

@@ -2,11 +2,14 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import hardware_utils
 from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from precompile.errors import PrecompileError, first_line
 
@@ -41,9 +44,9 @@ class Target:
     def name(self) -> str:
         return f"{self.chip.name}-1" if self.chip else self.device.platform
 
-    @property
-    def sharding(self) -> jax.sharding.Sharding:
-        return jax.sharding.SingleDeviceSharding(self.device)
+    @cached_property
+    def sharding(self) -> NamedSharding:
+        return NamedSharding(Mesh(np.array([self.device]), ("model",)), PartitionSpec())
 
 
 def attached() -> Target:

@@ -36,7 +36,7 @@ class Result:
 
 
 def photos(count: int) -> list[Image.Image]:
-    """The sample photos, then mirrored and cropped ones: no two share a cache entry, and content does not change cost."""
+    """The sample photos, then mirrored and cropped ones. No two share a cache entry."""
     originals = sample_photos()
     views = (lambda x: x, ImageOps.mirror, partial(ImageOps.crop, border=24), partial(ImageOps.crop, border=48))
     return [view(photo) for view in views for photo in originals][:count]  # type: ignore[operator]

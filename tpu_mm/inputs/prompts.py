@@ -105,7 +105,7 @@ def _images(media: Any) -> Sequence[Any]:
 def _expand(
     token_ids: list[int], items: Sequence[Item], placeholder: int, tokenizer: Any
 ) -> tuple[list[int], list[Placeholder]]:
-    """Replace each placeholder by its item's tokens. Ids that a processor has expanded already are taken as they are."""
+    """Replace each placeholder by its item's tokens. Ids that a processor has expanded already stay as they are."""
     places = [place for place, token in enumerate(token_ids) if token == placeholder]
     if len(places) != len(items):
         if found := _find_expanded(token_ids, items, places, placeholder):

@@ -15,6 +15,7 @@ from tpu_mm.models.contract import Model
 from tpu_mm.models.parameters import recipes
 
 HEAD, TABLE = "decoder.lm_head.weight", "decoder.embed_tokens.weight"
+SHOWN = 4  # names in an error
 
 
 class Source(NamedTuple):
@@ -35,7 +36,8 @@ def read_weights(model: Model, files: Sequence[Path], dtype: str) -> Iterator[tu
     tied_head = None if HEAD in wanted else sources.pop(HEAD, None)
     if unused := [source.name for name, source in sources.items() if name not in wanted]:
         raise CheckpointError(f"the checkpoint has tensors that {type(model).__name__} does not use: {_some(unused)}")
-    if missing := [_published(name, sources) for name in wanted if name not in sources]:
+    if missing := [name for name in wanted if name not in sources]:
+        missing[:SHOWN] = [_published(model, name, sources) for name in missing[:SHOWN]]
         raise CheckpointError(f"the checkpoint lacks tensors that {type(model).__name__} needs: {_some(missing)}")
     for name, source in sources.items():
         header, (rows, *rest) = source.file.get_slice(source.name), wanted[name].stored
@@ -78,21 +80,13 @@ def _ours(model: Model, name: str) -> list[str]:
     return [fused[1] + part + fused[3] for part in fused[2].split(",")] if fused else [name]
 
 
-def _published(name: str, sources: dict[str, Source]) -> str:
-    """What this checkpoint would call a parameter that it lacks, judging by its likest tensor. Renames run one way."""
-    if name == HEAD:
-        return "lm_head.weight"
-    ours = name.split(".")
-    for other, source in sources.items():
-        theirs, published = other.split("."), source.name.split(".")
-        differing = [(a, b) for a, b in zip(ours, theirs) if a != b]
-        if len(ours) == len(theirs) and len(differing) == 1 and published.count(differing[0][1]) == 1:
-            wanted, found = differing[0]
-            if wanted.isdigit() or {wanted, found} == {"weight", "bias"} or len(ours) == 3:
-                return ".".join(wanted if word == found else word for word in published)
-    return name
+def _published(model: Model, name: str, sources: dict[str, Source]) -> str:
+    """What the checkpoint would call a parameter that it lacks. Renames run one way, so try its own prefixes."""
+    prefixes = {""} | {each.name[: dot.end()] for each in sources.values() for dot in re.finditer(r"\.", each.name)}
+    endings = [name[dot.end() :] for dot in re.finditer(r"\.", name)]
+    guesses = (prefix + ending for prefix in sorted(prefixes, key=len, reverse=True) for ending in endings)
+    return next((guess for guess in guesses if name in _ours(model, guess)), name)
 
 
 def _some(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return ", ".join(names[:SHOWN]) + (f" and {len(names) - SHOWN} more" if len(names) > SHOWN else "")
