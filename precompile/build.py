@@ -72,8 +72,8 @@ class Builder:
         if entry := self._find(graph):
             device = self.target.device
             try:
-                saved = pickle.loads(entry.payload)
-                return serialize_executable.deserialize_and_load(*saved, device.client, [device])
+                data, inputs, outputs = pickle.loads(entry.payload)
+                return serialize_executable.deserialize_and_load(data, inputs, outputs, device.client, [device])
             except Exception as error:
                 self._miss(graph, f"its entry does not load on this device: {first_line(error)}", logging.WARNING)
         executable, entry = self._compile(graph, lowering)

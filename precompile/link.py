@@ -23,7 +23,7 @@ def call_torch(lower: Callable[[Job], Lowered], kernels: Kernels, function: Call
     """With its first two arguments bound, this is a `TorchCall`."""
     leaves, tree = jax.tree.flatten(args)
     shapes = [Shape(leaf.shape, leaf.dtype.name) for leaf in leaves]
-    lowered = lower(Job(function, tree.unflatten(range(len(leaves))), shapes))
+    lowered = lower(Job(function, jax.tree.unflatten(tree, range(len(leaves))), shapes))
     operands = [leaves[source] for source in lowered.sources if isinstance(source, int)]
     results = _module.bind(*operands, splice=_Splice(lowered, kernels))
     return jax.tree.map(results.__getitem__, lowered.results)
@@ -60,7 +60,7 @@ class _Splice:
             next(given) if isinstance(source, int) else _constant(source.values, source.shape)
             for source in self.lowered.sources
         ]
-        callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
+        callee: dict[str, ir.Attribute] = {"callee": ir.FlatSymbolRefAttr.get(name)}
         return list(ir.Operation.create("func.call", function.type.results, arguments, callee).results)
 
 

@@ -39,7 +39,7 @@ def photos(count: int) -> list[Image.Image]:
     """The sample photos, then mirrored and cropped ones. No two share a cache entry."""
     originals = sample_photos()
     views = (lambda x: x, ImageOps.mirror, partial(ImageOps.crop, border=24), partial(ImageOps.crop, border=48))
-    return [view(photo) for view in views for photo in originals][:count]  # type: ignore[operator]
+    return [view(photo) for view in views for photo in originals][:count]
 
 
 class Bench:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tpu_mm.records.sampling_params import SamplingParams
 
-CONTEXT = 6  # prompt tokens to decode along: a tokenizer drops the space that starts a text
+CONTEXT = 16  # the most prompt tokens to decode along
 INCOMPLETE = "\ufffd"
 
 
@@ -14,9 +14,7 @@ class Detokenizer:
         self._tokenizer, self._params = tokenizer, params
         self._stops = list(params.stop or ())
         self._text = ""
-        self._window = list(prompt[-CONTEXT:])
-        if self._decode(self._window).endswith(INCOMPLETE):
-            self._window = []
+        self._window = self._context(prompt)
         self._settled = len(self._window)  # tokens of the window whose text is all out
         self._taken = len(self._decode(self._window))  # characters of the window's text that are out
         self._finished = False
@@ -46,6 +44,11 @@ class Detokenizer:
         if not self._finished:
             self._text += self._decode(self._window)[self._taken :]
             self._finished = True
+
+    def _context(self, prompt: Sequence[int]) -> list[int]:
+        """The prompt's last whole characters: a tokenizer drops the space that starts a text."""
+        endings = (list(prompt[-size:]) for size in range(1, CONTEXT + 1))
+        return next((ending for ending in endings if (text := self._decode(ending)) and INCOMPLETE not in text), [])
 
     def _cut(self, new: int) -> str | None:
         places = ((self._text.find(stop, max(len(self._text) - new - len(stop) + 1, 0)), stop) for stop in self._stops)

@@ -23,7 +23,8 @@ class Engine:
         arrays = read_weights(setup.model, setup.checkpoint.weight_files(), setup.shapes.dtype)
         weights = place_weights(arrays, setup.target)
         self.runner = Runner(setup.model, setup.shapes, setup.target, setup.builder().load(setup.graphs()), weights)
-        self.runner.warm_up()
+        if setup.target.chip:
+            self.runner.warm_up()
         self.scheduler = Scheduler(setup.limits)
         self.guard = CompileGuard(setup.config.check_recompilation)
         self._running: Step | None = None

@@ -86,7 +86,8 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts and {len(each)} sampling_params")
-        engine, outputs = self._engine, []
+        engine = self._engine
+        outputs: list[RequestOutput] = []
         with self._lock:
             queue = self._admit_all(prompts, each)
             try:

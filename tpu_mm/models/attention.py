@@ -33,10 +33,10 @@ class Attention(nn.Module):
         super().__init__()
         self.dim = dim = heads.dim
         queries, keys = _with_zeros(heads.query * dim, padded.query * dim), _with_zeros(heads.kv * dim, padded.kv * dim)
-        self.q_proj = Linear(width, heads.query * dim, qkv_bias, columns=queries)
-        self.k_proj = Linear(width, heads.kv * dim, qkv_bias, columns=keys)
-        self.v_proj = Linear(width, heads.kv * dim, qkv_bias, columns=keys)
-        self.o_proj = Linear(heads.query * dim, width, output_bias, rows=queries)
+        self.q_proj = Linear(width, heads.query * dim, qkv_bias, select_outputs=queries)
+        self.k_proj = Linear(width, heads.kv * dim, qkv_bias, select_outputs=keys)
+        self.v_proj = Linear(width, heads.kv * dim, qkv_bias, select_outputs=keys)
+        self.o_proj = Linear(heads.query * dim, width, output_bias, select_inputs=queries)
 
     def forward(self, x: Tensor, angles: Angles | None, attend: Attend) -> Tensor:
         q, k, v = (project(x).unflatten(-1, (-1, self.dim)) for project in (self.q_proj, self.k_proj, self.v_proj))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tpu_mm.models.attention import KVCache
 from tpu_mm.models.decoders.llama import Decoder
+from tpu_mm.models.names import Names
 from tpu_mm.records.request import TEXT, Piece, Placeholder, Span
 
 Arrays = Mapping[str, np.ndarray]
@@ -52,10 +53,8 @@ class Model(nn.Module):
     """A family's constructor takes transformers' config, and whether to pad the heads for a TPU."""
 
     architectures: ClassVar[tuple[str, ...]]
-    # Regex substitutions, applied in turn, from a published tensor's name to ours.
-    # A result like "{q,k,v}_proj" cuts a fused tensor into equal parts.
-    renames: ClassVar[Mapping[str, str]]
-    # Regexes, over the renamed names, for published tensors that the model does not need.
+    names: ClassVar[Names]
+    # Regexes, over our names for them, of published tensors that the model does not need.
     skipped: tuple[str, ...] = (r".*\.rotary_emb\.inv_freq",)
 
     decoder: Decoder

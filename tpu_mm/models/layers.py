@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from precompile.marker import mark
 from tpu_mm.errors import CheckpointError
 from tpu_mm.models.parameters import parameter
 
@@ -27,24 +28,30 @@ def activation(name: str) -> Callable[[Tensor], Tensor]:
     return ACTIVATIONS[name]
 
 
+def linear(x: Tensor, weight: Tensor, float32: bool = False) -> Tensor:
+    """[rows, in] and [out, in] -> [rows, out]. A marker, since the fastest form of it depends on the target."""
+    result = (len(x), len(weight)), torch.float32 if float32 else x.dtype
+    return mark("linear", [x, weight], [result], float32=float32)[0]
+
+
 class Linear(nn.Module):
-    """`inputs` may be a convolution's window, for one whose stride is its size. `rows` and `columns` are selections."""
+    """`inputs` may be the window of a convolution whose stride is its size. The selections are as in `Recipe`."""
 
     def __init__(
         self,
         inputs: int | tuple[int, ...],
         outputs: int,
         bias: bool = True,
-        rows: np.ndarray | None = None,
-        columns: np.ndarray | None = None,
+        select_inputs: np.ndarray | None = None,
+        select_outputs: np.ndarray | None = None,
     ) -> None:
         super().__init__()
         window = (inputs,) if isinstance(inputs, int) else inputs
-        self.weight = parameter(outputs, *window, matrix=True, select={0: rows, 1: columns})
-        self.bias = parameter(outputs, select={0: columns}) if bias else None
+        self.weight = parameter(outputs, *window, matrix=True, select={0: select_outputs, 1: select_inputs})
+        self.bias = parameter(outputs, select={0: select_outputs}) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = (x.flatten(0, -2) @ self.weight).unflatten(0, x.shape[:-1])
+        y = linear(x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
         return y if self.bias is None else y + self.bias
 
 

@@ -16,16 +16,16 @@ class Recipe:
     """How a published tensor becomes ours."""
 
     stored: tuple[int, ...]  # the published shape
-    matrix: bool = False  # published as [out, in...], and ours is [in, out], which XLA's CPU device runs fastest
+    matrix: bool = False  # ours is [out, in], even if the published one is a convolution's [out, in...]
     select: Mapping[int, np.ndarray] = field(default_factory=dict)  # along an axis of ours: published indices, or ZERO
 
     @property
     def shape(self) -> tuple[int, ...]:
-        dims = (math.prod(self.stored[1:]), self.stored[0]) if self.matrix else self.stored
+        dims = (self.stored[0], math.prod(self.stored[1:])) if self.matrix else self.stored
         return tuple(len(self.select[axis]) if axis in self.select else size for axis, size in enumerate(dims))
 
     def apply(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.flatten(1).T if self.matrix else tensor
+        tensor = tensor.flatten(1) if self.matrix else tensor
         for axis, indices in self.select.items():
             tensor = tensor.index_select(axis, torch.from_numpy(np.maximum(indices, 0)))
             tensor.index_fill_(axis, torch.from_numpy(np.flatnonzero(indices == ZERO)), 0)

@@ -36,8 +36,7 @@ def read_weights(model: Model, files: Sequence[Path], dtype: str) -> Iterator[tu
     tied_head = None if HEAD in wanted else sources.pop(HEAD, None)
     if unused := [source.name for name, source in sources.items() if name not in wanted]:
         raise CheckpointError(f"the checkpoint has tensors that {type(model).__name__} does not use: {_some(unused)}")
-    if missing := [name for name in wanted if name not in sources]:
-        missing[:SHOWN] = [_published(model, name, sources) for name in missing[:SHOWN]]
+    if missing := [model.names.published(name) for name in wanted if name not in sources]:
         raise CheckpointError(f"the checkpoint lacks tensors that {type(model).__name__} needs: {_some(missing)}")
     for name, source in sources.items():
         header, (rows, *rest) = source.file.get_slice(source.name), wanted[name].stored
@@ -63,7 +62,9 @@ def _sources(model: Model, files: Sequence[Path]) -> dict[str, Source]:
         except (SafetensorError, OSError) as error:
             raise CheckpointError(f"cannot read {path}, which may be cut short: {error}") from error
         for published in file.keys():  # noqa: SIM118
-            names = _ours(model, published)
+            names = model.names.ours(published)
+            if any(re.fullmatch(pattern, names[0]) for pattern in model.skipped):
+                continue
             for part, name in enumerate(names):
                 if name in sources:
                     raise CheckpointError(f"the tensors {sources[name].name} and {published} are the same weight")
@@ -71,22 +72,6 @@ def _sources(model: Model, files: Sequence[Path]) -> dict[str, Source]:
     return sources
 
 
-def _ours(model: Model, name: str) -> list[str]:
-    for pattern, replacement in model.renames.items():
-        name = re.sub(pattern, replacement, name)
-    if any(re.fullmatch(pattern, name) for pattern in model.skipped):
-        return []
-    fused = re.fullmatch(r"(.*)\{(.*)\}(.*)", name)
-    return [fused[1] + part + fused[3] for part in fused[2].split(",")] if fused else [name]
-
-
-def _published(model: Model, name: str, sources: dict[str, Source]) -> str:
-    """What the checkpoint would call a parameter that it lacks. Renames run one way, so try its own prefixes."""
-    prefixes = {""} | {each.name[: dot.end()] for each in sources.values() for dot in re.finditer(r"\.", each.name)}
-    endings = [name[dot.end() :] for dot in re.finditer(r"\.", name)]
-    guesses = (prefix + ending for prefix in sorted(prefixes, key=len, reverse=True) for ending in endings)
-    return next((guess for guess in guesses if name in _ours(model, guess)), name)
-
-
 def _some(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))  # the parts of a fused tensor share a name
     return ", ".join(names[:SHOWN]) + (f" and {len(names) - SHOWN} more" if len(names) > SHOWN else "")

@@ -36,6 +36,10 @@ def place_weights(arrays: Iterable[tuple[str, np.ndarray]], target: Target) -> d
 
 
 class Runner:
+    _pages: Any
+    _pool: Any
+    _slot_state: Any
+
     def __init__(
         self, model: Model, shapes: Shapes, target: Target, executables: Mapping[str, Any], weights: Mapping[str, Any]
     ) -> None:
@@ -55,7 +59,7 @@ class Runner:
         self._pages, self._pool, self._slot_state = self.executables[graphs.ALLOCATE]()
 
     def warm_up(self) -> None:
-        """Run each graph on padding: a first run sets up buffers, and shows whether they fit."""
+        """Run each graph on padding. A first run loads a program onto a TPU, and shows whether it fits."""
         shapes = self.shapes
         for modality, buckets in shapes.encoder_buckets.items():
             for bucket in buckets:

@@ -13,7 +13,7 @@ from tpu_mm.runner.buckets import ladder
 from tpu_mm.scheduling.limits import POOL_PAGE, Limits, pages_for
 
 PAGE_TABLE_ENTRIES = 2**17  # the Pallas kernel keeps the table in 512 KiB of scalar memory
-CPU_CACHE_BYTES = 2 * GIB  # what stands for free memory on a target with no table
+CPU_CACHE_BYTES = GIB  # what stands for free memory on a target with no table
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,10 @@ def choose_shapes(config: Config, model: Model, target: Target, encoder_buckets:
     pool_rows = pages_for(config.encoder_cache_size or 2 * length, POOL_PAGE) * POOL_PAGE if encoder_buckets else 0
 
     request_pages = pages_for(length, page[0])
-    kv_pages = config.num_gpu_blocks_override or min(
-        slots * request_pages, _pages_that_fit(config, model, target, dtype, slots, page, pool_rows, request_pages)
-    )
+    room = _pages_that_fit(config, model, target, dtype, slots, page, pool_rows)
+    if not tpu:
+        room = max(room, request_pages)
+    kv_pages = config.num_gpu_blocks_override or min(slots * request_pages, room)
     if kv_pages < request_pages and config.max_model_len:
         remedy = "--num-gpu-blocks-override" if config.num_gpu_blocks_override else "--gpu-memory-utilization"
         raise OptionError(
@@ -130,26 +131,20 @@ def _page_size(config: Config, usual: Defaults, slots: int, length: int, tpu: bo
 
 
 def _pages_that_fit(
-    config: Config,
-    model: Model,
-    target: Target,
-    dtype: str,
-    slots: int,
-    page: tuple[int, ...],
-    pool_rows: int,
-    request_pages: int,
+    config: Config, model: Model, target: Target, dtype: str, slots: int, page: tuple[int, ...], pool_rows: int
 ) -> int:
     """On a TPU, the share of memory that the utilisation leaves out is for the graphs' temporaries."""
     value_bytes = 4 if dtype == "float32" else 2
     page_bytes = math.prod(page) * len(model.decoder.layers) * value_bytes
     if not target.chip:
-        return max(int(CPU_CACHE_BYTES * config.gpu_memory_utilization) // page_bytes, request_pages)
+        return int(CPU_CACHE_BYTES * config.gpu_memory_utilization) // page_bytes
     pool = pool_rows * model.row_width if isinstance(model, MultiModalModel) else 0
     fixed = (sum(each.numel() for each in model.parameters()) + pool) * value_bytes + slots * model.decoder.vocab * 8
     budget = int(target.chip.memory * config.gpu_memory_utilization)
-    if budget - fixed < page_bytes:
+    if fixed + (least := (config.num_gpu_blocks_override or 1) * page_bytes) > budget:
         raise OptionError(
-            f"the model does not fit {target.name}: its weights, embedding pool and sampler take {fixed / GIB:.1f} GiB "
-            f"in {dtype}, and --gpu-memory-utilization {config.gpu_memory_utilization} allows {budget / GIB:.1f} GiB"
+            f"the model does not fit {target.name}: in {dtype}, its weights, embedding pool and sampler take "
+            f"{fixed / GIB:.1f} GiB and its KV cache at least {least / GIB:.1f} GiB, but --gpu-memory-utilization "
+            f"{config.gpu_memory_utilization} allows {budget / GIB:.1f} GiB"
         )
     return (budget - fixed) // page_bytes

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from precompile.marker import mark
 from tpu_mm.errors import CheckpointError
 from tpu_mm.models.attention import Attend, Attention, Heads, KVCache
-from tpu_mm.models.layers import Embedding, GatedMLP, Linear, RMSNorm
+from tpu_mm.models.layers import Embedding, GatedMLP, Linear, RMSNorm, linear
 from tpu_mm.models.rotary import Angles, Rotary
 
 # transformers' model type -> whether queries, keys and values always have a bias
@@ -54,5 +52,4 @@ class Decoder(nn.Module):
         return self.norm(x)
 
     def logits(self, x: Tensor) -> Tensor:
-        weight, result = (self.lm_head or self.embed_tokens).weight, ((len(x), self.vocab), torch.float32)
-        return mark("float32_matmul", [x, weight], [result], transposed=self.lm_head is None)[0]
+        return linear(x, (self.lm_head or self.embed_tokens).weight, float32=True)

@@ -1,6 +1,5 @@
 """Idefics3 and SmolVLM: SigLIP over tiles, a pixel shuffle, and Llama."""
 
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -12,19 +11,20 @@ from tpu_mm.models.contract import MultiModalModel
 from tpu_mm.models.decoders.llama import Decoder
 from tpu_mm.models.encoders import Tiles
 from tpu_mm.models.layers import LayerNorm, Linear
+from tpu_mm.models.names import Names
 from tpu_mm.models.towers.vit import TileEmbeddings, Vit, VitShape
 
 
 class Idefics3(MultiModalModel):
     architectures = ("Idefics3ForConditionalGeneration",)
-    renames = MappingProxyType(
+    names = Names(
         {
-            r"^model\.text_model\.": "decoder.",
-            r"^lm_head\.": "decoder.lm_head.",
-            r"^model\.vision_model\.": "",
-            r"^model\.connector\.modality_projection\.proj\.": "projector.",
-            r"\.out_proj\.": ".o_proj.",
-        }
+            "model.text_model.": "decoder.",
+            "lm_head.": "decoder.lm_head.",
+            "model.vision_model.": "",
+            "model.connector.modality_projection.proj.": "projector.",
+        },
+        {".out_proj.": (".o_proj.",)},
     )
 
     def __init__(self, config: Any, tpu: bool) -> None:

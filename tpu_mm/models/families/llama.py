@@ -1,15 +1,15 @@
 """Llama and its twins, such as SmolLM2: text only."""
 
-from types import MappingProxyType
 from typing import Any
 
 from tpu_mm.models.contract import Model
 from tpu_mm.models.decoders.llama import Decoder
+from tpu_mm.models.names import Names
 
 
 class Llama(Model):
     architectures = ("LlamaForCausalLM",)
-    renames = MappingProxyType({r"^model\.": "decoder.", r"^lm_head\.": "decoder.lm_head."})
+    names = Names({"model.": "decoder.", "lm_head.": "decoder.lm_head."})
 
     def __init__(self, config: Any, tpu: bool) -> None:
         super().__init__()

@@ -1,6 +1,5 @@
 """LLaVA-1.5: one tile through CLIP, an MLP, and Llama."""
 
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -12,19 +11,27 @@ from tpu_mm.models.contract import MultiModalModel
 from tpu_mm.models.decoders.llama import Decoder
 from tpu_mm.models.encoders import Tiles
 from tpu_mm.models.layers import MLP, LayerNorm
+from tpu_mm.models.names import Names
 from tpu_mm.models.towers.vit import TileEmbeddings, Vit, VitShape
 
 
 class Llava(MultiModalModel):
     architectures = ("LlavaForConditionalGeneration",)
-    renames = MappingProxyType(
+    names = Names(
         {
-            r"^(language_model\.)?lm_head\.": "decoder.lm_head.",
-            r"^(model\.)?language_model\.(model\.)?": "decoder.",
-            r"^(model\.)?vision_tower\.(vision_model\.)?": "",
-            r"^(model\.)?multi_modal_projector\.linear_": "projector.fc",
-            r"\.out_proj\.": ".o_proj.",
-        }
+            "language_model.model.": "decoder.",
+            "language_model.lm_head.": "decoder.lm_head.",
+            "vision_tower.vision_model.": "",
+            "multi_modal_projector.linear_": "projector.fc",
+            # As releases of save_pretrained write them:
+            "model.language_model.": "decoder.",
+            "lm_head.": "decoder.lm_head.",
+            "vision_tower.": "",
+            "model.vision_tower.": "",
+            "model.vision_tower.vision_model.": "",
+            "model.multi_modal_projector.linear_": "projector.fc",
+        },
+        {".out_proj.": (".o_proj.",)},
     )
 
     def __init__(self, config: Any, tpu: bool) -> None:

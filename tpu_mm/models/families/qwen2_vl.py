@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -13,30 +12,39 @@ from tpu_mm.models.contract import SEGMENT_IDS, MultiModalModel
 from tpu_mm.models.decoders.llama import Decoder
 from tpu_mm.models.encoders import PackedPatches
 from tpu_mm.models.layers import MLP, LayerNorm, Linear
+from tpu_mm.models.names import Names
 from tpu_mm.models.rotary import Rotary, frequencies
 from tpu_mm.models.towers.vit import Vit, VitShape
 from tpu_mm.records.request import Placeholder
 
 TOWER_EPS = 1e-6
 DEFAULT_SECTIONS = [16, 24, 24]
+TOWER_NAMES = {
+    "patch_embed.proj.": "patch_embedding.",
+    "blocks.": "encoder.layers.",
+    "merger.ln_q.": "post_layernorm.",
+    "merger.mlp.0.": "projector.fc1.",
+    "merger.mlp.2.": "projector.fc2.",
+}
 
 
 class Qwen2VL(MultiModalModel):
     architectures = ("Qwen2VLForConditionalGeneration",)
-    renames = MappingProxyType(
+    names = Names(
         {
-            r"^(model\.)?visual\.": "",
-            r"^model\.(language_model\.)?": "decoder.",
-            r"^lm_head\.": "decoder.lm_head.",
-            r"^patch_embed\.proj\.": "patch_embedding.",
-            r"^blocks\.": "encoder.layers.",
-            r"\.norm([12])\.": r".layer_norm\1.",
-            r"\.attn\.qkv\.": ".self_attn.{q,k,v}_proj.",
-            r"\.attn\.proj\.": ".self_attn.o_proj.",
-            r"^merger\.ln_q\.": "post_layernorm.",
-            r"^merger\.mlp\.0\.": "projector.fc1.",
-            r"^merger\.mlp\.2\.": "projector.fc2.",
-        }
+            "model.": "decoder.",
+            "lm_head.": "decoder.lm_head.",
+            **{"visual." + theirs: ours for theirs, ours in TOWER_NAMES.items()},
+            # As releases of save_pretrained write them:
+            "model.language_model.": "decoder.",
+            **{"model.visual." + theirs: ours for theirs, ours in TOWER_NAMES.items()},
+        },
+        {
+            ".norm1.": (".layer_norm1.",),
+            ".norm2.": (".layer_norm2.",),
+            ".attn.qkv.": (".self_attn.q_proj.", ".self_attn.k_proj.", ".self_attn.v_proj."),
+            ".attn.proj.": (".self_attn.o_proj.",),
+        },
     )
 
     def __init__(self, config: Any, tpu: bool) -> None:

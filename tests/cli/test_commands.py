@@ -1,0 +1,114 @@
+"""The tpu-mm command. What depends on the process runs in a real one."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from tests.support.asking import PHOTOS, chat, flags, photo, run_command
+from tests.support.fixtures import SMALL
+from tpu_mm import SamplingParams
+from tpu_mm.cli.main import run
+
+CAT = str(PHOTOS / "cat.jpg")
+
+
+def imported(done):
+    return set(re.findall(r"^import time:.*\| +(\w+)$", done.stderr, re.MULTILINE))
+
+
+@pytest.fixture
+def tiny(checkpoint_of):
+    return flags(SMALL | {"model": checkpoint_of("Idefics3")})
+
+
+@pytest.mark.parametrize("words", [["--help"], ["generate", "--help"]])
+def test_help_answers_without_torch(words):
+    done = run_command(*words, python_flags=["-X", "importtime"])
+    assert done.returncode == 0 and "generate" in done.stdout
+    assert "tpu_mm" in imported(done) and not imported(done) & {"torch", "jax", "transformers"}
+
+
+def test_precompile_needs_no_weights_and_the_next_start_compiles_nothing(checkpoint_of, tmp_path):
+    folder = shutil.copytree(
+        checkpoint_of("Idefics3"), tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    options = flags(SMALL | {"max_num_batched_tokens": 16, "bundle_dir": tmp_path / "bundle"})
+    built = run_command("precompile", "--target", "cpu", "--model", folder, *options, python_flags=["-X", "importtime"])
+    assert built.returncode == 0 and re.search(r"decode-16 +compiled", built.stdout), built.stderr
+    assert "torch_xla" not in imported(built), "only the child process may import it"
+
+    words = "generate", "--model", checkpoint_of("Idefics3"), *options, "--image", CAT, "--max-tokens=5", "Hi"
+    started = run_command(*words, python_flags=["-X", "importtime"], JAX_LOG_COMPILES="1")
+    assert started.returncode == 0 and started.stdout.strip(), started.stderr
+    assert "for cpu: dtype float32, max-model-len 256" in started.stderr and "Graphs:" in started.stderr
+    assert "compil" not in re.sub(r"import time.*", "", started.stderr).lower()
+    assert "torch_xla" not in imported(started)
+
+
+def test_generate_streams_what_the_library_answers(tiny, llm_of, monkeypatch):
+    params = SamplingParams(temperature=0.9, top_k=20, max_tokens=30, ignore_eos=True, logit_bias={70: 2})
+    writes = []
+    monkeypatch.setattr("tpu_mm.cli.generate.print", lambda *text, **_: writes.extend(text), raising=False)
+    options = ["--temperature=0.9", "--top-k=20", "--max-tokens=30", "--ignore-eos", '--logit-bias={"70": 2}']
+    assert run(["generate", *tiny, *options, "--seed=4", "--image", CAT, "--image", CAT, "Hi"]) == 0
+    params.seed = 4
+    expected = llm_of("Idefics3").chat(chat(photo("cat"), photo("cat"), "Hi"), params)[0].outputs[0].text
+    assert "".join(writes) == expected.lstrip()
+    assert sum(map(bool, writes)) > 10
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["generate", "--image", "/no/such.jpg", "Hi"], "cannot read image /no/such.jpg: No such file"),
+        (["generate", "--image", __file__, "Hi"], "not in a known image format"),
+        (["generate", "--temperature=-1", "Hi"], "temperature must be"),
+        (["generate", "--max-token=3", "Hi"], "--max-token; did you mean --max-tokens?"),
+        (["generate", "--audio", "a.wav", "Hi"], "unknown or unsupported option --audio"),
+        (["generate", "What", "is", "this"], "put text that has spaces in quotes"),
+        (["generate"], "required: PROMPT"),
+        (["generate", "a" * 300], "the prompt is too long"),
+        (["generate", "--mm-processor-kwargs", '{"size": "big"}', "Hi"], "--mm-processor-kwargs: "),
+        (["check", "--max-model-len=9999"], "more than the model's 2048 positions"),
+        (["precompile", "--target=v9"], "unknown target 'v9'"),
+        (["precompile", "--require-bundle", "--max-num-seqs=7"], "max_num_seqs is 7 here and 8 in the bundle"),
+    ],
+)
+def test_bad_input_is_one_line_and_compiles_nothing(words, message, tiny, llm_of, capsys, request):
+    llm_of("Idefics3")  # fills the bundle
+    compiles = request.getfixturevalue("compiles")
+    capsys.readouterr()
+    assert run([words[0], *tiny, *words[1:]]) in (1, 2)
+    out, err = capsys.readouterr()
+    assert re.fullmatch(f"tpu-mm: error: .*{message}.*", err.splitlines()[-1])
+    assert (out, compiles) == ("", [])
+
+
+@pytest.mark.parametrize("family", ["Llama", "Llava"])
+def test_check_passes(family, checkpoint_of, capsys):
+    assert run(["check", "--json", *flags(SMALL | {"model": checkpoint_of(family)})]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [case["case"] for case in report["cases"]] == ["text", "one image", "two images"][
+        : 1 if family == "Llama" else 3
+    ]
+    assert all(0 < case["largest_difference"] < 1e-4 for case in report["cases"])
+
+
+def test_check_fails_past_its_bound(tiny, monkeypatch, capsys):
+    monkeypatch.setattr("tpu_mm.models.families.idefics3.position_order", lambda side: None)  # a subtly wrong tower
+    assert run(["check", *tiny]) == 1
+    assert "FAILED: in float32, a logprob may differ from transformers' by 0.001" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_bench_reports_every_workload(checkpoint_of):
+    done = run_command(
+        "bench", "--json", "--repeats=1", *flags(SMALL | {"model": checkpoint_of("Llava"), "max_model_len": 512})
+    )
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)["results"]
+    kinds = {result["workload"].partition(",")[0] for result in results}
+    assert kinds == {"start", "caption", "first token", "later token", "revisit", "step"}
+    assert all(result["seconds"] > 0 and result["peer_seconds"] > 0 for result in results)

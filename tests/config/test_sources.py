@@ -1,0 +1,126 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tpu_mm.cli.parser import engine_options, parse
+from tpu_mm.config.options import OPTIONS, Config, flag
+from tpu_mm.config.sources import load_config
+
+ROOT = Path(__file__).parents[2]
+CLEAN = "max-model-len: 4096\nenable-prefix-caching: false\nlimit-mm-per-prompt:\n  image: 2\n"
+EXPECTED = Config(max_model_len=4096, enable_prefix_caching=False, limit_mm_per_prompt={"image": 2})
+AS_JSON = {"max_model_len": 4096, "enable_prefix_caching": False, "limit_mm_per_prompt": {"image": 2}}
+
+
+@pytest.fixture(autouse=True)
+def no_variables(monkeypatch):
+    monkeypatch.delenv("VLLM_XLA_CACHE_PATH")
+    monkeypatch.delenv("VLLM_XLA_CHECK_RECOMPILATION")
+
+
+def from_file(tmp_path, content):
+    (path := tmp_path / "config").write_bytes(content.encode() if isinstance(content, str) else content)
+    return load_config({"config": path})
+
+
+def test_flags_variables_and_keywords_agree(monkeypatch):
+    words = ["check", "--max_model_len=4K", "--no-enable-prefix-caching", "--limit-mm-per-prompt", "image=2"]
+    assert load_config(engine_options(parse(words))) == load_config(AS_JSON) == EXPECTED
+    for name, value in AS_JSON.items():
+        monkeypatch.setenv(f"TPU_MM_{name.upper()}", json.dumps(value))
+    assert load_config({}) == EXPECTED
+
+
+def test_an_argument_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
+    (path := tmp_path / "config.yaml").write_text("seed: 1\nmax-num-seqs: 1\nblock-size: 1\nbundle-dir: file")
+    variables = {"TPU_MM_CONFIG": path, "TPU_MM_SEED": 2, "TPU_MM_MAX_NUM_SEQS": 2, "VLLM_XLA_CACHE_PATH": "variable"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    assert load_config({"seed": 3}) == Config(seed=3, max_num_seqs=2, block_size=1, bundle_dir="variable")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.encode("utf-16"),
+        "---\n# é\n" + CLEAN.replace("4096", '"4096"').replace("false", "No") + "revision:\n",
+        CLEAN.replace("4096", "04096"),
+        json.dumps(AS_JSON, indent="\t").encode("utf-8-sig"),
+        json.dumps(AS_JSON | {"max_model_len": 4096.0, "limit_mm_per_prompt": '{"image": 2}'}),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
+    assert from_file(tmp_path, content) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("max-model-length: 9", "unknown key 'max-model-length' .* did you mean max-model-len?"),
+        ("seed: 1\nseed: 2", "seed is set twice"),
+        ('{"seed": 1, "seed": 2}', "seed is set twice"),
+        ("max-model-len: 9\nmax_model_len: 8", "max_model_len is set twice"),
+        ("seed: 1\n\tblock-size: 2", "line 2"),
+        ("- seed", "must hold options"),
+        ("max-model-len: 4,096", "max-model-len in .* is '4,096', which must be a whole number"),
+        ("model: café".encode("cp1252"), "not UTF-8"),
+    ],
+)
+def test_a_bad_file_names_the_cause(content, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        from_file(tmp_path, content)
+
+
+def test_an_unknown_variable_is_refused_but_kubernetes_links_are_not(monkeypatch):
+    links = {
+        "PORT": "tcp://10.0.0.1:80",
+        "SERVICE_HOST": "10.0.0.1",
+        "SERVICE_PORT_HTTP": "80",
+        "PORT_80_TCP_ADDR": "x",
+    }
+    for name, value in links.items():
+        monkeypatch.setenv(f"TPU_MM_{name}", value)
+    assert load_config({}) == Config()
+    monkeypatch.setenv("TPU_MM_MAX_MODEL_LENGTH", "9")
+    with pytest.raises(ValueError, match=r"TPU_MM_MAX_MODEL_LENGTH; did you mean TPU_MM_MAX_MODEL_LEN\?"):
+        load_config({})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_num_seq": 1}, "unknown or unsupported option max_num_seq; did you mean max_num_seqs?"),
+        ({"max_model_len": True}, "max_model_len is 'True', which must be a whole number"),
+        ({"max_model_len": float("inf")}, "must be a whole number"),
+        ({"dtype": "float16"}, "must be auto, float32 or bfloat16"),
+        ({"gpu_memory_utilization": 90}, "above 0 and at most 1"),
+        ({"block_size": 24}, "power of two"),
+        ({"max_num_seqs": 9, "max_num_batched_tokens": 8}, "less than --max-num-seqs"),
+        ({"use_v1": False, "enable_prefix_caching": True}, "needs VLLM_USE_V1=1"),
+        ({"limit_mm_per_prompt": {"images": 1}}, "keys among image"),
+        ({"tensor_parallel_size": 4}, "tensor_parallel_size is '4', which is not supported"),
+        ({"quantization": "awq"}, "quantization is 'awq', which is not supported"),
+        ({"bundle_dir": "gs://bucket"}, "gs:// is not supported"),
+        ({"config": "/no/such.yaml"}, "cannot read config file /no/such.yaml"),
+    ],
+)
+def test_an_impossible_option_is_refused_by_name(options, message):
+    with pytest.raises(ValueError, match=message):
+        load_config(options)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.*")), ids=lambda path: path.name)
+def test_the_examples_load(path):
+    assert load_config({"config": path}).max_model_len
+
+
+def test_the_manual_lists_every_option_as_help_does():
+    rows = [
+        line.split(" | ") for line in (ROOT / "docs/options.md").read_text().splitlines() if line.startswith("| `--")
+    ]
+    listed = {row[0].strip("| `"): row[-1].removesuffix(" |") for row in rows}
+    assert listed == {flag(name): option.help for name, option in OPTIONS.items()}

@@ -1,0 +1,45 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.checkpoints import byte_tokenizer, sentencepiece_tokenizer
+from tpu_mm import SamplingParams
+from tpu_mm.engine.detokenizer import Detokenizer
+
+BYTES = byte_tokenizer()
+texts = st.lists(st.sampled_from(["the", " ", "a", "é", "猫", "👩‍🚀", "\n", " the"]), min_size=1, max_size=12).map(
+    "".join
+)
+
+
+def stream(tokenizer, prompt, tokens, **options):
+    detokenizer, seen = Detokenizer(tokenizer, prompt, SamplingParams(**options)), []
+    for token in tokens:
+        stopped = detokenizer.add(token, True)
+        seen.append(detokenizer.text)
+        if stopped:
+            break
+    detokenizer.finish()
+    return seen, detokenizer.text
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, sentencepiece_tokenizer()], ids=["bytes", "sentencepiece"])
+@given(prompt=texts, text=texts, stop=st.sampled_from([None, "a猫", "é t"]))
+def test_streamed_text_only_grows_and_never_splits_a_character(tokenizer, prompt, text, stop):
+    start, whole = tokenizer.encode(f"x{prompt}:"), tokenizer.encode(f"x{prompt}:{text}")
+    seen, final = stream(tokenizer, start, whole[len(start) :], stop=stop)
+    assert final == (text.partition(stop)[0] if stop else text)
+    assert all(final.startswith(partial) for partial in seen)
+    assert seen == sorted(seen, key=len)
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, sentencepiece_tokenizer()], ids=["bytes", "sentencepiece"])
+@given(prompt=texts, text=texts)
+def test_a_prompt_that_ends_in_bytes_does_not_reach_the_answer(tokenizer, prompt, text):
+    start, whole = tokenizer.encode(f"x{prompt}猫é猫"), tokenizer.encode(f"x{prompt}猫é猫{text}")
+    assert stream(tokenizer, start, whole[len(start) :])[1] == text
+
+
+@given(st.lists(st.integers(0, len(BYTES) - 1), max_size=30))
+def test_any_tokens_end_as_the_tokenizer_decodes_them(tokens):
+    assert stream(BYTES, BYTES.encode("x"), tokens)[1] == BYTES.decode(tokens, skip_special_tokens=True)

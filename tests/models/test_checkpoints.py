@@ -1,0 +1,136 @@
+"""Checkpoints as they lie on the hub or come from save_pretrained, and broken ones."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import BUILDERS
+from tpu_mm import LLM
+from tpu_mm.models.checkpoint import Checkpoint
+from tpu_mm.models.weights import read_weights
+
+
+def weights_of(folder, dtype="float32"):
+    checkpoint = Checkpoint(str(folder))
+    return dict(read_weights(checkpoint.family(checkpoint.config, False), checkpoint.weight_files(), dtype))
+
+
+@pytest.fixture
+def copy_of(checkpoint_of, tmp_path):
+    return lambda family: shutil.copytree(checkpoint_of(family), tmp_path / family)
+
+
+def edit_tensors(folder, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("family", BUILDERS)
+@pytest.mark.parametrize("original_format", [True, False])
+def test_save_pretrained_names_load_like_published_ones(
+    family, original_format, checkpoint_of, transformers_of, tmp_path
+):
+    transformers_of(family).model.save_pretrained(tmp_path, save_original_format=original_format)
+    np.testing.assert_equal(weights_of(tmp_path), weights_of(checkpoint_of(family)))
+
+
+@pytest.mark.parametrize("family", BUILDERS)
+def test_every_parameter_knows_its_published_name(family, checkpoint_of):
+    checkpoint = Checkpoint(str(checkpoint_of(family)))
+    model = checkpoint.family(checkpoint.config, False)
+    stored = {name for path in checkpoint.weight_files() for name in load_file(path)}
+    assert {model.names.published(name) for name, _ in model.named_parameters()} <= stored
+
+
+@pytest.mark.parametrize("stored", [torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_any_float_type_loads(stored, dtype, copy_of):
+    folder, name = copy_of("Llama"), "model.layers.0.mlp.up_proj.weight"
+    edit_tensors(folder, lambda tensors: tensors.update({key: value.to(stored) for key, value in tensors.items()}))
+    expected = load_file(folder / "model.safetensors")[name].to(getattr(torch, dtype)).float()
+    loaded = weights_of(folder, dtype)["decoder.layers.0.mlp.up_proj.weight"]
+    assert loaded.dtype.name == dtype
+    np.testing.assert_array_equal(loaded.astype(np.float32), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("Llama", "model.norm.weight"),
+        ("Idefics3", "lm_head.weight"),
+        ("Idefics3", "model.text_model.layers.1.mlp.up_proj.weight"),
+        ("Idefics3", "model.vision_model.encoder.layers.2.self_attn.out_proj.bias"),
+        ("Idefics3", "model.connector.modality_projection.proj.weight"),
+        ("Qwen2VL", "visual.blocks.1.attn.qkv.weight"),
+        ("Qwen2VL", "visual.merger.mlp.2.bias"),
+    ],
+)
+def test_missing_tensor_is_named(family, name, copy_of):
+    edit_tensors(folder := copy_of(family), lambda tensors: tensors.pop(name))
+    with pytest.raises(ValueError, match=f"lacks tensors that {family} needs: {name}$"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        ({"model.layers.0.adapter.weight": torch.ones(2)}, "does not use: model.layers.0.adapter.weight"),
+        ({"model.norm.weight": torch.ones(7)}, r"model.norm.weight has shape \[7\], but config.json implies \[96\]"),
+        ({"model.norm.weight": torch.ones(96, dtype=torch.int8)}, "model.norm.weight is I8, not a float type"),
+        ({"lm_head.weight": torch.ones(268, 96)}, "lm_head.weight differs"),
+    ],
+)
+def test_wrong_tensor_is_named(tensors, message, copy_of):
+    edit_tensors(folder := copy_of("Llama"), lambda stored: stored.update(tensors))
+    with pytest.raises(ValueError, match=message):
+        LLM(folder)
+
+
+def test_listed_extras_are_skipped(copy_of, checkpoint_of):
+    def add(tensors):
+        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+
+    edit_tensors(folder := copy_of("Llama"), add)
+    np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of("Llama")))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("Llama", {"architectures": ["MllamaForConditionalGeneration"]}, "architecture MllamaForConditionalGeneration"),
+        ("Llama", {"quantization_config": {"quant_method": "awq"}}, "is quantised"),
+        ("Llama", {"hidden_act": "mish"}, "activation mish"),
+        ("Llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope type dynamic"),
+        ("Llava", {"vision_config": {"model_type": "pixtral"}}, "tower pixtral"),
+        ("Llava", {"text_config": {"model_type": "gemma"}}, "decoder gemma"),
+    ],
+)
+def test_unsupported_model_is_named(family, changes, message, copy_of):
+    edit_config(folder := copy_of(family), **changes)
+    with pytest.raises(ValueError, match=message):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model-00002-of-00003.safetensors", "model.safetensors.index.json"])
+@pytest.mark.parametrize("fault", ["missing", "cut short"])
+def test_missing_or_damaged_file_is_named(name, fault, copy_of):
+    path = (folder := copy_of("Llava")) / name
+    path.unlink() if fault == "missing" else path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(ValueError, match=name.removesuffix(".index.json")):
+        LLM(folder)
+
+
+def test_missing_folder_is_named():
+    with pytest.raises(ValueError, match="/no/such/model is not a folder"):
+        LLM("/no/such/model")

@@ -1,0 +1,126 @@
+"""The compile path by itself, on small functions."""
+
+import logging
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from precompile.build import Builder
+from precompile.bundle import Bundle, Entry
+from precompile.errors import PrecompileError
+from precompile.graph import Graph
+from precompile.guard import CompileGuard
+from precompile.key import key_of
+from precompile.target import CHIPS, attached
+from tests.precompile import functions
+
+X, W = np.ones((2, 4), np.float32), np.arange(12, dtype=np.float32).reshape(4, 3) / 10 - 0.6
+SPEC = jax.ShapeDtypeStruct(X.shape, X.dtype)
+DOUBLE = Graph("double", lambda call, x: 2 * x, (SPEC,), {"shape": {"rows": 2}})
+
+
+def torch_graph(function):
+    specs = SPEC, {"w": jax.ShapeDtypeStruct(W.shape, W.dtype)}
+    kernels = {"scale": lambda x, by: x * by}
+    return Graph(function.__name__, lambda call, *args: call(function, *args), specs, {}, kernels=kernels)
+
+
+def load(folder, graph=DOUBLE, **options):
+    return Builder(attached(), Bundle(folder), **options).load([graph])[graph.name]
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("precompile"), "propagate", True)
+    caplog.set_level(logging.INFO, "precompile")
+    return caplog
+
+
+def test_a_torch_function_runs_with_its_kernel_and_reloads_without_a_compile(tmp_path, compiles):
+    built = load(tmp_path, torch_graph(functions.affine))
+    assert "highest" in built.as_text().lower(), "float32 products must not run in bfloat16 on a TPU"
+    reloaded = load(tmp_path, torch_graph(functions.affine))
+    assert len(compiles) == 1
+    expected = (jax.nn.gelu(X @ W, approximate=False) * 2.5 + np.array([1, 2, 3])) * 3
+    np.testing.assert_allclose(reloaded(X, {"w": W})["y"], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"), [(functions.aborts, "died with status -6"), (functions.raises, "no such")]
+)
+def test_a_failure_in_lowering_names_the_graph(function, cause, tmp_path):
+    with pytest.raises(PrecompileError, match=f"cannot lower graph {function.__name__}: .*{cause}"):
+        load(tmp_path, torch_graph(function))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"?" + data[100:], lambda data: data[::-1]],
+)
+def test_a_damaged_entry_is_rebuilt_with_a_warning(damage, tmp_path, log):
+    load(tmp_path)
+    (path,) = tmp_path.glob("*/*")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(PrecompileError, match="is damaged"):
+        load(tmp_path, require_bundle=True)
+    np.testing.assert_array_equal(load(tmp_path)(X), 2 * X)
+    assert (log.records[-1].levelname, "is damaged" in log.text) == ("WARNING", True)
+    np.testing.assert_array_equal(load(tmp_path, require_bundle=True)(X), 2 * X)
+
+
+def test_an_entry_that_does_not_load_is_compiled_on_the_device(tmp_path, log):
+    Bundle(tmp_path).write("double", key_of(DOUBLE, attached()), Entry({}, pickle.dumps((b"", None, None))))
+    np.testing.assert_array_equal(load(tmp_path)(X), 2 * X)
+    assert "does not load on this device" in log.text
+
+
+def test_a_miss_names_the_field_that_differs(tmp_path, log):
+    load(tmp_path)
+    other = replace(DOUBLE, key={"shape": {"rows": 3}})
+    with pytest.raises(
+        PrecompileError, match=r"graph double must be compiled: shape.rows is 3 here and 2 in the bundle$"
+    ):
+        load(tmp_path, other, require_bundle=True)
+    load(tmp_path, other)
+    assert "shape.rows is 3 here and 2 in the bundle" in log.text
+
+
+def test_a_bundle_that_cannot_be_written_stops_only_precompile(tmp_path, log):
+    (file := tmp_path / "file").touch()
+    np.testing.assert_array_equal(load(file)(X), 2 * X)
+    assert "the next start will compile again" in log.text
+    with pytest.raises(PrecompileError, match="cannot write the bundle"):
+        Builder(attached(), Bundle(file)).store([DOUBLE])
+
+
+def test_a_reader_never_sees_half_an_entry(tmp_path):
+    bundle, payloads = Bundle(tmp_path), [bytes([value]) * 2**20 for value in range(4)]
+
+    def write_and_read(payload):
+        bundle.write("graph", {}, Entry({}, payload))
+        return bundle.read("graph", {}).payload in payloads
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(write_and_read, payloads * 20))
+    assert len(list(tmp_path.glob("*/*"))) == 1
+
+
+def test_cpu_features_count_only_for_the_cpu():
+    class Device:
+        platform, device_kind, id = "tpu", "TPU v5 lite", 0
+
+    cpu, tpu = key_of(DOUBLE, attached()), key_of(DOUBLE, replace(attached(), device=Device, chip=CHIPS[1]))
+    assert (cpu.keys() - tpu.keys(), tpu.keys() - cpu.keys()) == ({"cpu_features"}, {"version.libtpu"})
+
+
+def test_the_guard_counts_or_raises(log):
+    with (guard := CompileGuard(strict=False)):
+        jax.jit(lambda x: x + 2)(X)
+    jax.jit(lambda x: x + 3)(X)
+    assert guard.count == 1 and "compiled after warm-up" in log.text
+    with pytest.raises(PrecompileError, match="compiled after warm-up"), CompileGuard(strict=True):
+        jax.jit(lambda x: x + 4)(X)

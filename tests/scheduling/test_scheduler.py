@@ -1,0 +1,241 @@
+"""The scheduler against a simulated device, which checks that every token reads what it should."""
+
+from collections import deque
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tpu_mm import SamplingParams
+from tpu_mm.errors import RequestError
+from tpu_mm.records.request import TEXT, Item, Piece, Placeholder, Prompt, Request
+from tpu_mm.scheduling.limits import Limits
+from tpu_mm.scheduling.scheduler import Scheduler
+
+PLACEHOLDER, BREAK, EOS = 1, 2, 0
+LIMITS = Limits(slots=4, step_tokens=64, step_rows=64, page_size=4, kv_pages=64, pool_pages=8)
+
+
+def item(name, *piece_rows):
+    """Each piece's rows are followed by a text token, as in a tiled layout."""
+    ids = np.array([token for rows in piece_rows for token in [PLACEHOLDER] * rows + [BREAK]])
+    pieces = tuple(Piece({"name": (name, index)}, rows) for index, rows in enumerate(piece_rows))
+    gather = np.where(ids == PLACEHOLDER, (ids == PLACEHOLDER).cumsum() - 1, TEXT)
+    return Item("image", name.encode(), pieces, ids, gather)
+
+
+ITEMS = [item("a", 5), item("b", 5), item("c", 6, 6, 4), item("d", 16), item("e", 3, 3)]
+
+
+def request(name, parts, max_tokens, whole_items=False):
+    ids, placeholders = [], []
+    for part in parts:
+        if isinstance(part, Item):
+            placeholders.append(Placeholder(part, len(ids)))
+        ids += part.token_ids.tolist() if isinstance(part, Item) else part
+    spans = tuple((each.start, each.end) for each in placeholders if whole_items)
+    prompt = Prompt(ids, np.arange(len(ids))[None], tuple(placeholders), spans)
+    return Request(name, prompt, SamplingParams(), 0, max_tokens, frozenset([EOS]))
+
+
+def next_token(context):
+    return hash(tuple(context)) % 23
+
+
+def embedding(piece, row):
+    name, index = piece.kwargs["name"]
+    return 1000 * ord(name) + 100 * index + row
+
+
+def expected_answer(asked):
+    context, answer = list(asked.prompt.token_ids), []
+    for each in asked.prompt.placeholders:
+        rows = [embedding(piece, row) for piece in each.item.pieces for row in range(piece.rows)]
+        for offset in np.flatnonzero(each.item.gather != TEXT):
+            context[each.start + offset] = rows[each.item.gather[offset]]
+    while len(answer) < asked.max_tokens and EOS not in answer:
+        answer.append(next_token(context + answer))
+    return answer
+
+
+class Simulation:
+    """Steps overlap as in the engine. A sampled token is a hash of all that its request's pages hold."""
+
+    def __init__(self, limits):
+        self.limits, self.scheduler = limits, Scheduler(limits)
+        self.kv, self.pool, self.slots = {}, {}, {}
+        self.in_flight, self.plans, self.answers, self.finished = deque(), [], {}, set()
+
+    def step(self):
+        earlier = len(self.in_flight)
+        if plan := self.scheduler.plan():
+            self.plans.append(plan)
+            self.in_flight.append(self.run(plan))
+        if earlier:
+            for token in self.scheduler.update(self.in_flight.popleft()):
+                assert token.request_id not in self.finished
+                self.answers.setdefault(token.request_id, []).append(token.id)
+                if token.finish_reason:
+                    self.finished.add(token.request_id)
+
+    def drain(self):
+        for _ in range(3000):
+            if not (self.scheduler.running or self.scheduler.waiting or self.in_flight):
+                return
+            self.step()
+        pytest.fail("the scheduler makes no progress")
+
+    def run(self, plan):
+        limits = self.limits
+        assert sum(plan.counts) <= limits.step_tokens
+        assert len(plan.encodes) <= 1 or sum(encode.piece.rows for encode in plan.encodes) <= limits.step_rows
+        for join in plan.joins:
+            assert 0 <= join.slot < limits.slots
+            self.slots[join.slot] = {"tokens": join.token_ids.tolist(), "done": join.cached, "pages": []}
+        for slot, pages in plan.new_pages:
+            assert all(0 <= page < limits.kv_pages for page in pages)
+            self.slots[slot]["pages"] += pages
+        for encode in plan.encodes:
+            assert encode.pool_rows.max() < limits.pool_pages * 16
+            self.pool |= {place: embedding(encode.piece, row) for row, place in enumerate(encode.pool_rows)}
+
+        embedded = {at + i: self.pool[row] for at, rows in plan.embeds for i, row in enumerate(rows) if row != TEXT}
+        places = iter(range(sum(plan.counts)))
+        for slot, count in zip(plan.slots, plan.counts):
+            state = self.slots[slot]
+            for index in range(state["done"], state["done"] + count):
+                self.kv[self.address(state, index)] = embedded.get(next(places), state["tokens"][index])
+            state["done"] += count
+        sampled = []
+        for state in (self.slots[slot] for slot in plan.slots):
+            if state["done"] == len(state["tokens"]):
+                sampled.append(next_token(self.kv[self.address(state, index)] for index in range(state["done"])))
+                state["tokens"].append(sampled[-1])
+        return sampled
+
+    def address(self, state, index):
+        return state["pages"][index // self.limits.page_size], index % self.limits.page_size
+
+
+parts = st.lists(st.sampled_from([*ITEMS, [3], [4, 5, 6, 7], [PLACEHOLDER] * 5 + [BREAK]]), min_size=1, max_size=4)
+events = st.one_of(
+    st.tuples(st.just("add"), parts, st.integers(1, 20), st.booleans()),
+    st.tuples(st.just("add"), parts, st.integers(1, 20), st.just(False)),
+    st.tuples(st.just("step"), st.integers(1, 6)),
+    st.tuples(st.just("abort"), st.integers(0, 12)),
+)
+any_limits = st.builds(
+    Limits,
+    slots=st.integers(1, 5),
+    step_tokens=st.sampled_from([1, 3, 8, 21, 80]),
+    step_rows=st.sampled_from([1, 8, 64]),
+    page_size=st.sampled_from([2, 4]),
+    kv_pages=st.integers(10, 30),
+    pool_pages=st.sampled_from([1, 1, 2, 4]),
+    prefix_caching=st.booleans(),
+    chunk_prompts=st.sampled_from([True, True, False]),
+    chunk_items=st.sampled_from([True, True, False]),
+)
+
+
+@settings(max_examples=600)
+@given(any_limits, st.lists(events, min_size=6, max_size=30))
+def test_every_request_ends_with_the_right_tokens_and_everything_comes_back(limits, history):
+    simulation, asked, aborted = Simulation(limits), {}, set()
+    scheduler = simulation.scheduler
+    for kind, *details in history:
+        if kind == "add":
+            new = request(str(len(asked)), *details)
+            try:
+                scheduler.add(new)
+            except RequestError:
+                continue
+            asked[new.id] = new
+        elif kind == "step":
+            for _ in range(details[0]):
+                simulation.step()
+        elif (name := str(details[0])) in asked and name not in simulation.finished:
+            scheduler.remove(name)
+            aborted.add(name)
+    simulation.drain()
+
+    assert simulation.finished == asked.keys() - aborted
+    for name, each in asked.items():
+        answer = simulation.answers.get(name, [])
+        assert answer == expected_answer(each)[: len(answer) if name in aborted else None]
+    assert sorted(scheduler.kv.take(limits.kv_pages)) == list(range(limits.kv_pages))
+    assert sorted(scheduler.pool.pin(item("z", limits.pool_pages * 16)).rows) == list(range(limits.pool_pages * 16))
+    assert sorted(scheduler._free_slots) == list(range(limits.slots))
+
+
+def plans_for(limits, *rounds):
+    simulation = Simulation(limits)
+    for number, prompts in enumerate(rounds):
+        for index, each in enumerate(prompts):
+            simulation.scheduler.add(each if isinstance(each, Request) else request(f"{number}.{index}", each, 1))
+        simulation.drain()
+    return simulation.plans
+
+
+def encoded(plans):
+    return [encode.piece.kwargs["name"] for plan in plans for encode in plan.encodes]
+
+
+def test_a_step_is_planned_before_the_last_ones_token_is_known():
+    scheduler = Scheduler(LIMITS)
+    scheduler.add(request("r", [[3, 4, 5]], 2))
+    assert [scheduler.plan().counts, scheduler.plan().counts] == [[3], [1]]
+    scheduler.update([9])
+    assert scheduler.plan() is None, "both tokens are planned already"
+
+
+def test_a_chunk_ends_inside_an_item_where_the_encoder_budget_does():
+    plans = plans_for(replace(LIMITS, step_rows=6), [[[3], ITEMS[2]]])
+    assert [(plan.counts, encoded([plan])) for plan in plans] == [
+        ([8], [("c", 0)]),
+        ([7], [("c", 1)]),
+        ([5], [("c", 2)]),
+    ]
+
+
+def test_items_stay_whole_when_asked():
+    plans = plans_for(replace(LIMITS, step_tokens=8, chunk_items=False), [[[3, 4, 5], ITEMS[0], ITEMS[1]]])
+    assert [plan.counts for plan in plans] == [[3], [6], [6]]
+
+
+def test_a_shared_item_is_encoded_once():
+    plans = plans_for(LIMITS, [[[3], ITEMS[0]], [[4], ITEMS[0]]], [[[5], ITEMS[0], ITEMS[0]]])
+    assert encoded(plans) == [("a", 0)]
+
+
+def test_the_least_recently_used_item_is_evicted():
+    a, b, _, d, _ = ITEMS
+    plans = plans_for(replace(LIMITS, pool_pages=2, prefix_caching=False), [[a]], [[b]], [[a]], [[d]], [[a]], [[b]])
+    assert [name for name, _ in encoded(plans)] == ["a", "b", "d", "b"]
+
+
+def test_pieces_under_a_cached_prefix_are_not_encoded_again():
+    plans = plans_for(replace(LIMITS, pool_pages=1), [[ITEMS[2]]], [[ITEMS[3]]], [[ITEMS[2]]])
+    assert plans[-1].joins[0].cached == 16
+    assert encoded(plans[-1:]) == [("c", 2)]
+
+
+def test_a_cache_hit_does_not_split_a_span_that_the_model_needs_whole():
+    first, second = (request(name, [[3] * 5, ITEMS[0], [token] * 3], 1, True) for name, token in [("x", 4), ("y", 5)])
+    assert plans_for(LIMITS, [first], [second])[-1].joins[0].cached == 4
+
+
+@pytest.mark.parametrize(
+    ("limits", "prompt", "message"),
+    [
+        ({"pool_pages": 1}, [[3], item("z", 17)], "image 1 needs 17 rows of the embedding pool, which has 16"),
+        ({"pool_pages": 1, "chunk_prompts": False}, ITEMS[:2], "2 items must run in one step and need 32 rows"),
+        ({"step_tokens": 16, "chunk_items": False}, [ITEMS[3]], "tokens 0 to 17 of the prompt must run in one step"),
+        ({"kv_pages": 2}, [[3] * 9], "needs 9 tokens of KV cache, which holds 8"),
+    ],
+)
+def test_a_request_that_could_never_finish_is_refused(limits, prompt, message):
+    with pytest.raises(RequestError, match=message):
+        Scheduler(replace(LIMITS, **limits)).add(request("r", prompt, 1))

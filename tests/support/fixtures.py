@@ -1,0 +1,64 @@
+"""Compiles dominate the suite's time, so each family has one checkpoint and one engine."""
+
+from functools import cache
+
+import jax.monitoring
+import pytest
+
+from tests.support.checkpoints import BUILDERS
+from tests.support.transformers_side import Transformers
+from tpu_mm import LLM
+
+SMALL = {"max_model_len": 256, "max_num_batched_tokens": 256, "max_num_seqs": 8}
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(tmp_path_factory):
+    @cache
+    def build(family):
+        BUILDERS[family](folder := tmp_path_factory.mktemp(family))
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def transformers_of(checkpoint_of):
+    return cache(lambda family: Transformers(checkpoint_of(family)))
+
+
+@pytest.fixture(scope="session")
+def engines(checkpoint_of):
+    return cache(lambda family: LLM(checkpoint_of(family), **SMALL))
+
+
+@pytest.fixture
+def llm_of(engines):
+    """A family's engine with empty caches. Whatever the test does, it must leave nothing behind."""
+    used = []
+
+    def get(family):
+        used.append(llm := engines(family))
+        llm.reset_prefix_cache()
+        llm.reset_mm_cache()
+        return llm
+
+    yield get
+    for llm in used:
+        scheduler = llm._engine.scheduler
+        assert not scheduler.running and not scheduler.waiting
+        assert (scheduler.kv.free, scheduler.pool.available) == (scheduler.limits.kv_pages, scheduler.limits.pool_pages)
+
+
+@pytest.fixture
+def compiles():
+    """Every compile in the process during the test, from JAX's own events."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
