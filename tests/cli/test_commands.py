@@ -48,12 +48,11 @@ def test_precompile_needs_no_weights_and_the_next_start_compiles_nothing(checkpo
 
 
 def test_generate_streams_what_the_library_answers(tiny, llm_of, monkeypatch):
-    params = SamplingParams(temperature=0.9, top_k=20, max_tokens=30, ignore_eos=True, logit_bias={70: 2})
+    params = SamplingParams(seed=4, temperature=0.9, top_k=20, max_tokens=30, ignore_eos=True, logit_bias={70: 2})
     writes = []
     monkeypatch.setattr("tpu_mm.cli.generate.print", lambda *text, **_: writes.extend(text), raising=False)
     options = ["--temperature=0.9", "--top-k=20", "--max-tokens=30", "--ignore-eos", '--logit-bias={"70": 2}']
     assert run(["generate", *tiny, *options, "--seed=4", "--image", CAT, "--image", CAT, "Hi"]) == 0
-    params.seed = 4
     expected = llm_of("Idefics3").chat(chat(photo("cat"), photo("cat"), "Hi"), params)[0].outputs[0].text
     assert "".join(writes) == expected.lstrip()
     assert sum(map(bool, writes)) > 10

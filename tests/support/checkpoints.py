@@ -89,16 +89,16 @@ def llama(folder):
 
 
 def idefics3(folder):
-    """With Idefics3-8B's 26 patches a side, in bfloat16."""
+    """In bfloat16, with 38 patches a side: a size at which transformers' positions round down."""
     grid = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     tokenizer = byte_tokenizer("<|im_start|>", "<global-img>", *grid)
-    images = hf.Idefics3ImageProcessor(size={"longest_edge": 104}, max_image_size={"longest_edge": 52})
+    images = hf.Idefics3ImageProcessor(size={"longest_edge": 152}, max_image_size={"longest_edge": 76})
     chat = template("<|im_start|>", "<image>", "<end_of_utterance>")
     processor = hf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=chat)
     config = hf.Idefics3Config(
         text_config=text_config(tokenizer, model_type="llama", pad_token_id=0),
-        vision_config=VISION | {"image_size": 52, "patch_size": 2},
-        scale_factor=13,
+        vision_config=VISION | {"image_size": 76, "patch_size": 2},
+        scale_factor=19,
         image_token_id=processor.image_token_id,
     )
     save(folder, hf.Idefics3ForConditionalGeneration, config, processor, dtype=torch.bfloat16)

@@ -11,7 +11,8 @@ from tpu_mm.records.sampling_params import SamplingParams
 
 
 def run(arguments: Namespace, config: Config) -> int:
-    params = SamplingParams(**{name: value for name in SAMPLING if (value := getattr(arguments, name)) is not None})
+    given = {name: value for name in SAMPLING if (value := getattr(arguments, name)) is not None}
+    params = SamplingParams(seed=config.seed, **given)
     images = [load_image(Path(path), f"image {path}") for path in arguments.image]
     if not images and not arguments.prompt.strip():
         raise RequestError("the prompt is empty")
