@@ -65,6 +65,9 @@ def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
         ('{"seed": 1, "seed": 2}', "seed is set twice"),
         ("max-model-len: 9\nmax_model_len: 8", "max_model_len is set twice"),
         ("seed: 1\n\tblock-size: 2", "line 2"),
+        ("seed:\xa01\nblock-size: 2", r"line 2, .* is not valid YAML"),
+        ('{\n// a note\n"seed": 1, "dtype": "auto"}', "line 2, '// a note', is not valid JSON"),
+        (" \n", "is empty"),
         ("- seed", "must hold options"),
         ("max-model-len: 4,096", "max-model-len in .* is '4,096', which must be a whole number"),
         ("model: café".encode("cp1252"), "not UTF-8"),
@@ -73,6 +76,11 @@ def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
 def test_a_bad_file_names_the_cause(content, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         from_file(tmp_path, content)
+
+
+def test_quoted_numbers_among_processor_options_are_numbers(tmp_path):
+    config = from_file(tmp_path, 'mm-processor-kwargs: {size: {longest_edge: "512"}, image_std: ["0.5"]}')
+    assert config.mm_processor_kwargs == {"size": {"longest_edge": 512}, "image_std": [0.5]}
 
 
 def test_an_unknown_variable_is_refused_but_kubernetes_links_are_not(monkeypatch):

@@ -34,19 +34,33 @@ def read_text(path: str, what: str) -> str:
 
 def read_config_file(path: str) -> dict[str, Any]:
     text = read_text(path, "config file")
+    if not text.strip():  # as a failed download leaves it; the defaults would be another model's
+        raise OptionError(f"config file {path} is empty")
     try:
-        try:
-            content = json.loads(text, object_pairs_hook=_without_repeats)  # YAML would refuse JSON's tabs
-        except json.JSONDecodeError:
-            content = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise OptionError(f"config file {path}{line}: {error.context or ''} {error.problem}") from error
-    except (yaml.YAMLError, ValueError) as error:
+        content = _parse(text)
+    except ValueError as error:
         raise OptionError(f"config file {path}: {error}") from error
     if content is not None and not isinstance(content, dict):
         raise OptionError(f"config file {path} must hold options, such as 'max-model-len: 4096'")
     return content or {}
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)  # YAML would refuse JSON's tabs
+    except json.JSONDecodeError as error:
+        line, problem = error.lineno, f"not valid JSON: {error.msg}"
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        if not text.lstrip().startswith(("{", "//")):
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            problem = f"not valid YAML: {error.problem}"
+    except yaml.YAMLError as error:
+        raise ValueError(error) from error
+    # Quoted with escapes, which shows a tab or a no-break space for what it is.
+    shown = text.split("\n")[line - 1][:60]
+    raise ValueError(f"line {line}, {shown!r}, is {problem}")
 
 
 def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class Config:
         None, values.modality_counts, 'the most items of each modality in a prompt, such as {"image": 4}'
     )
     mm_processor_kwargs: Mapping[str, Any] | None = option(
-        None, values.mapping, "options for the model's image processor, as JSON"
+        None, values.processor_options, "options for the model's image processor, as JSON"
     )
     mm_processor_cache_gb: float = option(
         1.0, number("from 0 to 4096", lambda x: 0 <= x <= 4096), "GiB of host memory that keeps processed media"

@@ -82,6 +82,19 @@ def mapping(value: Any) -> dict[str, Any]:
     return value
 
 
+def processor_options(value: Any) -> dict[str, Any]:
+    """A quoted number is a number here too."""
+
+    def unquoted(each: Any) -> Any:
+        if isinstance(each, dict):
+            return {name: unquoted(inner) for name, inner in each.items()}
+        if isinstance(each, list):
+            return list(map(unquoted, each))
+        return json.loads(each) if isinstance(each, str) and re.fullmatch(r"(0|[1-9]\d*)(\.\d+)?", each) else each
+
+    return unquoted(mapping(value))
+
+
 def modality_counts(value: Any) -> Mapping[str, int]:
     if isinstance(value, str) and re.fullmatch(r"\s*\w+=\w+(,\s*\w+=\w+)*\s*", value):  # vLLM's older spelling
         value = dict(re.findall(r"(\w+)=(\w+)", value))
