@@ -2,6 +2,10 @@ class PrecompileError(RuntimeError):
     """A graph cannot be built, stored or loaded, or there is no device to run it."""
 
 
+class UnknownTarget(PrecompileError, ValueError):
+    pass
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, which may run to pages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

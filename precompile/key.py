@@ -34,11 +34,9 @@ def key_of(graph: Graph, target: Target) -> Key:
 
 
 def differences(stored: Key, wanted: Key) -> list[str]:
-    return [
-        f"{field} is {wanted.get(field)} here and {stored.get(field)} in the bundle"
-        for field in wanted | stored
-        if stored.get(field) != wanted.get(field)
-    ]
+    fields = [field for field in wanted | stored if stored.get(field) != wanted.get(field)]
+    named = [field for field in fields if field != "arguments"]  # that digest only repeats what these say
+    return [f"{field} is {wanted.get(field)} here and {stored.get(field)} in the bundle" for field in named or fields]
 
 
 def digest(text: str) -> str:

@@ -11,7 +11,7 @@ from jax._src import hardware_utils
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from precompile.errors import PrecompileError, first_line
+from precompile.errors import PrecompileError, UnknownTarget, first_line
 
 GIB = 2**30
 
@@ -65,7 +65,7 @@ def attached() -> Target:
 def named(name: str) -> Target:
     """A target to compile for. This sets up the whole process, which can then run nothing on a TPU."""
     if name != "cpu" and name not in TOPOLOGIES:
-        raise PrecompileError(f"unknown target {name!r}; the targets are cpu, {', '.join(TOPOLOGIES)}")
+        raise UnknownTarget(f"unknown target {name!r}; the targets are cpu, {', '.join(TOPOLOGIES)}")
     jax.config.update("jax_platforms", "cpu")
     if name == "cpu":
         return _target(jax.local_devices()[0])

@@ -71,6 +71,8 @@ def test_generate_streams_what_the_library_answers(tiny, llm_of, monkeypatch):
         (["generate", "a" * 300], "the prompt is too long"),
         (["generate", "--mm-processor-kwargs", '{"size": "big"}', "Hi"], "--mm-processor-kwargs: "),
         (["check", "--max-model-len=9999"], "more than the model's 2048 positions"),
+        (["generate", "--num-gpu-blocks-override=100m", "Hi"], "and this machine has"),
+        (["generate", "--num-gpu-blocks-override=1000m", "Hi"], "lower --num-gpu-blocks-override"),
         (["precompile", "--target=v9"], "unknown target 'v9'"),
         (["precompile", "--require-bundle", "--max-num-seqs=7"], "max_num_seqs is 7 here and 8 in the bundle"),
     ],
@@ -79,7 +81,7 @@ def test_bad_input_is_one_line_and_compiles_nothing(words, message, tiny, llm_of
     llm_of("Idefics3")  # fills the bundle
     compiles = request.getfixturevalue("compiles")
     capsys.readouterr()
-    assert run([words[0], *tiny, *words[1:]]) in (1, 2)
+    assert run([words[0], *tiny, *words[1:]]) == (1 if "--require-bundle" in words else 2)
     out, err = capsys.readouterr()
     assert re.fullmatch(f"tpu-mm: error: .*{message}.*", err.splitlines()[-1])
     assert (out, compiles) == ("", [])

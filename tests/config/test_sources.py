@@ -111,6 +111,7 @@ def test_an_unknown_variable_is_refused_but_kubernetes_links_are_not(monkeypatch
         ({"use_v1": False, "enable_prefix_caching": True}, "needs VLLM_USE_V1=1"),
         ({"limit_mm_per_prompt": {"images": 1}}, "keys among image"),
         ({"tensor_parallel_size": 4}, "tensor_parallel_size is '4', which is not supported"),
+        ({"pipeline_parallel_size": 2}, "unsupported option pipeline_parallel_size"),
         ({"quantization": "awq"}, "quantization is 'awq', which is not supported"),
         ({"bundle_dir": "gs://bucket"}, "gs:// is not supported"),
         ({"config": "/no/such.yaml"}, "cannot read config file /no/such.yaml"),
@@ -123,7 +124,7 @@ def test_an_impossible_option_is_refused_by_name(options, message):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.*")), ids=lambda path: path.name)
 def test_the_examples_load(path):
-    assert load_config({"config": path}).max_model_len
+    assert load_config({"config": path}) != Config()
 
 
 def test_the_manual_lists_every_option_as_help_does():

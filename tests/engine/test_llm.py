@@ -10,7 +10,8 @@ from PIL import Image
 
 from tests.support.asking import PHOTOS, assert_same, chat, chosen_logprobs, greedy, limited, photo
 from tests.support.fixtures import SMALL
-from tpu_mm import LLM, SamplingParams
+from tpu_mm import LLM, SamplingParams, TextPrompt
+from tpu_mm.inputs.urls import read_url
 
 
 def with_image(image, text="<image> What is this, in a word or two?", **more):
@@ -96,6 +97,24 @@ def test_media_past_the_holding_limit_is_processed_in_its_turn(llm, monkeypatch)
     monkeypatch.setattr("tpu_mm.engine.llm.HELD_MEDIA_BYTES", 200_000)
     llm.reset_prefix_cache()
     assert_same(llm.generate(prompts, greedy(2)), expected)
+
+
+def test_a_url_is_fetched_once_even_past_the_holding_limit(llm, monkeypatch):
+    fetched = []
+    monkeypatch.setattr("tpu_mm.engine.llm.HELD_MEDIA_BYTES", 0)
+    monkeypatch.setattr("tpu_mm.inputs.chat.read_url", lambda url, *_: fetched.append(url) or read_url(url, *_))
+    url = "data:;base64," + base64.b64encode((PHOTOS / "cat.jpg").read_bytes()).decode()
+    assert llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": url}]}])[0].finished
+    assert fetched == [url]
+
+
+def test_vllms_arguments_are_taken_where_they_change_nothing(llm_of, checkpoint_of):
+    options = {"tokenizer": None, "swap_space": 0, "pipeline_parallel_size": 1, "trust_remote_code": True}
+    llm = LLM(checkpoint_of("Llava"), **SMALL, **options, mm_processor_kwargs={"size": 70})
+    outputs = llm.generate(TextPrompt(prompt="Hi"), greedy(best_of=1, bad_words=[]), lora_request=None)
+    assert_same(outputs, llm_of("Llava").generate("Hi", greedy()))
+    with pytest.raises(ValueError, match="lora_request is unknown or not supported"):
+        llm.generate("Hi", lora_request="adapter")
 
 
 def test_progress_shows_tokens_per_second(llm, capsys):

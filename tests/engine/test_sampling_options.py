@@ -61,17 +61,24 @@ def test_a_seeded_request_draws_the_same_whatever_shares_its_batch(llm):
     assert outputs[2].outputs[0].token_ids != by_itself
 
 
-def test_unseeded_requests_differ(llm):
+@pytest.mark.parametrize("seed", [None, -1])
+def test_unseeded_requests_differ(llm, seed):
     assert (
-        len({tuple(o.outputs[0].token_ids) for o in llm.generate([PROMPT] * 4, SamplingParams(ignore_eos=True))}) == 4
+        len(
+            {
+                tuple(o.outputs[0].token_ids)
+                for o in llm.generate([PROMPT] * 4, SamplingParams(seed=seed, ignore_eos=True))
+            }
+        )
+        == 4
     )
 
 
 def test_n_answers_are_those_of_consecutive_seeds(llm):
-    (output,) = llm.generate(PROMPT, SamplingParams(n=11, seed=-3))  # more than there are slots
+    (output,) = llm.generate(PROMPT, SamplingParams(n=11, seed=3))  # more than there are slots
     assert [each.index for each in output.outputs] == list(range(11)) and output.finished
     for each in output.outputs:
-        assert each.token_ids == answer(llm, SamplingParams(seed=each.index - 3)).token_ids
+        assert each.token_ids == answer(llm, SamplingParams(seed=each.index + 3)).token_ids
 
 
 def test_logprobs_are_the_models_own_with_ranks(llm, transformers_of):

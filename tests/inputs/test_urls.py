@@ -2,6 +2,8 @@
 
 import base64
 import threading
+import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -18,6 +20,8 @@ def server():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.server.paths.append(self.path)
+            if self.path == "/slow":
+                return self.dribble()
             elsewhere = f"http://localhost:{self.server.server_port}/data"
             location = {"/moved": "/data?a=1", "/loop": "/loop", "/elsewhere": elsewhere}.get(self.path)
             self.send_response(302 if location else 200 if self.path.startswith("/data") else 404)
@@ -25,6 +29,13 @@ def server():
                 self.send_header("Location", location)
             self.end_headers()
             self.wfile.write(DATA)
+
+        def dribble(self):
+            with suppress(OSError):
+                for line in [b"HTTP/1.0 200 OK", *[b"A: b"] * 50, b""]:
+                    self.wfile.write(line + b"\r\n")
+                    time.sleep(0.1)
+                self.server.paths.append("the end of /slow")
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.paths, server.url = [], f"http://127.0.0.1:{server.server_port}"
@@ -65,6 +76,13 @@ def test_a_failed_download_names_the_cause(path, message, server, monkeypatch):
     monkeypatch.setattr("tpu_mm.inputs.urls.MAX_BYTES", 100)
     with pytest.raises(ValueError, match=f"cannot read image 1: .*{message}"):
         read_url(server.url + path, "image 1", LOOPBACK)
+
+
+def test_slow_headers_do_not_outlast_the_deadline(server, monkeypatch):
+    monkeypatch.setattr("tpu_mm.inputs.urls.DEADLINE", 0.5)
+    with pytest.raises(ValueError, match=r"took over 0\.5 s"):
+        read_url(f"{server.url}/slow", "image 1", LOOPBACK)
+    assert "the end of /slow" not in server.paths
 
 
 def test_files_are_read_only_from_the_allowed_folder(tmp_path):

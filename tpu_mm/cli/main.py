@@ -21,7 +21,7 @@ def run(argv: list[str]) -> int:
         return importlib.import_module(f"tpu_mm.cli.{arguments.command}").run(arguments, config)
     except (UserError, PrecompileError) as error:
         print(f"tpu-mm: error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
+        return 2 if isinstance(error, ValueError) else 1
 
 
 def main() -> NoReturn:

@@ -75,7 +75,8 @@ class Bench:
             sides = self._ours(self.engine, rounds, 64), self._theirs(rounds, 64)
             return [*(times[0] for times in sides), *((times[-1] - times[0]) / 63 for times in sides)]
 
-        first, peer_first, later, peer_later = self._medians(measure)
+        # A first token is one short sample, which a moment of load on the machine can double.
+        first, peer_first, later, peer_later = self._medians(measure, times=3)
         yield Result("first token", first, "transformers", peer_first)
         yield Result("later token", later, "transformers", peer_later)
 
@@ -136,8 +137,8 @@ class Bench:
             return [(text, [photo]) for photo in photos(count)]
         return [(f"Think of picture number {number}. {text}", []) for number in range(count)]
 
-    def _medians(self, measure: Callable[[], list[float]]) -> list[float]:
-        return [statistics.median(column) for column in zip(*(measure() for _ in range(self.repeats)))]
+    def _medians(self, measure: Callable[[], list[float]], times: int = 1) -> list[float]:
+        return [statistics.median(column) for column in zip(*(measure() for _ in range(times * self.repeats)))]
 
     def _ours(self, engine: Engine, rounds: Sequence[Sequence[Question]], tokens: int) -> list[float]:
         """Seconds from the start, preprocessing included, to each step that gave tokens. Caches start empty."""

@@ -16,12 +16,21 @@ CONFIG_VARIABLE = variable("config")
 SERVICE_LINK = re.compile(r"TPU_MM_(\w+_)?(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 SERVICE_URL = re.compile(r"TPU_MM_(\w+_)?PORT=(tcp|udp|sctp)://.*")
 
+# vLLM's keywords that we lack, and the values at which they cannot change a result.
+HARMLESS: dict[str, Callable[[Any], bool]] = {
+    "tokenizer_mode": lambda value: value == "auto",
+    "pipeline_parallel_size": lambda value: value == 1,
+    "swap_space": lambda value: True,
+    "disable_mm_preprocessor_cache": lambda value: True,
+}
+
 
 def load_config(arguments: Mapping[str, Any], spell: Callable[[str], str] = str) -> Config:
     """`arguments` may hold `config`, the file's path. `spell` gives an argument's name as the user wrote it."""
     given = {name: value for name, value in arguments.items() if value is not None}
+    given = {name: value for name, value in given.items() if not (name in HARMLESS and HARMLESS[name](value))}
     path = given.pop("config", None) or os.environ.get(CONFIG_VARIABLE)
-    for name in arguments.keys() - OPTIONS.keys() - {"config"}:
+    for name in given.keys() - OPTIONS.keys():
         raise OptionError(f"unknown or unsupported option {spell(name)}{suggest(name, OPTIONS)}")
     chosen = _from_file(_read(values.location, "the config file", path)) if path else {}
     chosen |= _from_variables()

@@ -11,20 +11,27 @@ from tpu_mm.models.weights import read_weights
 from tpu_mm.records.outputs import RequestOutput
 from tpu_mm.records.plan import Sampled
 from tpu_mm.records.request import Request
+from tpu_mm.runner.memory import fitting_in_memory
 from tpu_mm.runner.runner import Runner, Step, place_weights
 from tpu_mm.scheduling.scheduler import Scheduler
+
+
+def _start_runner(setup: Setup) -> Runner:
+    model, shapes, target = setup.model, setup.shapes, setup.target
+    with fitting_in_memory(model, shapes, target):
+        # Weights first: a bad checkpoint is reported in seconds, and a compile can take minutes.
+        weights = place_weights(read_weights(model, setup.checkpoint.weight_files(), shapes.dtype), target)
+        runner = Runner(model, shapes, target, setup.builder().load(setup.graphs()), weights)
+        if target.chip:
+            runner.warm_up()
+    return runner
 
 
 class Engine:
     def __init__(self, setup: Setup) -> None:
         setup.announce()
         self.setup = setup
-        # Weights first: a bad checkpoint is reported in seconds, and a compile can take minutes.
-        arrays = read_weights(setup.model, setup.checkpoint.weight_files(), setup.shapes.dtype)
-        weights = place_weights(arrays, setup.target)
-        self.runner = Runner(setup.model, setup.shapes, setup.target, setup.builder().load(setup.graphs()), weights)
-        if setup.target.chip:
-            self.runner.warm_up()
+        self.runner = _start_runner(setup)
         self.scheduler = Scheduler(setup.limits)
         self.guard = CompileGuard(setup.config.check_recompilation)
         self._running: Step | None = None

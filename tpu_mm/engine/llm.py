@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from tqdm.auto import tqdm
+
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.admission import Admitted, admit
 from tpu_mm.engine.engine import Engine
@@ -30,9 +32,10 @@ class LLM:
         self._lock = threading.Lock()
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool | Callable[..., Any] = True
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool | Callable[..., Any] = True, **others: Any
     ) -> list[RequestOutput]:
         """Answer a prompt or a list of them, in order. A bad one is refused before any runs."""
+        _refuse(others)
         listed = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], numbers.Integral))
         given = prompts if listed else [prompts]
         return self._run(
@@ -46,17 +49,30 @@ class LLM:
         use_tqdm: bool | Callable[..., Any] = True,
         *,
         chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        **others: Any,
     ) -> list[RequestOutput]:
         """Answer a conversation of OpenAI-style messages, or a list of conversations."""
+        _refuse(others)
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise RequestError("chat_template_kwargs must be a dict")
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         variables = {**({"tools": tools} if tools else {}), **(chat_template_kwargs or {})}
         chats = [
-            Chat(each, chat_template, add_generation_prompt, continue_final_message, variables, mm_processor_kwargs)
+            Chat(
+                each,
+                chat_template,
+                add_generation_prompt,
+                continue_final_message,
+                variables,
+                mm_processor_kwargs,
+                chat_template_content_format,
+            )
             for each in (messages if several else [messages])
         ]
         return self._run(chats, sampling_params, use_tqdm)
@@ -68,9 +84,11 @@ class LLM:
         """What a call without sampling_params uses: our defaults, under the model's generation_config.json."""
         published = self._engine.setup.checkpoint.generation_config
         names = {name: name for name in MODEL_DEFAULTS} | {"max_new_tokens": "max_tokens"}
-        return SamplingParams(
-            **{ours: published[name] for name, ours in names.items() if published.get(name) is not None}
-        )
+        given = {ours: published[name] for name, ours in names.items() if published.get(name) is not None}
+        try:
+            return SamplingParams(**given)
+        except RequestError as error:
+            raise RequestError(f"in the model's generation_config.json, {error}; pass sampling_params") from error
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:
@@ -89,7 +107,7 @@ class LLM:
         engine = self._engine
         outputs: list[RequestOutput] = []
         with self._lock:
-            queue = self._admit_all(prompts, each)
+            queue = self._admit_all(prompts, each, bool(use_tqdm))
             try:
                 with Progress(len(prompts), use_tqdm) as progress:
                     while len(outputs) < len(prompts) or engine.busy:
@@ -101,17 +119,27 @@ class LLM:
                     engine.abort(output)
         return outputs
 
-    def _admit_all(self, prompts: Sequence[Any], params: Sequence[SamplingParams]) -> Iterator[Admitted]:
+    def _admit_all(self, prompts: Sequence[Any], params: Sequence[SamplingParams], show: bool) -> Iterator[Admitted]:
         """Check every request now, and hand them out one by one."""
-        setup, held_bytes = self._engine.setup, 0
-        held: deque[Admitted | None] = deque()
-        for number, request in enumerate(zip(prompts, params), 1):
+
+        def admit_one(index: int) -> Admitted:
             try:
-                admitted = admit(setup, *request)
+                return admit(self._engine.setup, prompts[index], params[index])
             except RequestError as error:
                 if len(prompts) == 1:
                     raise
-                raise RequestError(f"prompt {number} of {len(prompts)}: {error}") from error
+                raise RequestError(f"prompt {index + 1} of {len(prompts)}: {error}") from error
+
+        held: deque[Admitted | None] = deque()
+        held_bytes = 0
+        for index in tqdm(range(len(prompts)), "Checking", unit="prompt", delay=2, leave=False, disable=not show):
+            admitted = admit_one(index)
             held_bytes += sum(placeholder.item.nbytes for placeholder in admitted.prompt.placeholders)
             held.append(admitted if held_bytes <= HELD_MEDIA_BYTES else None)
-        return (held.popleft() or admit(setup, *request) for request in zip(prompts, params))
+        return (held.popleft() or admit_one(index) for index in range(len(prompts)))
+
+
+def _refuse(arguments: Mapping[str, Any]) -> None:
+    """vLLM's other arguments, such as lora_request, may be passed as None."""
+    for name in [name for name, value in arguments.items() if value is not None]:
+        raise RequestError(f"the argument {name} is unknown or not supported")

@@ -1,7 +1,7 @@
 """All that follows from the options, the model's small files and the target: no weight and no compile."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 from precompile.build import Builder
 from precompile.bundle import Bundle
@@ -50,8 +50,11 @@ class Setup:
             "kv-pages": shapes.kv_pages,
         }
         if self.images:
-            size: Mapping[str, int] = self.images.options.get("size") or self.checkpoint.processor.image_processor.size
-            chosen |= {"encoder-cache-size": shapes.pool_rows, "image-size": dict(size)}
+            size = self.images.options.get("size") or self.checkpoint.processor.image_processor.size
+            chosen |= {
+                "encoder-cache-size": shapes.pool_rows,
+                "image-size": dict(size) if isinstance(size, Iterable) else size,
+            }
         return chosen
 
     def announce(self) -> None:

@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import jinja2
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
@@ -17,7 +18,8 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 IMAGE_PARTS = ("image_url", "image_pil", "image", "input_image")
 
 
-class Chat(NamedTuple):
+@dataclass(frozen=True)
+class Chat:
     """A prompt in the form of a conversation, with `LLM.chat`'s arguments."""
 
     messages: Sequence[Mapping[str, Any]]
@@ -26,6 +28,8 @@ class Chat(NamedTuple):
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] | None = None
     mm_processor_kwargs: Mapping[str, Any] | None = None
+    content_format: str = "auto"
+    downloads: dict[str, bytes] = field(default_factory=dict)  # by URL: a large batch prepares a chat twice
 
 
 def question(text: str, images: Sequence[Any]) -> list[dict[str, Any]]:
@@ -36,6 +40,8 @@ def question(text: str, images: Sequence[Any]) -> list[dict[str, Any]]:
 
 def load_template(given: str) -> str:
     """From a file's path, or from the template itself."""
+    if not isinstance(given, str):
+        raise RequestError(f"chat_template must be a string, not {type(given).__name__}")
     return given if "{" in given else read_text(os.path.expanduser(given), "chat template")
 
 
@@ -61,9 +67,12 @@ class ChatRenderer:
         if chat.add_generation_prompt and chat.continue_final_message:
             raise RequestError("continue_final_message needs add_generation_prompt=False")
         # A template that never asks for a part's type expects each message as one string.
-        takes_parts = bool(self._image_token and re.search(r"""['"]type['"]|\.type\b""", template))
+        asks_types = bool(self._image_token and re.search(r"""['"]type['"]|\.type\b""", template))
+        if (takes_parts := {"auto": asks_types, "openai": True, "string": False}.get(chat.content_format)) is None:
+            raise RequestError("chat_template_content_format must be auto, openai or string")
         images: list[Any] = []
         messages = [self._message(each, n, images, takes_parts) for n, each in enumerate(chat.messages, 1)]
+        images = [self._download(x, n, chat) if isinstance(x, str) else x for n, x in enumerate(images, 1)]
         try:
             marked = self._tokenizer.apply_chat_template(
                 messages,
@@ -82,6 +91,11 @@ class ChatRenderer:
         if self._image_token and token_ids[:1] != bos and self._tokenizer.encode("")[:1] == bos:
             token_ids = bos + token_ids
         return mark_control_tokens(marked, re.compile("(?!)")), token_ids, images  # marking nothing strips the marks
+
+    def _download(self, url: str, number: int, chat: Chat) -> bytes:
+        if url not in chat.downloads:
+            chat.downloads[url] = read_url(url, f"image {number}", self._config)
+        return chat.downloads[url]
 
     def _mark(self, typed: Any) -> Any:
         """So that typed text that spells a placeholder is encoded as text."""
@@ -103,7 +117,7 @@ class ChatRenderer:
                 parts.append({"type": "text", "text": text})
         parts = self._mark(parts)
         joined = parts if takes_parts else "\n".join(part.get("text", self._image_token) for part in parts)
-        rest = self._mark({field: value for field, value in message.items() if field != "content"})
+        rest = self._mark({name: value for name, value in message.items() if name != "content"})
         return rest | {"role": "system" if message["role"] == "developer" else message["role"], "content": joined}
 
     def _text(self, part: Any, number: int, images: list[Any]) -> str | None:
@@ -123,9 +137,9 @@ class ChatRenderer:
             )
         if not self._image_token:
             raise RequestError(f"message {number} has an image, but this model takes only text")
-        source = next((part[field] for field in (*IMAGE_PARTS, "url") if field in part), None)
+        source = next((part[name] for name in (*IMAGE_PARTS, "url") if name in part), None)
         source = source.get("url") if isinstance(source, Mapping) else source
         if source is None:
             raise RequestError(f"an image part of message {number} has no image or url")
-        images.append(read_url(source, f"image {len(images) + 1}", self._config) if isinstance(source, str) else source)
+        images.append(source)
         return None

@@ -2,13 +2,25 @@
 
 import io
 import os
+import struct
 import warnings
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tpu_mm.errors import RequestError
+
+# EXIF's orientation -> what undoes it
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def load_image(source: Any, name: str) -> Image.Image:
@@ -18,11 +30,25 @@ def load_image(source: Any, name: str) -> Image.Image:
             image = _open(source)
             if not image.width or not image.height:
                 raise ValueError("it has no pixels")
-            return _opaque_rgb(ImageOps.exif_transpose(image))
+            image.load()
+            plain = _opaque_rgb(_upright(image))
+            plain.info = {}  # or a second reader would rotate it again
+            return plain
     except UnidentifiedImageError as error:
         raise RequestError(f"cannot read {name}: it is empty, or not in a known image format") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise RequestError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+    except Exception as error:  # decoders raise errors of every type for a bad file
+        closed = isinstance(source, Image.Image) and getattr(source, "fp", True) is None and not str(error)
+        cause = "its file was closed before it was loaded" if closed else getattr(error, "strerror", None) or error
+        raise RequestError(f"cannot read {name}: {cause}") from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """PIL's exif_transpose also rewrites the other tags, and fails if one of them is malformed."""
+    try:
+        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, struct.error):  # a viewer shows such a file as it is stored
+        turn = None
+    return image if turn is None else image.transpose(turn)
 
 
 def _open(source: Any) -> Image.Image:
@@ -51,7 +77,8 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 def _opaque_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # PIL would clip these to 255
-        values = np.asarray(image)
+        if not np.isfinite(values := np.asarray(image)).all():
+            raise ValueError("it has pixels that are not finite")
         white = 65535 if image.mode.startswith("I;16") else next((w for w in (1, 255) if values.max() <= w), 65535)
         values = np.where(values == image.info.get("transparency", np.nan), white, values)
         image = Image.fromarray(np.clip(np.rint(values * (255 / white)), 0, 255).astype(np.uint8))

@@ -13,7 +13,7 @@ from tpu_mm.models.checkpoint import Checkpoint
 from tpu_mm.models.contract import Model
 from tpu_mm.records.request import Item, Placeholder, Prompt
 
-FIELDS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
+FIELDS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids")
 
 
 class Prompts:
@@ -73,7 +73,7 @@ class Prompts:
             raise RequestError(
                 f"the prompt has {len(images)} image(s); --limit-mm-per-prompt allows {self._most_images}"
             )
-        if not isinstance(options or {}, Mapping):
+        if not isinstance(options, Mapping | None):
             raise RequestError("mm_processor_kwargs must be a dict")
         items, media = [], 0
         for number, source in enumerate(images, 1):
@@ -93,7 +93,7 @@ class Prompts:
 
 
 def _images(media: Any) -> Sequence[Any]:
-    if not isinstance(media or {}, Mapping):
+    if not isinstance(media, Mapping | None):
         raise RequestError('multi_modal_data must be a dict, such as {"image": image}')
     present = {modality: value for modality, value in (media or {}).items() if value is not None}
     for modality in present.keys() - {"image"}:

@@ -4,11 +4,16 @@ import base64
 import binascii
 import ipaddress
 import socket
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import SplitResult, unquote, unquote_to_bytes, urljoin, urlsplit
 
 import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from tpu_mm.config.options import Config
 from tpu_mm.errors import RequestError
@@ -26,7 +31,7 @@ def read_url(url: str, name: str, config: Config) -> bytes:
         if scheme == "file":
             return _read_file(unquote(urlsplit(url).path), config.allowed_local_media_path)
         return _download(url, config.allowed_media_domains)
-    except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+    except (OSError, ValueError, HTTPException, urllib3.exceptions.HTTPError) as error:
         raise RequestError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 
 
@@ -54,26 +59,46 @@ def _read_file(path: str, allowed: str | None) -> bytes:
 def _download(url: str, allowed_hosts: tuple[str, ...]) -> bytes:
     deadline = time.monotonic() + DEADLINE
     for _ in range(MAX_REDIRECTS + 1):
-        parts = urlsplit(url)
-        with _connect(parts, allowed_hosts, max(deadline - time.monotonic(), 0.001)) as pool:
-            target = parts._replace(scheme="", netloc="", path=parts.path or "/", fragment="").geturl()
-            headers = {"Host": parts.netloc.rpartition("@")[2], "User-Agent": "tpu-mm"}
-            with pool.urlopen("GET", target, headers=headers, redirect=False, preload_content=False) as response:
-                if location := response.get_redirect_location():
-                    url = urljoin(url, location)
-                    continue
-                if response.status != 200:
-                    raise ValueError(f"{parts.hostname} answered {response.status}")
-                data = bytearray()
-                while chunk := response.read1(2**16):
-                    data += chunk
-                    if len(data) > MAX_BYTES or time.monotonic() > deadline:
-                        raise ValueError(f"its download is over the limit of {MAX_BYTES >> 20} MiB or {DEADLINE} s")
-                return bytes(data)
+        with _get(urlsplit(url), allowed_hosts, deadline) as response:
+            if location := response.get_redirect_location():
+                url = urljoin(url, location)
+                continue
+            if response.status != 200:
+                raise ValueError(f"{urlsplit(url).hostname} answered {response.status}")
+            data = bytearray()
+            for chunk in response.stream():
+                data += chunk
+                if len(data) > MAX_BYTES:
+                    raise ValueError(f"its download is over the limit of {MAX_BYTES >> 20} MiB")
+            return bytes(data)
     raise ValueError(f"its URL redirects more than {MAX_REDIRECTS} times")
 
 
-def _connect(url: SplitResult, allowed_hosts: tuple[str, ...], timeout: float) -> urllib3.HTTPConnectionPool:
+@contextmanager
+def _get(url: SplitResult, allowed_hosts: tuple[str, ...], deadline: float) -> Iterator[urllib3.HTTPResponse]:
+    """A socket's timeout starts again with every byte, so a timer cuts the connection at the deadline."""
+    with closing(_connection(url, allowed_hosts, max(deadline - time.monotonic(), 0.001))) as connection:
+        connection.connect()
+        line = connection.sock
+
+        def cut() -> None:
+            with suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
+
+        (timer := threading.Timer(deadline - time.monotonic(), cut)).start()
+        try:
+            target = urllib3.util.parse_url(url.geturl()).request_uri
+            headers = {"Host": url.netloc.rpartition("@")[2], "User-Agent": "tpu-mm"}
+            connection.request("GET", target, headers=headers, preload_content=False)
+            with connection.getresponse() as response:
+                yield response
+        finally:
+            timer.cancel()
+            if time.monotonic() >= deadline:  # whatever the cut made of the response, it is not whole
+                raise ValueError(f"its download took over {DEADLINE} s")
+
+
+def _connection(url: SplitResult, allowed_hosts: tuple[str, ...], timeout: float) -> HTTPConnection:
     """To the very address that was checked: a second look-up could give another."""
     if url.scheme not in ("http", "https") or not (host := url.hostname):
         raise ValueError("its URL must start with https://, http://, data: or file://")
@@ -85,7 +110,5 @@ def _connect(url: SplitResult, allowed_hosts: tuple[str, ...], timeout: float) -
     if not listed and not (getattr(address, "ipv4_mapped", None) or address).is_global:
         raise ValueError(f"{host} is not a public address; name it in --allowed-media-domains")
     if url.scheme == "http":
-        return urllib3.HTTPConnectionPool(str(address), url.port or 80, timeout=timeout, retries=False)
-    return urllib3.HTTPSConnectionPool(
-        str(address), url.port or 443, timeout=timeout, retries=False, server_hostname=host, assert_hostname=host
-    )
+        return HTTPConnection(str(address), url.port or 80, timeout=timeout)
+    return HTTPSConnection(str(address), url.port or 443, timeout=timeout, server_hostname=host)

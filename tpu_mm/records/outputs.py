@@ -33,3 +33,4 @@ class RequestOutput:
     finished: bool = False
     num_cached_tokens: int = 0
     prompt_logprobs: None = None
+    metrics: None = None

@@ -12,6 +12,9 @@ from tpu_mm.errors import RequestError, suggest
 MAX_LOGPROBS = 20
 MAX_N = 16384
 
+# vLLM's fields that we lack, at the values that ask for nothing.
+HARMLESS = {"best_of": 1, "bad_words": [], "spaces_between_special_tokens": True}
+
 
 class _NamesUnknownFields(type):
     """A field of vLLM's that we lack is refused like any other bad value."""
@@ -19,7 +22,7 @@ class _NamesUnknownFields(type):
     def __call__(cls: Any, *args: Any, **given: Any) -> Any:
         known = [field.name for field in fields(cls)]
         for name in [name for name in given if name not in known]:
-            if given.pop(name) is not None:
+            if given.pop(name) not in (None, HARMLESS.get(name)):
                 raise RequestError(f"sampling option {name} is unknown or not supported{suggest(name, known)}")
         return super().__call__(*args, **given)
 
@@ -50,7 +53,8 @@ class SamplingParams(metaclass=_NamesUnknownFields):
     detokenize: bool = True
 
     def __post_init__(self) -> None:
-        self.stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        self.seed = None if self.seed == -1 else self.seed
+        self.stop = [self.stop] if isinstance(self.stop, str) else [] if self.stop is None else self.stop
         self.stop_token_ids = [] if self.stop_token_ids is None else self.stop_token_ids
         for name, (wanted, accept) in RULES.items():
             if not accept(value := getattr(self, name)):

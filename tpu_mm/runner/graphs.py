@@ -76,7 +76,7 @@ def list_graphs(blueprint: Blueprint, model: Model, model_fields: dict[str, Any]
     """The slowest to compile come first."""
     dtype, vocab = jnp.dtype(shapes.dtype), model.decoder.vocab
     weights = {name: Spec(each.shape, dtype) for name, each in model.named_parameters()}
-    state = _state(model, shapes)
+    state = state_shapes(model, shapes)
     common = {
         "model": model_fields,
         "dtype": shapes.dtype,
@@ -118,7 +118,7 @@ def list_graphs(blueprint: Blueprint, model: Model, model_fields: dict[str, Any]
     ]
 
 
-def _state(model: Model, shapes: Shapes) -> State:
+def state_shapes(model: Model, shapes: Shapes) -> State:
     dtype, table = jnp.dtype(shapes.dtype), (shapes.slots, model.decoder.vocab)
     has_pool = shapes.pool_rows and isinstance(model, MultiModalModel)
     return State(

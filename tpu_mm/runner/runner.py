@@ -56,7 +56,7 @@ class Runner:
     def reset(self) -> None:
         """Start from an empty device state."""
         self._pages = self._pool = self._slot_state = None  # free the old first: there is no room for both
-        self._pages, self._pool, self._slot_state = self.executables[graphs.ALLOCATE]()
+        self._pages, self._pool, self._slot_state = jax.block_until_ready(self.executables[graphs.ALLOCATE]())
 
     def warm_up(self) -> None:
         """Run each graph on padding. A first run loads a program onto a TPU, and shows whether it fits."""

@@ -100,6 +100,10 @@ def choose_shapes(config: Config, model: Model, target: Target, encoder_buckets:
             f"the KV cache holds {kv_pages * page[0]} tokens, fewer than --max-model-len ({length}); "
             f"lower that, or raise {remedy}"
         )
+    if kv_pages * page[0] >= 2**31:
+        raise OptionError(
+            f"{kv_pages} KV pages hold more tokens than an index can count; lower --num-gpu-blocks-override"
+        )
     length = min(length, kv_pages * page[0])
 
     tokens = config.max_num_batched_tokens or max(usual.step_tokens, slots, _whole(config, length, encoder_buckets))
