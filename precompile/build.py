@@ -2,29 +2,28 @@
 
 import logging
 import os
-import pickle
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import jax
-from jax.experimental import serialize_executable
+from jax.stages import Compiled
 from tqdm import tqdm
 
 from precompile.bundle import Bundle, DamagedEntry, Entry
 from precompile.child import LoweringProcess
 from precompile.errors import PrecompileError, first_line
+from precompile.executable import compile_graph, load_executable
 from precompile.graph import Graph
 from precompile.key import key_of
-from precompile.link import call_torch
 from precompile.target import Target
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+Gather = Callable[[Any], list[Any]]
+"""Every host calls it with a value, and each gets them all, in the hosts' order."""
 
 MAX_THREADS = 8  # each compile of a large graph holds about a gigabyte
 
@@ -35,75 +34,94 @@ class Report:
     compiled: bool  # by this run
     compile_seconds: float
     temporary_bytes: int
+    code_bytes: int
+    estimated_step_seconds: float | None
 
 
-def compile_graph(graph: Graph, target: Target, lowering: LoweringProcess) -> jax.stages.Compiled:
-    call = partial(call_torch, partial(lowering.lower, graph.name), graph.kernels)
-    function = jax.jit(
-        partial(graph.function, call),
-        in_shardings=target.sharding,
-        out_shardings=target.sharding,
-        donate_argnums=graph.donate,
-    )
-    # The mesh tells Pallas which chip it lowers for, when that is not the attached one.
-    with jax.sharding.use_abstract_mesh(target.sharding.mesh.abstract_mesh):
-        lowered = function.trace(*graph.args).lower(lowering_platforms=(target.device.platform,))
-    try:
-        return lowered.compile(dict(graph.compiler_options))
-    except jax.errors.JaxRuntimeError as error:
-        raise PrecompileError(f"cannot compile graph {graph.name} for {target.name}: {first_line(error)}") from error
+class Miss(NamedTuple):
+    reason: str
+    level: int
+
+
+class Loaded(NamedTuple):
+    executable: Compiled
+    program: str  # a digest of what the compiler was given
 
 
 class Builder:
-    def __init__(self, target: Target, bundle: Bundle, require_bundle: bool = False) -> None:
+    def __init__(
+        self, target: Target, bundle: Bundle, require_bundle: bool = False, gather: Gather | None = None
+    ) -> None:
         self.target, self.bundle, self.require_bundle = target, bundle, require_bundle
+        self._gather = gather or (lambda value: [value])
         self._explained: set[str] = set()
         self._lock = threading.Lock()
 
-    def load(self, graphs: Sequence[Graph]) -> dict[str, jax.stages.Compiled]:
-        """Executables that are ready to run. A bundle that cannot be written costs only the next start."""
-        return dict(zip((graph.name for graph in graphs), self._each(self._load, graphs)))
+    def load(self, graphs: Sequence[Graph]) -> dict[str, Compiled]:
+        """Executables that are ready to run. What any host cannot load, every host compiles."""
+        found: dict[str, Any] = self._each(self._load, graphs)
+        misses = self._gather({name: tuple(miss) for name, miss in found.items() if isinstance(miss, Miss)})
+        for host, missed in enumerate(misses):
+            for name, (reason, level) in missed.items():
+                self._miss(name, Miss(f"on host {host}, {reason}" if len(misses) > 1 else reason, level))
+        found |= self._each(self._build, [graph for graph in graphs if any(graph.name in each for each in misses)])
+        self._compare(self._gather({name: loaded.program for name, loaded in found.items()}))
+        return {name: loaded.executable for name, loaded in found.items()}
 
     def store(self, graphs: Sequence[Graph]) -> list[Report]:
         """Fill the bundle. This loads nothing, so the target need not be attached."""
-        return self._each(self._store, graphs)
+        return list(self._each(self._store, graphs).values())
 
-    def _load(self, graph: Graph, lowering: LoweringProcess) -> jax.stages.Compiled:
-        if entry := self._find(graph):
-            device = self.target.device
-            try:
-                data, inputs, outputs = pickle.loads(entry.payload)
-                return serialize_executable.deserialize_and_load(data, inputs, outputs, device.client, [device])
-            except Exception as error:
-                self._miss(graph, f"its entry does not load on this device: {first_line(error)}", logging.WARNING)
-        executable, entry = self._compile(graph, lowering)
+    def holds(self, graph: Graph) -> bool:
+        return isinstance(self._find(graph), Entry)
+
+    def _load(self, graph: Graph, _: LoweringProcess) -> Loaded | Miss:
+        if isinstance(entry := self._find(graph), Miss):
+            return entry
         try:
-            self._write(graph, entry)
+            return Loaded(load_executable(entry, self.target), entry.facts["program"])
+        except Exception as error:
+            return Miss(f"its entry does not load on this device: {first_line(error)}", logging.WARNING)
+
+    def _build(self, graph: Graph, lowering: LoweringProcess) -> Loaded:
+        """A bundle that cannot be written costs only the next start."""
+        executable, entry = compile_graph(graph, self.target, lowering)
+        try:
+            self.bundle.write(graph.name, key_of(graph, self.target), entry)
         except PrecompileError as error:
             self._say_once(logging.WARNING, str(error), f"{error}; the next start will compile again")
-        return executable
+        return Loaded(executable, entry.facts["program"])
 
     def _store(self, graph: Graph, lowering: LoweringProcess) -> Report:
-        if entry := self._find(graph):
-            return Report(graph.name, False, **entry.facts)
-        _, entry = self._compile(graph, lowering)
-        self._write(graph, entry)
-        return Report(graph.name, True, **entry.facts)
+        found = self._find(graph)
+        if isinstance(found, Miss):
+            self._miss(graph.name, found)
+            _, entry = compile_graph(graph, self.target, lowering)
+            self.bundle.write(graph.name, key_of(graph, self.target), entry)
+        else:
+            entry = found
+        facts = {name: value for name, value in entry.facts.items() if name != "program"}
+        return Report(graph.name, entry is not found, **facts)
 
-    def _find(self, graph: Graph) -> Entry | None:
+    def _find(self, graph: Graph) -> Entry | Miss:
         key = key_of(graph, self.target)
         try:
-            if entry := self.bundle.read(graph.name, key):
-                return entry
-            self._miss(graph, self.bundle.explain_miss(graph.name, key), logging.INFO)
+            return self.bundle.read(graph.name, key) or Miss(self.bundle.explain_miss(graph.name, key), logging.INFO)
         except DamagedEntry as error:
-            self._miss(graph, str(error), logging.WARNING)
-        return None
+            return Miss(str(error), logging.WARNING)
 
-    def _miss(self, graph: Graph, reason: str, level: int) -> None:
+    def _miss(self, graph: str, miss: Miss) -> None:
         if self.require_bundle:
-            raise PrecompileError(f"--require-bundle is set, but graph {graph.name} must be compiled: {reason}")
-        self._say_once(level, reason, f"compiling graph {graph.name}: {reason}")
+            raise PrecompileError(f"--require-bundle is set, but graph {graph} must be compiled: {miss.reason}")
+        self._say_once(miss.level, miss.reason, f"compiling graph {graph}: {miss.reason}")
+
+    def _compare(self, programs: Sequence[dict[str, str]]) -> None:
+        for host, theirs in enumerate(programs):
+            for name in [name for name in programs[0] if theirs.get(name) != programs[0][name]]:
+                raise PrecompileError(
+                    f"the hosts' bundles differ: graph {name} on host {host} is not the build that host 0 has; "
+                    "give the hosts one bundle, and the same XLA_FLAGS and LIBTPU_INIT_ARGS"
+                )
 
     def _say_once(self, level: int, reason: str, message: str) -> None:
         with self._lock:
@@ -112,30 +130,19 @@ class Builder:
                 with tqdm.external_write_mode():
                     log.log(level, "%s", message)
 
-    def _compile(self, graph: Graph, lowering: LoweringProcess) -> tuple[jax.stages.Compiled, Entry]:
-        start = time.perf_counter()
-        executable = compile_graph(graph, self.target, lowering)
-        memory: Any = executable.memory_analysis()
-        facts = {"compile_seconds": round(time.perf_counter() - start, 2), "temporary_bytes": memory.temp_size_in_bytes}
-        return executable, Entry(facts, pickle.dumps(serialize_executable.serialize(executable)))
-
-    def _write(self, graph: Graph, entry: Entry) -> None:
-        try:
-            self.bundle.write(graph.name, key_of(graph, self.target), entry)
-        except OSError as error:
-            raise PrecompileError(f"cannot write the bundle in {self.bundle.folder}: {error.strerror}") from error
-
-    def _each(self, work: Callable[[Graph, LoweringProcess], T], graphs: Sequence[Graph]) -> list[T]:
+    def _each(self, work: Callable[[Graph, LoweringProcess], T], graphs: Sequence[Graph]) -> dict[str, T]:
         """In threads, because two processes that load libtpu collide on its lock file."""
+        if not graphs:
+            return {}
         lowering = LoweringProcess()
         threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_THREADS))
         try:
-            futures = [threads.submit(work, graph, lowering) for graph in graphs]
+            futures = {graph.name: threads.submit(work, graph, lowering) for graph in graphs}
             with tqdm(total=len(graphs), desc="Graphs", unit="graph", leave=False) as bar:
-                for future in as_completed(futures):
+                for future in as_completed(futures.values()):
                     future.result()
                     bar.update()
-            return [future.result() for future in futures]
+            return {name: future.result() for name, future in futures.items()}
         finally:
             threads.shutdown(cancel_futures=True)
             lowering.close()

@@ -1,13 +1,16 @@
-"""Executables on disk. An entry is one file: a checksum line, a JSON header line, then the payload."""
+"""Stored executables. An entry is one file: a checksum line, a JSON header line, then the payload."""
 
 import hashlib
 import json
-import uuid
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from precompile.errors import PrecompileError
 from precompile.key import Key, differences, digest
+from precompile.storage.folder import Denied, ServiceError
+from precompile.storage.locations import open_folder
+
+HEADER_BYTES = 2**16  # far more than a key takes
 
 
 class DamagedEntry(Exception):
@@ -21,15 +24,19 @@ class Entry:
 
 
 class Bundle:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, location: str) -> None:
+        self._folder = open_folder(location)
+        self.location = self._folder.location
 
     def read(self, graph: str, key: Key) -> Entry | None:
-        path = self._path(graph, key)
+        name = _name(graph, key)
+        path = f"{self.location}/{name}"
         try:
-            checksum, _, body = path.read_bytes().partition(b"\n")
+            checksum, _, body = self._folder.read(name).partition(b"\n")
         except (FileNotFoundError, NotADirectoryError):
             return None
+        except ServiceError as error:
+            raise self._fault("read", error) from error
         except OSError as error:
             raise DamagedEntry(f"{path} cannot be read: {error.strerror}") from error
         if checksum != _checksum(body):
@@ -41,37 +48,39 @@ class Bundle:
         return Entry(header["facts"], payload)
 
     def write(self, graph: str, key: Key, entry: Entry) -> None:
-        """A reader sees all of the entry or none of it, whoever else is writing."""
-        path = self._path(graph, key)
-        path.parent.mkdir(parents=True, exist_ok=True)
         body = json.dumps({"key": key, "facts": entry.facts}).encode() + b"\n" + entry.payload
-        draft = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
-            draft.write_bytes(_checksum(body) + b"\n" + body)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+            self._folder.write(_name(graph, key), _checksum(body) + b"\n" + body)
+        except OSError as error:
+            raise self._fault("write", error) from error
 
     def explain_miss(self, graph: str, key: Key) -> str:
         """How the nearest stored entry of this graph differs."""
-        stored = filter(None, map(_stored_key, (self.folder / graph).glob("*.graph")))
+        try:
+            names = [f"{graph}/{name}" for name in self._folder.list(graph) if name.endswith(".graph")]
+        except (Denied, PermissionError):
+            return f"{self.location} has no build of it that fits, and may not be listed"
+        except OSError as error:
+            raise self._fault("read", error) from error
+        stored = filter(None, map(self._stored_key, names))
         nearest = min((differences(other, key) for other in stored), key=len, default=None)
         if not nearest:
-            return f"{self.folder} has no build of it"
+            return f"{self.location} has no build of it"
         return "; ".join(nearest[:3]) + (f"; and {len(nearest) - 3} more fields differ" if len(nearest) > 3 else "")
 
-    def _path(self, graph: str, key: Key) -> Path:
-        return self.folder / graph / f"{digest(json.dumps(key, sort_keys=True))}.graph"
+    def _stored_key(self, name: str) -> Key | None:
+        try:
+            return dict(json.loads(self._folder.read(name, 0, HEADER_BYTES).split(b"\n", 2)[1])["key"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
+
+    def _fault(self, verb: str, error: OSError) -> PrecompileError:
+        return PrecompileError(f"cannot {verb} the bundle in {self.location}: {error.strerror}")
+
+
+def _name(graph: str, key: Key) -> str:
+    return f"{graph}/{digest(json.dumps(key, sort_keys=True))}.graph"
 
 
 def _checksum(body: bytes) -> bytes:
     return hashlib.sha256(body).hexdigest().encode()
-
-
-def _stored_key(path: Path) -> Key | None:
-    try:
-        with path.open("rb") as file:
-            file.readline()
-            return dict(json.loads(file.readline())["key"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return None

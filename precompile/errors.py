@@ -2,8 +2,8 @@ class PrecompileError(RuntimeError):
     """A graph cannot be built, stored or loaded, or there is no device to run it."""
 
 
-class UnknownTarget(PrecompileError, ValueError):
-    pass
+class BadTarget(PrecompileError, ValueError):
+    """The caller asked for a target, or a share of one, that does not exist."""
 
 
 def first_line(error: BaseException) -> str:

@@ -1,7 +1,7 @@
 """Notices compiles that should not happen, from JAX's own events."""
 
 import logging
-import threading
+from contextvars import ContextVar
 from typing import Any
 
 import jax.monitoring
@@ -12,20 +12,20 @@ log = logging.getLogger(__name__)
 
 COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
-_watching = threading.local()
+_watching: ContextVar["CompileGuard | None"] = ContextVar("guard", default=None)
 
 
 class CompileGuard:
-    """Counts the compiles of the thread that is inside it, so the caller's own use of JAX is not blamed."""
+    """Counts the compiles of the context that is inside it, so the caller's own use of JAX is not blamed."""
 
     def __init__(self, strict: bool) -> None:
         self.strict, self.count = strict, 0
 
     def __enter__(self) -> None:
-        _watching.guard = self
+        _watching.set(self)
 
     def __exit__(self, *_: object) -> None:
-        _watching.guard = None
+        _watching.set(None)
 
     def notice(self, function: str) -> None:
         self.count += 1
@@ -35,7 +35,7 @@ class CompileGuard:
 
 
 def _listen(event: str, duration_secs: float, **details: Any) -> None:
-    if event == COMPILE_EVENT and (guard := getattr(_watching, "guard", None)):
+    if event == COMPILE_EVENT and (guard := _watching.get()):
         guard.notice(details.get("fun_name", "a graph"))
 
 

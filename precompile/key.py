@@ -21,22 +21,27 @@ def key_of(graph: Graph, target: Target) -> Key:
     libraries = ["jax", "jaxlib", "torch", "torch_xla", *(["libtpu"] if target.chip else [])]
     fields = {
         "target": target.name,
-        "device": {"kind": target.device.device_kind, "id": target.device.id},
+        "tensor_parallel_size": len(target.devices),
+        "hosts": target.hosts,
+        "device": {"kind": target.devices[0].device_kind, "places": _places(target)},
         **graph.key,
         "version": {library: version(library) for library in libraries},
         "compile_path": source_digest(Path(__file__).parent),
         "compiler_options": dict(graph.compiler_options),
         "arguments": digest(str([(leaf.shape, leaf.dtype.name) for leaf in jax.tree.leaves(graph.args)])),
     }
-    if target.device.platform == "cpu":
+    if target.platform == "cpu":
         fields["cpu_features"] = _cpu_features()
     return json.loads(json.dumps(dict(_flatten(fields))))  # as it will read back: tuples become lists
 
 
 def differences(stored: Key, wanted: Key) -> list[str]:
     fields = [field for field in wanted | stored if stored.get(field) != wanted.get(field)]
-    named = [field for field in fields if field != "arguments"]  # that digest only repeats what these say
-    return [f"{field} is {wanted.get(field)} here and {stored.get(field)} in the bundle" for field in named or fields]
+    named = [field for field in fields if field not in ("arguments", "device.places")]  # they follow from these
+    return [
+        f"{field} is {str(wanted.get(field))[:120]} here and {str(stored.get(field))[:120]} in the bundle"
+        for field in named or fields
+    ]
 
 
 def digest(text: str) -> str:
@@ -52,6 +57,13 @@ def version(library: str) -> str:
 def source_digest(*folders: Path) -> str:
     files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
     return digest("\0".join(file.read_text(encoding="utf-8") for file in files))
+
+
+def _places(target: Target) -> list[Any] | None:
+    """An executable for several devices is tied to their ids and links. One for a single device loads on any."""
+    if len(target.devices) == 1:
+        return None
+    return [[device.id, *getattr(device, "coords", ())] for device in target.devices]
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Errors whose cause lies with the caller. Each message is one line: what, where, and what to do."""
+"""Errors that the caller or another host caused. Each message is one line: what, where, and what to do."""
 
 import difflib
 from collections.abc import Iterable
@@ -19,6 +19,10 @@ class CheckpointError(UserError):
 
 class RequestError(UserError):
     """A prompt, its media or its sampling options cannot be served."""
+
+
+class HostError(RuntimeError):
+    """One of several hosts has failed, so none can go on."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

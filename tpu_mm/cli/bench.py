@@ -14,6 +14,7 @@ from tpu_mm.cli.parser import WORKLOADS
 from tpu_mm.cli.table import print_table
 from tpu_mm.cli.workloads import Bench, Result
 from tpu_mm.config.options import DEFAULT_MODEL, Config
+from tpu_mm.engine.together import current_slice, on_every_host
 from tpu_mm.errors import OptionError
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,11 @@ ONE_TILE = {"size": {"longest_edge": 512}}
 
 
 def run(arguments: Namespace, config: Config) -> int:
+    with on_every_host(config):
+        return _bench(arguments, config)
+
+
+def _bench(arguments: Namespace, config: Config) -> int:
     if arguments.repeats < 1:
         raise OptionError(f"--repeats is {arguments.repeats}, which must be at least 1")
     if config.model == DEFAULT_MODEL and config.mm_processor_kwargs is None:
@@ -29,10 +35,17 @@ def run(arguments: Namespace, config: Config) -> int:
     threads = len(os.sched_getaffinity(0))
     torch.set_num_threads(threads)  # what XLA takes
 
+    workloads = set(arguments.workload or WORKLOADS)
+    if current_slice() and "start" in workloads:
+        if arguments.workload:
+            raise OptionError("--workload start needs one host: it times a new process, which the others cannot join")
+        log.info("leaving out the start workload, which needs one host")
+        workloads.remove("start")
+
     bench = Bench(config, arguments.repeats)
     results: list[Result] = []
     # Starts come first, before this process holds a TPU that the timed one needs.
-    for name in sorted(set(arguments.workload or WORKLOADS), key=lambda name: (name != "start", name)):
+    for name in sorted(workloads, key=lambda name: (name != "start", name)):
         log.info("measuring %s", name)
         results += getattr(bench, name.replace("-", "_"))()
 

@@ -14,7 +14,8 @@ from tpu_mm.cli.table import print_table
 from tpu_mm.config.options import Config
 from tpu_mm.engine.admission import admit
 from tpu_mm.engine.engine import Engine
-from tpu_mm.engine.setup import Setup
+from tpu_mm.engine.setup import Setup, set_up
+from tpu_mm.engine.together import on_every_host
 from tpu_mm.inputs.images import load_image
 from tpu_mm.records.outputs import RequestOutput
 from tpu_mm.records.sampling_params import SamplingParams
@@ -48,8 +49,13 @@ def compare(case: str, output: RequestOutput, reference: Reference, question: Qu
 
 
 def run(arguments: Namespace, config: Config) -> int:
+    with on_every_host(config):
+        return _check(arguments, config)
+
+
+def _check(arguments: Namespace, config: Config) -> int:
     given = [load_image(Path(path), f"image {path}") for path in arguments.image]
-    setup = Setup(config)
+    setup = set_up(config)
     cases = _cases(setup, given)
     for question in cases.values():  # refuse a bad one before the compile
         admit(setup, as_prompt(setup, question), SamplingParams(max_tokens=arguments.max_tokens))

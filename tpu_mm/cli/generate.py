@@ -5,12 +5,18 @@ from pathlib import Path
 
 from tpu_mm.cli.parser import SAMPLING
 from tpu_mm.config.options import Config
+from tpu_mm.engine.together import on_every_host
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.images import load_image
 from tpu_mm.records.sampling_params import SamplingParams
 
 
 def run(arguments: Namespace, config: Config) -> int:
+    with on_every_host(config):
+        return _generate(arguments, config)
+
+
+def _generate(arguments: Namespace, config: Config) -> int:
     given = {name: value for name in SAMPLING if (value := getattr(arguments, name)) is not None}
     params = SamplingParams(seed=config.seed, **given)
     images = [load_image(Path(path), f"image {path}") for path in arguments.image]
@@ -20,10 +26,10 @@ def run(arguments: Namespace, config: Config) -> int:
     # After the checks above, which should not wait for torch to import.
     from tpu_mm.engine.admission import admit
     from tpu_mm.engine.engine import Engine
-    from tpu_mm.engine.setup import Setup
+    from tpu_mm.engine.setup import set_up
     from tpu_mm.inputs.chat import Chat, question
 
-    setup = Setup(config)
+    setup = set_up(config)
     # A base model has no chat template, and continues the text as it is.
     as_chat = images or setup.prompts.chats.template
     admitted = admit(setup, Chat(question(arguments.prompt, images)) if as_chat else arguments.prompt, params)

@@ -10,7 +10,7 @@ from precompile.errors import PrecompileError
 from tpu_mm.cli.parser import engine_options, parse
 from tpu_mm.config.options import flag
 from tpu_mm.config.sources import load_config
-from tpu_mm.errors import UserError
+from tpu_mm.errors import HostError, UserError
 
 
 def run(argv: list[str]) -> int:
@@ -19,7 +19,7 @@ def run(argv: list[str]) -> int:
         config = load_config(engine_options(arguments), flag)
         # Only now, since a command's imports take seconds.
         return importlib.import_module(f"tpu_mm.cli.{arguments.command}").run(arguments, config)
-    except (UserError, PrecompileError) as error:
+    except (UserError, PrecompileError, HostError) as error:
         print(f"tpu-mm: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
 

@@ -71,7 +71,7 @@ def _engine_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "engine options", "Each is also a variable: --max-model-len is TPU_MM_MAX_MODEL_LEN."
     )
-    group.add_argument("--config", metavar="FILE", help="a YAML or JSON file of these options")
+    group.add_argument("--config", metavar="FILE", help="a YAML or JSON file of these options, local or gs://")
     for name, option in OPTIONS.items():
         default = getattr(Config, name)
         if option.read is values.boolean:
@@ -91,7 +91,7 @@ def _generate(parser: argparse.ArgumentParser) -> None:
 
 
 def _precompile(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", help="cpu, v5e-1 or v6e-1 (default: this machine's device)")
+    parser.add_argument("--target", help="cpu, or a Cloud TPU accelerator such as v5e-16 (default: this machine's)")
     parser.add_argument("--json", action="store_true", help="report as JSON")
 
 
@@ -113,6 +113,7 @@ USAGE = {"generate": "%(prog)s [--image FILE]... [options] PROMPT"}
 COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "generate": ("stream one answer to standard output", _generate),
     "precompile": ("build the bundle of compiled graphs, without the model's weights", _precompile),
+    "warmup": ("fetch or build the bundle, and answer one request", lambda parser: None),
     "check": ("compare this device's logprobs with transformers' on the CPU", _check),
     "bench": ("measure speed beside transformers", _bench),
 }

@@ -22,7 +22,7 @@ def sample_photos() -> list[Image.Image]:
 
 
 def reference_for(setup: Setup) -> Reference:
-    setup.checkpoint.weight_files()  # fetches them
+    setup.checkpoint.fetch_weights()
     return Reference(
         setup.checkpoint.folder, setup.images.options if setup.images else {}, setup.prompts.chats.template
     )

@@ -1,36 +1,102 @@
 """tpu-mm precompile"""
 
 import json
+import os
 from argparse import Namespace
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
 
-from precompile.target import named
+from precompile.build import Report
+from precompile.target import Target, named
 from tpu_mm.cli.table import print_table
 from tpu_mm.config.options import Config
+from tpu_mm.engine.together import current_slice, on_every_host
+from tpu_mm.errors import OptionError
+
+MIB, GIB = 2**20, 2**30
+PARTS = {
+    "weights": "weights",
+    "kv_pages": "KV pages",
+    "embedding_pool": "embedding pool",
+    "sampler": "sampler state",
+    "temporaries": "largest temporaries",
+    "code": "compiled code",
+    "total": "total",
+    "capacity": "the device's memory",
+}
 
 
 def run(arguments: Namespace, config: Config) -> int:
-    target = named(arguments.target) if arguments.target else None
+    if arguments.target == "cpu" and (config.num_hosts or 1) > 1:  # no table describes CPU hosts: they must be there
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    elif arguments.target:
+        target = named(arguments.target, config.tensor_parallel_size)
+        if config.num_hosts not in (None, target.hosts):
+            raise OptionError(f"--num-hosts is {config.num_hosts}, but {target.name} has {target.hosts}")
+        return _precompile(config, target, arguments.json)
+    with on_every_host(config, follow=False):
+        return _precompile(config, None, arguments.json)
 
-    from tpu_mm.engine.setup import Setup  # after the target, whose errors should not wait for torch to import
 
-    setup = Setup(config, target)
+def _precompile(config: Config, target: Target | None, as_json: bool) -> int:
+    # After the target, whose errors should not wait for torch to import.
+    from tpu_mm.engine.setup import Setup
+    from tpu_mm.engine.start import agree_on_graphs
+    from tpu_mm.runner.memory import REMEDY, capacity, plan_memory
+
+    setup, hosts = Setup(config, target), current_slice()
     setup.announce()
-    reports = setup.builder().store(setup.graphs())
-    summary = {"model": config.model, "target": setup.target.name, "bundle": str(config.bundle_path)}
-    if arguments.json:
-        print(json.dumps(summary | {"options": setup.summary(), "graphs": list(map(asdict, reports))}, indent=2))
-        return 0
+    if hosts:
+        agree_on_graphs(setup, hosts.group)
+    builder, target = setup.builder(), setup.target
+    reports = builder.store(setup.graphs())
+    if hosts:
+        hosts.finish_together()
+
+    plan = plan_memory(setup.model, setup.layout, setup.shapes)
+    plan = replace(plan, temporaries=max(report.temporary_bytes for report in reports))
+    code = sum(report.code_bytes for report in reports)
+    memory = asdict(plan) | {"code": code, "total": plan.total + code, "capacity": capacity(target)}
+    summary = {"model": config.model, "target": target.name, "bundle": builder.bundle.location}
+    summary |= {"devices": len(target.devices), "hosts": target.hosts, "options": setup.summary()}  # type: ignore[dict-item]
+    if as_json:
+        print(json.dumps(summary | {"graphs": list(map(asdict, reports)), "bytes_per_device": memory}, indent=2))
+    else:
+        _print_report(summary, reports, memory)
+    if target.chip and memory["total"] > memory["capacity"]:
+        raise OptionError(
+            f"with the compiler's figures, a device of {target.name} needs {memory['total'] / GIB:.2f} GiB "
+            f"and has {memory['capacity'] / GIB:.2f}; {REMEDY}"
+        )
+    return 0
+
+
+def _print_report(summary: dict[str, Any], reports: Sequence[Report], memory: dict[str, int]) -> None:
     print_table(
         [
             {
-                "graph": report.graph,
-                "status": "compiled" if report.compiled else "in bundle",
-                "compile, s": f"{report.compile_seconds:.1f}",
-                "temporaries, MiB (estimate)": f"{report.temporary_bytes / 2**20:.1f}",
+                "graph": each.graph,
+                "status": "compiled" if each.compiled else "in bundle",
+                "compile, s": f"{each.compile_seconds:.1f}",
+                "temporaries, MiB (estimate)": f"{each.temporary_bytes / MIB:.1f}",
+                "step, ms (estimate)": f"{each.estimated_step_seconds * 1e3:.2f}"
+                if each.estimated_step_seconds
+                else "-",
             }
-            for report in reports
+            for each in reports
         ]
     )
+    print()
+    print_table(
+        [
+            {
+                "on each device": PARTS[part],
+                "GiB (estimate)": f"{size / GIB:.2f}",
+                "share": f"{size / memory['capacity']:.0%}",
+            }
+            for part, size in memory.items()
+        ]
+    )
+    print(f"\ndevices: {summary['devices']}, hosts: {summary['hosts']}")
     print(f"{len(reports)} graphs for {summary['target']} are in {summary['bundle']}")
-    return 0

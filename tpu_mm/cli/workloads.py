@@ -89,7 +89,7 @@ class Bench:
     def start(self) -> Iterator[Result]:
         """Both sides read the same folder, so the hub's response time counts for neither."""
         config, checkpoint = self.setup.config, self.setup.checkpoint
-        checkpoint.weight_files()
+        checkpoint.fetch_weights()
         self.setup.builder().store(self.setup.graphs())
         options = asdict(replace(config, model=str(checkpoint.folder), revision=None, require_bundle=True))
         ours = partial(

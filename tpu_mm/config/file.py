@@ -3,11 +3,11 @@
 import codecs
 import json
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import yaml
 
+from precompile.storage.locations import read_file
 from tpu_mm.errors import OptionError
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
@@ -21,7 +21,7 @@ MARKS = {
 
 def read_text(path: str, what: str) -> str:
     try:
-        data = Path(path).read_bytes()
+        data = read_file(path)
         text = data.decode(next((name for mark, name in MARKS.items() if data.startswith(mark)), "utf-8-sig"))
     except OSError as error:
         raise OptionError(f"cannot read {what} {path}: {error.strerror}") from error

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_mm.config import values
-from tpu_mm.config.values import Reader, boolean, integer, location, number, only, text
+from tpu_mm.config.values import Reader, boolean, integer, local_path, location, number, only, text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -27,9 +27,9 @@ def option(default: Any, read: Reader, help: str, vllm: str | None = None) -> An
 class Config:
     """What the user asked for. None leaves a value to the model and the target."""
 
-    model: str = option(DEFAULT_MODEL, location, "a Hugging Face name, or a folder")
+    model: str = option(DEFAULT_MODEL, location, "a Hugging Face name, a folder, or a gs:// folder")
     revision: str | None = option(None, text, "the branch, tag or commit of a Hugging Face model")
-    download_dir: str | None = option(None, location, "where downloads are kept, in place of Hugging Face's cache")
+    download_dir: str | None = option(None, local_path, "where downloads are kept, in place of Hugging Face's cache")
     dtype: str = option("auto", values.dtype, "float32 or bfloat16; auto is bfloat16 on a TPU, else float32")
     seed: int = option(0, integer(0), "seeds the requests that have no seed of their own")
     chat_template: str | None = option(None, text, "a Jinja template, or its file, in place of the model's")
@@ -60,13 +60,16 @@ class Config:
     max_num_encoder_input_tokens: int | None = option(
         None, integer(1), "the encoder's budget for a step, in pool rows; one tile or image always fits"
     )
-    allowed_local_media_path: str | None = option(None, location, "the folder that a chat's file:// URLs may read")
+    allowed_local_media_path: str | None = option(None, local_path, "the folder that a chat's file:// URLs may read")
     allowed_media_domains: tuple[str, ...] = option(
         (), values.names, "the only hosts that a chat's URLs may name, private ones too; by default, any public host"
     )
 
     bundle_dir: str | None = option(
-        None, location, "where compiled graphs are kept; by default ~/.cache/tpu-mm/bundle", "VLLM_XLA_CACHE_PATH"
+        None,
+        location,
+        "the folder or gs:// folder of compiled graphs; by default ~/.cache/tpu-mm/bundle",
+        "VLLM_XLA_CACHE_PATH",
     )
     require_bundle: bool = option(False, boolean, "fail when a graph is not in the bundle, and compile nothing")
     bucket_padding_gap: int = option(
@@ -76,10 +79,15 @@ class Config:
         False, boolean, "make a compile after warm-up an error, not a warning", "VLLM_XLA_CHECK_RECOMPILATION"
     )
 
-    tensor_parallel_size: int = option(1, only(1, "a model runs on one device"), "only 1 is supported")
-    num_hosts: int = option(1, only(1, "a model runs on one host"), "only 1 is supported")
-    host_id: int = option(0, only(0, "a model runs on one host"), "only 0 is supported")
-    coordinator: str | None = option(None, only(None, "a model runs on one host"), "not supported")
+    tensor_parallel_size: int | None = option(
+        None, integer(1), "the devices that the model is split over; by default all of a TPU slice, or one CPU device"
+    )
+    num_hosts: int | None = option(None, integer(1), "the hosts that run this command together; a TPU slice knows")
+    host_id: int | None = option(None, integer(0), "this host's number among them; host 0 takes the requests")
+    coordinator: str | None = option(None, values.address, "HOST:PORT, where host 0 listens for the others")
+    host_timeout: int = option(30, integer(2), "seconds of silence after which a host counts as lost")
+    join_timeout: int = option(600, integer(1), "seconds that the hosts wait for each other to start")
+
     quantization: str | None = option(None, only(None, "weights are float32 or bfloat16"), "not supported")
     kv_cache_dtype: str = option("auto", only("auto", "the cache has the model's dtype"), "only auto is supported")
     trust_remote_code: bool = option(False, boolean, "no effect: a checkpoint's code is never run")
@@ -95,9 +103,12 @@ class Config:
         return self.use_v1 and self.enable_chunked_prefill is not False
 
     @property
-    def bundle_path(self) -> Path:
-        cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        return Path(self.bundle_dir) if self.bundle_dir else Path(cache, "tpu-mm", "bundle")
+    def bundle_location(self) -> str:
+        return self.bundle_dir or str(cache_folder() / "bundle")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tpu-mm")
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Config)}

@@ -84,5 +84,7 @@ def _check_together(config: Config) -> None:
             f"--max-num-batched-tokens ({tokens}) is less than --max-num-seqs ({requests}), "
             "but each running request takes a token a step"
         )
+    if config.num_hosts and (config.host_id or 0) >= config.num_hosts:
+        raise OptionError(f"--host-id is {config.host_id}, which must be less than --num-hosts ({config.num_hosts})")
     if config.bucket_padding_gap % 16:
         raise OptionError(f"VLLM_TPU_BUCKET_PADDING_GAP is {config.bucket_padding_gap}, which must be a multiple of 16")

@@ -51,11 +51,28 @@ def text(value: Any) -> str:
     return str(value)
 
 
-def location(value: Any) -> str:
+def local_path(value: Any) -> str:
     value = text(value).strip()
     if scheme := re.match(r"\w+://", value):
         raise ValueError(f"must be local: {scheme[0]} is not supported")
     return os.path.expanduser(value)
+
+
+def location(value: Any) -> str:
+    value = text(value).strip()
+    if re.fullmatch(r"gs://[a-z0-9][a-z0-9._-]*(/.*)?", value):
+        return value
+    # pathlib turns gs:// into gs:/, which would pass for a local folder.
+    if re.match(r"(?i:gs):/|\w+://", value):
+        raise ValueError("must be a local path, or gs://BUCKET/PATH with the bucket in lower case")
+    return local_path(value)
+
+
+def address(value: Any) -> str:
+    match = re.fullmatch(r"([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):([0-9]+)", text(value).strip())
+    if not match or not 0 < int(match[2]) < 2**16:
+        raise ValueError("must be HOST:PORT, such as 10.0.0.2:8476")
+    return match[0]
 
 
 def names(value: Any) -> tuple[str, ...]:

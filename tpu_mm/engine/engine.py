@@ -7,34 +7,25 @@ from precompile.guard import CompileGuard
 from tpu_mm.engine.admission import Admitted
 from tpu_mm.engine.answer import Answer
 from tpu_mm.engine.setup import Setup
-from tpu_mm.models.weights import read_weights
+from tpu_mm.engine.start import start_runner
+from tpu_mm.engine.together import current_slice
+from tpu_mm.hosts.relay import LeadStep
 from tpu_mm.records.outputs import RequestOutput
 from tpu_mm.records.plan import Sampled
 from tpu_mm.records.request import Request
-from tpu_mm.runner.memory import fitting_in_memory
-from tpu_mm.runner.runner import Runner, Step, place_weights
+from tpu_mm.runner.runner import Step
 from tpu_mm.scheduling.scheduler import Scheduler
-
-
-def _start_runner(setup: Setup) -> Runner:
-    model, shapes, target = setup.model, setup.shapes, setup.target
-    with fitting_in_memory(model, shapes, target):
-        # Weights first: a bad checkpoint is reported in seconds, and a compile can take minutes.
-        weights = place_weights(read_weights(model, setup.checkpoint.weight_files(), shapes.dtype), target)
-        runner = Runner(model, shapes, target, setup.builder().load(setup.graphs()), weights)
-        if target.chip:
-            runner.warm_up()
-    return runner
 
 
 class Engine:
     def __init__(self, setup: Setup) -> None:
-        setup.announce()
         self.setup = setup
-        self.runner = _start_runner(setup)
+        self.prompts = setup.prompts  # a bad tokenizer or template is reported before the compile
+        hosts = current_slice()
+        self.runner = hosts.lead(setup) if hosts else start_runner(setup)
         self.scheduler = Scheduler(setup.limits)
         self.guard = CompileGuard(setup.config.check_recompilation)
-        self._running: Step | None = None
+        self._running: Step | LeadStep | None = None
         self._answers: dict[str, Answer] = {}
         self._numbers = itertools.count()
         self._seeds = random.Random(setup.config.seed)

@@ -12,7 +12,8 @@ from tpu_mm.config.sources import load_config
 from tpu_mm.engine.admission import Admitted, admit
 from tpu_mm.engine.engine import Engine
 from tpu_mm.engine.progress import Progress
-from tpu_mm.engine.setup import Setup
+from tpu_mm.engine.setup import set_up
+from tpu_mm.engine.together import on_every_host
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.records.outputs import RequestOutput
@@ -25,10 +26,15 @@ MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
 class LLM:
-    """A model that is ready to answer. It takes every engine option by keyword, and `config`, a file of them."""
+    """A model that is ready to answer. It takes every engine option by keyword, and `config`, a file of them.
+
+    On any host but host 0 the constructor never returns: it serves host 0, and then exits the process.
+    """
 
     def __init__(self, model: str | None = None, **options: Any) -> None:
-        self._engine = Engine(Setup(load_config({"model": model, **options})))
+        config = load_config({"model": model, **options})
+        with on_every_host(config):
+            self._engine = Engine(set_up(config))
         self._lock = threading.Lock()
 
     def generate(

@@ -2,41 +2,57 @@
 
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 
+from precompile.accelerators import GIB
 from precompile.build import Builder
 from precompile.bundle import Bundle
 from precompile.graph import Graph
-from precompile.target import GIB, Target, attached
+from precompile.target import Target, attached
 from tpu_mm.config.options import Config
+from tpu_mm.engine.logs import show_logs
+from tpu_mm.errors import OptionError
+from tpu_mm.hosts.group import Group
 from tpu_mm.inputs.items import ImageItems
 from tpu_mm.inputs.prompts import Prompts
 from tpu_mm.models.checkpoint import Checkpoint
 from tpu_mm.models.registry import Blueprint
 from tpu_mm.runner.graphs import list_graphs
-from tpu_mm.runner.shapes import choose_shapes, defaults, wanted_length
+from tpu_mm.runner.layout import Layout
+from tpu_mm.runner.shapes import defaults
+from tpu_mm.runner.sizing import choose_shapes, wanted_length
 
 log = logging.getLogger(__name__)
 
 
 class Setup:
     def __init__(self, config: Config, target: Target | None = None) -> None:
-        _show_logs()
-        self.config, self.target = config, target or attached()
+        show_logs()
+        self.config, self.target = config, target or attached(config.tensor_parallel_size)
         self.checkpoint = Checkpoint(config.model, config.revision, config.download_dir)
-        self.blueprint = Blueprint(self.checkpoint.family, self.checkpoint.config, self.target.chip is not None)
+        self.blueprint = Blueprint(self.checkpoint.family, self.checkpoint.config)
         with self.checkpoint.reading("config.json"):
             self.model = self.blueprint.build()
         self.images = self._image_items()
         encoder_buckets = {"image": tuple(self.images.buckets)} if self.images else {}
         self.shapes = choose_shapes(config, self.model, self.target, encoder_buckets)
         self.limits = self.shapes.limits(config)
-        self.prompts = Prompts(self.checkpoint, self.model, config, self.images, self.shapes.max_length)
+        self.layout = Layout(self.model, len(self.target.devices), self.target.chip is not None)
+
+    @cached_property
+    def prompts(self) -> Prompts:
+        """On demand, since compiling needs no tokenizer."""
+        return Prompts(self.checkpoint, self.model, self.config, self.images, self.shapes.max_length)
 
     def graphs(self) -> list[Graph]:
-        return list_graphs(self.blueprint, self.model, self.checkpoint.graph_fields(), self.shapes)
+        fields = self.checkpoint.graph_fields()
+        return list_graphs(self.blueprint, self.model, fields, self.layout, self.shapes, self.target)
 
-    def builder(self) -> Builder:
-        return Builder(self.target, Bundle(self.config.bundle_path), self.config.require_bundle)
+    def builder(self, group: Group | None = None) -> Builder:
+        bundle = Bundle(self.config.bundle_location)
+        return Builder(self.target, bundle, self.config.require_bundle, group.gather if group else None)
 
     def summary(self) -> dict[str, object]:
         """What the options came to, under the options' names."""
@@ -48,9 +64,10 @@ class Setup:
             "max-num-seqs": shapes.slots,
             "block-size": shapes.page_size,
             "kv-pages": shapes.kv_pages,
+            "tensor-parallel-size": self.layout.ways,
         }
         if self.images:
-            size = self.images.options.get("size") or self.checkpoint.processor.image_processor.size
+            size = self.images.options.get("size") or self.checkpoint.image_processor.size
             chosen |= {
                 "encoder-cache-size": shapes.pool_rows,
                 "image-size": dict(size) if isinstance(size, Iterable) else size,
@@ -62,14 +79,14 @@ class Setup:
         log.info("%s for %s: %s", self.config.model, self.target.name, chosen)
 
     def _image_items(self) -> ImageItems | None:
-        config, usual = self.config, defaults(self.target)
+        config, usual = self.config, defaults(self.target.chip)
         if "image" not in self.model.encoders or (config.limit_mm_per_prompt or {}).get("image") == 0:
             return None
         # An image whose size is free leaves half the context to the text, and fits the pool.
-        length = wanted_length(config, self.model, self.target)
+        length = wanted_length(config, self.model, self.target.chip)
         most_rows = min(usual.image_rows, length // 2, config.encoder_cache_size or length)
         return ImageItems(
-            self.checkpoint.processor,
+            self.checkpoint,
             self.model.encoders["image"],
             config.mm_processor_kwargs or {},
             most_rows,
@@ -78,11 +95,16 @@ class Setup:
         )
 
 
-def _show_logs() -> None:
-    """On standard error, unless the program has set up logging itself."""
-    for logger in map(logging.getLogger, ("tpu_mm", "precompile")):
-        if not logger.hasHandlers():
-            logger.addHandler(handler := logging.StreamHandler())
-            handler.setFormatter(logging.Formatter("tpu-mm: %(levelname)s: %(message)s"))
-            logger.setLevel(logger.level or logging.INFO)
-            logger.propagate = False
+def set_up(config: Config) -> Setup:
+    """For this machine. A required bundle that was built for one of its chips runs on one, unless the options say."""
+    setup = Setup(config)
+    free = config.tensor_parallel_size is None and setup.layout.ways > 1 and setup.target.hosts == 1
+    if free and config.require_bundle and not setup.builder().holds(setup.graphs()[0]):
+        with suppress(OptionError):  # such as that it does not fit one
+            single = Setup(replace(config, tensor_parallel_size=1))
+            if single.builder().holds(single.graphs()[0]):
+                log.warning(
+                    "the bundle is for %s, so only one device of %s is used", single.target.name, setup.target.name
+                )
+                return single
+    return setup

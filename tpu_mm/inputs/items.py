@@ -9,7 +9,8 @@ import numpy as np
 from cachetools import LRUCache
 from PIL import Image
 
-from tpu_mm.errors import OptionError, RequestError, suggest
+from tpu_mm.errors import CheckpointError, OptionError, RequestError, suggest
+from tpu_mm.models.checkpoint import Checkpoint
 from tpu_mm.models.contract import Encoder
 from tpu_mm.records.request import Item
 
@@ -20,21 +21,24 @@ RESERVED = {"return_tensors", "device", "data_format", "input_data_format", "ret
 class ImageItems:
     def __init__(
         self,
-        processor: Any,
+        checkpoint: Checkpoint,
         encoder: Encoder,
         given: Mapping[str, Any],
         most_rows: int,
         batch_rows: int,
         cache_bytes: int,
     ) -> None:
-        self._processor, self._encoder, self._given = processor, encoder, given
+        self._checkpoint, self._encoder, self._given = checkpoint, encoder, given
         self._cache: LRUCache[bytes, Item] = LRUCache(cache_bytes, getsizeof=lambda item: item.nbytes)
+        self._image_processor = checkpoint.image_processor
         try:
             self.options = self._options(given, most_rows)
             self.buckets = encoder.buckets(self.options, batch_rows)
             self._most_rows = most_rows
             if given:
                 self.make(Image.new("RGB", (64, 64)), "a trial image", {})
+        except CheckpointError:
+            raise
         except (TypeError, ValueError) as error:
             raise OptionError(f"--mm-processor-kwargs: {error}") from error
 
@@ -55,13 +59,13 @@ class ImageItems:
         self._cache.clear()
 
     def _options(self, given: Mapping[str, Any], most_rows: int) -> dict[str, Any]:
-        known = self._processor.image_processor.valid_kwargs.__annotations__.keys() - RESERVED
+        known = self._image_processor.valid_kwargs.__annotations__.keys() - RESERVED
         for name in given.keys() - known:  # transformers would only warn
             raise ValueError(f"this model's processor has no option {name}{suggest(str(name), known)}")
-        return self._encoder.options(self._processor, given, most_rows)
+        return self._encoder.options(self._image_processor, given, most_rows)
 
     def _process(self, image: Image.Image, name: str, options: Mapping[str, Any], key: bytes) -> Item:
-        processor, encoder = self._processor, self._encoder
+        processor, encoder = self._checkpoint.processor, self._encoder
         name = f"{name} ({image.width}x{image.height})"
         try:
             output = processor(

@@ -12,6 +12,13 @@ LANES = 128  # the Pallas kernel wants head_dim in multiples of this
 QUERY_BLOCK = 32
 CONTEXT_BLOCK_BYTES = 2**20  # it holds two such blocks in VMEM, beside their float32 copies
 
+PAGE_AXES = (None, None, "kv_heads")
+
+
+def tileable(kv_heads: int) -> int:
+    """The Pallas kernel wants 1, 2 or 4 KV heads on a device, or a multiple of 8."""
+    return next((count for count in (1, 2, 4) if kv_heads <= count), -(-kv_heads // 8) * 8)
+
 
 def page_shape(page_size: int, kv_heads: int, dim: int, tpu: bool) -> tuple[int, int, int]:
     return page_size, 2 * kv_heads, -(-dim // LANES) * LANES if tpu else dim

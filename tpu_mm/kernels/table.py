@@ -1,17 +1,44 @@
-"""Which kernel fills which marker."""
+"""Which kernel fills which marker, and how its operands are split over the devices."""
 
 from functools import partial
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
 
 from precompile.graph import Kernels
+from tpu_mm.kernels.flash_attention import flash_attention
 from tpu_mm.kernels.linear import linear
-from tpu_mm.kernels.paged_attention import paged_attention
+from tpu_mm.kernels.paged_attention import PAGE_AXES, paged_attention
+from tpu_mm.kernels.sharding import MESH_AXES, Axes, per_device
 from tpu_mm.kernels.tower_attention import packed_attention, tile_attention
 
 
-def kernels(tpu: bool) -> Kernels:
-    return {
-        "paged_attention": partial(paged_attention, tpu=tpu),
-        "tile_attention": partial(tile_attention, tpu=tpu),
-        "packed_attention": packed_attention,
-        "linear": partial(linear, tpu=tpu),
-    }
+def kernels(mesh: Mesh, tpu: bool) -> Kernels:
+    def paged(*operands: jax.Array, **options: Any) -> Any:
+        queries, keys = (None, "query_heads"), (None, "kv_heads")
+        axes = [queries, keys, keys, PAGE_AXES, *[()] * (len(operands) - 4)]
+        return per_device(mesh, partial(paged_attention, tpu=tpu, **options), axes, queries, PAGE_AXES)(*operands)
+
+    def tower(*operands: jax.Array, scale: float) -> jax.Array:
+        """Queries, keys and values; then the segment ids, if the patches are packed."""
+        kernel: Any = flash_attention if tpu else packed_attention if len(operands) > 3 else tile_attention
+        queries, keys = (None, None, "query_heads"), (None, None, "kv_heads")
+        axes = [queries, keys, keys, ()][: len(operands)]
+        return per_device(mesh, partial(kernel, scale=scale), axes, queries)(*operands)
+
+    def product(x: jax.Array, weight: jax.Array, *, axes: Axes, whole: int | None, float32: bool) -> jax.Array:
+        """With `whole`, every device gets the first so many outputs, which leaves out the padding."""
+        outputs, inputs = axes
+
+        def share(x: jax.Array, weight: jax.Array) -> jax.Array:
+            y = linear(x, weight, float32=float32, tpu=tpu)
+            if mesh.size > 1 and (over := MESH_AXES[inputs]):
+                y = jax.lax.psum(y, over)
+            if mesh.size > 1 and whole and (over := MESH_AXES[outputs]):
+                y = jax.lax.all_gather(y, over, axis=1, tiled=True)
+            return y[:, :whole]
+
+        return per_device(mesh, share, [(None, inputs), axes], (None, None if whole else outputs))(x, weight)
+
+    return {"paged_attention": paged, "tower_attention": tower, "linear": product}

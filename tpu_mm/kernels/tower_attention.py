@@ -1,4 +1,4 @@
-"""Bidirectional attention for towers. Memory grows linearly with the patches."""
+"""Bidirectional attention for towers, on any XLA device. Memory grows linearly with the patches."""
 
 import math
 
@@ -10,7 +10,7 @@ from tpu_mm.kernels.softmax import Block, blockwise_attention, matmul
 BLOCK = 256
 
 
-def tile_attention(q: jax.Array, k: jax.Array, v: jax.Array, *, scale: float, tpu: bool) -> jax.Array:
+def tile_attention(q: jax.Array, k: jax.Array, v: jax.Array, *, scale: float) -> jax.Array:
     """Each of [tiles, patches, heads, dim] attends within its tile."""
 
     def attend(operands: Block) -> jax.Array:
@@ -21,9 +21,8 @@ def tile_attention(q: jax.Array, k: jax.Array, v: jax.Array, *, scale: float, tp
         return (mixed / weights.sum(-1, keepdims=True)).astype(values.dtype)
 
     tiles, patches, heads, dim = q.shape
-    # A CPU takes a head at a time, so that the scores stay in its cache. A TPU takes a tile.
-    each = (heads, patches, dim) if tpu else (patches, dim)
-    mixed = jax.lax.map(attend, tuple(x.swapaxes(1, 2).reshape(-1, *each) for x in (q, k, v)))
+    # A head at a time, so that the scores stay in a CPU's cache.
+    mixed = jax.lax.map(attend, tuple(x.swapaxes(1, 2).reshape(-1, patches, dim) for x in (q, k, v)))
     return mixed.reshape(tiles, heads, patches, dim).swapaxes(1, 2)
 
 

@@ -2,41 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor, nn
 
 from precompile.marker import mark
 from tpu_mm.models.layers import Linear
-from tpu_mm.models.parameters import ZERO
+from tpu_mm.models.parameters import Heads
 from tpu_mm.models.rotary import Angles, rotate
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # queries, keys, values and scale
 
 
-class Heads(NamedTuple):
-    query: int
-    kv: int
-    dim: int
-
-    def padded(self, tpu: bool) -> "Heads":
-        """The Pallas kernel wants 1, 2 or 4 KV heads, or a multiple of 8."""
-        if not tpu:
-            return self
-        kv = next((count for count in (1, 2, 4) if self.kv <= count), -(-self.kv // 8) * 8)
-        return Heads(self.query // self.kv * kv, kv, self.dim)
-
-
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: Heads, padded: Heads, qkv_bias: bool, output_bias: bool) -> None:
+    def __init__(self, width: int, heads: Heads, qkv_bias: bool, output_bias: bool) -> None:
         super().__init__()
-        self.dim = dim = heads.dim
-        queries, keys = _with_zeros(heads.query * dim, padded.query * dim), _with_zeros(heads.kv * dim, padded.kv * dim)
-        self.q_proj = Linear(width, heads.query * dim, qkv_bias, select_outputs=queries)
-        self.k_proj = Linear(width, heads.kv * dim, qkv_bias, select_outputs=keys)
-        self.v_proj = Linear(width, heads.kv * dim, qkv_bias, select_outputs=keys)
-        self.o_proj = Linear(heads.query * dim, width, output_bias, select_inputs=queries)
+        self.dim, queries, keys = heads.dim, heads.query * heads.dim, heads.kv * heads.dim
+        self.q_proj = Linear(width, queries, qkv_bias, ("query_heads", None), heads)
+        self.k_proj = Linear(width, keys, qkv_bias, ("kv_heads", None), heads)
+        self.v_proj = Linear(width, keys, qkv_bias, ("kv_heads", None), heads)
+        self.o_proj = Linear(queries, width, output_bias, (None, "query_heads"), heads)
 
     def forward(self, x: Tensor, angles: Angles | None, attend: Attend) -> Tensor:
         q, k, v = (project(x).unflatten(-1, (-1, self.dim)) for project in (self.q_proj, self.k_proj, self.v_proj))
@@ -65,12 +49,8 @@ class KVCache:
 
 
 def within_tiles(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    return mark("tile_attention", [q, k, v], [(q.shape, q.dtype)], scale=scale)[0]
+    return mark("tower_attention", [q, k, v], [(q.shape, q.dtype)], scale=scale)[0]
 
 
 def within_segments(segment_ids: Tensor) -> Attend:
-    return lambda q, k, v, scale: mark("packed_attention", [q, k, v, segment_ids], [(q.shape, q.dtype)], scale=scale)[0]
-
-
-def _with_zeros(size: int, padded: int) -> np.ndarray | None:
-    return np.append(np.arange(size), np.full(padded - size, ZERO)) if padded > size else None
+    return lambda q, k, v, scale: mark("tower_attention", [q, k, v, segment_ids], [(q.shape, q.dtype)], scale=scale)[0]

@@ -1,23 +1,19 @@
-"""A model's files, in a folder or on the Hugging Face hub. Weights are fetched only when they are asked for."""
+"""A model's config, processor and weight files."""
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import disable_progress_bars
 
-from precompile.errors import first_line
-from tpu_mm.errors import CheckpointError, OptionError, UserError
+from tpu_mm.errors import CheckpointError, UserError
 from tpu_mm.models.contract import MultiModalModel
+from tpu_mm.models.origins import origin_of
 from tpu_mm.models.registry import family_of
+from tpu_mm.models.tensor_files import TensorFile
 
-SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 # Fields that say where a config came from, or how it was stored.
@@ -26,11 +22,8 @@ INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version", "dtype", 
 
 class Checkpoint:
     def __init__(self, name: str, revision: str | None = None, download_dir: str | None = None) -> None:
-        self.name, self._revision, self._download_dir = name, revision, download_dir
-        self._local = Path(name).is_dir()
-        if self._local and revision:
-            raise OptionError(f"--revision is for a Hugging Face model, and {name} is a folder")
-        self.folder = Path(name) if self._local else self._small_files()
+        self.name, self._origin = name, origin_of(name, revision, download_dir)
+        self.folder = self._origin.folder
         self.family = family_of(name, self._json("config.json"))
         with self.reading("config.json"):
             self.config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
@@ -44,14 +37,20 @@ class Checkpoint:
             processor = loader.from_pretrained(self.folder, trust_remote_code=False)
         if multimodal and not hasattr(processor, "image_processor"):
             raise CheckpointError(f"{self.name} has no image processor: preprocessor_config.json is missing")
-        tokenizer = getattr(processor, "tokenizer", processor)
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one from no files
-            raise CheckpointError(f"{self.name} has no tokenizer: tokenizer.json is missing")
         return processor
 
-    @property
+    @cached_property
+    def image_processor(self) -> Any:
+        """By itself, since compiling needs no tokenizer."""
+        with self.reading("the image processor"):
+            return transformers.AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
+
+    @cached_property
     def tokenizer(self) -> Any:
-        return getattr(self.processor, "tokenizer", self.processor)
+        tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one from no files
+            raise CheckpointError(f"{self.name} has no tokenizer: tokenizer.json is missing")
+        return tokenizer
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -72,12 +71,17 @@ class Checkpoint:
 
         return essential(json.loads(self.config.to_json_string(use_diff=False)))
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[TensorFile]:
         names = [WEIGHTS]
         if not (self.folder / WEIGHTS).exists() and (self.folder / WEIGHTS_INDEX).exists():
             with self.reading(WEIGHTS_INDEX):
                 names = sorted(set(self._json(WEIGHTS_INDEX)["weight_map"].values()))
         return [self._weight_file(name) for name in names]
+
+    def fetch_weights(self) -> None:
+        """Into `folder`, for transformers."""
+        for file in self.weight_files():
+            self._origin.fetch(file)
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -93,38 +97,7 @@ class Checkpoint:
         with self.reading(name):
             return dict(json.loads((self.folder / name).read_bytes()))
 
-    def _small_files(self) -> Path:
-        if self.name.startswith(("/", ".")) or self.name.count("/") > 1 or Path(self.name).exists():
-            raise CheckpointError(f"the model {self.name} is not a folder")
-        with self._downloading("the model"), disable_progress_bars():
-            folder = huggingface_hub.snapshot_download(
-                self.name,
-                revision=self._revision,
-                cache_dir=self._download_dir,
-                allow_patterns=SMALL_FILES,
-                ignore_patterns="*/*",
-            )
-        return Path(folder)
-
-    def _weight_file(self, name: str) -> Path:
-        if not self._local:
-            with self._downloading(f"{name} of"), suppress(hub_errors.RemoteEntryNotFoundError):
-                commit = self.folder.name  # the weights must be this config's
-                huggingface_hub.hf_hub_download(self.name, name, revision=commit, cache_dir=self._download_dir)
-        if not (self.folder / name).is_file():
+    def _weight_file(self, name: str) -> TensorFile:
+        if not (file := self._origin.weight_file(name)):
             raise CheckpointError(f"{self.name} has no {name}; weights are read from safetensors files only")
-        return self.folder / name
-
-    @contextmanager
-    def _downloading(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except hub_errors.GatedRepoError as error:
-            raise CheckpointError(
-                f"{self.name} is gated: accept its terms on Hugging Face, and set HF_TOKEN"
-            ) from error
-        except Exception as error:
-            cause = first_line(error)
-            raise CheckpointError(
-                f"{what} {self.name} is not on this machine, and cannot be downloaded: {cause}"
-            ) from error
+        return file

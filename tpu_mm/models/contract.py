@@ -29,6 +29,10 @@ class Encoder(ABC):
         """The kwargs of `get_multimodal_embeddings` that yield so many rows."""
 
     @abstractmethod
+    def patches(self, rows: int) -> int:
+        """The length of the tower's input that yields so many rows. The memory plan needs it."""
+
+    @abstractmethod
     def buckets(self, options: Mapping[str, Any], batch_rows: int) -> list[int]:
         """Ascending. The last holds any piece that these processor options allow, and `batch_rows` if it can."""
 
@@ -37,7 +41,7 @@ class Encoder(ABC):
         """One item's processor output, as pieces that encode independently."""
 
     def options(self, processor: Any, given: Mapping[str, Any], most_rows: int) -> dict[str, Any]:
-        """The processor options to use. Where the size is free and not given, a piece gets at most `most_rows`."""
+        """For this modality's processor. Where the size is free and not given, a piece gets at most `most_rows`."""
         return dict(given)
 
     def gather(self, token_ids: np.ndarray, processed: Arrays) -> np.ndarray:
@@ -50,7 +54,7 @@ class Encoder(ABC):
 
 
 class Model(nn.Module):
-    """A family's constructor takes transformers' config, and whether to pad the heads for a TPU."""
+    """A family's constructor takes transformers' config."""
 
     architectures: ClassVar[tuple[str, ...]]
     names: ClassVar[Names]

@@ -18,7 +18,11 @@ class Tiles(Encoder):
 
     token_id: int
     tile: tuple[int, int, int]  # channels, height, width
+    tile_patches: int
     tile_rows: int
+
+    def patches(self, rows: int) -> int:
+        return rows // self.tile_rows * self.tile_patches
 
     def shapes(self, rows: int) -> Shapes:
         return {"pixel_values": ((rows // self.tile_rows, *self.tile), "float32")}
@@ -45,8 +49,11 @@ class PackedPatches(Encoder):
     def row_pixels(self) -> int:
         return (self.patch * self.merge) ** 2
 
+    def patches(self, rows: int) -> int:
+        return rows * self.merge**2
+
     def shapes(self, rows: int) -> Shapes:
-        patches = rows * self.merge**2
+        patches = self.patches(rows)
         return {
             "pixel_values": ((patches, self.patch_values), "float32"),
             "patch_positions": ((patches, 2), "int32"),
@@ -55,7 +62,7 @@ class PackedPatches(Encoder):
 
     def options(self, processor: Any, given: Mapping[str, Any], most_rows: int) -> dict[str, Any]:
         """The processor calls its bounds on the area edges. vLLM's users know them as min_pixels and max_pixels."""
-        options, published = dict(given), processor.image_processor.size
+        options, published = dict(given), processor.size
         size = dict(options.pop("size", None) or {})
         least = options.pop("min_pixels", size.pop("shortest_edge", None))
         most = options.pop("max_pixels", size.pop("longest_edge", None))

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from precompile.marker import mark
 from tpu_mm.errors import CheckpointError
-from tpu_mm.models.parameters import parameter
+from tpu_mm.models.parameters import Axes, Heads, parameter
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
@@ -20,6 +20,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "silu": functional.silu,
 }
+UP, DOWN = ("hidden", None), (None, "hidden")
 
 
 def activation(name: str) -> Callable[[Tensor], Tensor]:
@@ -28,37 +29,44 @@ def activation(name: str) -> Callable[[Tensor], Tensor]:
     return ACTIVATIONS[name]
 
 
-def linear(x: Tensor, weight: Tensor, float32: bool = False) -> Tensor:
-    """[rows, in] and [out, in] -> [rows, out]. A marker, since the fastest form of it depends on the target."""
-    result = (len(x), len(weight)), torch.float32 if float32 else x.dtype
-    return mark("linear", [x, weight], [result], float32=float32)[0]
+def linear(x: Tensor, weight: Tensor, axes: Axes, whole: int | None = None, float32: bool = False) -> Tensor:
+    """[rows, in] and [out, in] -> [rows, out]. A marker, since its form depends on the target.
+
+    The outputs are padded and split as the weight's rows are. With `whole`, they are exactly so many, and joined.
+    """
+    result = (len(x), whole or len(weight)), torch.float32 if float32 else x.dtype
+    return mark("linear", [x, weight], [result], axes=axes, whole=whole, float32=float32)[0]
 
 
 class Linear(nn.Module):
-    """`inputs` may be the window of a convolution whose stride is its size. The selections are as in `Recipe`."""
+    """`inputs` may be the window of a convolution whose stride is its size.
+
+    `axes` names the outputs and the inputs of a product that is half of a pair. Without them, it stands alone.
+    """
 
     def __init__(
         self,
         inputs: int | tuple[int, ...],
         outputs: int,
         bias: bool = True,
-        select_inputs: np.ndarray | None = None,
-        select_outputs: np.ndarray | None = None,
+        axes: Axes | None = None,
+        heads: Heads | None = None,
     ) -> None:
         super().__init__()
         window = (inputs,) if isinstance(inputs, int) else inputs
-        self.weight = parameter(outputs, *window, matrix=True, select={0: select_outputs, 1: select_inputs})
-        self.bias = parameter(outputs, select={0: select_outputs}) if bias else None
+        self.axes, self.whole = axes or ("features", None), None if axes else outputs
+        self.weight = parameter(outputs, *window, matrix=True, axes=self.axes, heads=heads)
+        self.bias = parameter(outputs, axes=axes[:1] if axes else (), heads=heads) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = linear(x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
+        y = linear(x.flatten(0, -2), self.weight, self.axes, self.whole).unflatten(0, x.shape[:-1])
         return y if self.bias is None else y + self.bias
 
 
 class Embedding(nn.Module):
-    def __init__(self, count: int, width: int, order: np.ndarray | None = None) -> None:
+    def __init__(self, count: int, width: int, order: np.ndarray | None = None, axes: Axes = ()) -> None:
         super().__init__()
-        self.weight = parameter(count, width, select={0: order})
+        self.weight = parameter(count, width, order=order, axes=axes)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.weight.index_select(0, ids)
@@ -88,7 +96,8 @@ class LayerNorm(nn.Module):
 class MLP(nn.Module):
     def __init__(self, inputs: int, hidden: int, outputs: int, act: str, bias: bool = True) -> None:
         super().__init__()
-        self.fc1, self.fc2, self.act = Linear(inputs, hidden, bias), Linear(hidden, outputs, bias), activation(act)
+        self.fc1, self.fc2 = Linear(inputs, hidden, bias, UP), Linear(hidden, outputs, bias, DOWN)
+        self.act = activation(act)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(self.act(self.fc1(x)))
@@ -97,8 +106,8 @@ class MLP(nn.Module):
 class GatedMLP(nn.Module):
     def __init__(self, width: int, hidden: int, act: str, bias: bool = False) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj = Linear(width, hidden, bias), Linear(width, hidden, bias)
-        self.down_proj, self.act = Linear(hidden, width, bias), activation(act)
+        self.gate_proj, self.up_proj = Linear(width, hidden, bias, UP), Linear(width, hidden, bias, UP)
+        self.down_proj, self.act = Linear(hidden, width, bias, DOWN), activation(act)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.act(self.gate_proj(x)) * self.up_proj(x))

@@ -18,12 +18,11 @@ FAMILIES: tuple[type[Model], ...] = (Idefics3, Llama, Llava, Qwen2VL)
 class Blueprint:
     """All that another process needs to build the same model."""
 
-    family: Callable[[Any, bool], Model]
+    family: Callable[[Any], Model]
     config: Any
-    tpu: bool
 
     def build(self) -> Model:
-        return self.family(self.config, self.tpu)
+        return self.family(self.config)
 
 
 def family_of(name: str, config: Mapping[str, Any]) -> type[Model]:

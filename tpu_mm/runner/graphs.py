@@ -3,28 +3,36 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Spec
+from jax.sharding import PartitionSpec
 
 from precompile.graph import Graph, TorchCall
 from precompile.key import source_digest, version
+from precompile.target import AXIS, Target
 from tpu_mm.kernels import sampling
+from tpu_mm.kernels.paged_attention import PAGE_AXES
+from tpu_mm.kernels.sharding import spec
 from tpu_mm.kernels.table import kernels
-from tpu_mm.models.contract import Model, MultiModalModel
+from tpu_mm.models.contract import Model
 from tpu_mm.models.registry import Blueprint
 from tpu_mm.records.plan import Sampled
 from tpu_mm.records.request import TEXT
 from tpu_mm.runner import traces
+from tpu_mm.runner.layout import Layout
+from tpu_mm.runner.placement import regroup_graphs
 from tpu_mm.runner.settings import all_allowed, empty_settings
 from tpu_mm.runner.shapes import Shapes
 from tpu_mm.runner.slots import ON_DEVICE, Batch, empty_batch
+from tpu_mm.runner.state import State, state_shapes
 
 SOURCE = tuple(Path(__file__).parents[1] / part for part in ("kernels", "models", "records", "runner"))
 
-ALLOCATE, SEAT = "allocate", "seat"
+ALLOCATE, CONNECT, SEAT = "allocate", "connect", "seat"
+WHOLE, PAGES = PartitionSpec(), spec(PAGE_AXES)
 
 
 def encode_name(modality: str, rows: int) -> str:
@@ -37,14 +45,6 @@ def decode_name(tokens: int) -> str:
 
 def sample_name(requests: int) -> str:
     return f"sample-{requests}"
-
-
-class State(NamedTuple):
-    """What lives on the device between steps, beside the weights. The graphs update it in place."""
-
-    pages: list[Any]  # for each layer
-    pool: Any  # [rows, row width], or None for text alone
-    slots: sampling.SlotState
 
 
 def encode(run: Callable[..., Any], weights: Any, pool: jax.Array, kwargs: Any, rows: jax.Array) -> jax.Array:
@@ -72,17 +72,32 @@ def sample(
     return sampling.sample(run(traces.logits, weights, hidden[: len(allowed)]), slots, settings, allowed)
 
 
-def list_graphs(blueprint: Blueprint, model: Model, model_fields: dict[str, Any], shapes: Shapes) -> list[Graph]:
+def connect_graph(target: Target) -> Graph:
+    """Counts the devices. The hosts run it first, which opens their links and shows that they work."""
+    count = jax.shard_map(
+        lambda one: jax.lax.psum(one, AXIS), mesh=target.mesh, in_specs=PartitionSpec(AXIS), out_specs=WHOLE
+    )
+    return Graph(
+        CONNECT,
+        lambda _, ones: count(ones),
+        (Spec((len(target.devices),), jnp.int32),),
+        {"source": source_digest(*SOURCE)},
+    )
+
+
+def list_graphs(
+    blueprint: Blueprint, model: Model, model_fields: dict[str, Any], layout: Layout, shapes: Shapes, target: Target
+) -> list[Graph]:
     """The slowest to compile come first."""
     dtype, vocab = jnp.dtype(shapes.dtype), model.decoder.vocab
-    weights = {name: Spec(each.shape, dtype) for name, each in model.named_parameters()}
-    state = state_shapes(model, shapes)
-    common = {
-        "model": model_fields,
-        "dtype": shapes.dtype,
-        "source": source_digest(*SOURCE),
-        "transformers": version("transformers"),
+    weights = {
+        name: Spec(recipe.shape, dtype, sharding=target.sharding(spec(recipe.axes)))
+        for name, recipe in layout.recipes.items()
     }
+    state = state_shapes(model, shapes)
+    pages = [each.update(sharding=target.sharding(PAGES)) for each in state.pages]
+    ours = {"dtype": shapes.dtype, "source": source_digest(*SOURCE)}
+    common = {"model": model_fields, **ours, "transformers": version("transformers")}
     slots_key = {"max_num_seqs": shapes.slots}
     pool_key = {"encoder_cache_size": shapes.pool_rows}
     state_key = slots_key | pool_key | {"block_size": shapes.page_size, "kv_pages": shapes.kv_pages}
@@ -91,14 +106,15 @@ def list_graphs(blueprint: Blueprint, model: Model, model_fields: dict[str, Any]
         def with_model(call: TorchCall, *values: Any) -> Any:
             return function(lambda trace, *rest: call(partial(traces.with_model, blueprint, trace), *rest), *values)
 
-        specs = jax.tree.map(lambda array: Spec(array.shape, array.dtype), (weights, *args))
-        return Graph(name, with_model, specs, key | common, donate=(1,), kernels=kernels(blueprint.tpu))
+        specs = jax.tree.map(lambda x: x if isinstance(x, Spec) else Spec(x.shape, x.dtype), (weights, *args))
+        results = (WHOLE, PAGES) if function is decode else WHOLE
+        return Graph(name, with_model, specs, key | common, (1,), results, kernels(target.mesh, layout.tpu))
 
     graphs = []
     for tokens in reversed(shapes.token_buckets):
         batch = empty_batch(shapes, model.position_axes, tokens)
         key = {"max_model_len_in_pages": shapes.request_pages} | state_key
-        graphs.append(graph(decode_name(tokens), decode, key, state.pages, state.pool, state.slots.last_token, batch))
+        graphs.append(graph(decode_name(tokens), decode, key, pages, state.pool, state.slots.last_token, batch))
     for modality, buckets in shapes.encoder_buckets.items():
         for rows in reversed(buckets):
             kwargs = {name: Spec(*each) for name, each in model.encoders[modality].shapes(rows).items()}
@@ -114,15 +130,13 @@ def list_graphs(blueprint: Blueprint, model: Model, model_fields: dict[str, Any]
         *graphs,
         Graph(SEAT, lambda _, *args: sampling.seat(*args), seat_args, slots_key | common, donate=(0,)),
         # An eager jnp.zeros would compile, and zeros from the host would have to cross to the device.
-        Graph(ALLOCATE, lambda _: jax.tree.map(jnp.zeros_like, state), (), state_key | common),
+        Graph(
+            ALLOCATE,
+            lambda _: jax.tree.map(jnp.zeros_like, state),
+            (),
+            state_key | common,
+            results=State(PAGES, WHOLE, WHOLE),
+        ),
+        *regroup_graphs(layout, shapes.dtype, target, ours),
+        *([connect_graph(target)] if target.hosts > 1 else []),
     ]
-
-
-def state_shapes(model: Model, shapes: Shapes) -> State:
-    dtype, table = jnp.dtype(shapes.dtype), (shapes.slots, model.decoder.vocab)
-    has_pool = shapes.pool_rows and isinstance(model, MultiModalModel)
-    return State(
-        pages=[Spec((shapes.kv_pages, *shapes.page), dtype) for _ in model.decoder.layers],
-        pool=Spec((shapes.pool_rows, model.row_width), dtype) if has_pool else None,
-        slots=sampling.SlotState(Spec(table[:1], jnp.int32), Spec(table, jnp.int32), Spec(table, jnp.float32)),
-    )

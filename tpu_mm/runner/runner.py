@@ -1,6 +1,6 @@
 """Runs plans on the device. Starting a step only queues its work."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -30,11 +30,6 @@ class Step:
         return jax.device_get(self._sampled)
 
 
-def place_weights(arrays: Iterable[tuple[str, np.ndarray]], target: Target) -> dict[str, jax.Array]:
-    # An alias could be a view of the checkpoint's mapped file. Waiting keeps one tensor on the host at a time.
-    return {name: jax.device_put(array, target.sharding, may_alias=False).block_until_ready() for name, array in arrays}
-
-
 class Runner:
     _pages: Any
     _pool: Any
@@ -48,8 +43,7 @@ class Runner:
         self._slots = Slots(shapes, model.position_axes)
         self._settings = SlotSettings(shapes.slots, model.decoder.vocab)
         self._all_allowed = {
-            bucket: jax.device_put(all_allowed(bucket, model.decoder.vocab), target.sharding)
-            for bucket in shapes.request_buckets
+            bucket: _everywhere(all_allowed(bucket, model.decoder.vocab), target) for bucket in shapes.request_buckets
         }
         self.reset()
 
@@ -109,6 +103,11 @@ class Runner:
         executable = self.executables[graphs.sample_name(bucket)]
         sampled, self._slot_state = executable(self._weights, self._slot_state, hidden, settings, mask)
         return sampled
+
+
+def _everywhere(array: np.ndarray, target: Target) -> jax.Array:
+    """On several hosts, device_put would compile a graph to check that they all passed the same."""
+    return jax.make_array_from_callback(array.shape, target.sharding(), array.__getitem__)
 
 
 def pack_pieces(

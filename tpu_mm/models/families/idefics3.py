@@ -27,17 +27,17 @@ class Idefics3(MultiModalModel):
         {".out_proj.": (".o_proj.",)},
     )
 
-    def __init__(self, config: Any, tpu: bool) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
         vision, self.shuffle = config.vision_config, config.scale_factor
         self.side = vision.image_size // vision.patch_size
-        self.decoder = Decoder(config.text_config, tpu, config.tie_word_embeddings)
+        self.decoder = Decoder(config.text_config, config.tie_word_embeddings)
         self.embeddings = TileEmbeddings(vision, class_token=False, bias=True, order=position_order(self.side))
         self.encoder = Vit(VitShape.from_config(vision), vision.num_hidden_layers)
         self.post_layernorm = LayerNorm(vision.hidden_size, vision.layer_norm_eps)
         self.projector = Linear(vision.hidden_size * self.shuffle**2, self.decoder.width, bias=False)
         tile = (vision.num_channels, vision.image_size, vision.image_size)
-        self.encoders = {"image": Tiles(config.image_token_id, tile, (self.side // self.shuffle) ** 2)}
+        self.encoders = {"image": Tiles(config.image_token_id, tile, self.side**2, (self.side // self.shuffle) ** 2)}
 
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
         x = self.post_layernorm(self.encoder(self.embeddings(kwargs["pixel_values"]), within_tiles)[-1])

@@ -11,6 +11,6 @@ class Llama(Model):
     architectures = ("LlamaForCausalLM",)
     names = Names({"model.": "decoder.", "lm_head.": "decoder.lm_head."})
 
-    def __init__(self, config: Any, tpu: bool) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
-        self.decoder = Decoder(config, tpu, config.tie_word_embeddings)
+        self.decoder = Decoder(config, config.tie_word_embeddings)

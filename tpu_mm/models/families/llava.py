@@ -34,7 +34,7 @@ class Llava(MultiModalModel):
         {".out_proj.": (".o_proj.",)},
     )
 
-    def __init__(self, config: Any, tpu: bool) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
         vision, chosen = config.vision_config, config.vision_feature_layer
         if vision.model_type != "clip_vision_model":
@@ -46,14 +46,15 @@ class Llava(MultiModalModel):
         unread_layers = (rf"encoder\.layers\.{layer}\..*" for layer in range(depth, vision.num_hidden_layers))
         self.skipped += (r"post_layernorm\.(weight|bias)", r"embeddings\.position_ids", *unread_layers)
 
-        self.decoder = Decoder(config.text_config, tpu, config.tie_word_embeddings)
+        self.decoder = Decoder(config.text_config, config.tie_word_embeddings)
         self.embeddings = TileEmbeddings(vision, class_token=True, bias=False)
         self.pre_layrnorm = LayerNorm(vision.hidden_size, vision.layer_norm_eps)  # as CLIP spells it
         self.encoder = Vit(VitShape.from_config(vision), depth)
         features, width = vision.hidden_size * len(self.feature_layers), self.decoder.width
         self.projector = MLP(features, width, width, config.projector_hidden_act, config.multimodal_projector_bias)
         tile = (vision.num_channels, vision.image_size, vision.image_size)
-        self.encoders = {"image": Tiles(config.image_token_id, tile, self.embeddings.side**2 + 1 - self.first_patch)}
+        patches = self.embeddings.side**2 + 1
+        self.encoders = {"image": Tiles(config.image_token_id, tile, patches, patches - self.first_patch)}
 
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
         states = self.encoder(self.pre_layrnorm(self.embeddings(kwargs["pixel_values"])), within_tiles)

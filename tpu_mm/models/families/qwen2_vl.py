@@ -47,11 +47,11 @@ class Qwen2VL(MultiModalModel):
         },
     )
 
-    def __init__(self, config: Any, tpu: bool) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
         text, vision = config.text_config, config.vision_config
         sections = text.rope_parameters.get("mrope_section", DEFAULT_SECTIONS)
-        self.decoder = Decoder(text, tpu, config.tie_word_embeddings, sections)
+        self.decoder = Decoder(text, config.tie_word_embeddings, sections)
 
         width, merge = vision.embed_dim, vision.spatial_merge_size
         window = (vision.in_channels, vision.temporal_patch_size, vision.patch_size, vision.patch_size)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tpu_mm.models.attention import Attend, Attention, Heads
+from tpu_mm.models.attention import Attend, Attention
 from tpu_mm.models.layers import MLP, Embedding, LayerNorm, Linear
-from tpu_mm.models.parameters import parameter
+from tpu_mm.models.parameters import Heads, parameter
 from tpu_mm.models.rotary import Angles
 
 
@@ -32,7 +32,7 @@ class VitLayer(nn.Module):
         super().__init__()
         heads = Heads(shape.heads, shape.heads, shape.width // shape.heads)
         self.layer_norm1 = LayerNorm(shape.width, shape.eps)
-        self.self_attn = Attention(shape.width, heads, heads, qkv_bias=True, output_bias=True)
+        self.self_attn = Attention(shape.width, heads, qkv_bias=True, output_bias=True)
         self.layer_norm2 = LayerNorm(shape.width, shape.eps)
         self.mlp = MLP(shape.width, shape.hidden, shape.width, shape.act)
 

@@ -1,0 +1,98 @@
+"""A folder on Google Cloud Storage, through Google's client and its usual credentials."""
+
+import errno
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+from google.api_core import exceptions
+from google.auth import exceptions as auth_exceptions
+from google.auth.credentials import AnonymousCredentials
+from google.cloud import storage
+from google.cloud.storage.retry import DEFAULT_RETRY
+
+from precompile.errors import first_line
+from precompile.storage.folder import GCS, Denied, Listed, ServiceError
+
+RETRY_SECONDS = 15  # no new try starts after this
+TIMEOUT = (10, 20)  # seconds to connect, and of silence
+
+
+class GcsFolder:
+    def __init__(self, location: str) -> None:
+        self.location = location.rstrip("/")
+        self._bucket, _, path = self.location.removeprefix(GCS).partition("/")
+        self._prefix = path and path + "/"
+        self._generations: dict[str, int] = {}  # of the files that were read whole
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        whole = start == 0 and end is None
+        span = {} if whole else {"start": start, "end": None if end is None else end - 1, "checksum": None}
+        with self._asking(), suppress(exceptions.RequestRangeNotSatisfiable):
+            blob = self._blob(name)
+            data = blob.download_as_bytes(**span, **_patience())
+            if whole:
+                self._generations[name] = blob.generation
+            return data
+        return b""
+
+    def write(self, name: str, data: bytes) -> None:
+        """Only the version that was read here is replaced. If another writer came first, that one's file stands."""
+        generation = self._generations.get(name, 0)
+        with self._asking(), suppress(exceptions.PreconditionFailed):
+            self._blob(name).upload_from_file(
+                io.BytesIO(data), size=len(data), if_generation_match=generation, **_patience()
+            )
+
+    def list(self, subfolder: str = "") -> dict[str, Listed]:
+        prefix = self._prefix + (subfolder and subfolder + "/")
+        with self._asking(of_bucket=True):
+            blobs = _client().list_blobs(self._bucket, prefix=prefix, delimiter="/", **_patience())
+            found = {blob.name.removeprefix(prefix): Listed(blob.size, blob.crc32c) for blob in blobs}
+        return {name: listed for name, listed in found.items() if name and "/" not in name}
+
+    def _blob(self, name: str) -> Any:
+        return _client().bucket(self._bucket).blob(self._prefix + name)
+
+    @contextmanager
+    def _asking(self, of_bucket: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except exceptions.NotFound as error:
+            if of_bucket:
+                raise ServiceError(errno.ENOENT, f"there is no bucket {self._bucket}") from error
+            raise FileNotFoundError(errno.ENOENT, "no such object") from error
+        except (exceptions.Forbidden, exceptions.Unauthorized) as error:
+            anonymous = isinstance(_client()._credentials, AnonymousCredentials)
+            remedy = (
+                "no Google credentials were found" if anonymous else "check the account's roles and the VM's scopes"
+            )
+            raise Denied(errno.EACCES, f"access is denied; {remedy}") from error
+        except exceptions.RetryError as error:
+            cause = type(error.cause).__name__
+            raise ServiceError(errno.EIO, f"Cloud Storage is unreachable ({cause}), after {RETRY_SECONDS} s") from error
+        except (auth_exceptions.RefreshError, auth_exceptions.DefaultCredentialsError) as error:
+            raise Denied(errno.EACCES, f"the Google credentials are unusable: {first_line(error)[:200]}") from error
+        except Exception as error:  # the client raises its own errors, and those of three libraries under it
+            raise ServiceError(errno.EIO, f"the request to Cloud Storage failed: {first_line(error)[:200]}") from error
+
+
+def _patience() -> dict[str, Any]:
+    return {"timeout": TIMEOUT, "retry": DEFAULT_RETRY.with_delay(0.5, 4).with_timeout(RETRY_SECONDS)}
+
+
+def _client() -> storage.Client:
+    return _client_for(os.environ.get("STORAGE_EMULATOR_HOST"))
+
+
+@cache
+def _client_for(emulator: str | None) -> storage.Client:
+    try:
+        return storage.Client.create_anonymous_client() if emulator else storage.Client(project=None)
+    except auth_exceptions.DefaultCredentialsError:
+        if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+            raise
+        return storage.Client.create_anonymous_client()  # a public bucket needs none

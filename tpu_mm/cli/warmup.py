@@ -1,0 +1,44 @@
+"""tpu-mm warmup"""
+
+import time
+from argparse import Namespace
+
+from tpu_mm.cli.peers import as_prompt, ask, sample_photos
+from tpu_mm.cli.reference import Question
+from tpu_mm.config.options import Config
+from tpu_mm.engine.admission import admit
+from tpu_mm.engine.engine import Engine
+from tpu_mm.engine.setup import Setup, set_up
+from tpu_mm.engine.together import on_every_host
+from tpu_mm.errors import RequestError
+from tpu_mm.records.sampling_params import SamplingParams
+
+TOKENS = 8
+
+
+def run(arguments: Namespace, config: Config) -> int:
+    start = time.perf_counter()
+    with on_every_host(config):
+        setup = set_up(config)
+        question = _question(setup)
+        engine = Engine(setup)
+        ready = time.perf_counter()
+        (output,) = ask(engine, [question], TOKENS)
+        while engine.busy:
+            engine.step()
+    kind, text = "an image" if question[1] else "a text", output.outputs[0].text.strip()
+    print(f"{config.model} was ready on {setup.target.name} in {ready - start:.0f} s")
+    print(f"it answered {kind} request: {text!r}")
+    return 0
+
+
+def _question(setup: Setup) -> Question:
+    """With a photo, if the model and the limits allow one."""
+    if setup.images:
+        with_photo = "Describe this picture.", sample_photos()[:1]
+        try:
+            admit(setup, as_prompt(setup, with_photo), SamplingParams(max_tokens=TOKENS))
+            return with_photo
+        except RequestError:
+            pass
+    return "Hello", []

@@ -1,0 +1,186 @@
+"""Chooses the shapes from the options and the target's table, never from free memory. So a bundle that was built on
+one machine fits another."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from precompile.accelerators import GIB, Chip, slices_of
+from precompile.target import Target
+from tpu_mm.config.options import Config, flag
+from tpu_mm.errors import OptionError
+from tpu_mm.kernels.paged_attention import page_shape
+from tpu_mm.models.contract import Model
+from tpu_mm.runner.buckets import ladder
+from tpu_mm.runner.layout import Layout
+from tpu_mm.runner.memory import REMEDY, MemoryPlan, capacity, gib, plan_memory
+from tpu_mm.runner.shapes import Defaults, Shapes, defaults
+from tpu_mm.scheduling.limits import POOL_PAGE, pages_for
+
+PAGE_TABLE_ENTRIES = 2**17  # the Pallas kernel keeps the table in 512 KiB of scalar memory
+CPU_CACHE_BYTES = GIB  # what stands for free memory on a target with no table
+USEFUL_LENGTH = 2048  # a remedy must leave room for this, or for the length that was asked for
+
+EncoderBuckets = dict[str, tuple[int, ...]]
+
+
+class DoesNotFit(OptionError):
+    pass
+
+
+def wanted_length(config: Config, model: Model, chip: Chip | None) -> int:
+    """Before memory has its say."""
+    if (config.max_model_len or 0) > model.decoder.max_length:
+        raise OptionError(
+            f"--max-model-len is {config.max_model_len}, more than the model's {model.decoder.max_length} positions"
+        )
+    return config.max_model_len or min(model.decoder.max_length, defaults(chip).max_length)
+
+
+def choose_shapes(config: Config, model: Model, target: Target, encoder_buckets: EncoderBuckets) -> Shapes:
+    sizing = Sizing(config, model, target.chip, len(target.devices), encoder_buckets)
+    try:
+        shapes = sizing.shapes()
+    except DoesNotFit as error:
+        remedies = "; or ".join(sizing.remedies())
+        advice = f"It would fit with {remedies}" if remedies else "No single option makes it fit"
+        raise OptionError(f"the model does not fit {target.name}: {error}. {advice}") from error
+    # Nothing would refuse it later: the system may kill the process without a word.
+    plan = plan_memory(model, sizing.layout, shapes)
+    if target.platform == "cpu" and (held := plan.total - plan.temporaries) > capacity(target):
+        raise OptionError(
+            f"the model does not fit the CPU: the weights take {gib(plan.weights)} GiB of a device and the KV cache, "
+            f"embedding pool and sampler {gib(held - plan.weights)} GiB, and this machine has {gib(capacity(target))} "
+            f"GiB for each; use more hosts or --dtype bfloat16, or {REMEDY}"
+        )
+    return shapes
+
+
+@dataclass(frozen=True)
+class Sizing:
+    config: Config
+    model: Model
+    chip: Chip | None
+    ways: int
+    encoder_buckets: EncoderBuckets
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.model, self.ways, self.chip is not None)
+
+    def shapes(self) -> Shapes:
+        config, draft = self.config, self._draft()
+        kv_pages = self._kv_pages(draft)
+        if kv_pages * draft.page_size >= 2**31:
+            raise OptionError(
+                f"{kv_pages} KV pages hold more tokens than an index can count; lower --num-gpu-blocks-override"
+            )
+        if (config.max_model_len or 0) > kv_pages * draft.page_size:
+            raise OptionError(
+                f"the KV cache holds {kv_pages * draft.page_size} tokens, fewer than --max-model-len "
+                f"({draft.max_length}); lower that, or raise --num-gpu-blocks-override"
+            )
+        length = min(draft.max_length, kv_pages * draft.page_size)
+        buckets = self._token_buckets(draft.slots, length)
+        if not config.chunked_prefill and buckets[-1] < length:
+            raise OptionError(
+                f"without chunked prefill (VLLM_USE_V1=0) a step must hold any prompt, but --max-num-batched-tokens "
+                f"({buckets[-1]}) is less than --max-model-len ({length})"
+            )
+        return replace(draft, kv_pages=kv_pages, max_length=length, token_buckets=buckets)
+
+    def remedies(self) -> Iterator[str]:
+        """Single changes, each tried."""
+        config, draft = self.config, self._draft()
+        assert self.chip
+        for larger in [each for each in slices_of(self.chip)[:9] if each.devices > self.ways]:
+            if replace(self, ways=larger.devices)._fits():
+                both = f" --tensor-parallel-size {larger.devices}" if config.tensor_parallel_size else ""
+                yield f"--target {larger.name}{both}"
+                break
+        trials: dict[str, Iterable[Any]] = {
+            "dtype": ["bfloat16"],
+            "num_gpu_blocks_override": _halves(config.num_gpu_blocks_override or 0, 1),
+            "max_model_len": _halves(draft.max_length, 256),
+            "gpu_memory_utilization": [each / 100 for each in range(int(config.gpu_memory_utilization * 100) + 1, 99)],
+            "max_num_seqs": _halves(draft.slots, 1),
+            "max_num_batched_tokens": _halves(draft.token_buckets[-1], draft.slots),
+            "encoder_cache_size": _halves(draft.pool_rows, draft.max_length),
+        }
+        for name, values in trials.items():
+            fitting = (value for value in values if replace(self, config=replace(config, **{name: value}))._fits())
+            if value := next(fitting, None):
+                yield f"{flag(name)} {value}"
+
+    def _fits(self) -> bool:
+        try:
+            return self.shapes().max_length >= min(wanted_length(self.config, self.model, self.chip), USEFUL_LENGTH)
+        except OptionError:
+            return False
+
+    def _draft(self) -> Shapes:
+        """With one KV page, and the wanted length."""
+        config, usual, tpu = self.config, defaults(self.chip), self.chip is not None
+        length = wanted_length(config, self.model, self.chip)
+        slots = config.max_num_seqs or min(usual.slots, config.max_num_batched_tokens or usual.slots)
+        page_size = _page_size(config, usual, slots, length, tpu)
+        # By default the pool holds the images of any prompt, each rounded up to whole pages.
+        pool_pages = pages_for(config.encoder_cache_size or 2 * length, POOL_PAGE) if self.encoder_buckets else 0
+        return Shapes(
+            dtype=usual.dtype if config.dtype == "auto" else config.dtype,
+            max_length=length,
+            slots=slots,
+            page=page_shape(page_size, self.layout.kv_heads, self.model.decoder.heads.dim, tpu),
+            kv_pages=1,
+            pool_rows=pool_pages * POOL_PAGE,
+            token_buckets=self._token_buckets(slots, length),
+            request_buckets=ladder(usual.small_request_buckets, slots),
+            encoder_buckets=self.encoder_buckets,
+        )
+
+    def _token_buckets(self, slots: int, length: int) -> tuple[int, ...]:
+        config, usual = self.config, defaults(self.chip)
+        whole = not config.chunked_prefill or (config.disable_chunked_mm_input and self.encoder_buckets)
+        tokens = config.max_num_batched_tokens or max(usual.step_tokens, slots, length if whole else 0)
+        return ladder(usual.small_token_buckets, tokens, config.bucket_padding_gap)
+
+    def _kv_pages(self, draft: Shapes) -> int:
+        config, plan = self.config, plan_memory(self.model, self.layout, draft)
+        enough, override = draft.slots * draft.request_pages, config.num_gpu_blocks_override
+        if not self.chip:
+            room = int(CPU_CACHE_BYTES * config.gpu_memory_utilization) // (plan.kv_pages * self.ways)
+            return override or min(enough, max(room, draft.request_pages))
+        # The temporaries live in the share that the utilisation leaves out, unless they need more.
+        budget = min(int(self.chip.memory * config.gpu_memory_utilization), self.chip.memory - plan.temporaries)
+        room = (budget - plan.weights - plan.embedding_pool - plan.sampler) // plan.kv_pages
+        if room < (least := override or (draft.request_pages if config.max_model_len else 1)):
+            raise DoesNotFit(self._account(replace(plan, kv_pages=least * plan.kv_pages), least, draft))
+        return override or min(enough, room)
+
+    def _account(self, plan: MemoryPlan, pages: int, draft: Shapes) -> str:
+        assert self.chip
+        share, memory = self.config.gpu_memory_utilization, self.chip.memory
+        spare = max(plan.temporaries, int(memory * (1 - share)))
+        why = "temporaries" if spare == plan.temporaries else f"--gpu-memory-utilization {share} leaves out"
+        return (
+            f"in {draft.dtype}, a device needs {gib(plan.total - plan.temporaries + spare)} GiB and has {gib(memory)} "
+            f"(weights {gib(plan.weights)}, KV pages for {pages * draft.page_size} tokens {gib(plan.kv_pages)}, "
+            f"embedding pool {gib(plan.embedding_pool)}, sampler {gib(plan.sampler)}, {why} {gib(spare)})"
+        )
+
+
+def _halves(value: int, least: int) -> list[int]:
+    return [value >> shift for shift in range(1, value.bit_length()) if value >> shift >= least]
+
+
+def _page_size(config: Config, usual: Defaults, slots: int, length: int, tpu: bool) -> int:
+    size = config.block_size or usual.page_size
+    while tpu and slots * pages_for(length, size) > PAGE_TABLE_ENTRIES:
+        if config.block_size or size >= length:
+            raise OptionError(
+                f"{slots} requests of {length} tokens in pages of {size} overflow the TPU kernel's page table of "
+                f"{PAGE_TABLE_ENTRIES} entries; raise --block-size, or lower --max-num-seqs or --max-model-len"
+            )
+        size *= 2
+    return size
