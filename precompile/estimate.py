@@ -11,7 +11,7 @@ from precompile.accelerators import Chip
 def step_seconds(executable: Compiled, chip: Chip) -> float:
     """The longer of computing and of reading the arguments once, since prefetches overlap the two.
 
-    The compiler counts no cycles for Pallas kernels or collectives, and a loop's only once, so this is a lower bound.
+    The compiler counts no cycles for Pallas kernels or collectives, and a loop's only once.
     """
     cycles = sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', executable.as_text() or "")))
     memory: Any = executable.memory_analysis()

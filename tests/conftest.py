@@ -7,7 +7,10 @@ for name in [name for name in os.environ if name.startswith(("TPU_MM_", "VLLM_")
     del os.environ[name]
 os.environ.update(USE_TORCH_XLA="0", TPU_SKIP_MDS_QUERY="1", JAX_PLATFORMS="cpu")
 
+import jax  # noqa: E402
 from hypothesis import settings  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 4)  # for tensor parallelism in this process; an engine takes one unless told
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -4,8 +4,11 @@ import jax
 import numpy as np
 import pytest
 import torch
+from jax.experimental.pallas import tpu as pallas_tpu
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
+from tpu_mm.kernels import paged_attention
+from tpu_mm.kernels.flash_attention import flash_attention
 from tpu_mm.kernels.portable_attention import ragged_paged_attention
 from tpu_mm.kernels.tower_attention import packed_attention, tile_attention
 
@@ -40,10 +43,9 @@ def torch_attention(q, k, v, mask=None):
     return torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=0.3).transpose(1, 2)
 
 
-@pytest.mark.parametrize("tpu", [False, True])
-def test_tile_attention_matches_torch(tpu):
+def test_tile_attention_matches_torch():
     q, k, v = normal(3, 2, 37, 4, 8)
-    np.testing.assert_allclose(tile_attention(q, k, v, scale=0.3, tpu=tpu), torch_attention(q, k, v), atol=1e-5)
+    np.testing.assert_allclose(tile_attention(q, k, v, scale=0.3), torch_attention(q, k, v), atol=1e-5)
 
 
 def test_packed_attention_stays_within_segments():
@@ -51,3 +53,39 @@ def test_packed_attention_stays_within_segments():
     segments = np.repeat([4, 3, 2, 1, 0], [4, 600, 164, 100, 156])
     expected = torch_attention(q, k, v, torch.from_numpy(segments[:, None] == segments))
     np.testing.assert_allclose(jax.jit(partial(packed_attention, scale=0.3))(q, k, v, segments), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "lengths"),  # tiles, patches, heads and head size; the segments
+    [((2, 37, 2, 72), None), ((1, 128, 1, 160), None), ((1, 700, 1, 80), [4, 400, 196, 100])],
+)
+def test_the_pallas_flash_kernel_matches_torch_in_interpret_mode(shape, lengths):
+    q, k, v = normal(3, *shape)
+    segments = lengths and np.repeat(np.arange(len(lengths), dtype=np.int32)[::-1], lengths)
+    with pallas_tpu.force_tpu_interpret_mode():
+        ours = flash_attention(q, k, v, segments, scale=0.3)
+    expected = torch_attention(q, k, v, lengths and torch.from_numpy(segments[:, None] == segments))
+    np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(3, 1, 64), (14, 2, 80), (8, 8, 160)])
+def test_the_pallas_paged_wrapper_matches_torch_through_the_kernels_reference(heads, kv_heads, dim, monkeypatch):
+    """One request in two chunks, on scattered pages. The second chunk ends in padding."""
+
+    def reference(*operands, num_kv_pages_per_block, num_queries_per_block, **options):
+        return ref_ragged_paged_attention(*operands, **options)
+
+    monkeypatch.setattr(paged_attention, "pallas_attention", reference)
+    q, (k, v) = normal(32, heads, dim), normal(2, 32, kv_heads, dim)
+    pages = jax.numpy.zeros((6, *paged_attention.page_shape(8, kv_heads, dim, tpu=True)))
+    table, chunks = np.array([[4, 0, 5, 2]]), []
+    slots = np.where(np.arange(32) < 27, (table.T * 8 + np.arange(8)).ravel(), 6 * 8)
+    for start, end in [(0, 16), (16, 27)]:
+        step = [x[start : start + 16] for x in (q, k, v)] + [pages, slots[start : start + 16]]
+        layout = np.array([end]), table, np.array([0, end - start]), np.array([1])
+        layout = [each.astype(np.int32) for each in layout]
+        mixed, pages = paged_attention.paged_attention(*step, *layout, scale=0.3, window=None, soft_cap=None, tpu=True)
+        chunks.append(mixed)
+    shared = [x[None, :27].repeat(heads // x.shape[1], axis=2) for x in (q, k, v)]
+    expected = torch_attention(*shared, torch.ones(27, 27, dtype=torch.bool).tril())[0]
+    np.testing.assert_allclose(np.concatenate(chunks), expected, atol=1e-5)

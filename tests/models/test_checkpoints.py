@@ -11,12 +11,15 @@ from safetensors.torch import load_file, save_file
 from tests.support.checkpoints import BUILDERS
 from tpu_mm import LLM
 from tpu_mm.models.checkpoint import Checkpoint
-from tpu_mm.models.weights import read_weights
+from tpu_mm.models.parameters import recipes
+from tpu_mm.models.weights import Weights
 
 
 def weights_of(folder, dtype="float32"):
     checkpoint = Checkpoint(str(folder))
-    return dict(read_weights(checkpoint.family(checkpoint.config, False), checkpoint.weight_files(), dtype))
+    model = checkpoint.family(checkpoint.config)
+    weights = Weights(model, checkpoint.weight_files())
+    return {name: weights.read(name, recipe, dtype) for name, recipe in recipes(model).items()}
 
 
 @pytest.fixture
@@ -47,8 +50,8 @@ def test_save_pretrained_names_load_like_published_ones(
 @pytest.mark.parametrize("family", BUILDERS)
 def test_every_parameter_knows_its_published_name(family, checkpoint_of):
     checkpoint = Checkpoint(str(checkpoint_of(family)))
-    model = checkpoint.family(checkpoint.config, False)
-    stored = {name for path in checkpoint.weight_files() for name in load_file(path)}
+    model = checkpoint.family(checkpoint.config)
+    stored = {name for file in checkpoint.weight_files() for name in load_file(str(file))}
     assert {model.names.published(name) for name, _ in model.named_parameters()} <= stored
 
 
@@ -129,6 +132,22 @@ def test_missing_or_damaged_file_is_named(name, fault, copy_of):
     path.unlink() if fault == "missing" else path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(ValueError, match=name.removesuffix(".index.json")):
         LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "pattern", "message"),
+    [
+        ("Llava", "tokenizer*", "cannot read the processor"),
+        ("Llava", "*processor_config.json", "cannot read the image processor"),
+        ("Llama", "tokenizer.json", "tokenizer"),
+    ],
+)
+def test_missing_tokenizer_or_processor_is_named_before_any_compile(family, pattern, message, copy_of, compiles):
+    for path in (folder := copy_of(family)).glob(pattern):
+        path.unlink()
+    with pytest.raises(ValueError, match=message):
+        LLM(folder)
+    assert compiles == []
 
 
 def test_missing_folder_is_named():

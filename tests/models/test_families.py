@@ -7,15 +7,17 @@ import jax
 import numpy as np
 import pytest
 import torch
+from jax.experimental.pallas.ops.tpu.flash_attention import mha_reference_no_custom_vjp
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention.kernel import get_min_heads_per_blk, static_validate_inputs
 
-from precompile.target import CHIPS, Target
+from precompile.accelerators import CHIPS
+from precompile.target import Target
 from tests.support.asking import assert_same, chat, chosen_logprobs, greedy, limited, photo
 from tests.support.fixtures import SMALL
 from tpu_mm import LLM, SamplingParams
 from tpu_mm.cli.check import BOUNDS, compare
 from tpu_mm.cli.peers import reference_for
-from tpu_mm.kernels import paged_attention
+from tpu_mm.kernels import flash_attention, paged_attention
 from tpu_mm.kernels.portable_attention import ragged_paged_attention
 from tpu_mm.models.contract import SEGMENT_IDS, MultiModalModel
 from tpu_mm.models.registry import FAMILIES
@@ -48,8 +50,19 @@ def test_matches_transformers(family, llm_of, transformers_of):
 
 
 @every_family
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_matches_transformers_in_the_tpu_layout(family, dtype, checkpoint_of, monkeypatch):
+def test_matches_transformers_over_three_devices(family, checkpoint_of, transformers_of):
+    """Three divides neither the towers' heads, nor an MLP's width, nor the vocabulary. The next test has four."""
+    llm = LLM(checkpoint_of(family), **SMALL | {"max_num_batched_tokens": 4, "max_num_seqs": 4}, tensor_parallel_size=3)
+    reference, chats = transformers_of(family), conversations(family)
+    for output, messages in zip(llm.chat(chats, greedy(12)), chats, strict=True):
+        reference.assert_matches(output, reference.inputs(messages))
+
+
+@every_family
+@pytest.mark.parametrize(
+    ("dtype", "ways", "heads"), [("float32", 4, ((2, 128), (2, 128))), ("bfloat16", 1, ((8, 128), (8, 128)))]
+)
+def test_matches_transformers_in_the_tpu_layout(family, dtype, ways, heads, checkpoint_of, monkeypatch):
     layouts = set()
 
     def kernel(q, pages, *layout, num_kv_pages_per_block, num_queries_per_block, **options):
@@ -58,11 +71,18 @@ def test_matches_transformers_in_the_tpu_layout(family, dtype, checkpoint_of, mo
         layouts.add((q.shape[1:], pages.shape[2:]))
         return ragged_paged_attention(q, pages, *layout, **options)
 
+    def tower_kernel(*operands, block_sizes, **options):
+        assert operands[0].shape[2] % block_sizes.block_q == 0
+        return mha_reference_no_custom_vjp(*(x.astype("float32") for x in operands), **options).astype(dtype)
+
     monkeypatch.setattr(paged_attention, "pallas_attention", kernel)
-    monkeypatch.setattr("tpu_mm.engine.setup.attached", lambda: Target(jax.devices()[0], CHIPS[1]))
+    monkeypatch.setattr(flash_attention, "pallas_attention", tower_kernel)
+    monkeypatch.setattr(
+        "tpu_mm.engine.setup.attached", lambda _: Target("v5e", tuple(jax.devices()[:ways]), CHIPS["v5e"])
+    )
     monkeypatch.setattr("precompile.bundle.Bundle.read", lambda *_: None)  # so that the kernel above is traced
     llm = LLM(checkpoint_of(family), **SMALL | {"max_num_batched_tokens": 16, "dtype": dtype})
-    assert layouts == {((8, 128), (8, 128))}
+    assert layouts == {heads}
 
     questions = [("Tell me the time in the hills.", [])]
     if family in MULTIMODAL:

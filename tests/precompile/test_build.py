@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -9,13 +10,14 @@ import jax
 import numpy as np
 import pytest
 
+from precompile.accelerators import CHIPS
 from precompile.build import Builder
 from precompile.bundle import Bundle, Entry
 from precompile.errors import PrecompileError
 from precompile.graph import Graph
 from precompile.guard import CompileGuard
 from precompile.key import key_of
-from precompile.target import CHIPS, attached
+from precompile.target import Target, attached
 from tests.precompile import functions
 
 X, W = np.ones((2, 4), np.float32), np.arange(12, dtype=np.float32).reshape(4, 3) / 10 - 0.6
@@ -30,7 +32,7 @@ def torch_graph(function):
 
 
 def load(folder, graph=DOUBLE, **options):
-    return Builder(attached(), Bundle(folder), **options).load([graph])[graph.name]
+    return Builder(attached(), Bundle(str(folder)), **options).load([graph])[graph.name]
 
 
 @pytest.fixture
@@ -73,9 +75,40 @@ def test_a_damaged_entry_is_rebuilt_with_a_warning(damage, tmp_path, log):
 
 
 def test_an_entry_that_does_not_load_is_compiled_on_the_device(tmp_path, log):
-    Bundle(tmp_path).write("double", key_of(DOUBLE, attached()), Entry({}, pickle.dumps((b"", None, None))))
+    Bundle(str(tmp_path)).write("double", key_of(DOUBLE, attached()), Entry({}, pickle.dumps((b"", None, None))))
     np.testing.assert_array_equal(load(tmp_path)(X), 2 * X)
     assert "does not load on this device" in log.text
+
+
+def test_a_one_device_entry_loads_on_any_device(tmp_path, compiles):
+    load(tmp_path)
+    for device in jax.devices():
+        with jax.default_device(device):
+            result = load(tmp_path, require_bundle=True)(X)
+        np.testing.assert_array_equal(result, 2 * X)
+        assert result.devices() == {device}
+    assert (len(jax.devices()), len(compiles)) == (4, 1)
+
+
+def test_an_entry_for_other_devices_is_a_miss(tmp_path):
+    first, second = (Target("cpu", tuple(jax.devices()[start : start + 2]), None) for start in (0, 2))
+    Builder(first, Bundle(str(tmp_path))).store([DOUBLE])
+    with pytest.raises(
+        PrecompileError, match=r"device.places is \[\[2\], \[3\]\] here and \[\[0\], \[1\]\] in the bundle"
+    ):
+        Builder(second, Bundle(str(tmp_path)), require_bundle=True).load([DOUBLE])
+
+
+def test_graphs_compile_in_parallel(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    both = threading.Barrier(2, timeout=60)
+
+    def meet(call, x):
+        both.wait()
+        return x
+
+    graphs = [replace(DOUBLE, name=name, function=meet) for name in ("a", "b")]
+    assert [report.compiled for report in Builder(attached(), Bundle(str(tmp_path))).store(graphs)] == [True, True]
 
 
 def test_a_miss_names_the_field_that_differs(tmp_path, log):
@@ -94,11 +127,11 @@ def test_a_bundle_that_cannot_be_written_stops_only_precompile(tmp_path, log):
     np.testing.assert_array_equal(load(file)(X), 2 * X)
     assert "the next start will compile again" in log.text
     with pytest.raises(PrecompileError, match="cannot write the bundle"):
-        Builder(attached(), Bundle(file)).store([DOUBLE])
+        Builder(attached(), Bundle(str(file))).store([DOUBLE])
 
 
 def test_a_reader_never_sees_half_an_entry(tmp_path):
-    bundle, payloads = Bundle(tmp_path), [bytes([value]) * 2**20 for value in range(4)]
+    bundle, payloads = Bundle(str(tmp_path)), [bytes([value]) * 2**20 for value in range(4)]
 
     def write_and_read(payload):
         bundle.write("graph", {}, Entry({}, payload))
@@ -111,9 +144,9 @@ def test_a_reader_never_sees_half_an_entry(tmp_path):
 
 def test_cpu_features_count_only_for_the_cpu():
     class Device:
-        platform, device_kind, id = "tpu", "TPU v5 lite", 0
+        platform, device_kind, id, process_index = "tpu", "TPU v5 lite", 0, 0
 
-    cpu, tpu = key_of(DOUBLE, attached()), key_of(DOUBLE, replace(attached(), device=Device, chip=CHIPS[1]))
+    cpu, tpu = key_of(DOUBLE, attached()), key_of(DOUBLE, Target("v5e-1", (Device,), CHIPS["v5e"]))
     assert (cpu.keys() - tpu.keys(), tpu.keys() - cpu.keys()) == ({"cpu_features"}, {"version.libtpu"})
 
 

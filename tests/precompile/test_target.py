@@ -17,21 +17,21 @@ def machine(monkeypatch):
         monkeypatch.delenv("JAX_PLATFORMS")
         monkeypatch.setattr(target.hardware_utils, "num_available_tpu_chips_and_device_id", lambda: (chips, None))
         monkeypatch.setattr(jax.config, "update", settings.__setitem__)
-        monkeypatch.setattr(jax, "local_devices", devices)
+        monkeypatch.setattr(jax, "devices", devices)
         return settings
 
     return set_up
 
 
 def test_a_tpu_vm_gets_its_tpu_and_none_of_the_settings_for_compiling_without_one(machine):
-    settings = machine(4, lambda: [SimpleNamespace(platform="tpu", device_kind="TPU v5 lite")])
+    settings = machine(4, lambda: [SimpleNamespace(platform="tpu", device_kind="TPU v5 lite", process_index=0)])
     before = dict(os.environ)
     assert target.attached().name == "v5e-1"
     assert (settings, dict(os.environ)) == ({"jax_platforms": "tpu,cpu"}, before)
 
 
 def test_without_chips_only_the_cpu_platform_starts(machine):
-    settings = machine(0, lambda: [SimpleNamespace(platform="cpu", device_kind="cpu")])
+    settings = machine(0, lambda: [SimpleNamespace(platform="cpu", device_kind="cpu", process_index=0)])
     assert (target.attached().name, settings) == ("cpu", {"jax_platforms": "cpu"})
 
 

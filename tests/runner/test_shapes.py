@@ -1,21 +1,34 @@
+import re
 from types import SimpleNamespace
 
 import pytest
 import transformers as hf
 
-from precompile.target import CHIPS, Target
+from precompile.accelerators import accelerator
+from precompile.target import Target, attached
 from tpu_mm.config.sources import load_config
 from tpu_mm.models.families.llama import Llama
 from tpu_mm.runner.buckets import batches, ladder
-from tpu_mm.runner.shapes import choose_shapes
+from tpu_mm.runner.layout import Layout
+from tpu_mm.runner.memory import plan_memory
+from tpu_mm.runner.sizing import choose_shapes
 
-CPU, V5E = Target(SimpleNamespace(platform="cpu"), None), Target(SimpleNamespace(platform="tpu"), CHIPS[1])
+
+def stand_in(name):
+    wanted = accelerator(name)
+    return Target(name, (SimpleNamespace(platform="tpu"),) * wanted.devices, wanted.chip)
+
+
+def llama(layers):
+    """With Llama-7B's width."""
+    return Llama(hf.LlamaConfig(num_hidden_layers=layers, max_position_embeddings=32768))
+
+
+CPU, V5E = attached(), stand_in("v5e-1")
 
 
 def shapes(target, layers=4, **options):
-    """Of a model with Llama-7B's width."""
-    model = Llama(hf.LlamaConfig(num_hidden_layers=layers, max_position_embeddings=32768), target is V5E)
-    return choose_shapes(load_config(options), model, target, {})
+    return choose_shapes(load_config(options), llama(layers), target, {})
 
 
 @pytest.mark.parametrize(
@@ -58,8 +71,11 @@ def test_without_chunked_prefill_a_step_holds_any_prompt():
     [
         ({"max_model_len": 40000}, "more than the model's 32768 positions"),
         ({"max_model_len": 100, "num_gpu_blocks_override": 3}, "holds 96 tokens, fewer than --max-model-len"),
-        ({"max_model_len": 8192, "layers": 32}, "fewer than --max-model-len .* raise --gpu-memory-utilization"),
-        ({"layers": 40}, r"does not fit v5e-1: .* take 15\.6 GiB"),
+        ({"max_model_len": 8192, "layers": 32}, r"KV pages for 8192 tokens 4\.00, .* or --max-model-len 2048"),
+        (
+            {"layers": 40},
+            r"does not fit v5e-1: in bfloat16, a device needs 17\.\d\d GiB and has 15\.75 \(weights 15\.57,",
+        ),
         ({"layers": 40, "num_gpu_blocks_override": 9}, "does not fit v5e-1"),
         ({"num_gpu_blocks_override": 10**6}, "does not fit v5e-1"),
         ({"use_v1": False, "max_num_batched_tokens": 128}, "a step must hold any prompt"),
@@ -69,3 +85,32 @@ def test_without_chunked_prefill_a_step_holds_any_prompt():
 def test_impossible_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         shapes(V5E, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "offered"),
+    [
+        ({"layers": 40}, ["target"]),
+        ({"layers": 32, "max_model_len": 4096}, ["target", "max-model-len", "gpu-memory-utilization"]),
+        ({"layers": 24, "dtype": "float32"}, ["target", "dtype"]),
+        ({"num_gpu_blocks_override": 10**4}, ["target", "num-gpu-blocks-override"]),
+    ],
+)
+def test_each_option_that_a_refusal_offers_makes_the_model_fit(options, offered):
+    with pytest.raises(ValueError, match="It would fit with") as refusal:
+        shapes(V5E, **options)
+    remedies = dict(re.findall(r"--([\w-]+) ([\w.-]+)", str(refusal.value).partition("It would fit with")[2]))
+    assert list(remedies) == offered
+    assert shapes(stand_in(remedies.pop("target")), **options).max_length >= 2048
+    for name, value in remedies.items():
+        assert shapes(V5E, **options | {name.replace("-", "_"): value}).max_length >= 2048
+
+
+@pytest.mark.parametrize(("name", "share"), [("v5e-4", 0.9), ("v5e-4", 0.5), ("v6e-1", 0.9), ("v4-8", 0.9)])
+def test_the_kv_cache_takes_what_the_plan_leaves(name, share):
+    target = stand_in(name)
+    chosen, layout = shapes(target, 32, gpu_memory_utilization=share), Layout(llama(32), len(target.devices), True)
+    plan = plan_memory(llama(32), layout, chosen)
+    assert plan.weights == pytest.approx(2 * 6_738_415_616 / layout.ways, rel=1e-3)
+    assert plan.kv_pages == chosen.kv_pages * 32 * 2**19 // layout.ways  # a token has 512 KiB
+    assert 0 <= share * target.chip.memory - (plan.total - plan.temporaries) < plan.kv_pages / chosen.kv_pages

@@ -1,0 +1,57 @@
+"""How weights are padded, split and read. That the answers stay the same is in test_families.py."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention.kernel import get_min_heads_per_blk
+
+from tests.support.asking import greedy
+from tests.support.fixtures import SMALL
+from tpu_mm import LLM
+from tpu_mm.config.sources import load_config
+from tpu_mm.engine.setup import Setup
+from tpu_mm.models.parameters import ZERO, Heads
+from tpu_mm.runner.layout import arrange_heads
+
+
+@given(st.integers(1, 40), st.integers(1, 16), st.sampled_from([1, 2, 3, 4, 8, 16, 64]), st.booleans())
+def test_each_query_head_lies_once_and_beside_its_kv_head(kv, group, ways, tpu):
+    arranged = arrange_heads(Heads(kv * group, kv, 64, paged=True), ways, tpu)
+    keys = arranged["kv_heads"].reshape(ways, -1)
+    queries = arranged["query_heads"].reshape(*keys.shape, -1)
+    real = queries != ZERO
+    assert sorted(queries[real]) == list(range(kv * group))
+    assert (queries // group == keys[..., None])[real].all()
+    for dtype in (np.float32, jax.numpy.bfloat16) * tpu:
+        get_min_heads_per_blk(queries[0].size, 2 * keys.shape[1], dtype, dtype)  # raises for heads it cannot tile
+
+
+def test_kv_heads_are_replicated_where_there_are_fewer_than_devices():
+    arranged = arrange_heads(Heads(64, 8, 128, paged=True), 16, True)
+    assert arranged["kv_heads"].tolist() == np.arange(8).repeat(2).tolist()
+    assert arranged["query_heads"].tolist() == list(range(64))
+
+
+def test_the_vocabularys_padding_is_never_sampled_or_counted(checkpoint_of, llm_of):
+    """Its logits are 0, and the bias puts every real one far below that."""
+    options = SMALL | {"max_num_batched_tokens": 4, "max_num_seqs": 4}
+    llm = LLM(checkpoint_of("Llama"), **options, tensor_parallel_size=3)
+    setup = llm._engine.setup
+    vocab = setup.model.decoder.vocab
+    assert setup.layout.recipes["decoder.embed_tokens.weight"].shape[0] > vocab
+    params = greedy(20, temperature=1, seed=1, logit_bias=dict.fromkeys(range(vocab), -50))
+    split, whole = (each.generate("Hi", params)[0].outputs[0] for each in (llm, llm_of("Llama")))
+    assert split.token_ids == whole.token_ids
+    assert split.cumulative_logprob == pytest.approx(whole.cumulative_logprob, abs=1e-3)
+
+
+@pytest.mark.parametrize("family", ["Llava", "Qwen2VL"])
+def test_the_encoders_work_is_split_over_the_devices(family, checkpoint_of):
+    def flops(ways):
+        setup = Setup(load_config({"model": checkpoint_of(family), **SMALL, "tensor_parallel_size": ways}))
+        graph = next(graph for graph in setup.graphs() if graph.name.startswith("encode"))
+        return setup.builder().load([graph])[graph.name].cost_analysis()["flops"]
+
+    assert flops(2) < 0.6 * flops(1)
