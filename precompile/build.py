@@ -1,5 +1,6 @@
 """Gets each graph's executable: from the bundle if it is there, else by compiling it and storing it."""
 
+import ctypes
 import logging
 import os
 import threading
@@ -14,7 +15,7 @@ from tqdm import tqdm
 from precompile.bundle import Bundle, DamagedEntry, Entry
 from precompile.child import LoweringProcess
 from precompile.errors import PrecompileError, first_line
-from precompile.executable import compile_graph, load_executable
+from precompile.executable import compile_graph, load_executable, lower_graph
 from precompile.graph import Graph
 from precompile.key import key_of
 from precompile.target import Target
@@ -25,7 +26,8 @@ T = TypeVar("T")
 Gather = Callable[[Any], list[Any]]
 """Every host calls it with a value, and each gets them all, in the hosts' order."""
 
-MAX_THREADS = 8  # each compile of a large graph holds about a gigabyte
+# A compile of a large graph holds over a gigabyte. A machine that runs the model has room for many.
+THREADS, THREADS_AHEAD_OF_TIME = 8, 2
 
 
 @dataclass(frozen=True)
@@ -59,23 +61,28 @@ class Builder:
 
     def load(self, graphs: Sequence[Graph]) -> dict[str, Compiled]:
         """Executables that are ready to run. What any host cannot load, every host compiles."""
-        found: dict[str, Any] = self._each(self._load, graphs)
+        found: dict[str, Any] = _each(self._load, graphs, THREADS)
         misses = self._gather({name: tuple(miss) for name, miss in found.items() if isinstance(miss, Miss)})
-        for host, missed in enumerate(misses):
-            for name, (reason, level) in missed.items():
+        for host, theirs in enumerate(misses):
+            for name, (reason, level) in theirs.items():
                 self._miss(name, Miss(f"on host {host}, {reason}" if len(misses) > 1 else reason, level))
-        found |= self._each(self._build, [graph for graph in graphs if any(graph.name in each for each in misses)])
+        missed = [graph for graph in graphs if any(graph.name in each for each in misses)]
+        found |= self._compile(missed, self._keep, THREADS)
         self._compare(self._gather({name: loaded.program for name, loaded in found.items()}))
         return {name: loaded.executable for name, loaded in found.items()}
 
     def store(self, graphs: Sequence[Graph]) -> list[Report]:
         """Fill the bundle. This loads nothing, so the target need not be attached."""
-        return list(self._each(self._store, graphs).values())
+        found: dict[str, Any] = _each(self._inspect, graphs, THREADS)
+        missed = [graph for graph in graphs if isinstance(found[graph.name], Miss)]
+        for graph in missed:
+            self._miss(graph.name, found[graph.name])
+        return list((found | self._compile(missed, self._store, THREADS_AHEAD_OF_TIME)).values())
 
     def holds(self, graph: Graph) -> bool:
         return isinstance(self._find(graph), Entry)
 
-    def _load(self, graph: Graph, _: LoweringProcess) -> Loaded | Miss:
+    def _load(self, graph: Graph) -> Loaded | Miss:
         if isinstance(entry := self._find(graph), Miss):
             return entry
         try:
@@ -83,25 +90,42 @@ class Builder:
         except Exception as error:
             return Miss(f"its entry does not load on this device: {first_line(error)}", logging.WARNING)
 
-    def _build(self, graph: Graph, lowering: LoweringProcess) -> Loaded:
+    def _inspect(self, graph: Graph) -> Report | Miss:
+        found = self._find(graph)
+        return found if isinstance(found, Miss) else _report(graph, found, compiled=False)
+
+    def _compile(
+        self, graphs: Sequence[Graph], finish: Callable[[Graph, Compiled, Entry], T], threads: int
+    ) -> dict[str, T]:
+        """Lowering runs ahead of the compiles, so that its process has ended by the time they need the memory."""
+        if not graphs:
+            return {}
+        lowering, ahead = LoweringProcess(), ThreadPoolExecutor(1)
+        lowered = {graph.name: ahead.submit(lower_graph, graph, self.target, lowering) for graph in graphs}
+        ahead.submit(lowering.close)
+
+        def compile_one(graph: Graph) -> T:
+            result = finish(graph, *compile_graph(graph, self.target, lowered.pop(graph.name).result()))
+            _return_freed_memory()
+            return result
+
+        try:
+            return _each(compile_one, graphs, threads)
+        finally:
+            ahead.shutdown(cancel_futures=True)
+            lowering.close()
+
+    def _keep(self, graph: Graph, executable: Compiled, entry: Entry) -> Loaded:
         """A bundle that cannot be written costs only the next start."""
-        executable, entry = compile_graph(graph, self.target, lowering)
         try:
             self.bundle.write(graph.name, key_of(graph, self.target), entry)
         except PrecompileError as error:
             self._say_once(logging.WARNING, str(error), f"{error}; the next start will compile again")
         return Loaded(executable, entry.facts["program"])
 
-    def _store(self, graph: Graph, lowering: LoweringProcess) -> Report:
-        found = self._find(graph)
-        if isinstance(found, Miss):
-            self._miss(graph.name, found)
-            _, entry = compile_graph(graph, self.target, lowering)
-            self.bundle.write(graph.name, key_of(graph, self.target), entry)
-        else:
-            entry = found
-        facts = {name: value for name, value in entry.facts.items() if name != "program"}
-        return Report(graph.name, entry is not found, **facts)
+    def _store(self, graph: Graph, _: Compiled, entry: Entry) -> Report:
+        self.bundle.write(graph.name, key_of(graph, self.target), entry)
+        return _report(graph, entry, compiled=True)
 
     def _find(self, graph: Graph) -> Entry | Miss:
         key = key_of(graph, self.target)
@@ -130,19 +154,26 @@ class Builder:
                 with tqdm.external_write_mode():
                     log.log(level, "%s", message)
 
-    def _each(self, work: Callable[[Graph, LoweringProcess], T], graphs: Sequence[Graph]) -> dict[str, T]:
-        """In threads, because two processes that load libtpu collide on its lock file."""
-        if not graphs:
-            return {}
-        lowering = LoweringProcess()
-        threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_THREADS))
-        try:
-            futures = {graph.name: threads.submit(work, graph, lowering) for graph in graphs}
-            with tqdm(total=len(graphs), desc="Graphs", unit="graph", leave=False) as bar:
-                for future in as_completed(futures.values()):
-                    future.result()
-                    bar.update()
-            return {name: future.result() for name, future in futures.items()}
-        finally:
-            threads.shutdown(cancel_futures=True)
-            lowering.close()
+
+def _each(work: Callable[[Graph], T], graphs: Sequence[Graph], most_threads: int) -> dict[str, T]:
+    """In threads, because two processes that load libtpu collide on its lock file."""
+    threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), most_threads))
+    try:
+        futures = {graph.name: threads.submit(work, graph) for graph in graphs}
+        with tqdm(total=len(graphs), desc="Graphs", unit="graph", leave=False) as bar:
+            for future in as_completed(futures.values()):
+                future.result()
+                bar.update()
+        return {name: future.result() for name, future in futures.items()}
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _report(graph: Graph, entry: Entry, compiled: bool) -> Report:
+    return Report(graph.name, compiled, **{name: value for name, value in entry.facts.items() if name != "program"})
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep what the compiler's threads have freed, and the process would grow with each graph."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

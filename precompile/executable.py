@@ -1,4 +1,4 @@
-"""One graph's executable: compiling it, and turning it into bytes and back."""
+"""One graph's executable: lowering and compiling it, and turning it into bytes and back."""
 
 import io
 import os
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax._src.compiler import get_compile_options
 from jax.experimental import serialize_executable
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 
 from precompile.bundle import Entry
 from precompile.child import LoweringProcess
@@ -23,8 +23,7 @@ from precompile.link import call_torch
 from precompile.target import Target
 
 
-def compile_graph(graph: Graph, target: Target, lowering: LoweringProcess) -> tuple[Compiled, Entry]:
-    start = time.perf_counter()
+def lower_graph(graph: Graph, target: Target, lowering: LoweringProcess) -> Lowered:
     call = partial(call_torch, partial(lowering.lower, graph.name), graph.kernels)
     function = jax.jit(
         partial(graph.function, call),
@@ -34,7 +33,11 @@ def compile_graph(graph: Graph, target: Target, lowering: LoweringProcess) -> tu
     )
     # The mesh tells Pallas which chip it lowers for, when that is not the attached one.
     with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
-        lowered = function.trace(*graph.args).lower(lowering_platforms=(target.platform,))
+        return function.trace(*graph.args).lower(lowering_platforms=(target.platform,))
+
+
+def compile_graph(graph: Graph, target: Target, lowered: Lowered) -> tuple[Compiled, Entry]:
+    start = time.perf_counter()
     try:
         executable = lowered.compile(dict(graph.compiler_options))
     except jax.errors.JaxRuntimeError as error:

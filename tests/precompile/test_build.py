@@ -14,6 +14,7 @@ from precompile.accelerators import CHIPS
 from precompile.build import Builder
 from precompile.bundle import Bundle, Entry
 from precompile.errors import PrecompileError
+from precompile.executable import compile_graph
 from precompile.graph import Graph
 from precompile.guard import CompileGuard
 from precompile.key import key_of
@@ -103,11 +104,12 @@ def test_graphs_compile_in_parallel(tmp_path, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
     both = threading.Barrier(2, timeout=60)
 
-    def meet(call, x):
+    def meet(*args):
         both.wait()
-        return x
+        return compile_graph(*args)
 
-    graphs = [replace(DOUBLE, name=name, function=meet) for name in ("a", "b")]
+    monkeypatch.setattr("precompile.build.compile_graph", meet)
+    graphs = [replace(DOUBLE, name=name) for name in ("a", "b")]
     assert [report.compiled for report in Builder(attached(), Bundle(str(tmp_path))).store(graphs)] == [True, True]
 
 
