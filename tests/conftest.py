@@ -6,6 +6,7 @@ import pytest
 for name in [name for name in os.environ if name.startswith(("TPU_MM_", "VLLM_"))]:
     del os.environ[name]
 os.environ.update(USE_TORCH_XLA="0", TPU_SKIP_MDS_QUERY="1", JAX_PLATFORMS="cpu")
+os.environ["NO_GCE_CHECK"] = "true"  # Google's client must never look for a metadata server
 
 import jax  # noqa: E402
 from hypothesis import settings  # noqa: E402

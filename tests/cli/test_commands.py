@@ -6,16 +6,12 @@ import shutil
 
 import pytest
 
-from tests.support.asking import PHOTOS, chat, flags, photo, run_command
+from tests.support.asking import PHOTOS, chat, flags, imported, photo, run_command
 from tests.support.fixtures import SMALL
 from tpu_mm import SamplingParams
 from tpu_mm.cli.main import run
 
 CAT = str(PHOTOS / "cat.jpg")
-
-
-def imported(done):
-    return set(re.findall(r"^import time:.*\| +(\w+)$", done.stderr, re.MULTILINE))
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """The compile path by itself, on small functions."""
 
-import logging
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -34,13 +33,6 @@ def torch_graph(function):
 
 def load(folder, graph=DOUBLE, **options):
     return Builder(attached(), Bundle(str(folder)), **options).load([graph])[graph.name]
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("precompile"), "propagate", True)
-    caplog.set_level(logging.INFO, "precompile")
-    return caplog
 
 
 def test_a_torch_function_runs_with_its_kernel_and_reloads_without_a_compile(tmp_path, compiles):

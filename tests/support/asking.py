@@ -1,6 +1,7 @@
 """Prompts to ask, and ways to compare the answers."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -67,3 +68,12 @@ def flags(options):
 def run_command(*words, python_flags=(), **variables):
     command = [sys.executable, *python_flags, "-m", "tpu_mm", *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=1500)
+
+
+def imported(done):
+    """The top-level packages of a command that ran with -X importtime."""
+    return set(re.findall(r"^import time:.*\| +(\w+)$", done.stderr, re.MULTILINE))
+
+
+def questions():
+    return [chat(photo("cat"), "What is in this picture?"), chat(photo("coffee"), photo("rocket"), "Compare them.")]

@@ -1,11 +1,14 @@
 """Compiles dominate the suite's time, so each family has one checkpoint and one engine."""
 
+import logging
 from functools import cache
 
 import jax.monitoring
 import pytest
 
+from tests.support.buckets import cloud_storage
 from tests.support.checkpoints import BUILDERS
+from tests.support.processes import running_hosts
 from tests.support.transformers_side import Transformers
 from tpu_mm import LLM
 
@@ -62,3 +65,26 @@ def compiles():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    for name in ("precompile", "tpu_mm"):
+        monkeypatch.setattr(logging.getLogger(name), "propagate", True)
+        caplog.set_level(logging.INFO, name)
+    return caplog
+
+
+@pytest.fixture
+def hosts():
+    with running_hosts() as started:
+        yield started
+
+
+@pytest.fixture
+def gcs(monkeypatch, tmp_path):
+    """An empty bucket, and a machine with an empty cache folder."""
+    with cloud_storage() as service:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", service.url)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+        yield service

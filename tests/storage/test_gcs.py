@@ -1,0 +1,148 @@
+"""gs:// configs, models and bundles, through Google's client."""
+
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from precompile.bundle import Bundle, Entry
+from precompile.errors import PrecompileError
+from precompile.storage import gcs as gcs_module
+from tests.precompile.test_build import DOUBLE, X, load
+from tests.support.asking import flags, imported, run_command
+from tests.support.processes import free_port
+from tpu_mm.cli.main import run
+from tpu_mm.config.sources import load_config
+from tpu_mm.engine.setup import Setup
+from tpu_mm.errors import CheckpointError
+from tpu_mm.models.weights import Weights
+
+BUNDLE = "gs://bucket/bundle"
+TINY = {"max_model_len": 256, "max_num_batched_tokens": 4, "max_num_seqs": 1}
+
+
+@pytest.fixture
+def error_of(checkpoint_of, capsys, monkeypatch):
+    """The exit status and the one line of a precompile with this option."""
+    monkeypatch.setattr(gcs_module, "RETRY_SECONDS", 1)
+
+    def call(option, location):
+        status = run(["precompile", *flags(TINY | {"model": checkpoint_of("Llama"), option: location})])
+        line = capsys.readouterr().err.splitlines()[-1]
+        assert status and line.startswith("tpu-mm: error: ") and location in line and len(line) < 200
+        return line
+
+    return call
+
+
+def test_a_second_machine_starts_from_the_bucket_and_compiles_nothing(gcs, checkpoint_of, tmp_path):
+    options = TINY | {"model": gcs.put_folder("models/llava", checkpoint_of("Llava")), "bundle_dir": BUNDLE}
+    config = gcs.put("serve.yaml", "".join(f"{name}: {value}\n" for name, value in options.items()))
+    machine = {"TPU_MM_CONFIG": config, "VLLM_XLA_CACHE_PATH": ""}
+    built = run_command("precompile", "--target=cpu", **machine, XDG_CACHE_HOME=str(tmp_path / "first"))
+    assert built.returncode == 0, built.stderr
+    assert not [path for _, path, _ in gcs.requests if path.partition("?")[0].endswith(".safetensors")]
+
+    gcs.refuse = lambda method, path: method != "GET" and 403
+    machine |= {"XDG_CACHE_HOME": str(tmp_path / "second"), "JAX_LOG_COMPILES": "1"}
+    started = run_command("warmup", python_flags=["-X", "importtime"], **machine)
+    assert started.returncode == 0 and "it answered an image request" in started.stdout, started.stderr
+    assert "compil" not in re.sub(r"import time.*", "", started.stderr).lower()
+    assert "torch" in imported(started) and "torch_xla" not in imported(started)
+    assert not list((tmp_path / "second").rglob("*.safetensors")), "weights go straight to the device"
+
+
+def test_weights_in_a_bucket_are_those_of_the_folder(gcs, checkpoint_of):
+    remote = gcs.put_folder("my models/llava+1", checkpoint_of("Llava")) + "/"
+    read = []
+    for model in (remote, checkpoint_of("Llava")):
+        setup = Setup(load_config({"model": model, **TINY}))
+        weights = Weights(setup.model, setup.checkpoint.weight_files())
+        read.append({name: weights.read(name, each, "float32") for name, each in setup.layout.recipes.items()})
+    np.testing.assert_equal(*read)
+
+
+def test_a_changed_model_is_not_taken_from_the_cache(gcs, checkpoint_of):
+    options = {"model": gcs.put_folder("llama", checkpoint_of("Llama")), **TINY}
+    assert Setup(load_config(options)).model.decoder.max_length == 2048
+    gcs.put("llama/config.json", (checkpoint_of("Llama") / "config.json").read_text().replace("2048", "1024"))
+    assert Setup(load_config(options)).model.decoder.max_length == 1024
+
+
+def test_a_missing_shard_is_named(gcs, checkpoint_of, tmp_path):
+    part = shutil.copytree(checkpoint_of("Llava"), tmp_path / "part", ignore=shutil.ignore_patterns("model-00002*"))
+    with pytest.raises(CheckpointError, match=r"gs://bucket/part has no model-00002-of-00003\.safetensors"):
+        Setup(load_config({"model": gcs.put_folder("part", part), **TINY})).checkpoint.weight_files()
+
+
+@pytest.mark.parametrize(
+    ("option", "location", "cause"),
+    [
+        ("config", "gs://bucket/none.yaml", "no such object"),
+        ("config", "gs://bucket/", "it names a folder"),
+        ("model", "gs://bucket/none", "config.json: no such object"),
+        ("model", "gs://other/model", "there is no bucket other"),
+        ("bundle_dir", "gs://other/bundle", "there is no bucket other"),
+    ],
+)
+def test_what_is_missing_is_named(option, location, cause, gcs, error_of):
+    assert cause in error_of(option, location)
+
+
+@pytest.mark.parametrize("option", ["config", "model", "bundle_dir"])
+def test_a_denial_an_outage_and_a_closed_port_each_have_their_error(option, gcs, error_of, monkeypatch):
+    gcs.refuse = lambda *_: 403
+    assert "access is denied; no Google credentials were found" in error_of(option, "gs://bucket/x")
+    gcs.refuse = lambda *_: 503
+    assert "Cloud Storage is unreachable (" in error_of(option, "gs://bucket/x")
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{free_port()}")
+    assert "Cloud Storage is unreachable (ConnectionError)" in error_of(option, "gs://bucket/x")
+
+
+def test_a_key_file_that_is_missing_is_named(error_of, monkeypatch):
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST", raising=False)
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "/no/key.json")
+    assert "credentials are unusable: File /no/key.json was not found" in error_of("config", "gs://bucket/x")
+
+
+def test_a_passing_fault_is_retried(gcs):
+    config, faults = gcs.put("serve.yaml", "seed: 7"), [503, 429]
+    gcs.refuse = lambda *_: faults and faults.pop()
+    assert (load_config({"config": config}).seed, faults) == (7, [])
+
+
+def test_a_read_only_bucket_serves_what_it_has_and_the_rest_compiles(gcs, log):
+    gcs.refuse = lambda method, path: method != "GET" and 403
+    np.testing.assert_array_equal(load(BUNDLE)(X), 2 * X)
+    assert "cannot write the bundle in gs://bucket/bundle: access is denied" in log.text
+    with pytest.raises(PrecompileError, match="has no build of it"):
+        load(BUNDLE, require_bundle=True)
+
+
+def test_a_damaged_object_is_replaced(gcs, log):
+    load(BUNDLE)
+    (blob,) = gcs.bucket.list_blobs()
+    gcs.put(blob.name, b"cut")
+    load(BUNDLE)
+    assert "is damaged" in log.text
+    np.testing.assert_array_equal(load(BUNDLE, DOUBLE, require_bundle=True)(X), 2 * X)
+
+
+def test_two_writers_do_no_harm(gcs):
+    payloads = [bytes([value]) * size for value, size in enumerate([100, 2**20, 9 * 2**20])]  # the last is resumable
+
+    def write_and_read(payload):
+        bundle = Bundle(BUNDLE)
+        bundle.write("graph", {}, Entry({}, payload))
+        return bundle.read("graph", {}).payload in payloads
+
+    with ThreadPoolExecutor(3) as threads:
+        assert all(threads.map(write_and_read, payloads * 2))
+
+    # The emulator lets the second writer win. The service holds it to its precondition.
+    standing = Bundle(BUNDLE).read("graph", {})
+    gcs.refuse = lambda method, path: "ifGenerationMatch=0" in path and 412
+    Bundle(BUNDLE).write("graph", {}, Entry({}, b"late"))
+    assert Bundle(BUNDLE).read("graph", {}) == standing

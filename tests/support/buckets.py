@@ -1,0 +1,67 @@
+"""Cloud Storage on loopback: the emulator, behind a gate that can refuse requests as the real service does."""
+
+import http.client
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from gcp_storage_emulator.server import create_server
+from google.auth.credentials import AnonymousCredentials
+from google.cloud import storage
+
+from tests.support.processes import free_port
+
+BUCKET = "bucket"
+
+
+class Service(ThreadingHTTPServer):
+    def __init__(self, emulator_port):
+        super().__init__(("127.0.0.1", 0), Gate)
+        self.emulator_port, self.url = emulator_port, f"http://127.0.0.1:{self.server_port}"
+        self.refuse = lambda method, path: None  # or a status
+        self.requests = []  # the method, the path and the bytes answered
+        self.one_at_a_time = threading.Lock()  # as the emulator takes them
+        endpoint = {"api_endpoint": f"http://127.0.0.1:{emulator_port}"}
+        self.bucket = storage.Client("none", AnonymousCredentials(), client_options=endpoint).bucket(BUCKET)
+
+    def put(self, name, data):
+        self.bucket.blob(name).upload_from_string(data, "application/octet-stream")
+        return f"gs://{BUCKET}/{name}"
+
+    def put_folder(self, name, folder):
+        for file in folder.iterdir():
+            self.put(f"{name}/{file.name}", file.read_bytes())
+        return f"gs://{BUCKET}/{name}"
+
+
+class Gate(BaseHTTPRequestHandler):
+    def handle_request(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if status := self.server.refuse(self.command, self.path):
+            headers, answer = [], json.dumps({"error": {"code": status, "message": "refused"}}).encode()
+        else:
+            with self.server.one_at_a_time:
+                connection = http.client.HTTPConnection("127.0.0.1", self.server.emulator_port)
+                connection.request(self.command, self.path, body, dict(self.headers))
+                response = connection.getresponse()
+                status, headers, answer = response.status, response.getheaders(), response.read()
+        self.server.requests.append((self.command, self.path, len(answer)))
+        self.send_response_only(status)
+        for name, value in (dict(headers) | {"Content-Length": len(answer)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(answer)
+
+    do_GET = do_POST = do_PUT = handle_request
+
+
+@contextmanager
+def cloud_storage():
+    port = free_port()
+    with create_server("127.0.0.1", port, in_memory=True, default_bucket=BUCKET), Service(port) as service:
+        threading.Thread(target=service.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield service
+        finally:
+            service.shutdown()
