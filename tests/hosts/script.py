@@ -20,7 +20,7 @@ if address := os.environ.get("PERMUTED_AT"):  # as on a TPU, where JAX's process
 
 def counted_read(folder, name, *span, read=LocalFolder.read):
     data = read(folder, name, *span)
-    if name.endswith(".safetensors"):
+    if name.endswith(".safetensors") and "--show-reads" in sys.argv:
         os.write(2, f"read {len(data)} bytes of weights\n".encode())
     return data
 

@@ -171,7 +171,7 @@ def test_real_weights_give_the_same_tokens_however_they_are_split(hosts, tmp_pat
         assert output.outputs[0].token_ids == other.outputs[0].token_ids
 
     options["bundle_dir"] = tmp_path
-    driver, follower = (host.exits(0) for host in hosts.all(2, *script(options)))
+    driver, follower = (host.exits(0) for host in hosts.all(2, *script(options, "--show-reads")))
     assert_answers(driver, expected)
     for host in (driver, follower):
         assert 0.4 < sum(map(int, re.findall(r"read (\d+) bytes of weights", host.err))) / size < 0.6

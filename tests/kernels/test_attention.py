@@ -11,6 +11,7 @@ from tpu_mm.kernels import paged_attention
 from tpu_mm.kernels.flash_attention import flash_attention
 from tpu_mm.kernels.portable_attention import ragged_paged_attention
 from tpu_mm.kernels.tower_attention import packed_attention, tile_attention
+from tpu_mm.kernels.wide_attention import wide_attention
 
 
 def normal(*shape):
@@ -26,14 +27,21 @@ def normal(*shape):
         (256, 4, [(1, 9), (130, 190), (1, 33), (64, 64)]),
     ],
 )
-def test_portable_kernel_matches_the_pallas_kernels_reference(tokens, page_size, requests, options):
+@pytest.mark.parametrize("kernel", ["portable", "wide, in interpret mode"])
+def test_our_paged_kernels_match_the_reference_of_jaxs(kernel, tokens, page_size, requests, options):
     slots, pages_each = 7, -(-200 // page_size)
     pages = normal(slots * pages_each, page_size, 4, 8)
     table = np.random.default_rng(0).permutation(len(pages)).reshape(slots, -1).astype(np.int32)
     new, contexts = np.array(requests + [(0, 0)] * (slots - len(requests)), np.int32).T
     layout = contexts, table, np.cumsum([0, *new], dtype=np.int32), np.array([len(requests)], np.int32)
     operands = normal(tokens, 6, 8), pages, *layout
-    ours = jax.jit(partial(ragged_paged_attention, sm_scale=0.4, **options))(*operands)
+    if kernel == "portable":
+        ours = jax.jit(partial(ragged_paged_attention, sm_scale=0.4, **options))(*operands)
+    else:
+        settings = {"sliding_window": None, "soft_cap": None, "num_kv_pages_per_block": max(48 // page_size, 1)}
+        with pallas_tpu.force_tpu_interpret_mode():
+            rows = pages.reshape(len(pages), page_size, -1)
+            ours = wide_attention(operands[0], rows, *layout, sm_scale=0.4, **settings | options)
     expected = ref_ragged_paged_attention(*operands, sm_scale=0.4, **options)
     np.testing.assert_allclose(ours[: new.sum()], expected, atol=1e-5)
 
@@ -68,9 +76,9 @@ def test_the_pallas_flash_kernel_matches_torch_in_interpret_mode(shape, lengths)
     np.testing.assert_allclose(ours, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(3, 1, 64), (14, 2, 80), (8, 8, 160)])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(3, 1, 64), (14, 2, 80), (4, 2, 160)])
 def test_the_pallas_paged_wrapper_matches_torch_through_the_kernels_reference(heads, kv_heads, dim, monkeypatch):
-    """One request in two chunks, on scattered pages. The second chunk ends in padding."""
+    """One request in two chunks, on scattered pages, ending in padding. The widest head takes our own kernel."""
 
     def reference(*operands, num_kv_pages_per_block, num_queries_per_block, **options):
         return ref_ragged_paged_attention(*operands, **options)
@@ -84,8 +92,10 @@ def test_the_pallas_paged_wrapper_matches_torch_through_the_kernels_reference(he
         step = [x[start : start + 16] for x in (q, k, v)] + [pages, slots[start : start + 16]]
         layout = np.array([end]), table, np.array([0, end - start]), np.array([1])
         layout = [each.astype(np.int32) for each in layout]
-        mixed, pages = paged_attention.paged_attention(*step, *layout, scale=0.3, window=None, soft_cap=None, tpu=True)
-        chunks.append(mixed)
+        with pallas_tpu.force_tpu_interpret_mode():
+            options = {"scale": 0.3, "window": None, "soft_cap": None, "tpu": True}
+            mixed, pages = paged_attention.paged_attention(*step, *layout, **options)
+        chunks.append(mixed[: end - start])
     shared = [x[None, :27].repeat(heads // x.shape[1], axis=2) for x in (q, k, v)]
     expected = torch_attention(*shared, torch.ones(27, 27, dtype=torch.bool).tril())[0]
     np.testing.assert_allclose(np.concatenate(chunks), expected, atol=1e-5)

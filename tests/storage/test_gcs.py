@@ -1,8 +1,11 @@
 """gs:// configs, models and bundles, through Google's client."""
 
+import os
 import re
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +22,7 @@ from tpu_mm.engine.setup import Setup
 from tpu_mm.errors import CheckpointError
 from tpu_mm.models.weights import Weights
 
+WARMUP = Path(__file__).parents[2] / "scripts/warmup"
 BUNDLE = "gs://bucket/bundle"
 TINY = {"max_model_len": 256, "max_num_batched_tokens": 4, "max_num_seqs": 1}
 
@@ -47,11 +51,17 @@ def test_a_second_machine_starts_from_the_bucket_and_compiles_nothing(gcs, check
 
     gcs.refuse = lambda method, path: method != "GET" and 403
     machine |= {"XDG_CACHE_HOME": str(tmp_path / "second"), "JAX_LOG_COMPILES": "1"}
-    started = run_command("warmup", python_flags=["-X", "importtime"], **machine)
+    environment = {name: value for name, value in os.environ.items() if name != "HOME"} | machine
+    started = subprocess.run(WARMUP, env=environment | {"PYTHONPROFILEIMPORTTIME": "1"}, capture_output=True, text=True)
     assert started.returncode == 0 and "it answered an image request" in started.stdout, started.stderr
     assert "compil" not in re.sub(r"import time.*", "", started.stderr).lower()
     assert "torch" in imported(started) and "torch_xla" not in imported(started)
     assert not list((tmp_path / "second").rglob("*.safetensors")), "weights go straight to the device"
+
+
+def test_the_start_up_script_asks_for_its_config():
+    done = subprocess.run(WARMUP, capture_output=True, text=True)
+    assert done.returncode == 2 and "set TPU_MM_CONFIG" in done.stderr
 
 
 def test_weights_in_a_bucket_are_those_of_the_folder(gcs, checkpoint_of):

@@ -15,24 +15,20 @@ from tpu_mm.hosts.group import Group
 def jax_distributed(group: Group) -> Iterator[None]:
     """The body starts the backend and runs one collective. After that, the devices need JAX's service no more.
 
-    The service is then shut down, because its clients abort their process when it dies, and name no host. If the
-    program has started it itself, it is left alone.
+    The service is then shut down, even if the program started it: its clients abort their process when the one that
+    runs it exits, and name no host.
     """
-    membership = group.membership
-    ports = group.gather(None if jax.distributed.is_initialized() else _free_port())
-    if jax.distributed.is_initialized():
-        with _output_to_standard_error():
-            yield
-        return
-    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-    jax.distributed.initialize(
-        f"{membership.driver}:{ports[0]}",
-        membership.hosts,
-        membership.host,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=f"{membership.interface}:{ports[0]}",
-        heartbeat_timeout_seconds=10**6,  # the group's own watch comes first
-    )
+    membership, port = group.membership, group.gather(_free_port())[0]
+    if not jax.distributed.is_initialized():
+        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+        jax.distributed.initialize(
+            f"{membership.driver}:{port}",
+            membership.hosts,
+            membership.host,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=f"{membership.interface}:{port}",
+            heartbeat_timeout_seconds=10**6,  # the group's own watch comes first
+        )
     with _output_to_standard_error():
         yield
     group.call(jax.distributed.shutdown)

@@ -1,5 +1,6 @@
 """The decoder's attention marker: write this step's keys and values in place, then attend."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,8 +8,9 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention as pallas_attention
 
 from tpu_mm.kernels.portable_attention import ragged_paged_attention as portable_attention
+from tpu_mm.kernels.wide_attention import wide_attention
 
-LANES = 128  # the Pallas kernel wants head_dim in multiples of this
+LANES = 128  # the Pallas kernels want head_dim in multiples of this
 QUERY_BLOCK = 32
 CONTEXT_BLOCK_BYTES = 2**20  # it holds two such blocks in VMEM, beside their float32 copies
 
@@ -20,8 +22,9 @@ def tileable(kv_heads: int) -> int:
     return next((count for count in (1, 2, 4) if kv_heads <= count), -(-kv_heads // 8) * 8)
 
 
-def page_shape(page_size: int, kv_heads: int, dim: int, tpu: bool) -> tuple[int, int, int]:
-    return page_size, 2 * kv_heads, -(-dim // LANES) * LANES if tpu else dim
+def page_shape(page_size: int, kv_heads: int, dim: int, tpu: bool) -> tuple[int, ...]:
+    width = -(-dim // LANES) * LANES if tpu else dim
+    return (page_size, 2 * kv_heads * width) if tpu and width > LANES else (page_size, 2 * kv_heads, width)
 
 
 def paged_attention(
@@ -41,8 +44,8 @@ def paged_attention(
     tpu: bool,
 ) -> tuple[jax.Array, jax.Array]:
     tokens, _, dim = q.shape
-    widen = ((0, 0), (0, 0), (0, pages.shape[-1] - dim))
-    both = jnp.pad(jnp.stack([k, v], axis=2).reshape(tokens, -1, dim), widen)
+    widen = ((0, 0), (0, 0), (0, -dim % LANES if tpu else 0))
+    both = jnp.pad(jnp.stack([k, v], axis=2).reshape(tokens, -1, dim), widen).reshape(tokens, *pages.shape[2:])
     pages = pages.reshape(-1, *pages.shape[2:]).at[kv_slots].set(both, mode="drop").reshape(pages.shape)
 
     operands = jnp.pad(q, widen), pages, kv_lens, page_table, starts, count
@@ -52,6 +55,6 @@ def paged_attention(
     # The kernel's own table of block sizes asks the attached device, and there may be none.
     page_bytes = pages.size // len(pages) * pages.dtype.itemsize
     options["num_kv_pages_per_block"] = max(min(CONTEXT_BLOCK_BYTES // page_bytes, page_table.shape[1], 16), 1)
-    options["num_queries_per_block"] = min(QUERY_BLOCK, tokens)
+    kernel: Any = partial(pallas_attention, num_queries_per_block=min(QUERY_BLOCK, tokens))
     with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
-        return pallas_attention(*operands, **options)[..., :dim], pages
+        return (wide_attention if dim > LANES else kernel)(*operands, **options)[..., :dim], pages

@@ -33,7 +33,7 @@ class Shapes:
     dtype: str
     max_length: int
     slots: int
-    page: tuple[int, int, int]  # tokens, keys and values, head size
+    page: tuple[int, ...]  # its tokens, then their keys and values as the kernel lays them out
     kv_pages: int
     pool_rows: int
     token_buckets: tuple[int, ...]

@@ -1,0 +1,95 @@
+"""tpu-mm precompile for TPUs that are not here, in real processes."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.asking import flags, run_command
+from tests.support.checkpoints import BUILDERS
+from tests.support.fixtures import SMALL
+
+ROOT = Path(__file__).parents[2]
+COMMAND = sys.executable, "-m", "tpu_mm", "precompile"
+FEW_BUCKETS = SMALL | {"max_num_batched_tokens": 16}
+GIB = 2**30
+
+
+def report_of(*options):
+    done = run_command("precompile", "--json", *options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def resident_bytes(pid):
+    """Of a process and its children. Pages that they share count for each."""
+    try:
+        own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096
+        children = [
+            child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()
+        ]
+    except OSError:  # it has just ended
+        return 0
+    return own + sum(map(resident_bytes, children))
+
+
+def test_an_interrupted_run_for_a_slice_resumes_and_reports(checkpoint_of, tmp_path):
+    only_configs = shutil.ignore_patterns("*.safetensors", "tokenizer*", "*.jinja")
+    model, bundle = shutil.copytree(checkpoint_of("Qwen2VL"), tmp_path / "model", ignore=only_configs), tmp_path / "b"
+    options = ["--target", "v5litepod-16", *flags(FEW_BUCKETS | {"model": model, "bundle_dir": bundle})]
+    with subprocess.Popen([*COMMAND, *options], stderr=subprocess.DEVNULL) as first:
+        while first.poll() is None and not list(bundle.glob("*/*.graph")):
+            time.sleep(0.02)
+        first.send_signal(signal.SIGINT)
+    kept = {path.parent.name for path in bundle.glob("*/*.graph")}
+
+    report = report_of(*options)
+    assert [report[name] for name in ("target", "devices", "hosts")] == ["v5e-16", 16, 4]
+    graphs, memory = {each["graph"]: each for each in report["graphs"]}, report["bytes_per_device"]
+    assert {name for name in graphs if not graphs[name]["compiled"]} == kept < graphs.keys() and kept
+    assert graphs.keys() == {path.name for path in bundle.iterdir()} > {"decode-16", "sample-8", "connect"}
+    assert all(each["compile_seconds"] > 0 and 0 < each["estimated_step_seconds"] < 0.1 for each in graphs.values())
+    assert memory["temporaries"] == max(each["temporary_bytes"] for each in graphs.values())
+    assert memory["kv_pages"] == report["options"]["kv-pages"] * 32 * (2 * 2 * 128) * 2  # 2 layers, 1 KV head a chip
+    assert memory.pop("capacity") == 15.75 * GIB and memory.pop("total") == sum(memory.values())
+
+    table = run_command("precompile", *options, "--require-bundle").stdout
+    assert re.search(r"compile, s +temporaries, MiB \(estimate\) +step, ms \(estimate\)", table)
+    assert re.search(r"decode-16 +in bundle( +[\d.]+){3}\n", table) and re.search(r"memory +15.75 +100%", table)
+
+
+def test_a_model_that_does_not_fit_is_refused_before_any_compile(tmp_path):
+    model = ROOT / "configs/models/llama-3.3-70b"
+    done = run_command("precompile", "--model", model, "--target=v5e-8", "--bundle-dir", tmp_path)
+    assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
+    assert re.search(r"not fit v5e-8: .* has 15.75 \(weights 16.\d\d, .* fit with --target v5e-16$", done.stderr)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "target", "dtype"),
+    [("Llama", "v4-16", "float32"), ("Idefics3", "tpu7x-2", "bfloat16"), ("Llava", "v5p-8", "bfloat16")],
+)
+def test_the_other_families_compile_for_the_other_generations(family, target, dtype, checkpoint_of, tmp_path):
+    assert len(BUILDERS) == 4, "a new family needs a row here"
+    options = FEW_BUCKETS | {"model": checkpoint_of(family), "dtype": dtype, "bundle_dir": tmp_path}
+    report = report_of("--target", target, *flags(options))
+    assert report["target"] == target and all(graph["compiled"] for graph in report["graphs"])
+
+
+@pytest.mark.slow
+def test_all_80_layers_of_llama_70b_compile_in_under_4_gib(tmp_path):
+    """Two decode buckets are as many as compile at a time."""
+    options = flags({"max_num_batched_tokens": 32, "max_num_seqs": 8, "bundle_dir": tmp_path})
+    command, peak = [*COMMAND, "--config=configs/llama-70b.yaml", "--target=v5e-16", *options], 0
+    with subprocess.Popen(command, cwd=ROOT) as process:
+        while process.poll() is None:
+            peak = max(peak, resident_bytes(process.pid))
+            time.sleep(0.2)
+    assert process.returncode == 0 and GIB < peak < 4 * GIB

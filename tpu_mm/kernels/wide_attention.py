@@ -1,0 +1,120 @@
+"""Ragged paged attention in Pallas for heads wider than a TPU's 128 lanes, which JAX's kernel cannot load.
+
+A token's keys and values lie side by side in one row of its page, so a head is a slice of whole lanes.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+QUERY_BLOCK = 16
+FAR_BELOW = -1e30  # any score
+
+
+def wide_attention(
+    q: jax.Array,  # [tokens, heads, dim]
+    pages: jax.Array,  # [pages, page size, kv heads x 2 x dim]
+    kv_lens: jax.Array,
+    page_table: jax.Array,
+    starts: jax.Array,
+    count: jax.Array,
+    *,
+    sm_scale: float,
+    sliding_window: int | None,
+    soft_cap: float | None,
+    num_kv_pages_per_block: int,
+) -> jax.Array:
+    tokens, heads, dim = q.shape
+    kv_heads, blocks = pages.shape[-1] // (2 * dim), pl.cdiv(tokens, QUERY_BLOCK)
+    group = heads // kv_heads
+    rows = kv_heads, QUERY_BLOCK * group  # for each KV head, a row for each token and query head
+    padded = jnp.pad(q, ((0, blocks * QUERY_BLOCK - tokens), (0, 0), (0, 0)))
+    queries = padded.reshape(-1, kv_heads, group, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)
+    block = pl.BlockSpec((*rows, dim), lambda index, *_: (0, index, 0))
+    mixed = pl.pallas_call(
+        partial(_kernel, scale=sm_scale, window=sliding_window, soft_cap=soft_cap),
+        jax.ShapeDtypeStruct(queries.shape, q.dtype),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=4,
+            grid=(blocks,),
+            in_specs=[block, pl.BlockSpec(memory_space=pl.ANY)],
+            out_specs=block,
+            scratch_shapes=[
+                pltpu.VMEM((2, num_kv_pages_per_block, *pages.shape[1:]), pages.dtype),
+                pltpu.SemaphoreType.DMA((2,)),
+                *(pltpu.VMEM((*rows, width), jnp.float32) for width in (1, 1, dim)),
+            ],
+        ),
+        name="wide_ragged_paged_attention",
+    )(kv_lens, page_table, starts, count, queries, pages)
+    return mixed.reshape(kv_heads, -1, group, dim).swapaxes(0, 1).reshape(padded.shape)[:tokens]
+
+
+def _kernel(*refs: Any, scale: float, window: int | None, soft_cap: float | None) -> None:
+    """One block of tokens, whichever requests they belong to. A block of pages loads while the one before is used."""
+    kv_lens, page_table, starts, count, queries, pages, output, buffers, semaphores, largest, total, mixed = refs
+    (kv_heads, rows, dim), (_, block_pages, page_size, _) = queries.shape, buffers.shape
+    span, first_token = block_pages * page_size, pl.program_id(0) * QUERY_BLOCK
+    token = first_token + jax.lax.broadcasted_iota(jnp.int32, (rows, span), 0) // (rows // QUERY_BLOCK)
+    largest[...] = jnp.full_like(largest, FAR_BELOW)
+    total[...], mixed[...] = jnp.zeros_like(total), jnp.zeros_like(mixed)
+
+    def loads(request: Any, block: Any) -> list[Any]:
+        last = (kv_lens[request] - 1) // page_size
+        numbers = (page_table[request, jnp.minimum(block * block_pages + n, last)] for n in range(block_pages))
+        return [
+            pltpu.make_async_copy(pages.at[number], buffers.at[block % 2, n], semaphores.at[block % 2])
+            for n, number in enumerate(numbers)
+        ]
+
+    def start(request: Any, block: Any) -> None:
+        for load in loads(request, block):
+            load.start()
+
+    def attend(request: Any, block: Any) -> None:
+        for load in loads(request, block):
+            load.wait()
+        length, end = kv_lens[request], starts[request + 1]
+        distance = token + length - end - block * span - jax.lax.broadcasted_iota(jnp.int32, (rows, span), 1)
+        visible = (token >= starts[request]) & (token < end) & (distance >= 0)
+        if window:
+            visible &= distance < window
+        written = block * span + jax.lax.broadcasted_iota(jnp.int32, (span, dim), 0) < length
+
+        def part(index: int) -> jax.Array:
+            stored = buffers[block % 2, :, :, index * dim : (index + 1) * dim].astype(jnp.float32)
+            return jnp.where(written, stored.reshape(span, dim), 0).astype(pages.dtype)
+
+        for head in range(kv_heads):
+            scores = jnp.einsum("qd,kd->qk", queries[head], part(2 * head), preferred_element_type=jnp.float32) * scale
+            scores = jnp.where(visible, soft_cap * jnp.tanh(scores / soft_cap) if soft_cap else scores, FAR_BELOW)
+            top = jnp.maximum(largest[head], scores.max(1, keepdims=True))
+            weights, kept = jnp.where(visible, jnp.exp(scores - top), 0), jnp.exp(largest[head] - top)
+            added = jnp.dot(weights.astype(pages.dtype), part(2 * head + 1), preferred_element_type=jnp.float32)
+            largest[head], total[head] = top, kept * total[head] + weights.sum(1, keepdims=True)
+            mixed[head] = kept * mixed[head] + added
+
+    @pl.loop(0, count[0])
+    def _(request: Any) -> None:
+        low, high = (
+            jnp.maximum(starts[request], first_token),
+            jnp.minimum(starts[request + 1], first_token + QUERY_BLOCK),
+        )
+        offset = kv_lens[request] - starts[request + 1]  # from a token's place in the step to its position
+
+        @pl.when(low < high)
+        def _() -> None:
+            first = jnp.maximum(low + offset - window + 1, 0) // span if window else 0
+            end = pl.cdiv(high + offset, span)
+            start(request, first)
+
+            @pl.loop(first, end)
+            def _(block: Any) -> None:
+                pl.when(block + 1 < end)(partial(start, request, block + 1))
+                attend(request, block)
+
+    output[...] = (mixed[...] / jnp.maximum(total[...], 1)).astype(output.dtype)  # only padding's total is below 1
