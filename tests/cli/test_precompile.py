@@ -31,9 +31,7 @@ def resident_bytes(pid):
     """Of a process and its children. Pages that they share count for each."""
     try:
         own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096
-        children = [
-            child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()
-        ]
+        children = " ".join(file.read_text() for file in Path(f"/proc/{pid}/task").glob("*/children")).split()
     except OSError:  # it has just ended
         return 0
     return own + sum(map(resident_bytes, children))

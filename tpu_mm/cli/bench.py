@@ -49,7 +49,7 @@ def _bench(arguments: Namespace, config: Config) -> int:
         log.info("measuring %s", name)
         results += getattr(bench, name.replace("-", "_"))()
 
-    machine = {"model": config.model, "target": bench.setup.target.name, "cpu": _cpu_name(), "threads": threads}
+    machine = {"model": config.model, "target": bench.setup.target.name, "cpu": cpu_name(), "threads": threads}
     if arguments.json:
         listed = [asdict(result) | {"speed_ratio": result.speed_ratio} for result in results]
         print(json.dumps(machine | {"options": bench.setup.summary(), "results": listed}, indent=2))
@@ -70,6 +70,6 @@ def _bench(arguments: Namespace, config: Config) -> int:
     return 0
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())

@@ -99,7 +99,7 @@ def _kernel(*refs: Any, scale: float, window: int | None, soft_cap: float | None
             mixed[head] = kept * mixed[head] + added
 
     @pl.loop(0, count[0])
-    def _(request: Any) -> None:
+    def each_request(request: Any) -> None:
         low, high = (
             jnp.maximum(starts[request], first_token),
             jnp.minimum(starts[request + 1], first_token + QUERY_BLOCK),
@@ -107,13 +107,13 @@ def _kernel(*refs: Any, scale: float, window: int | None, soft_cap: float | None
         offset = kv_lens[request] - starts[request + 1]  # from a token's place in the step to its position
 
         @pl.when(low < high)
-        def _() -> None:
+        def if_it_has_tokens_here() -> None:
             first = jnp.maximum(low + offset - window + 1, 0) // span if window else 0
             end = pl.cdiv(high + offset, span)
             start(request, first)
 
             @pl.loop(first, end)
-            def _(block: Any) -> None:
+            def each_block(block: Any) -> None:
                 pl.when(block + 1 < end)(partial(start, request, block + 1))
                 attend(request, block)
 
