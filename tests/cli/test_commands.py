@@ -30,9 +30,9 @@ def test_precompile_needs_no_weights_and_the_next_start_compiles_nothing(checkpo
     folder = shutil.copytree(
         checkpoint_of("Idefics3"), tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors")
     )
-    options = flags(SMALL | {"max_num_batched_tokens": 16, "bundle_dir": tmp_path / "bundle"})
+    options = flags(SMALL | {"max_num_batched_tokens": 1, "max_num_seqs": 1, "bundle_dir": tmp_path / "bundle"})
     built = run_command("precompile", "--target", "cpu", "--model", folder, *options, python_flags=["-X", "importtime"])
-    assert built.returncode == 0 and re.search(r"decode-16 +compiled", built.stdout), built.stderr
+    assert built.returncode == 0 and re.search(r"decode-1 +compiled", built.stdout), built.stderr
     assert "torch_xla" not in imported(built), "only the child process may import it"
 
     words = "generate", "--model", checkpoint_of("Idefics3"), *options, "--image", CAT, "--max-tokens=5", "Hi"

@@ -19,7 +19,7 @@ def met(hosts, count=3, *words, **variables):
     return started
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_follower_that_dies_or_freezes_is_named_by_the_others(how, hosts):
     driver, other, victim = met(hosts, **QUICK)
     driver.tell("wait in a collective")

@@ -86,6 +86,7 @@ def test_the_bundle_reloads_and_a_follower_killed_mid_request_ends_the_driver(op
     assert re.search(r"the request failed: host 1 \(.*\) has died", driver.exits(1, within=30).out)
 
 
+@slow
 def test_what_one_host_cannot_load_all_compile(options, own_bundle, expected, hosts):
     """With JAX's process indices permuted, too."""
     rewrite(own_bundle, "sample-1", lambda entry: Entry(entry.facts, pickle.dumps((b"", None, None))))

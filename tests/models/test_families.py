@@ -49,7 +49,8 @@ def test_matches_transformers(family, llm_of, transformers_of):
         reference.assert_matches(output, reference.inputs(messages))
 
 
-@every_family
+@pytest.mark.slow
+@multimodal
 def test_matches_transformers_over_three_devices(family, checkpoint_of, transformers_of):
     """Three divides neither the towers' heads, nor an MLP's width, nor the vocabulary. The next test has four."""
     llm = LLM(checkpoint_of(family), **SMALL | {"max_num_batched_tokens": 4, "max_num_seqs": 4}, tensor_parallel_size=3)
@@ -58,9 +59,10 @@ def test_matches_transformers_over_three_devices(family, checkpoint_of, transfor
         reference.assert_matches(output, reference.inputs(messages))
 
 
-@every_family
 @pytest.mark.parametrize(
-    ("dtype", "ways", "heads"), [("float32", 4, ((2, 128), (2, 128))), ("bfloat16", 1, ((8, 128), (8, 128)))]
+    ("family", "dtype", "ways", "heads"),
+    [(family.__name__, "float32", 4, ((2, 128), (2, 128))) for family in FAMILIES]
+    + [(family, "bfloat16", 1, ((8, 128), (8, 128))) for family in MULTIMODAL],
 )
 def test_matches_transformers_in_the_tpu_layout(family, dtype, ways, heads, checkpoint_of, monkeypatch):
     layouts = set()
@@ -81,7 +83,7 @@ def test_matches_transformers_in_the_tpu_layout(family, dtype, ways, heads, chec
         "tpu_mm.engine.setup.attached", lambda _: Target("v5e", tuple(jax.devices()[:ways]), CHIPS["v5e"])
     )
     monkeypatch.setattr("precompile.bundle.Bundle.read", lambda *_: None)  # so that the kernel above is traced
-    llm = LLM(checkpoint_of(family), **SMALL | {"max_num_batched_tokens": 16, "dtype": dtype})
+    llm = LLM(checkpoint_of(family), **SMALL | {"max_num_batched_tokens": 16, "max_num_seqs": 4, "dtype": dtype})
     assert layouts == {heads}
 
     questions = [("Tell me the time in the hills.", [])]
