@@ -4,8 +4,9 @@ import ctypes
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -100,20 +101,16 @@ class Builder:
         """Lowering runs ahead of the compiles, so that its process has ended by the time they need the memory."""
         if not graphs:
             return {}
-        lowering, ahead = LoweringProcess(), ThreadPoolExecutor(1)
-        lowered = {graph.name: ahead.submit(lower_graph, graph, self.target, lowering) for graph in graphs}
-        ahead.submit(lowering.close)
+        with closing(LoweringProcess()) as lowering, _threads(1) as ahead:
+            lowered = {graph.name: ahead.submit(lower_graph, graph, self.target, lowering) for graph in graphs}
+            ahead.submit(lowering.close)
 
-        def compile_one(graph: Graph) -> T:
-            result = finish(graph, *compile_graph(graph, self.target, lowered.pop(graph.name).result()))
-            _return_freed_memory()
-            return result
+            def compile_one(graph: Graph) -> T:
+                result = finish(graph, *compile_graph(graph, self.target, lowered.pop(graph.name).result()))
+                _return_freed_memory()
+                return result
 
-        try:
             return _each(compile_one, graphs, threads)
-        finally:
-            ahead.shutdown(cancel_futures=True)
-            lowering.close()
 
     def _keep(self, graph: Graph, executable: Compiled, entry: Entry) -> Loaded:
         """A bundle that cannot be written costs only the next start."""
@@ -157,16 +154,26 @@ class Builder:
 
 def _each(work: Callable[[Graph], T], graphs: Sequence[Graph], most_threads: int) -> dict[str, T]:
     """In threads, because two processes that load libtpu collide on its lock file."""
-    threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), most_threads))
-    try:
+    with _threads(most_threads) as threads:
         futures = {graph.name: threads.submit(work, graph) for graph in graphs}
         with tqdm(total=len(graphs), desc="Graphs", unit="graph", leave=False) as bar:
             for future in as_completed(futures.values()):
                 future.result()
                 bar.update()
         return {name: future.result() for name, future in futures.items()}
+
+
+@contextmanager
+def _threads(most: int) -> Iterator[ThreadPoolExecutor]:
+    """An error drops the work that has not begun. Ctrl-C does not wait for the rest, which can take minutes."""
+    threads, wait = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), most)), True
+    try:
+        yield threads
+    except KeyboardInterrupt:
+        wait = False
+        raise
     finally:
-        threads.shutdown(cancel_futures=True)
+        threads.shutdown(wait, cancel_futures=True)
 
 
 def _report(graph: Graph, entry: Entry, compiled: bool) -> Report:

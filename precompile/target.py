@@ -1,7 +1,10 @@
 """The devices to compile for: those that this process runs on, or a TPU slice that is not here."""
 
 import os
-from collections.abc import Sequence
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -53,7 +56,8 @@ def attached(ways: int | None = None) -> Target:
         jax.config.update("jax_platforms", "tpu,cpu" if chips else "cpu")
     _divide_the_cpu(ways)
     try:
-        return _choose(jax.devices(), ways)
+        with _keeping_sigterm():
+            return _choose(jax.devices(), ways)
     except BadTarget:
         raise
     except RuntimeError as error:
@@ -75,16 +79,26 @@ def named(name: str, ways: int | None = None) -> Target:
         os.environ["LIBTPU_INIT_ARGS"] = f"{flags} {barrier}=true"
     chip = wanted.chip
     try:
-        topology = topologies.get_topology_desc(
-            f"{chip.name}:{'x'.join(map(str, wanted.grid))}",
-            "tpu",
-            chip_config_name="megacore" if chip.cores > chip.devices else "default",
-            chips_per_host_bounds=wanted.host_grid,
-            wrap=wanted.wrap,
-        )
+        with _keeping_sigterm():
+            topology = topologies.get_topology_desc(
+                f"{chip.name}:{'x'.join(map(str, wanted.grid))}",
+                "tpu",
+                chip_config_name="megacore" if chip.cores > chip.devices else "default",
+                chips_per_host_bounds=wanted.host_grid,
+                wrap=wanted.wrap,
+            )
     except RuntimeError as error:
         raise PrecompileError(f"cannot start the TPU compiler: {first_line(error)}") from error
     return _choose(topology.devices, ways)
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """As it starts, libtpu puts a crash report in place of the program's handler."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _divide_the_cpu(ways: int | None) -> None:

@@ -11,7 +11,7 @@ class Listed(NamedTuple):
 
 
 class ServiceError(OSError):
-    """A remote store refuses or does not answer. Unlike one bad file, that will hold for the next too."""
+    """A remote store refuses. Unlike one bad file, that will hold for the next too."""
 
 
 class Denied(ServiceError):

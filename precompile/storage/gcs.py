@@ -14,7 +14,7 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud import storage
 from google.cloud.storage.retry import DEFAULT_RETRY
 
-from precompile.errors import first_line
+from precompile.errors import PrecompileError, first_line
 from precompile.storage.folder import GCS, Denied, Listed, ServiceError
 
 RETRY_SECONDS = 15  # no new try starts after this
@@ -31,7 +31,7 @@ class GcsFolder:
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         whole = start == 0 and end is None
         span = {} if whole else {"start": start, "end": None if end is None else end - 1, "checksum": None}
-        with self._asking(), suppress(exceptions.RequestRangeNotSatisfiable):
+        with self._asking(name), suppress(exceptions.RequestRangeNotSatisfiable):
             blob = self._blob(name)
             data = blob.download_as_bytes(**span, **_patience())
             if whole:
@@ -42,14 +42,14 @@ class GcsFolder:
     def write(self, name: str, data: bytes) -> None:
         """Only the version that was read here is replaced. If another writer came first, that one's file stands."""
         generation = self._generations.get(name, 0)
-        with self._asking(), suppress(exceptions.PreconditionFailed):
+        with self._asking(name), suppress(exceptions.PreconditionFailed):
             self._blob(name).upload_from_file(
                 io.BytesIO(data), size=len(data), if_generation_match=generation, **_patience()
             )
 
     def list(self, subfolder: str = "") -> dict[str, Listed]:
         prefix = self._prefix + (subfolder and subfolder + "/")
-        with self._asking(of_bucket=True):
+        with self._asking(subfolder, of_bucket=True):
             blobs = _client().list_blobs(self._bucket, prefix=prefix, delimiter="/", **_patience())
             found = {blob.name.removeprefix(prefix): Listed(blob.size, blob.crc32c) for blob in blobs}
         return {name: listed for name, listed in found.items() if name and "/" not in name}
@@ -58,7 +58,8 @@ class GcsFolder:
         return _client().bucket(self._bucket).blob(self._prefix + name)
 
     @contextmanager
-    def _asking(self, of_bucket: bool = False) -> Iterator[None]:
+    def _asking(self, name: str, of_bucket: bool = False) -> Iterator[None]:
+        """An outage is no OSError, so that no caller takes it for a fault of the user's."""
         try:
             yield
         except exceptions.NotFound as error:
@@ -72,8 +73,11 @@ class GcsFolder:
             )
             raise Denied(errno.EACCES, f"access is denied; {remedy}") from error
         except exceptions.RetryError as error:
-            cause = type(error.cause).__name__
-            raise ServiceError(errno.EIO, f"Cloud Storage is unreachable ({cause}), after {RETRY_SECONDS} s") from error
+            status = getattr(getattr(error.cause, "response", None), "status_code", None)
+            cause = f"HTTP {status}" if status else type(error.cause).__name__
+            raise PrecompileError(
+                f"Cloud Storage is unreachable ({cause}): tried {self.location}/{name} for {RETRY_SECONDS} s"
+            ) from error
         except (auth_exceptions.RefreshError, auth_exceptions.DefaultCredentialsError) as error:
             raise Denied(errno.EACCES, f"the Google credentials are unusable: {first_line(error)[:200]}") from error
         except Exception as error:  # the client raises its own errors, and those of three libraries under it

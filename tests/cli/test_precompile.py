@@ -41,10 +41,11 @@ def test_an_interrupted_run_for_a_slice_resumes_and_reports(checkpoint_of, tmp_p
     only_configs = shutil.ignore_patterns("*.safetensors", "tokenizer*", "*.jinja")
     model, bundle = shutil.copytree(checkpoint_of("Qwen2VL"), tmp_path / "model", ignore=only_configs), tmp_path / "b"
     options = ["--target", "v5litepod-16", *flags(FEW_BUCKETS | {"model": model, "bundle_dir": bundle})]
-    with subprocess.Popen([*COMMAND, *options], stderr=subprocess.DEVNULL) as first:
+    with subprocess.Popen([*COMMAND, *options], stderr=subprocess.PIPE, text=True) as first:
         while first.poll() is None and not list(bundle.glob("*/*.graph")):
             time.sleep(0.02)
-        first.send_signal(signal.SIGINT)
+        first.send_signal(signal.SIGTERM)
+        assert "SIGTERM" not in first.communicate()[1], "libtpu's crash report"
     kept = {path.parent.name for path in bundle.glob("*/*.graph")}
 
     report = report_of(*options)

@@ -27,6 +27,12 @@ def counted_read(folder, name, *span, read=LocalFolder.read):
 
 LocalFolder.read = counted_read
 llm = LLM(**json.loads(sys.argv[1]))
+if "--another" in sys.argv:
+    try:
+        LLM("/no/such/model")
+    except ValueError as error:
+        print("refused:", error, file=sys.stderr)
+    llm = LLM(**json.loads(sys.argv[1]) | json.loads(sys.argv[-1]))
 outputs = llm.chat(questions(), greedy(12))
 answers = [[output.outputs[0].token_ids, chosen_logprobs(output).tolist()] for output in outputs]
 devices = [len(jax.local_devices()), len(llm._engine.setup.target.devices)]

@@ -50,10 +50,10 @@ def test_an_idle_slice_outlives_every_timeout_a_latecomer_and_a_stray_connection
     started = met(hosts, 2, **QUICK)
     for host in started:
         host.tell("step")
-    assert "has all its hosts already" in hosts.one(1, 2, BARE).exits(2).last_words
+    assert "had no room for this host" in hosts.one(1, 2, BARE, TPU_MM_JOIN_TIMEOUT="2").exits(1).last_words
     with socket.create_connection(tuple(hosts.coordinator.split(":"))) as health_check:
         health_check.sendall(b"GET / HTTP/1.1\r\n\r\n")
-    time.sleep(11)  # a follower's own patience with a step is five timeouts
+    time.sleep(9)  # with the latecomer's wait, past a follower's patience with a step: five timeouts
     assert [host.process.poll() for host in started] == [None, None]
 
     started[1].process.kill()  # and an idle driver still ends with its follower
@@ -81,6 +81,19 @@ def test_the_others_share_a_hosts_outcome(host, action, status, said, hosts):
     started[host].tell(action)
     started[host].exits(status, DEADLINE)
     assert said in started[1 - host].exits(status, DEADLINE).last_words
+
+
+@pytest.mark.parametrize("state", [signal.SIGCONT, signal.SIGSTOP], ids=["refusing", "silent"])
+def test_the_next_run_meets_though_its_follower_first_reached_the_old_host_0(state, hosts):
+    old, _ = met(hosts, 2)
+    old.process.send_signal(state)
+    early = hosts.one(1, 2, BARE)
+    early.says("belongs to another run" if state == signal.SIGCONT else "meeting the others")
+    time.sleep(1)
+    old.process.kill()
+    old.process.wait()
+    for host in (hosts.one(0, 2, BARE, TPU_MM_JOIN_TIMEOUT=str(DEADLINE)), early):
+        host.says("met [0, 1]")
 
 
 def test_a_host_that_never_comes_is_named(hosts):

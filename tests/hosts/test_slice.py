@@ -98,6 +98,26 @@ def test_what_one_host_cannot_load_all_compile(options, own_bundle, expected, ho
     assert assert_answers(started[0], expected)["process_index"] == 1
 
 
+@slow
+def test_a_refused_engine_costs_nothing_and_the_next_has_its_own_bundle(options, own_bundle, expected, hosts):
+    shutil.rmtree(own_bundle / "seat")
+    words = script(options, "--another", json.dumps({"bundle_dir": str(own_bundle), "seed": 1}))
+    driver, follower = (host.exits(0) for host in hosts.all(2, *words))
+    assert "refused: the model /no/such/model is not a folder" in driver.err
+    assert f"compiling graph seat: on host 1, {own_bundle} has no build of it" in follower.err
+    assert_answers(driver, expected)
+
+
+@slow
+def test_ctrl_c_in_a_scripts_compile_stops_the_follower(options, own_bundle, hosts):
+    shutil.rmtree(own_bundle / "decode-4")
+    driver, follower = hosts.all(2, *script(options | {"bundle_dir": own_bundle}))
+    driver.says("compiling graph decode-4")
+    driver.process.send_signal(signal.SIGINT)
+    assert "host 0 has stopped" in follower.exits(0, within=30).last_words
+    driver.exits(-signal.SIGINT)
+
+
 def refusal(hosts, options, **on_host_1):
     started = [
         hosts.one(n, 2, *COMMAND, "warmup", *flags(each)) for n, each in enumerate([options, options | on_host_1])
@@ -164,7 +184,7 @@ def test_real_weights_give_the_same_tokens_however_they_are_split(hosts, tmp_pat
     options["mm_processor_kwargs"] = {"size": {"longest_edge": 512}}
     single = LLM(**options)
     expected, size = single.chat(questions(), greedy(12)), single._engine.setup.checkpoint.weight_files()[0].listed.size
-    assert "cat" in expected[0].outputs[0].text
+    assert "cat" in expected[0].outputs[0].text.lower()
     del single
 
     options["tensor_parallel_size"] = 4

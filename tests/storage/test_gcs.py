@@ -29,13 +29,14 @@ TINY = {"max_model_len": 256, "max_num_batched_tokens": 4, "max_num_seqs": 1}
 
 @pytest.fixture
 def error_of(checkpoint_of, capsys, monkeypatch):
-    """The exit status and the one line of a precompile with this option."""
+    """The one line of a precompile with this option."""
     monkeypatch.setattr(gcs_module, "RETRY_SECONDS", 1)
 
     def call(option, location):
         status = run(["precompile", *flags(TINY | {"model": checkpoint_of("Llama"), option: location})])
         line = capsys.readouterr().err.splitlines()[-1]
         assert status and line.startswith("tpu-mm: error: ") and location in line and len(line) < 200
+        assert status == 1 or "unreachable" not in line, "an outage is not the caller's fault"
         return line
 
     return call
@@ -106,7 +107,7 @@ def test_a_denial_an_outage_and_a_closed_port_each_have_their_error(option, gcs,
     gcs.refuse = lambda *_: 403
     assert "access is denied; no Google credentials were found" in error_of(option, "gs://bucket/x")
     gcs.refuse = lambda *_: 503
-    assert "Cloud Storage is unreachable (" in error_of(option, "gs://bucket/x")
+    assert "Cloud Storage is unreachable (HTTP 503)" in error_of(option, "gs://bucket/x")
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{free_port()}")
     assert "Cloud Storage is unreachable (ConnectionError)" in error_of(option, "gs://bucket/x")
 

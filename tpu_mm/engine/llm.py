@@ -13,7 +13,7 @@ from tpu_mm.engine.admission import Admitted, admit
 from tpu_mm.engine.engine import Engine
 from tpu_mm.engine.progress import Progress
 from tpu_mm.engine.setup import set_up
-from tpu_mm.engine.together import on_every_host
+from tpu_mm.engine.together import join_hosts
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.records.outputs import RequestOutput
@@ -33,8 +33,8 @@ class LLM:
 
     def __init__(self, model: str | None = None, **options: Any) -> None:
         config = load_config({"model": model, **options})
-        with on_every_host(config):
-            self._engine = Engine(set_up(config))
+        join_hosts(config)
+        self._engine = Engine(set_up(config))
         self._lock = threading.Lock()
 
     def generate(

@@ -18,13 +18,15 @@ from tpu_mm.engine.start import start_runner
 from tpu_mm.errors import OptionError
 from tpu_mm.hosts.agreement import agree
 from tpu_mm.hosts.devices import jax_distributed
-from tpu_mm.hosts.group import Driver, Group
+from tpu_mm.hosts.driver import Driver
+from tpu_mm.hosts.group import Group
 from tpu_mm.hosts.relay import Broadcast, LeadRunner, follow, subscribe
 from tpu_mm.runner.graphs import CONNECT, connect_graph
 from tpu_mm.runner.runner import Runner
 
+PLACE = ("num_hosts", "host_id", "coordinator")
 # Each host has its own. The model may lie at different paths too: its contents are compared.
-OF_A_HOST = {"num_hosts", "host_id", "coordinator", "bundle_dir", "download_dir", "allowed_local_media_path"}
+OF_A_HOST = {*PLACE, "bundle_dir", "download_dir", "allowed_local_media_path"}
 
 
 class Slice:
@@ -41,11 +43,14 @@ class Slice:
             self._connect()
 
     def lead(self, setup: Setup) -> LeadRunner:
-        usual = _shared(self._config)
-        changes = {name: value for name, value in _shared(setup.config).items() if value != usual[name]}
-        if "tensor_parallel_size" in changes:
-            raise OptionError("on several hosts, every engine of a process must have the same --tensor-parallel-size")
-        return self._broadcast.open(changes, partial(start_runner, setup, self.group))
+        """An option that is not as it was when the hosts met goes to the followers as it is, even a path."""
+        usual = asdict(self._config) | dict(zip(PLACE, self.group.membership))
+        changes = {name: value for name, value in asdict(setup.config).items() if value != usual[name]}
+        changes = {name: value for name, value in changes.items() if value is not None or name not in PLACE}
+        for name in changes.keys() & {"tensor_parallel_size", *PLACE}:
+            raise OptionError(f"on several hosts, every engine of a process must have the same {flag(name)}")
+        with self.group.all_or_none():
+            return self._broadcast.open(changes, partial(start_runner, setup, self.group))
 
     def follow(self) -> NoReturn:
         def start(changes: dict[str, Any]) -> Runner:

@@ -1,17 +1,16 @@
 """Runs one command or script on every host: host 0 goes on with it, and the others follow its plans."""
 
 import logging
-import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
-from precompile.errors import PrecompileError
 from tpu_mm.config.options import Config
 from tpu_mm.engine.logs import show_logs
-from tpu_mm.errors import HostError, UserError
+from tpu_mm.hosts.driver import Driver
 from tpu_mm.hosts.ending import end_with_this_process
-from tpu_mm.hosts.group import Driver, Follower, Group
+from tpu_mm.hosts.follower import Follower
+from tpu_mm.hosts.group import Group
 from tpu_mm.hosts.membership import find_membership
 
 if TYPE_CHECKING:
@@ -26,26 +25,26 @@ def current_slice() -> "Slice | None":
     return _slice
 
 
-@contextmanager
-def on_every_host(config: Config, follow: bool = True) -> Iterator[None]:
-    """Only host 0 runs the body, unless `follow` is off. An error in it ends every host."""
+def join_hosts(config: Config, follow: bool = True) -> None:
+    """Returns only on host 0, or on a host that is alone, unless `follow` is off."""
     global _slice
     show_logs()
-    group = _slice.group if _slice else _meet(config)
-    try:
-        if group and not _slice:
-            from tpu_mm.engine.slice import Slice  # after meeting, which should not wait for torch to import
+    if _slice or not (group := _meet(config)):
+        return
+    with group.all_or_none():
+        from tpu_mm.engine.slice import Slice  # after meeting, which should not wait for torch to import
 
-            _slice = Slice(group, config, serving=follow)
-        if _slice and follow and _slice.group.membership.host:
+        _slice = Slice(group, config, serving=follow)
+        if follow and group.membership.host:
             _slice.follow()
+
+
+@contextmanager
+def on_every_host(config: Config, follow: bool = True) -> Iterator[None]:
+    """For a command: it joins the hosts, and an error in its body ends them all."""
+    join_hosts(config, follow)
+    with _slice.group.all_or_none() if _slice else nullcontext():
         yield
-    except BaseException as error:
-        if group and not isinstance(error, BrokenPipeError):
-            if isinstance(group, Follower) and not isinstance(error, UserError | PrecompileError | HostError):
-                traceback.print_exc()
-            group.fail(error)
-        raise
 
 
 def _meet(config: Config) -> Group | None:

@@ -6,7 +6,8 @@ import signal
 import sys
 import threading
 
-from tpu_mm.hosts.group import Driver, leave
+from tpu_mm.hosts.driver import Driver
+from tpu_mm.hosts.group import leave
 
 
 def end_with_this_process(driver: Driver) -> None:

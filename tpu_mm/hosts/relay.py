@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 
 from precompile.guard import CompileGuard
 from tpu_mm.errors import HostError
-from tpu_mm.hosts.group import Driver, Group
+from tpu_mm.hosts.driver import Driver
+from tpu_mm.hosts.group import Group
 from tpu_mm.hosts.plans import Publisher, Subscriber
 from tpu_mm.records.plan import Plan, Sampled
 from tpu_mm.runner.runner import Runner, Step
