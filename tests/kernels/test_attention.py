@@ -18,6 +18,12 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
+def interpreted(function, *operands, **options):
+    """As one call, and waited for. The interpreter runs JAX operations, which deadlock behind any that we queue."""
+    with pallas_tpu.force_tpu_interpret_mode():
+        return jax.block_until_ready(jax.jit(partial(function, **options))(*operands))
+
+
 @pytest.mark.parametrize("options", [{}, {"sliding_window": 20, "soft_cap": 2.0}])
 @pytest.mark.parametrize(
     ("tokens", "page_size", "requests"),  # each request's new tokens and context
@@ -39,9 +45,8 @@ def test_our_paged_kernels_match_the_reference_of_jaxs(kernel, tokens, page_size
         ours = jax.jit(partial(ragged_paged_attention, sm_scale=0.4, **options))(*operands)
     else:
         settings = {"sliding_window": None, "soft_cap": None, "num_kv_pages_per_block": max(48 // page_size, 1)}
-        with pallas_tpu.force_tpu_interpret_mode():
-            rows = pages.reshape(len(pages), page_size, -1)
-            ours = wide_attention(operands[0], rows, *layout, sm_scale=0.4, **settings | options)
+        rows = pages.reshape(len(pages), page_size, -1)
+        ours = interpreted(wide_attention, operands[0], rows, *layout, sm_scale=0.4, **settings | options)
     expected = ref_ragged_paged_attention(*operands, sm_scale=0.4, **options)
     np.testing.assert_allclose(ours[: new.sum()], expected, atol=1e-5)
 
@@ -70,8 +75,7 @@ def test_packed_attention_stays_within_segments():
 def test_the_pallas_flash_kernel_matches_torch_in_interpret_mode(shape, lengths):
     q, k, v = normal(3, *shape)
     segments = lengths and np.repeat(np.arange(len(lengths), dtype=np.int32)[::-1], lengths)
-    with pallas_tpu.force_tpu_interpret_mode():
-        ours = flash_attention(q, k, v, segments, scale=0.3)
+    ours = interpreted(flash_attention, q, k, v, segments, scale=0.3)
     expected = torch_attention(q, k, v, lengths and torch.from_numpy(segments[:, None] == segments))
     np.testing.assert_allclose(ours, expected, atol=1e-5)
 
@@ -92,9 +96,8 @@ def test_the_pallas_paged_wrapper_matches_torch_through_the_kernels_reference(he
         step = [x[start : start + 16] for x in (q, k, v)] + [pages, slots[start : start + 16]]
         layout = np.array([end]), table, np.array([0, end - start]), np.array([1])
         layout = [each.astype(np.int32) for each in layout]
-        with pallas_tpu.force_tpu_interpret_mode():
-            options = {"scale": 0.3, "window": None, "soft_cap": None, "tpu": True}
-            mixed, pages = paged_attention.paged_attention(*step, *layout, **options)
+        attend = partial(paged_attention.paged_attention, scale=0.3, window=None, soft_cap=None, tpu=True)
+        mixed, pages = interpreted(attend, *step, *layout) if dim > 128 else attend(*step, *layout)
         chunks.append(mixed[: end - start])
     shared = [x[None, :27].repeat(heads // x.shape[1], axis=2) for x in (q, k, v)]
     expected = torch_attention(*shared, torch.ones(27, 27, dtype=torch.bool).tril())[0]

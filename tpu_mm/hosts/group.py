@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,7 +27,7 @@ class Failure(NamedTuple):
     time: float
 
 
-class Group:
+class Group(ABC):
     """What host 0 and the followers have in common."""
 
     def __init__(self, membership: Membership, timeout: int, join_timeout: int) -> None:
@@ -39,26 +40,26 @@ class Group:
         self._names = {0: membership.driver}
         self._control = Control(membership, timeout, self)
 
+    @abstractmethod
     def gather(self, value: Any) -> list[Any]:
         """Every host calls this with a value, and each gets them all."""
-        raise NotImplementedError
 
+    @abstractmethod
     def call(self, work: Callable[[], T]) -> T:
         """Run what waits for the devices, and so for the other hosts."""
-        raise NotImplementedError
 
+    @abstractmethod
     def fail(self, error: BaseException) -> None:
         """This host cannot go on, so none can."""
-        raise NotImplementedError
 
-    def received(self, peer: bytes, message: Any) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def received(self, peer: bytes, message: Any) -> None: ...
 
-    def lost(self, peer: bytes) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def lost(self, peer: bytes) -> None: ...
 
-    def tick(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def tick(self) -> None: ...
 
     @contextmanager
     def all_or_none(self) -> Iterator[None]:
