@@ -22,7 +22,7 @@ def smolvlm():
         pytest.param(["What is the capital of France?"], {}, id="text"),
         pytest.param([photo("cat"), "What is in this picture?"], ONE_TILE, id="one image"),
         pytest.param([photo("coffee"), "and", photo("rocket"), "How do they differ?"], ONE_TILE, id="several images"),
-        pytest.param([photo("rocket"), "Describe this."], {}, id="default tiling"),
+        pytest.param([photo("rocket"), "Describe this."], {}, id="default tiling", marks=pytest.mark.slow),
     ],
 )
 def test_smolvlm_matches_transformers(smolvlm, content, options):
