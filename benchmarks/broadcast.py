@@ -17,7 +17,7 @@ import numpy as np
 import torch.distributed as distributed
 
 from tpu_mm.cli.bench import ONE_TILE, cpu_name
-from tpu_mm.cli.peers import sample_photos
+from tpu_mm.cli.files import sample_photos
 from tpu_mm.cli.table import print_table
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.setup import Setup
@@ -31,9 +31,8 @@ IMAGES, REQUESTS, REPEATS = (1, 4, 16, 64), 128, 15
 
 
 def plans() -> dict[str, Plan]:
-    images, photo = Setup(load_config({"mm_processor_kwargs": ONE_TILE})).images, sample_photos()[0]
-    assert images
-    items = [images.make(photo.rotate(angle), "a photo", {}) for angle in range(max(IMAGES))]
+    media, photo = Setup(load_config({"mm_processor_kwargs": ONE_TILE})).media, sample_photos()[0]
+    items = media.items({"image": [photo.rotate(angle) for angle in range(max(IMAGES))]})
     encodes = [Encode("image", piece, np.arange(piece.rows)) for item in items for piece in item.pieces]
     decode = Plan(slots=list(range(REQUESTS)), counts=[1] * REQUESTS, new_pages=[(slot, [9999]) for slot in range(4)])
     with_images = {f"{count} image{'s' * (count > 1)}": Plan(encodes=encodes[:count]) for count in IMAGES}

@@ -84,7 +84,7 @@ def test_plans_arrive_whole_an_item_crosses_once_and_a_decode_step_is_small(fami
     for plan in plans:
         assert described(crossed(plan)) == described(plan)
 
-    item = llm._engine.setup.images.make(cat.convert("RGB"), "the cat", {})
+    (item,) = llm._engine.setup.media.items({"image": [cat]})
     assert sum(encode.piece.rows for plan in plans for encode in plan.encodes) == item.rows
     assert item.nbytes < sum(map(size, plans)) < 1.2 * item.nbytes
 

@@ -12,29 +12,46 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention.kernel import get_mi
 
 from precompile.accelerators import CHIPS
 from precompile.target import Target
-from tests.support.asking import assert_same, chat, chosen_logprobs, greedy, limited, photo
+from tests.support.asking import assert_same, chat, chosen_logprobs, film, greedy, limited, photo, sound
+from tests.support.checkpoints import BUILDERS, MODALITIES
 from tests.support.fixtures import SMALL
 from tpu_mm import LLM, SamplingParams
 from tpu_mm.cli.check import BOUNDS, compare
 from tpu_mm.cli.peers import reference_for
 from tpu_mm.kernels import flash_attention, paged_attention
 from tpu_mm.kernels.portable_attention import ragged_paged_attention
-from tpu_mm.models.contract import SEGMENT_IDS, MultiModalModel
+from tpu_mm.models.encoders.encoder import SEGMENT_IDS
 from tpu_mm.models.registry import FAMILIES
 from tpu_mm.records.request import TEXT
 
-MULTIMODAL = [family.__name__ for family in FAMILIES if issubclass(family, MultiModalModel)]
-every_family = pytest.mark.parametrize("family", [family.__name__ for family in FAMILIES])
+MULTIMODAL = [family for family in BUILDERS if MODALITIES[family]]
+every_family = pytest.mark.parametrize("family", BUILDERS)
 multimodal = pytest.mark.parametrize("family", MULTIMODAL)
+each_modality = pytest.mark.parametrize(("family", "modality"), [(f, m) for f in BUILDERS for m in MODALITIES[f]])
+
+
+def samples(modality):
+    """A large, a middling and a small one. Two videos have an odd count of frames, and one clip is over a window."""
+    if modality == "image":
+        return photo("cat"), photo("coffee", (90, 200)), photo("rocket", (60, 40))
+    if modality == "video":
+        return film("cat", 3, (140, 90)), film("coffee", 4, (56, 90), fps=0.7), film("rocket", 2, (60, 40), fps=30)
+    return sound(2.53), sound(1.01, start=0.5), sound(0.25, start=1)
 
 
 def conversations(family):
     texts = ["Hi", "What is the weather like there at this time of the year, in the hills?", "Ünïcödé 猫"]
     if family not in MULTIMODAL:
         return [[{"role": "user", "content": text}] for text in [*texts, texts[1] * 2]]
-    cat, coffee, rocket = photo("cat"), photo("coffee", (90, 200)), photo("rocket", (60, 40))
-    several = chat("First ", coffee, " then ", rocket, coffee, "Compare.")
-    return [chat(texts[1]), chat(cat, texts[1]), several, chat(rocket, texts[2]), chat(cat, texts[0])]
+    large, middling, small = samples(MODALITIES[family][0])
+    several = chat("First ", middling, " then ", small, middling, "Compare.")
+    chats = [chat(texts[1]), chat(large, texts[1]), several, chat(small, texts[2]), chat(large, texts[0])]
+    if "video" in MODALITIES[family]:
+        long, tall, short = samples("video")
+        chats += [chat(long, texts[0]), chat("See ", tall, "Go")]
+        # SmolVLM2's words for a video fill half the context, and its reference takes no image beside one.
+        chats += [chat(short, small, " and ", tall, "?")] * (family != "SmolVLM2")
+    return chats
 
 
 def alone(llm, chats, params):

@@ -23,7 +23,7 @@ def item(name, *piece_rows):
     ids = np.array([token for rows in piece_rows for token in [PLACEHOLDER] * rows + [BREAK]])
     pieces = tuple(Piece({"name": (name, index)}, rows) for index, rows in enumerate(piece_rows))
     gather = np.where(ids == PLACEHOLDER, (ids == PLACEHOLDER).cumsum() - 1, TEXT)
-    return Item("image", name.encode(), pieces, ids, gather)
+    return Item("image", name.encode(), pieces, ids, gather, "image")
 
 
 ITEMS = [item("a", 5), item("b", 5), item("c", 6, 6, 4), item("d", 16), item("e", 3, 3)]

@@ -4,11 +4,13 @@ import os
 import re
 import subprocess
 import sys
+import wave
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import soxr
 from PIL import Image
 
 import tpu_mm
@@ -16,6 +18,7 @@ from tpu_mm import SamplingParams
 from tpu_mm.scheduling.scheduler import Scheduler
 
 PHOTOS = Path(tpu_mm.__file__).parent / "photos"
+SPEECH = PHOTOS.parent / "sounds" / "speech.wav"
 NOISE = 1e-4  # float32, between two orders of the same sums
 
 
@@ -24,10 +27,28 @@ def photo(name, size=None):
     return image.resize(size) if size else image
 
 
+def film(name, frames, size, fps=2):
+    """vLLM's (frames, metadata): a photo that slides sideways."""
+    still = np.asarray(photo(name, size))
+    return np.stack([np.roll(still, 7 * n, axis=1) for n in range(frames)]), {"fps": fps}
+
+
+def sound(seconds, start=0.0):
+    """vLLM's (samples, rate): a stretch of the sample of speech, over and over."""
+    with wave.open(str(SPEECH)) as file:
+        samples = np.frombuffer(file.readframes(file.getnframes()), np.int16) / np.float32(2**15)
+        samples = soxr.resample(samples, file.getframerate(), 16000)
+    return np.resize(np.roll(samples, -int(start * 16000)), round(seconds * 16000)), 16000
+
+
+def modality_of(media):
+    return "image" if isinstance(media, Image.Image) else "video" if isinstance(media[1], dict) else "audio"
+
+
 def chat(*content):
     """One user message. Both transformers and we read this form."""
-    parts = [{"type": "text", "text": x} if isinstance(x, str) else {"type": "image", "image": x} for x in content]
-    return [{"role": "user", "content": parts}]
+    kinds = ["text" if isinstance(each, str) else modality_of(each) for each in content]
+    return [{"role": "user", "content": [{"type": kind, kind: each} for kind, each in zip(kinds, content)]}]
 
 
 def greedy(tokens=8, **more):

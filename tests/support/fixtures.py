@@ -1,18 +1,23 @@
 """Compiles dominate the suite's time, so each family has one checkpoint and one engine."""
 
 import logging
+from contextlib import closing, contextmanager, nullcontext
 from functools import cache
+from types import SimpleNamespace
 
 import jax.monitoring
 import pytest
 
+from precompile.child import LoweringProcess
 from tests.support.buckets import cloud_storage
 from tests.support.checkpoints import BUILDERS
 from tests.support.processes import running_hosts
 from tests.support.transformers_side import Transformers
+from tests.support.ultravox import Ultravox
 from tpu_mm import LLM
 
 SMALL = {"max_model_len": 256, "max_num_batched_tokens": 256, "max_num_seqs": 8}
+EVERY_BUCKET = ("Llama", "Idefics3", "Llava")  # tests start other engines, in other processes too, from their bundles
 
 
 @pytest.fixture(scope="session")
@@ -27,12 +32,34 @@ def checkpoint_of(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def transformers_of(checkpoint_of):
-    return cache(lambda family: Transformers(checkpoint_of(family)))
+    return cache(lambda family: (Ultravox if family == "Ultravox" else Transformers)(checkpoint_of(family)))
+
+
+@contextmanager
+def two_buckets():
+    """Of tokens, and one of requests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tpu_mm.runner.sizing.ladder", lambda _, largest, gap=0: (16, largest)[largest <= 16 :])
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_lowering_process():
+    """Its imports take longer than a tiny model's compiles. Commands, and tests of the builder, start their own."""
+    shared = LoweringProcess()
+    lent = SimpleNamespace(lower=shared.lower, close=lambda: None)
+    with closing(shared), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("precompile.build.LoweringProcess", lambda: lent)
+        yield
 
 
 @pytest.fixture(scope="session")
 def engines(checkpoint_of):
-    return cache(lambda family: LLM(checkpoint_of(family), **SMALL))
+    def build(family):
+        with nullcontext() if family in EVERY_BUCKET else two_buckets():
+            return LLM(checkpoint_of(family), **SMALL)
+
+    return cache(build)
 
 
 @pytest.fixture

@@ -9,20 +9,50 @@ TOLERANCE = 1e-3
 
 class Transformers:
     def __init__(self, name):
-        self.multimodal = hasattr(hf.AutoConfig.from_pretrained(name), "vision_config")
-        loader = hf.AutoModelForImageTextToText if self.multimodal else hf.AutoModelForCausalLM
+        config = hf.AutoConfig.from_pretrained(name)
+        self.multimodal = config.get_text_config() is not config
+        loader = hf.AutoModelForMultimodalLM if self.multimodal else hf.AutoModelForCausalLM
         self.model, report = loader.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
         assert not report["missing_keys"] and not report["unexpected_keys"]
         self.processor = (hf.AutoProcessor if self.multimodal else hf.AutoTokenizer).from_pretrained(name)
 
     def inputs(self, messages, **options):
+        parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
+        image, video, audio = ([part[kind] for part in parts if kind in part] for kind in ("image", "video", "audio"))
+        if video or audio:
+            text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            return self.from_text(text, image=image, video=video, audio=[samples for samples, _ in audio], **options)
         more = {"processor_kwargs": options} if self.multimodal else {}
         return self.processor.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **more
         )
 
+    def from_text(self, text, image=(), video=(), audio=(), **options):
+        """A video is (frames, metadata), and all its frames are used. A clip gets a placeholder for each window."""
+        if image:
+            options["images"] = list(image)
+        if video:
+            metadata = [
+                {"total_num_frames": len(x), "frames_indices": list(range(len(x)))} | known for x, known in video
+            ]
+            whole = {"video_metadata": metadata, "do_sample_frames": False, "input_data_format": "channels_last"}
+            options |= {"videos": [frames for frames, _ in video], "videos_kwargs": whole}
+        if audio:
+            window, token = self.processor.feature_extractor.n_samples, self.processor.audio_token
+            windows = [
+                [samples[start : start + window] for start in range(0, len(samples), window)] for samples in audio
+            ]
+            first, *rest = text.split(token)
+            text = first + "".join(token * len(each) + after for each, after in zip(windows, rest, strict=True))
+            options |= {"audio": [clip for each in windows for clip in each], "sampling_rate": 16000}
+        return self.processor(text=[text], return_tensors="pt", **options)
+
     def greedy(self, inputs, tokens, **settings):
         """The tokens, and [tokens, vocab] logprobs."""
+        if self.model.config.model_type == "glm4v" and "mm_token_type_ids" in inputs:
+            # transformers takes every image token for both modalities, so it fails on a prompt that has both.
+            kinds = inputs["mm_token_type_ids"][..., None]
+            self.model.model.get_placeholder_mask = lambda *_, **__: (kinds == 1, kinds == 2)
         output = self.model.generate(
             **inputs,
             max_new_tokens=tokens,

@@ -2,13 +2,14 @@
 
 import json
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tpu_mm.cli.peers import as_prompt, ask, reference_for, sample_photos
+from tpu_mm.cli.files import load_files, sample_of, sample_photos
+from tpu_mm.cli.peers import ASKS, as_prompt, ask, reference_for, require_reference
 from tpu_mm.cli.reference import Question, Reference
 from tpu_mm.cli.table import print_table
 from tpu_mm.config.options import Config
@@ -16,7 +17,7 @@ from tpu_mm.engine.admission import admit
 from tpu_mm.engine.engine import Engine
 from tpu_mm.engine.setup import Setup, set_up
 from tpu_mm.engine.together import on_every_host
-from tpu_mm.inputs.images import load_image
+from tpu_mm.errors import RequestError
 from tpu_mm.records.outputs import RequestOutput
 from tpu_mm.records.sampling_params import SamplingParams
 
@@ -54,8 +55,9 @@ def run(arguments: Namespace, config: Config) -> int:
 
 
 def _check(arguments: Namespace, config: Config) -> int:
-    given = [load_image(Path(path), f"image {path}") for path in arguments.image]
+    given = load_files(arguments.media)
     setup = set_up(config)
+    require_reference(setup)
     cases = _cases(setup, given)
     for question in cases.values():  # refuse a bad one before the compile
         admit(setup, as_prompt(setup, question), SamplingParams(max_tokens=arguments.max_tokens))
@@ -79,17 +81,17 @@ def _check(arguments: Namespace, config: Config) -> int:
     return 0 if passed else 1
 
 
-def _cases(setup: Setup, given: list[Any]) -> dict[str, Question]:
+def _cases(setup: Setup, given: list[tuple[str, Any]]) -> dict[str, Question]:
     cases: dict[str, Question] = {"text": ("Explain in a few sentences why the sky is blue.", [])}
     if given:
-        return cases | {f"image {n}": ("Describe this picture.", [image]) for n, image in enumerate(given, 1)}
-    if setup.images:
-        photos = sample_photos()
-        cases["one image"] = ("Describe this picture.", photos[:1])
-        tokens = sum(len(setup.images.make(photo, "a sample photo", {}).token_ids) for photo in photos[:2])
-        allowed = (setup.config.limit_mm_per_prompt or {}).get("image", 2) >= 2
-        if allowed and tokens + 64 < setup.shapes.max_length:
-            cases["two images"] = ("How do these pictures differ?", photos[:2])
+        return cases | {f"{each[0]} {n}": (ASKS[each[0]], [each]) for n, each in enumerate(given, 1)}
+    for modality in setup.media.makers:
+        cases["one image" if modality == "image" else modality] = ASKS[modality], [(modality, sample_of(modality))]
+        if modality == "image":
+            two = "How do these pictures differ?", [(modality, photo) for photo in sample_photos()[:2]]
+            with suppress(RequestError):  # the limits may not allow it
+                admit(setup, as_prompt(setup, two), SamplingParams(min_tokens=16))
+                cases["two images"] = two
     return cases
 
 

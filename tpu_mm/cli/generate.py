@@ -1,13 +1,12 @@
 """tpu-mm generate"""
 
 from argparse import Namespace
-from pathlib import Path
 
+from tpu_mm.cli.files import load_files
 from tpu_mm.cli.parser import SAMPLING
 from tpu_mm.config.options import Config
 from tpu_mm.engine.together import on_every_host
 from tpu_mm.errors import RequestError
-from tpu_mm.inputs.images import load_image
 from tpu_mm.records.sampling_params import SamplingParams
 
 
@@ -19,8 +18,8 @@ def run(arguments: Namespace, config: Config) -> int:
 def _generate(arguments: Namespace, config: Config) -> int:
     given = {name: value for name in SAMPLING if (value := getattr(arguments, name)) is not None}
     params = SamplingParams(seed=config.seed, **given)
-    images = [load_image(Path(path), f"image {path}") for path in arguments.image]
-    if not images and not arguments.prompt.strip():
+    media = load_files(arguments.media)
+    if not media and not arguments.prompt.strip():
         raise RequestError("the prompt is empty")
 
     # After the checks above, which should not wait for torch to import.
@@ -31,8 +30,8 @@ def _generate(arguments: Namespace, config: Config) -> int:
 
     setup = set_up(config)
     # A base model has no chat template, and continues the text as it is.
-    as_chat = images or setup.prompts.chats.template
-    admitted = admit(setup, Chat(question(arguments.prompt, images)) if as_chat else arguments.prompt, params)
+    as_chat = media or setup.prompts.chats.template
+    admitted = admit(setup, Chat(question(arguments.prompt, media)) if as_chat else arguments.prompt, params)
 
     engine = Engine(setup)
     answer, shown = engine.add(admitted).outputs[0], 0

@@ -82,9 +82,23 @@ def _engine_flags(parser: argparse.ArgumentParser) -> None:
             group.add_argument(flag(name), metavar="VALUE", help=option.help + shown, **listed)
 
 
+def _media(parser: argparse.ArgumentParser) -> None:
+    """One list, so that the files keep their order."""
+    for modality, what in {"image": "a picture", "video": "a video", "audio": "a sound"}.items():
+        parser.add_argument(
+            flag(modality),
+            dest="media",
+            action="append",
+            default=[],
+            type=lambda path, modality=modality: (modality, path),  # type: ignore[misc]
+            metavar="FILE",
+            help=f"{what}; may be repeated",
+        )
+
+
 def _generate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="the user's message")
-    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture; may be repeated")
+    _media(parser)
     group = parser.add_argument_group("sampling options", "--seed, below, seeds the draw.")
     for name, settings in SAMPLING.items():
         group.add_argument(flag(name), **settings)
@@ -96,9 +110,7 @@ def _precompile(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--image", action="append", default=[], metavar="FILE", help="use this picture; may be repeated"
-    )
+    _media(parser)
     parser.add_argument("--max-tokens", type=int, default=16, help="tokens to compare for each prompt (default: 16)")
     parser.add_argument("--json", action="store_true", help="report as JSON")
 
@@ -109,7 +121,7 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="report as JSON")
 
 
-USAGE = {"generate": "%(prog)s [--image FILE]... [options] PROMPT"}
+USAGE = {"generate": "%(prog)s [--image FILE]... [--video FILE]... [--audio FILE]... [options] PROMPT"}
 COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "generate": ("stream one answer to standard output", _generate),
     "precompile": ("build the bundle of compiled graphs, without the model's weights", _precompile),

@@ -1,31 +1,40 @@
 """What check and bench share: the same questions, put to the engine and to transformers."""
 
 from collections.abc import Sequence
-from pathlib import Path
-
-from PIL import Image
+from typing import Any
 
 from tpu_mm.cli.reference import Question, Reference
 from tpu_mm.engine.admission import admit
 from tpu_mm.engine.engine import Engine
 from tpu_mm.engine.setup import Setup
+from tpu_mm.errors import OptionError
 from tpu_mm.inputs.chat import Chat, question
-from tpu_mm.inputs.images import load_image
+from tpu_mm.inputs.items.audio import AudioMaker
+from tpu_mm.inputs.items.video import VideoMaker
 from tpu_mm.records.outputs import RequestOutput
 from tpu_mm.records.sampling_params import SamplingParams
 
-PHOTOS = Path(__file__).parents[1] / "photos"
+ASKS = {"image": "Describe this picture.", "video": "Describe this video.", "audio": "What is said here?"}
 
 
-def sample_photos() -> list[Image.Image]:
-    return [load_image(PHOTOS / f"{name}.jpg", name) for name in ("cat", "coffee", "astronaut", "rocket")]
+def require_reference(setup: Setup) -> None:
+    if not setup.checkpoint.reader.in_transformers:
+        raise OptionError(f"transformers lacks {type(setup.model).__name__}, so there is nothing to compare with")
 
 
 def reference_for(setup: Setup) -> Reference:
+    media = setup.media
+
+    def prepare(modality: str, source: Any) -> tuple[list[Any], dict[str, Any]]:
+        maker, given = media.makers[modality], media.given[modality]
+        if isinstance(maker, VideoMaker):
+            arguments = maker.arguments(source, "the video", given)
+            return arguments["videos"], arguments["videos_kwargs"]
+        options = maker.options(given)
+        return maker.clips(source) if isinstance(maker, AudioMaker) else [source], options
+
     setup.checkpoint.fetch_weights()
-    return Reference(
-        setup.checkpoint.folder, setup.images.options if setup.images else {}, setup.prompts.chats.template
-    )
+    return Reference(setup.checkpoint.folder, prepare, setup.prompts.chats.template, setup.checkpoint.config)
 
 
 def as_prompt(setup: Setup, asked: Question) -> Chat | str:

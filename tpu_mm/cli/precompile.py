@@ -4,9 +4,10 @@ import json
 import os
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
+from precompile.accelerators import GIB
 from precompile.build import Report
 from precompile.target import Target, named
 from tpu_mm.cli.table import print_table
@@ -14,7 +15,7 @@ from tpu_mm.config.options import Config
 from tpu_mm.engine.together import current_slice, on_every_host
 from tpu_mm.errors import OptionError
 
-MIB, GIB = 2**20, 2**30
+MIB = 2**20
 PARTS = {
     "weights": "weights",
     "kv_pages": "KV pages",
@@ -43,7 +44,7 @@ def _precompile(config: Config, target: Target | None, as_json: bool) -> int:
     # After the target, whose errors should not wait for torch to import.
     from tpu_mm.engine.setup import Setup
     from tpu_mm.engine.start import agree_on_graphs
-    from tpu_mm.runner.memory import REMEDY, capacity, plan_memory
+    from tpu_mm.runner.memory import REMEDY, account, gib
 
     setup, hosts = Setup(config, target), current_slice()
     setup.announce()
@@ -54,10 +55,7 @@ def _precompile(config: Config, target: Target | None, as_json: bool) -> int:
     if hosts:
         hosts.finish_together()
 
-    plan = plan_memory(setup.model, setup.layout, setup.shapes)
-    plan = replace(plan, temporaries=max(report.temporary_bytes for report in reports))
-    code = sum(report.code_bytes for report in reports)
-    memory = asdict(plan) | {"code": code, "total": plan.total + code, "capacity": capacity(target)}
+    memory = account(setup.model, setup.layout, setup.shapes, target, reports)
     summary = {"model": config.model, "target": target.name, "bundle": builder.bundle.location}
     summary |= {"devices": len(target.devices), "hosts": target.hosts, "options": setup.summary()}  # type: ignore[dict-item]
     if as_json:
@@ -66,8 +64,8 @@ def _precompile(config: Config, target: Target | None, as_json: bool) -> int:
         _print_report(summary, reports, memory)
     if target.chip and memory["total"] > memory["capacity"]:
         raise OptionError(
-            f"with the compiler's figures, a device of {target.name} needs {memory['total'] / GIB:.2f} GiB "
-            f"and has {memory['capacity'] / GIB:.2f}; {REMEDY}"
+            f"with the compiler's figures, a device of {target.name} needs {gib(memory['total'])} GiB "
+            f"and has {gib(memory['capacity'])}; {REMEDY}"
         )
     return 0
 

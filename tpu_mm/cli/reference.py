@@ -1,31 +1,38 @@
 """transformers in float32 on the CPU: the reference for answers, and the peer for speed."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from PIL import Image
 
-Question = tuple[str, Sequence[Image.Image]]
+Question = tuple[str, Sequence[tuple[str, Any]]]  # text, and each piece of media with its modality
+# A modality and a source -> what the processor takes for one placeholder each, and its options.
+Prepare = Callable[[str, Any], tuple[list[Any], dict[str, Any]]]
+
+ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}  # the processor's
 
 
 class Reference:
     """Imports nothing of the engine, so that its start-up can be timed by itself."""
 
-    def __init__(self, folder: Path | str, processor_options: Mapping[str, Any], template: str | None = None) -> None:
+    def __init__(
+        self, folder: Path | str, prepare: Prepare | None = None, template: str | None = None, config: Any = None
+    ) -> None:
         transformers.logging.disable_progress_bar()
-        self.multimodal = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
-        loader = transformers.AutoModelForImageTextToText if self.multimodal else transformers.AutoModelForCausalLM
-        self.model = loader.from_pretrained(folder, dtype=torch.float32)
+        config = config or transformers.AutoConfig.from_pretrained(folder)
+        self.multimodal = config.get_text_config() is not config
+        loader = transformers.AutoModelForMultimodalLM if self.multimodal else transformers.AutoModelForCausalLM
+        self.model = loader.from_pretrained(folder, config=copy.deepcopy(config), dtype=torch.float32)
         self.processor = (
             transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
         ).from_pretrained(folder)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
-        self._options, self._template = dict(processor_options), template
+        self._prepare, self._template = prepare, template
 
     def inputs(self, questions: Sequence[Question]) -> Any:
         """A left-padded batch of one-message chats. A model with no template gets the bare text."""
@@ -33,20 +40,15 @@ class Reference:
         if not self._template:
             return self.tokenizer([text for text, _ in questions], return_tensors="pt", **padding)
         chats = [[{"role": "user", "content": self._content(*question)}] for question in questions]
-        extra = (
-            {"processor_kwargs": self._options | padding}
-            if self.multimodal
-            else {"padding": True, "tokenizer_kwargs": {"padding_side": "left"}}
+        # A processor may know a better template for video than the checkpoint's own.
+        template = None if self._template == self.processor.chat_template else self._template
+        texts = self.processor.apply_chat_template(
+            chats, chat_template=template, add_generation_prompt=True, tokenize=False
         )
-        return self.processor.apply_chat_template(
-            chats,
-            chat_template=self._template,
-            add_generation_prompt=True,
-            tokenize=True,
-            return_dict=True,
-            return_tensors="pt",
-            **extra,
-        )
+        bos = self.tokenizer.bos_token
+        special = self.multimodal and not (bos and texts[0].startswith(bos))
+        media = self._media(questions, texts)
+        return self.processor(text=texts, add_special_tokens=special, return_tensors="pt", **padding, **media)
 
     @torch.inference_mode()
     def logprobs(self, inputs: Any, answer: Sequence[int]) -> torch.Tensor:
@@ -66,6 +68,21 @@ class Reference:
         output = self.model.generate(**inputs, max_new_tokens=tokens, do_sample=False, eos_token_id=None, **hooks)
         return output[:, -tokens:]
 
-    def _content(self, text: str, images: Sequence[Image.Image]) -> Any:
-        parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+    def _content(self, text: str, media: Sequence[tuple[str, Any]]) -> Any:
+        parts = [*({"type": modality, modality: ""} for modality, _ in media), {"type": "text", "text": text}]
         return parts if self.multimodal else text
+
+    def _media(self, questions: Sequence[Question], texts: list[str]) -> dict[str, Any]:
+        """The processor's arguments. A long clip's windows each get a placeholder, in `texts`."""
+        arguments: dict[str, Any] = {}
+        for index, (_, media) in enumerate(questions):
+            for modality in dict(media):
+                assert self._prepare
+                prepared = [self._prepare(modality, source) for kind, source in media if kind == modality]
+                token, name = getattr(self.processor, f"{modality}_token"), ARGUMENTS[modality]
+                first, *rest = texts[index].split(token)
+                texts[index] = first + "".join(token * len(each) + text for (each, _), text in zip(prepared, rest))
+                sources = [source for each, _ in prepared for source in each]
+                arguments.setdefault(name, []).extend([sources] if modality == "image" else sources)
+                arguments[f"{name}_kwargs"] = prepared[0][1]
+        return arguments

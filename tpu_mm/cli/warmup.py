@@ -2,8 +2,10 @@
 
 import time
 from argparse import Namespace
+from contextlib import suppress
 
-from tpu_mm.cli.peers import as_prompt, ask, sample_photos
+from tpu_mm.cli.files import sample_of
+from tpu_mm.cli.peers import ASKS, as_prompt, ask
 from tpu_mm.cli.reference import Question
 from tpu_mm.config.options import Config
 from tpu_mm.engine.admission import admit
@@ -26,19 +28,17 @@ def run(arguments: Namespace, config: Config) -> int:
         (output,) = ask(engine, [question], TOKENS)
         while engine.busy:
             engine.step()
-    kind, text = "an image" if question[1] else "a text", output.outputs[0].text.strip()
+    kind, text = question[1][0][0] if question[1] else "text", output.outputs[0].text.strip()
     print(f"{config.model} was ready on {setup.target.name} in {ready - start:.0f} s")
-    print(f"it answered {kind} request: {text!r}")
+    print(f"it answered {'an' if kind[0] in 'ai' else 'a'} {kind} request: {text!r}")
     return 0
 
 
 def _question(setup: Setup) -> Question:
-    """With a photo, if the model and the limits allow one."""
-    if setup.images:
-        with_photo = "Describe this picture.", sample_photos()[:1]
-        try:
-            admit(setup, as_prompt(setup, with_photo), SamplingParams(max_tokens=TOKENS))
-            return with_photo
-        except RequestError:
-            pass
+    """With a sample of the first modality that the model and the limits allow."""
+    for modality in setup.media.makers:
+        question = ASKS[modality], [(modality, sample_of(modality))]
+        with suppress(RequestError):
+            admit(setup, as_prompt(setup, question), SamplingParams(max_tokens=TOKENS))
+            return question
     return "Hello", []

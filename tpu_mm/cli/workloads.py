@@ -12,9 +12,11 @@ from functools import cached_property, partial
 import torch
 from PIL import Image, ImageOps
 
-from tpu_mm.cli.peers import ask, reference_for, sample_photos
+from tpu_mm.cli.files import sample_photos
+from tpu_mm.cli.peers import ask, reference_for, require_reference
 from tpu_mm.cli.reference import Question, Reference
 from tpu_mm.config.options import Config
+from tpu_mm.config.values import MODALITIES
 from tpu_mm.engine.engine import Engine
 from tpu_mm.engine.setup import Setup
 from tpu_mm.errors import UserError
@@ -45,6 +47,7 @@ def photos(count: int) -> list[Image.Image]:
 class Bench:
     def __init__(self, config: Config, repeats: int) -> None:
         self.setup, self.repeats = Setup(config), repeats
+        require_reference(self.setup)
 
     @cached_property
     def engine(self) -> Engine:
@@ -97,7 +100,7 @@ class Bench:
         )
         theirs = partial(
             _time_process,
-            f"from {Reference.__module__} import Reference; Reference(argument, {{}})",
+            f"from {Reference.__module__} import Reference; Reference(argument)",
             str(checkpoint.folder),
         )
         seconds, peer = self._medians(lambda: [ours(), theirs()])
@@ -113,7 +116,7 @@ class Bench:
             num_gpu_blocks_override=pages,
             max_num_seqs=8,
             max_num_batched_tokens=16,
-            limit_mm_per_prompt={"image": 0},
+            limit_mm_per_prompt=dict.fromkeys(MODALITIES, 0),
             use_v1=True,
         )
         configs = {
@@ -133,8 +136,8 @@ class Bench:
             yield Result(f"step, {name}", seconds, f"tpu-mm, {pages} pages, limit {length}", peer)
 
     def _questions(self, count: int, text: str = QUESTIONS[0]) -> list[Question]:
-        if self.setup.images:
-            return [(text, [photo]) for photo in photos(count)]
+        if "image" in self.setup.media.makers:
+            return [(text, [("image", photo)]) for photo in photos(count)]
         return [(f"Think of picture number {number}. {text}", []) for number in range(count)]
 
     def _medians(self, measure: Callable[[], list[float]], times: int = 1) -> list[float]:

@@ -50,15 +50,16 @@ class Config:
         None, values.modality_counts, 'the most items of each modality in a prompt, such as {"image": 4}'
     )
     mm_processor_kwargs: Mapping[str, Any] | None = option(
-        None, values.processor_options, "options for the model's image processor, as JSON"
+        None, values.processor_options, "options for the model's processor, as JSON"
     )
     mm_processor_cache_gb: float = option(
         1.0, number("from 0 to 4096", lambda x: 0 <= x <= 4096), "GiB of host memory that keeps processed media"
     )
+    enable_mm_embeds: bool = option(True, boolean, "take ready embeddings in place of an image")
     disable_chunked_mm_input: bool = option(False, boolean, "never end a chunk inside an item")
     encoder_cache_size: int | None = option(None, integer(1), "rows in the embedding pool, one for each media token")
     max_num_encoder_input_tokens: int | None = option(
-        None, integer(1), "the encoder's budget for a step, in pool rows; one tile or image always fits"
+        None, integer(1), "the encoder's budget for a step, in pool rows; one tile, image, frame or window always fits"
     )
     allowed_local_media_path: str | None = option(None, local_path, "the folder that a chat's file:// URLs may read")
     allowed_media_domains: tuple[str, ...] = option(

@@ -71,8 +71,7 @@ class Engine:
     def forget_media(self) -> None:
         """Drop processed media and their embeddings."""
         self.scheduler.pool.forget()
-        if self.setup.images:
-            self.setup.images.forget()
+        self.setup.media.forget()
 
     def _collect(self, sampled: Sampled | None) -> list[RequestOutput]:
         outputs = []

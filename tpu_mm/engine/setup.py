@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
-from precompile.accelerators import GIB
 from precompile.build import Builder
 from precompile.bundle import Bundle
 from precompile.graph import Graph
@@ -15,9 +14,10 @@ from tpu_mm.config.options import Config
 from tpu_mm.engine.logs import show_logs
 from tpu_mm.errors import OptionError
 from tpu_mm.hosts.group import Group
-from tpu_mm.inputs.items import ImageItems
+from tpu_mm.inputs.media import Media
 from tpu_mm.inputs.prompts import Prompts
 from tpu_mm.models.checkpoint import Checkpoint
+from tpu_mm.models.encoders.encoder import Room
 from tpu_mm.models.registry import Blueprint
 from tpu_mm.runner.graphs import list_graphs
 from tpu_mm.runner.layout import Layout
@@ -35,16 +35,18 @@ class Setup:
         self.blueprint = Blueprint(self.checkpoint.family, self.checkpoint.config)
         with self.checkpoint.reading("config.json"):
             self.model = self.blueprint.build()
-        self.images = self._image_items()
-        encoder_buckets = {"image": tuple(self.images.buckets)} if self.images else {}
-        self.shapes = choose_shapes(config, self.model, self.target, encoder_buckets)
+        self.media = Media(self.checkpoint, self.model, config, self._room())
+        if self.model.encoders and not self.media.makers:
+            self.blueprint = replace(self.blueprint, towers=False)
+            self.model.drop_towers()
+        self.shapes = choose_shapes(config, self.model, self.target, self.media.buckets)
         self.limits = self.shapes.limits(config)
         self.layout = Layout(self.model, len(self.target.devices), self.target.chip is not None)
 
     @cached_property
     def prompts(self) -> Prompts:
         """On demand, since compiling needs no tokenizer."""
-        return Prompts(self.checkpoint, self.model, self.config, self.images, self.shapes.max_length)
+        return Prompts(self.checkpoint, self.model, self.config, self.media, self.shapes.max_length)
 
     def graphs(self) -> list[Graph]:
         fields = self.checkpoint.graph_fields()
@@ -66,33 +68,22 @@ class Setup:
             "kv-pages": shapes.kv_pages,
             "tensor-parallel-size": self.layout.ways,
         }
-        if self.images:
-            size = self.images.options.get("size") or self.checkpoint.image_processor.size
-            chosen |= {
-                "encoder-cache-size": shapes.pool_rows,
-                "image-size": dict(size) if isinstance(size, Iterable) else size,
-            }
+        if self.media.makers:
+            chosen["encoder-cache-size"] = shapes.pool_rows
+        if images := self.media.makers.get("image"):
+            size = images.options(self.media.given["image"]).get("size") or images.preprocessor.size
+            chosen["image-size"] = dict(size) if isinstance(size, Iterable) else size
         return chosen
 
     def announce(self) -> None:
         chosen = ", ".join(f"{name} {value}" for name, value in self.summary().items())
         log.info("%s for %s: %s", self.config.model, self.target.name, chosen)
 
-    def _image_items(self) -> ImageItems | None:
-        config, usual = self.config, defaults(self.target.chip)
-        if "image" not in self.model.encoders or (config.limit_mm_per_prompt or {}).get("image") == 0:
-            return None
-        # An image whose size is free leaves half the context to the text, and fits the pool.
-        length = wanted_length(config, self.model, self.target.chip)
-        most_rows = min(usual.image_rows, length // 2, config.encoder_cache_size or length)
-        return ImageItems(
-            self.checkpoint,
-            self.model.encoders["image"],
-            config.mm_processor_kwargs or {},
-            most_rows,
-            usual.encoder_batch_rows,
-            int(config.mm_processor_cache_gb * GIB),
-        )
+    def _room(self) -> Room:
+        """An item whose size is free leaves half the context to the text, and fits the pool."""
+        usual, length = defaults(self.target.chip), wanted_length(self.config, self.model, self.target.chip)
+        item = min(length // 2, self.config.encoder_cache_size or length)
+        return Room(min(usual.image_rows, item), item, usual.encoder_batch_rows, length)
 
 
 def set_up(config: Config) -> Setup:

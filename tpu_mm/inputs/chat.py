@@ -1,4 +1,4 @@
-"""OpenAI-style messages -> token ids and images."""
+"""OpenAI-style messages -> a prompt's text and its media."""
 
 import os
 import re
@@ -12,10 +12,13 @@ from transformers.utils.chat_template_utils import encode_marked_chat, mark_cont
 from tpu_mm.config.file import read_text
 from tpu_mm.config.options import Config
 from tpu_mm.errors import RequestError
+from tpu_mm.inputs.media import refusal
+from tpu_mm.inputs.parts import Part, read_part
+from tpu_mm.inputs.placeholders import Text
 from tpu_mm.inputs.urls import read_url
+from tpu_mm.models.checkpoint import Checkpoint
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-IMAGE_PARTS = ("image_url", "image_pil", "image", "input_image")
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,9 @@ class Chat:
     downloads: dict[str, bytes] = field(default_factory=dict)  # by URL: a large batch prepares a chat twice
 
 
-def question(text: str, images: Sequence[Any]) -> list[dict[str, Any]]:
-    """A conversation of one message: the images, then the text."""
-    parts = [*({"type": "image_pil", "image_pil": image} for image in images), {"type": "text", "text": text}]
+def question(text: str, media: Sequence[tuple[str, Any]]) -> list[dict[str, Any]]:
+    """A conversation of one message: each modality and source, then the text."""
+    parts = [*({"type": modality, modality: source} for modality, source in media), {"type": "text", "text": text}]
     return [{"role": "user", "content": parts}]
 
 
@@ -46,19 +49,19 @@ def load_template(given: str) -> str:
 
 
 class ChatRenderer:
-    def __init__(self, processor: Any, config: Config) -> None:
-        self._processor, self._config = processor, config
-        self._tokenizer = getattr(processor, "tokenizer", processor)
-        own = processor.chat_template or self._tokenizer.chat_template
+    def __init__(self, checkpoint: Checkpoint, placeholders: Mapping[str, str], config: Config) -> None:
+        self._tokenizer, self._placeholders, self._config = checkpoint.tokenizer, placeholders, config
+        own = checkpoint.processor.chat_template or self._tokenizer.chat_template
         own = own.get("default") if isinstance(own, dict) else own
         self.template: str | None = load_template(config.chat_template) if config.chat_template else own
-        self._image_token = getattr(processor, "image_token", None) if processor is not self._tokenizer else None
-        names = ("image_token", "video_token", "audio_token")
-        placeholders = [re.escape(token) for name in names if (token := getattr(processor, name, None))]
-        self._typed_placeholder = re.compile("|".join(placeholders) or "(?!)")
+        self._may_take_parts = bool(placeholders) and checkpoint.reader.template_takes_parts
+        # As in transformers: a processor starts a chat with BOS, if its tokenizer would, and a tokenizer does not.
+        bos, special = [self._tokenizer.bos_token_id], placeholders and checkpoint.reader.adds_special_tokens
+        self._start = bos if special and self._tokenizer.encode("")[:1] == bos else []
+        self._typed_placeholder = re.compile("|".join(map(re.escape, placeholders.values())) or "(?!)")
 
-    def render(self, chat: Chat) -> tuple[str, list[int], list[Any]]:
-        """The text, its token ids with one placeholder for each image, and the images."""
+    def render(self, chat: Chat) -> tuple[str, Text, dict[str, list[Any]]]:
+        """The text to show, the text to encode, with one placeholder for each item, and each modality's sources."""
         template = load_template(chat.template) if chat.template else self.template
         if not template:
             raise RequestError("this model has no chat template; give one with --chat-template")
@@ -67,12 +70,17 @@ class ChatRenderer:
         if chat.add_generation_prompt and chat.continue_final_message:
             raise RequestError("continue_final_message needs add_generation_prompt=False")
         # A template that never asks for a part's type expects each message as one string.
-        asks_types = bool(self._image_token and re.search(r"""['"]type['"]|\.type\b""", template))
+        asks_types = self._may_take_parts and bool(re.search(r"""['"](type|audio_url)['"]|\.type\b""", template))
         if (takes_parts := {"auto": asks_types, "openai": True, "string": False}.get(chat.content_format)) is None:
             raise RequestError("chat_template_content_format must be auto, openai or string")
-        images: list[Any] = []
-        messages = [self._message(each, n, images, takes_parts) for n, each in enumerate(chat.messages, 1)]
-        images = [self._download(x, n, chat) if isinstance(x, str) else x for n, x in enumerate(images, 1)]
+        messages, media = [], dict[str, list[Any]]()
+        for number, message in enumerate(chat.messages, 1):
+            parts = self._parts(message, number)
+            messages.append(self._message(message, parts, template, takes_parts))
+            for kind, source in [part for part in parts if part.kind != "text"]:
+                media.setdefault(kind, []).append(source)
+        for kind, sources in media.items():
+            sources[:] = [self._download(x, f"{kind} {n}", chat) for n, x in enumerate(sources, 1)]
         try:
             marked = self._tokenizer.apply_chat_template(
                 messages,
@@ -85,61 +93,53 @@ class ChatRenderer:
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RequestError(f"the chat template failed on these messages: {error}") from error
         marked.encode()  # the tokenizer's own error for a lone surrogate names no cause
-        token_ids = encode_marked_chat(self._tokenizer, marked)
-        # As in transformers: a processor starts a chat with BOS, if its tokenizer would, and a tokenizer does not.
-        bos = [self._tokenizer.bos_token_id]
-        if self._image_token and token_ids[:1] != bos and self._tokenizer.encode("")[:1] == bos:
-            token_ids = bos + token_ids
-        return mark_control_tokens(marked, re.compile("(?!)")), token_ids, images  # marking nothing strips the marks
+        shown = mark_control_tokens(marked, re.compile("(?!)"))  # marking nothing strips the marks
+        return shown, Text(marked, self._encode), media
 
-    def _download(self, url: str, number: int, chat: Chat) -> bytes:
-        if url not in chat.downloads:
-            chat.downloads[url] = read_url(url, f"image {number}", self._config)
-        return chat.downloads[url]
+    def _encode(self, marked: str) -> list[int]:
+        token_ids = encode_marked_chat(self._tokenizer, marked)
+        return token_ids if token_ids[:1] == self._start else self._start + token_ids
+
+    def _download(self, source: Any, name: str, chat: Chat) -> Any:
+        if not isinstance(source, str):
+            return source
+        if source not in chat.downloads:
+            chat.downloads[source] = read_url(source, name, self._config)
+        return chat.downloads[source]
 
     def _mark(self, typed: Any) -> Any:
         """So that typed text that spells a placeholder is encoded as text."""
         return mark_control_tokens(typed, self._typed_placeholder)
 
-    def _message(self, message: Any, number: int, images: list[Any], takes_parts: bool) -> dict[str, Any]:
+    def _parts(self, message: Any, number: int) -> list[Part]:
         if not isinstance(message, Mapping) or message.get("role") not in ROLES:
             raise RequestError(f"message {number} must be a dict whose role is one of {', '.join(ROLES)}")
         content = message.get("content") or ""
         if not isinstance(content, str | list | tuple):
             raise RequestError(f"the content of message {number} must be a string or a list of parts")
-        parts: list[dict[str, Any]] = []
-        for part in [content] if isinstance(content, str) else content:
-            if (text := self._text(part, number, images)) is None:
-                parts.append({"type": "image"})
-            elif parts and "text" in parts[-1]:  # joined first: two parts could spell a placeholder between them
-                parts[-1]["text"] += text if takes_parts else "\n" + text
-            else:
-                parts.append({"type": "text", "text": text})
-        parts = self._mark(parts)
-        joined = parts if takes_parts else "\n".join(part.get("text", self._image_token) for part in parts)
-        rest = self._mark({name: value for name, value in message.items() if name != "content"})
-        return rest | {"role": "system" if message["role"] == "developer" else message["role"], "content": joined}
+        parts = [read_part(part, f"message {number}") for part in ([content] if isinstance(content, str) else content)]
+        for part in [part for part in parts if part.kind not in ("text", *self._placeholders)]:
+            raise RequestError(f"message {number} has {refusal(part.kind, self._placeholders)}")
+        return parts
 
-    def _text(self, part: Any, number: int, images: list[Any]) -> str | None:
-        """A part's text, or None once its image is added to `images`."""
-        if isinstance(part, str):
-            return part
-        if not isinstance(part, Mapping):
-            raise RequestError(f"each part of message {number} must be a dict with a type")
-        kind = part.get("type") or next(iter(part), None)
-        if kind in ("text", "input_text"):
-            if not isinstance(part.get("text"), str):
-                raise RequestError(f"a text part of message {number} has no text")
-            return part["text"]
-        if kind not in IMAGE_PARTS:
-            raise RequestError(
-                f"message {number} has a part of type {kind}; text, image_url and image_pil are supported"
-            )
-        if not self._image_token:
-            raise RequestError(f"message {number} has an image, but this model takes only text")
-        source = next((part[name] for name in (*IMAGE_PARTS, "url") if name in part), None)
-        source = source.get("url") if isinstance(source, Mapping) else source
-        if source is None:
-            raise RequestError(f"an image part of message {number} has no image or url")
-        images.append(source)
-        return None
+    def _message(self, message: Any, parts: list[Part], template: str, takes_parts: bool) -> dict[str, Any]:
+        joined: list[Part] = []
+        for kind, value in parts:
+            if kind == "text" and joined and joined[-1].kind == "text":  # two could spell a placeholder between them
+                value = joined.pop().value + ("" if takes_parts else "\n") + value
+            joined.append(Part(kind, value))
+        texts = [self._mark(value) if kind == "text" else self._placeholders[kind] for kind, value in joined]
+        # Some templates that take a user's parts want a string from the other roles.
+        plain = message["role"] != "user" and len(joined) == 1 and joined[0].kind == "text"
+        content: Any = "\n".join(texts)
+        if takes_parts and not (plain and re.search(r"\bis (not )?string\b", template)):
+            content = [_for_template(part.kind, text, template) for part, text in zip(joined, texts)]
+        rest = self._mark({name: value for name, value in message.items() if name != "content"})
+        return rest | {"role": "system" if message["role"] == "developer" else message["role"], "content": content}
+
+
+def _for_template(kind: str, text: str, template: str) -> dict[str, Any]:
+    """With the keys that published templates look for. One that knows only images gets other placeholders as text."""
+    if kind == "image" or (kind != "text" and kind in template):
+        return {"type": kind, kind: ""}
+    return {"type": "text", "text": text, "content": text}

@@ -3,27 +3,44 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor, nn
 
 from precompile.marker import mark
-from tpu_mm.models.layers import Linear
+from tpu_mm.models.layers import Linear, RMSNorm
 from tpu_mm.models.parameters import Heads
 from tpu_mm.models.rotary import Angles, rotate
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # queries, keys, values and scale
 
+MOST_SUBSEGMENTS = 2**15  # in a piece
+
 
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: Heads, qkv_bias: bool, output_bias: bool) -> None:
+    def __init__(
+        self,
+        width: int,
+        heads: Heads,
+        biased: str,  # which of q, k, v and o have a bias
+        head_norm_eps: float | None = None,
+        head_order: np.ndarray | None = None,  # the published place of each element of a query or key
+    ) -> None:
         super().__init__()
         self.dim, queries, keys = heads.dim, heads.query * heads.dim, heads.kv * heads.dim
-        self.q_proj = Linear(width, queries, qkv_bias, ("query_heads", None), heads)
-        self.k_proj = Linear(width, keys, qkv_bias, ("kv_heads", None), heads)
-        self.v_proj = Linear(width, keys, qkv_bias, ("kv_heads", None), heads)
-        self.o_proj = Linear(queries, width, output_bias, (None, "query_heads"), heads)
+
+        def order(outputs: int) -> np.ndarray | None:
+            return None if head_order is None else np.arange(outputs).reshape(-1, self.dim)[:, head_order].ravel()
+
+        self.q_proj = Linear(width, queries, "q" in biased, ("query_heads", None), heads, order(queries))
+        self.k_proj = Linear(width, keys, "k" in biased, ("kv_heads", None), heads, order(keys))
+        self.v_proj = Linear(width, keys, "v" in biased, ("kv_heads", None), heads)
+        self.o_proj = Linear(queries, width, "o" in biased, (None, "query_heads"), heads)
+        self.q_norm = RMSNorm(self.dim, head_norm_eps) if head_norm_eps else nn.Identity()
+        self.k_norm = RMSNorm(self.dim, head_norm_eps) if head_norm_eps else nn.Identity()
 
     def forward(self, x: Tensor, angles: Angles | None, attend: Attend) -> Tensor:
         q, k, v = (project(x).unflatten(-1, (-1, self.dim)) for project in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = self.q_norm(q), self.k_norm(k)
         if angles:
             q, k = rotate(q, angles), rotate(k, angles)
         return self.o_proj(attend(q, k, v, self.dim**-0.5).flatten(-2))
@@ -52,5 +69,7 @@ def within_tiles(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     return mark("tower_attention", [q, k, v], [(q.shape, q.dtype)], scale=scale)[0]
 
 
-def within_segments(segment_ids: Tensor) -> Attend:
-    return lambda q, k, v, scale: mark("tower_attention", [q, k, v, segment_ids], [(q.shape, q.dtype)], scale=scale)[0]
+def within_segments(segment_ids: Tensor, subsegments: Tensor | None = None) -> Attend:
+    """The ids count down to the padding's 0, and still do with the subsegments taken off."""
+    ids = segment_ids if subsegments is None else segment_ids * MOST_SUBSEGMENTS - subsegments
+    return lambda q, k, v, scale: mark("tower_attention", [q, k, v, ids], [(q.shape, q.dtype)], scale=scale)[0]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ import transformers
 
 from tpu_mm.errors import CheckpointError, UserError
 from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.origins import origin_of
+from tpu_mm.models.origins import Origin, origin_of
 from tpu_mm.models.registry import family_of
 from tpu_mm.models.tensor_files import TensorFile
 
@@ -24,26 +25,31 @@ class Checkpoint:
     def __init__(self, name: str, revision: str | None = None, download_dir: str | None = None) -> None:
         self.name, self._origin = name, origin_of(name, revision, download_dir)
         self.folder = self._origin.folder
-        self.family = family_of(name, self._json("config.json"))
+        fields = self._json("config.json")
+        self.family = family_of(name, fields)
+        self.reader = self.family.reader(self.folder, fields)
+        self._companions = {
+            prefix: self._companion(other, download_dir) for prefix, other in self.reader.companions().items()
+        }
         with self.reading("config.json"):
-            self.config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            self.config = self.reader.config({prefix: each.folder for prefix, each in self._companions.items()})
 
     @cached_property
     def processor(self) -> Any:
         """The processor of a multimodal model, and the tokenizer of any other."""
-        multimodal = issubclass(self.family, MultiModalModel)
-        with self.reading("the processor" if multimodal else "the tokenizer"):
-            loader = transformers.AutoProcessor if multimodal else transformers.AutoTokenizer
-            processor = loader.from_pretrained(self.folder, trust_remote_code=False)
-        if multimodal and not hasattr(processor, "image_processor"):
-            raise CheckpointError(f"{self.name} has no image processor: preprocessor_config.json is missing")
+        if not issubclass(self.family, MultiModalModel):
+            with self.reading("the tokenizer"):
+                return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        with self.reading("the processor"):
+            processor = self.reader.processor(self.config)
+        if not hasattr(processor, "tokenizer"):
+            raise CheckpointError(f"{self.name} has no processor for media: preprocessor_config.json is missing")
         return processor
 
-    @cached_property
-    def image_processor(self) -> Any:
+    def preprocessor(self, modality: str) -> Any:
         """By itself, since compiling needs no tokenizer."""
-        with self.reading("the image processor"):
-            return transformers.AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
+        with self.reading(f"the {modality} processor"):
+            return self.reader.preprocessor(self.config, modality)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -72,15 +78,13 @@ class Checkpoint:
         return essential(json.loads(self.config.to_json_string(use_diff=False)))
 
     def weight_files(self) -> list[TensorFile]:
-        names = [WEIGHTS]
-        if not (self.folder / WEIGHTS).exists() and (self.folder / WEIGHTS_INDEX).exists():
-            with self.reading(WEIGHTS_INDEX):
-                names = sorted(set(self._json(WEIGHTS_INDEX)["weight_map"].values()))
-        return [self._weight_file(name) for name in names]
+        """Its own, then its companions'."""
+        origins = {"": self._origin, **self._companions}
+        return [replace(file, prefix=prefix) for prefix, each in origins.items() for file in self._files_of(each)]
 
     def fetch_weights(self) -> None:
         """Into `folder`, for transformers."""
-        for file in self.weight_files():
+        for file in self._files_of(self._origin):
             self._origin.fetch(file)
 
     @contextmanager
@@ -97,7 +101,20 @@ class Checkpoint:
         with self.reading(name):
             return dict(json.loads((self.folder / name).read_bytes()))
 
-    def _weight_file(self, name: str) -> TensorFile:
-        if not (file := self._origin.weight_file(name)):
-            raise CheckpointError(f"{self.name} has no {name}; weights are read from safetensors files only")
-        return file
+    def _companion(self, name: Any, download_dir: str | None) -> Origin:
+        try:
+            return origin_of(self._origin.beside(str(name)), None, download_dir)
+        except CheckpointError as error:
+            raise CheckpointError(f"config.json of {self.name} names another checkpoint, but {error}") from error
+
+    def _files_of(self, origin: Origin) -> list[TensorFile]:
+        names, index = [WEIGHTS], origin.folder / WEIGHTS_INDEX
+        if not (origin.folder / WEIGHTS).exists() and index.exists():
+            with self.reading(WEIGHTS_INDEX):
+                names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        files = []
+        for name in names:
+            if not (file := origin.weight_file(name)):
+                raise CheckpointError(f"{origin.name} has no {name}; weights are read from safetensors files only")
+            files.append(file)
+        return files

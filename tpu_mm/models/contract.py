@@ -1,8 +1,7 @@
 """What the engine asks of a model. The methods on tensors follow vLLM's."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -10,53 +9,19 @@ from torch import Tensor, nn
 
 from tpu_mm.models.attention import KVCache
 from tpu_mm.models.decoders.llama import Decoder
-from tpu_mm.models.names import Names
-from tpu_mm.records.request import TEXT, Piece, Placeholder, Span
-
-Arrays = Mapping[str, np.ndarray]
-Shapes = dict[str, tuple[tuple[int, ...], str]]  # each kwarg's shape and dtype
-
-SEGMENT_IDS = "segment_ids"  # a kwarg that the runner fills in, if it is declared: a number for each piece in the batch
-
-
-class Encoder(ABC):
-    """What the host must know about one modality, in NumPy. Sizes are in rows: the embeddings that come out."""
-
-    token_id: int  # the placeholder
-
-    @abstractmethod
-    def shapes(self, rows: int) -> Shapes:
-        """The kwargs of `get_multimodal_embeddings` that yield so many rows."""
-
-    @abstractmethod
-    def patches(self, rows: int) -> int:
-        """The length of the tower's input that yields so many rows. The memory plan needs it."""
-
-    @abstractmethod
-    def buckets(self, options: Mapping[str, Any], batch_rows: int) -> list[int]:
-        """Ascending. The last holds any piece that these processor options allow, and `batch_rows` if it can."""
-
-    @abstractmethod
-    def split(self, processed: Arrays) -> list[Piece]:
-        """One item's processor output, as pieces that encode independently."""
-
-    def options(self, processor: Any, given: Mapping[str, Any], most_rows: int) -> dict[str, Any]:
-        """For this modality's processor. Where the size is free and not given, a piece gets at most `most_rows`."""
-        return dict(given)
-
-    def gather(self, token_ids: np.ndarray, processed: Arrays) -> np.ndarray:
-        """For each token that the processor expanded one placeholder to: its row, or TEXT."""
-        embedded = token_ids == self.token_id
-        return np.where(embedded, embedded.cumsum() - 1, TEXT)
-
-    def grid(self, processed: Arrays) -> tuple[int, ...]:
-        return ()
+from tpu_mm.models.encoders.encoder import Encoder, Graphs
+from tpu_mm.models.encoders.ready import READY, Ready
+from tpu_mm.models.names import DECODER, Names
+from tpu_mm.models.reader import Reader
+from tpu_mm.records.request import Placeholder, Span
 
 
 class Model(nn.Module):
     """A family's constructor takes transformers' config."""
 
     architectures: ClassVar[tuple[str, ...]]
+    tower_type: ClassVar[str | None] = None  # tells it from a family with the same architecture
+    reader: ClassVar[type[Reader]] = Reader
     names: ClassVar[Names]
     # Regexes, over our names for them, of published tensors that the model does not need.
     skipped: tuple[str, ...] = (r".*\.rotary_emb\.inv_freq",)
@@ -85,23 +50,38 @@ class Model(nn.Module):
 
     @property
     def position_axes(self) -> int:
-        return len(self.decoder.rotary.sections)
+        return len(self.decoder.rotary.rates)
 
-    def positions(self, length: int, placeholders: Sequence[Placeholder]) -> np.ndarray:
-        """A prompt's [axes, tokens]."""
-        return np.tile(np.arange(length, dtype=np.int32), (self.position_axes, 1))
-
-    def unsplittable(self, length: int, placeholders: Sequence[Placeholder]) -> list[Span]:
-        """The spans of a prompt that must run in one chunk."""
-        return []
-
-
-class MultiModalModel(Model):
     @property
     def row_width(self) -> int:
         """Of the embedding pool."""
         return self.decoder.width
 
+    def positions(self, length: int, placeholders: Sequence[Placeholder]) -> np.ndarray:
+        """A prompt's [axes, tokens]. Text resumes after the largest position of an item that has its own."""
+        positions = np.tile(np.arange(length, dtype=np.int32), (self.position_axes, 1))
+        for each in placeholders:
+            if (own := each.item.positions) is not None:
+                positions[:, each.start : each.end] = positions[0, each.start] + own
+                positions[:, each.end :] += own.max() + 1 - own.shape[1]
+        return positions
+
+    def unsplittable(self, length: int, placeholders: Sequence[Placeholder]) -> list[Span]:
+        """The spans of a prompt that must run in one chunk."""
+        return []
+
+    def graph_inputs(self, name: str) -> Graphs:
+        """Of the encode graphs that are named for a modality, or for ready embeddings."""
+        return Ready(self.row_width) if name == READY else self.encoders[name]
+
+    def drop_towers(self) -> None:
+        """For an engine that takes no media: only the decoder is read and held."""
+        for name in {name.partition(".")[0] for name, _ in self.named_parameters() if not name.startswith(DECODER)}:
+            delattr(self, name)
+        self.skipped += (rf"(?!{DECODER}).*",)
+
+
+class MultiModalModel(Model):
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
         """[rows, row_width], from kwargs in one encoder's shapes."""
         raise NotImplementedError
@@ -121,4 +101,5 @@ class MultiModalModel(Model):
             raise ValueError("multimodal_embeddings needs is_multimodal, the mask of the positions that take them")
         if not do_language_embed_multimodal:
             input_ids = torch.where(is_multimodal, torch.zeros_like(input_ids), input_ids)
-        return torch.where(is_multimodal[:, None], multimodal_embeddings, super().get_input_embeddings(input_ids))
+        rows = multimodal_embeddings[:, : self.decoder.width]  # any more is for `forward`
+        return torch.where(is_multimodal[:, None], rows, super().get_input_embeddings(input_ids))

@@ -51,12 +51,13 @@ class Linear(nn.Module):
         bias: bool = True,
         axes: Axes | None = None,
         heads: Heads | None = None,
+        order: np.ndarray | None = None,  # of the published outputs
     ) -> None:
         super().__init__()
         window = (inputs,) if isinstance(inputs, int) else inputs
         self.axes, self.whole = axes or ("features", None), None if axes else outputs
-        self.weight = parameter(outputs, *window, matrix=True, axes=self.axes, heads=heads)
-        self.bias = parameter(outputs, axes=axes[:1] if axes else (), heads=heads) if bias else None
+        self.weight = parameter(outputs, *window, matrix=True, order=order, axes=self.axes, heads=heads)
+        self.bias = parameter(outputs, order=order, axes=axes[:1] if axes else (), heads=heads) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         y = linear(x.flatten(0, -2), self.weight, self.axes, self.whole).unflatten(0, x.shape[:-1])
@@ -91,6 +92,9 @@ class LayerNorm(nn.Module):
         y = x.float() - x.float().mean(-1, keepdim=True)
         y = y * torch.rsqrt((y * y).mean(-1, keepdim=True) + self.eps)
         return (y * self.weight.float() + self.bias.float()).to(x.dtype)
+
+
+Norm = RMSNorm | LayerNorm
 
 
 class MLP(nn.Module):

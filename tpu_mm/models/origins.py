@@ -1,5 +1,6 @@
 """Where a model's files are: a folder, the Hugging Face hub or Cloud Storage. Weights are fetched only on demand."""
 
+import posixpath
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,8 +27,15 @@ FETCH_BYTES = 2**27  # at a time
 class Origin:
     """A folder on this machine."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder  # has the small files, which transformers reads
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder  # the folder has the small files, which transformers reads
+
+    def beside(self, other: str) -> str:
+        """A model that this one's config names. A path that starts with a dot starts at this one."""
+        if not other.startswith("."):
+            return other
+        scheme = GCS if self.name.startswith(GCS) else ""
+        return scheme + posixpath.normpath(posixpath.join(self.name.removeprefix(scheme), other))
 
     def weight_file(self, name: str) -> TensorFile | None:
         path = self.folder / name
@@ -43,17 +51,17 @@ class Origin:
 
 class Hub(Origin):
     def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
-        self._name, self._download_dir = name, download_dir
+        self.name, self._download_dir = name, download_dir
         with self._downloading("the model"), disable_progress_bars():
             folder = huggingface_hub.snapshot_download(
                 name, revision=revision, cache_dir=download_dir, allow_patterns=SMALL_FILES, ignore_patterns="*/*"
             )
-        super().__init__(Path(folder))
+        super().__init__(name, Path(folder))
 
     def weight_file(self, name: str) -> TensorFile | None:
         with self._downloading(f"{name} of"), suppress(hub_errors.RemoteEntryNotFoundError):
             commit = self.folder.name  # the weights must be this config's
-            huggingface_hub.hf_hub_download(self._name, name, revision=commit, cache_dir=self._download_dir)
+            huggingface_hub.hf_hub_download(self.name, name, revision=commit, cache_dir=self._download_dir)
         return super().weight_file(name)
 
     @contextmanager
@@ -62,11 +70,11 @@ class Hub(Origin):
             yield
         except hub_errors.GatedRepoError as error:
             raise CheckpointError(
-                f"{self._name} is gated: accept its terms on Hugging Face, and set HF_TOKEN"
+                f"{self.name} is gated: accept its terms on Hugging Face, and set HF_TOKEN"
             ) from error
         except Exception as error:
             raise CheckpointError(
-                f"{what} {self._name} is not on this machine, and cannot be downloaded: {first_line(error)}"
+                f"{what} {self.name} is not on this machine, and cannot be downloaded: {first_line(error)}"
             ) from error
 
 
@@ -82,7 +90,7 @@ class Bucket(Origin):
         if "config.json" not in self._listing:
             raise CheckpointError(f"cannot read {self._remote.location}/config.json: no such object")
         version = digest(str((self._remote.location, sorted(self._listing.items()))))
-        super().__init__(Path(download_dir or cache_folder() / "models", version))
+        super().__init__(location, Path(download_dir or cache_folder() / "models", version))
         for name, listed in self._listing.items():
             if any(fnmatch(name, pattern) for pattern in SMALL_FILES):
                 self.fetch(TensorFile(self._remote, name, listed))
@@ -115,7 +123,7 @@ def origin_of(name: str, revision: str | None, download_dir: str | None) -> Orig
     if remote or Path(name).is_dir():
         if revision:
             raise OptionError(f"--revision is for a Hugging Face model, and {name} is a folder")
-        return Bucket(name, download_dir) if remote else Origin(Path(name))
+        return Bucket(name, download_dir) if remote else Origin(name, Path(name))
     if name.startswith(("/", ".")) or name.count("/") > 1 or Path(name).exists():
         raise CheckpointError(f"the model {name} is not a folder")
     return Hub(name, revision, download_dir)

@@ -1,14 +1,16 @@
 """Rotary position embeddings over one axis or several. Angles are float32 in every dtype."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tpu_mm.errors import CheckpointError
 
-Angles = tuple[Tensor, Tensor]  # cos and sin, [tokens, 1, dim / 2]
+Angles = tuple[Tensor, Tensor]  # cos and sin, [tokens, 1, pairs]
 
 STATIC_SCALINGS = ("linear", "llama3", "yarn")  # the others change with the length, which a KV cache cannot follow
 
@@ -17,13 +19,29 @@ def frequencies(dim: int, base: float) -> Tensor:
     return 1.0 / base ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
 
 
+def in_sections(sections: Sequence[int]) -> list[int]:
+    """The axis that each pair follows."""
+    return [axis for axis, size in enumerate(sections) for _ in range(size)]
+
+
+def in_turns(sections: Sequence[int], pairs: int) -> list[int]:
+    """The same, where the axes take turns until their section is used up. The first has the rest."""
+    axes = len(sections)
+    return [pair % axes if pair // axes < sections[pair % axes] else 0 for pair in range(pairs)]
+
+
 @dataclass(frozen=True)
 class Rotary:
-    sections: tuple[Tensor, ...]  # each axis's frequencies
+    rates: Tensor  # [axes, pairs]: a pair's frequency on the axis that it follows, and 0 on the others
     gain: float = 1.0
 
     @classmethod
-    def from_config(cls, config: Any, dim: int, sections: list[int] | None = None) -> Self:
+    def over(cls, rates: Tensor, axes: Sequence[int], gain: float = 1.0) -> Self:
+        return cls(functional.one_hot(torch.tensor(axes)).T * rates, gain)
+
+    @classmethod
+    def from_config(cls, config: Any, dim: int, axes: Sequence[int] | None = None) -> Self:
+        """`dim` is how much of a head turns."""
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         kind = config.rope_parameters["rope_type"]
@@ -33,20 +51,20 @@ class Rotary:
             rates, gain = ROPE_INIT_FUNCTIONS[kind](config)
         else:
             raise CheckpointError(f"the rope type {kind} is not supported; default, {', '.join(STATIC_SCALINGS)} are")
-        if sum(sections or [len(rates)]) != dim // 2:
+        axes = axes or [0] * len(rates)
+        if not len(axes) == len(rates) == dim // 2:
             raise CheckpointError(f"the rope parameters {config.rope_parameters} do not cover a head of size {dim}")
-        return cls(tuple(rates.split(sections or len(rates))), gain)
+        return cls.over(rates, axes, gain)
 
     def angles(self, positions: Tensor) -> Angles:
         """`positions` is [axes, tokens]."""
-        parts = [
-            positions[axis, :, None].float() * rates.to(positions.device) for axis, rates in enumerate(self.sections)
-        ]
-        angles = torch.cat(parts, dim=-1)[:, None]
+        angles = (positions[:, :, None].float() * self.rates.to(positions.device)[:, None]).sum(0)[:, None]
         return angles.cos() * self.gain, angles.sin() * self.gain
 
 
 def rotate(x: Tensor, angles: Angles) -> Tensor:
-    """`x` is [..., tokens, heads, dim]. A pair is one element of each half."""
-    (cos, sin), (first, second) = angles, x.float().chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+    """`x` is [..., tokens, heads, dim]. The part that turns comes first, and a pair has one of each half of it."""
+    (cos, sin), pairs, y = angles, angles[0].shape[-1], x.float()
+    first, second, still = y[..., :pairs], y[..., pairs : 2 * pairs], y[..., 2 * pairs :]
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return torch.cat([*turned, still] if still.shape[-1] else turned, dim=-1).to(x.dtype)

@@ -28,6 +28,7 @@ class TensorFile:
     folder: Folder
     name: str
     listed: Listed
+    prefix: str = ""  # for the tensors of a checkpoint that is a part of another
 
     def __str__(self) -> str:
         return f"{self.folder.location}/{self.name}"

@@ -69,11 +69,11 @@ class Weights:
 
     def checksums(self) -> dict[str, str | None]:
         """Each file's, where its store keeps one."""
-        return {file.name: file.listed.checksum for file in self._files}
+        return {file.prefix + file.name: file.listed.checksum for file in self._files}
 
     def samples(self) -> dict[str, str]:
         """For each tensor, what tells it from another model's or another training step's, at little cost."""
-        tensors = {source.tensor.name: source.tensor for source in self._sources.values()}
+        tensors = {each.tensor.file.prefix + each.tensor.name: each.tensor for each in self._sources.values()}
         with ThreadPoolExecutor(READERS) as threads:
             return dict(zip(tensors, threads.map(Stored.sample, tensors.values())))
 
@@ -81,13 +81,14 @@ class Weights:
 def _sources(model: Model, files: Sequence[TensorFile]) -> dict[str, Source]:
     sources: dict[str, Source] = {}
     for tensor in [tensor for file in files for tensor in file.tensors()]:
-        names = model.names.ours(tensor.name)
+        names = model.names.ours(tensor.file.prefix + tensor.name)
         if any(re.fullmatch(pattern, names[0]) for pattern in model.skipped):
             continue
         for part, name in enumerate(names):
-            if name in sources:
-                raise CheckpointError(f"the tensors {sources[name].tensor.name} and {tensor.name} are the same weight")
-            sources[name] = Source(tensor, part, len(names))
+            # A checkpoint's own tensor comes first, and replaces its companion's.
+            first = sources.setdefault(name, Source(tensor, part, len(names))).tensor
+            if first is not tensor and first.file.prefix == tensor.file.prefix:
+                raise CheckpointError(f"the tensors {first.name} and {tensor.name} are the same weight")
     return sources
 
 

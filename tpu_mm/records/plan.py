@@ -24,7 +24,7 @@ class Join:
 
 @dataclass(frozen=True, eq=False)
 class Encode:
-    modality: str
+    encoder: str
     piece: Piece
     pool_rows: np.ndarray  # [piece.rows] where its embeddings go
 

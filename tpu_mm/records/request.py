@@ -24,14 +24,16 @@ class Piece:
 
 @dataclass(frozen=True, eq=False)
 class Item:
-    """One processed image."""
+    """One processed image, video or clip of audio."""
 
     modality: str
     key: bytes  # a hash of its content and its processor options
     pieces: tuple[Piece, ...]
     token_ids: np.ndarray  # [length] what its placeholder expands to
     gather: np.ndarray  # [length] the row of the pieces' output that each of those takes, or TEXT
-    grid: tuple[int, ...] = ()  # how its rows lie in time and space, for families whose positions follow that
+    encoder: str  # names the graphs that take its pieces
+    positions: np.ndarray | None = None  # [axes, length] from its first token's, unless they count up as text does
+    around: tuple[str, str] = ("", "")  # plain text before and after its tokens, to be tokenised with its neighbours
 
     @cached_property
     def piece_starts(self) -> np.ndarray:

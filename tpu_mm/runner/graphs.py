@@ -18,6 +18,7 @@ from tpu_mm.kernels.paged_attention import PAGE_AXES
 from tpu_mm.kernels.sharding import spec
 from tpu_mm.kernels.table import kernels
 from tpu_mm.models.contract import Model
+from tpu_mm.models.encoders.ready import READY
 from tpu_mm.models.registry import Blueprint
 from tpu_mm.records.plan import Sampled
 from tpu_mm.records.request import TEXT
@@ -35,8 +36,8 @@ ALLOCATE, CONNECT, SEAT = "allocate", "connect", "seat"
 WHOLE, PAGES = PartitionSpec(), spec(PAGE_AXES)
 
 
-def encode_name(modality: str, rows: int) -> str:
-    return f"encode-{modality}-{rows}"
+def encode_name(encoder: str, rows: int) -> str:
+    return f"encode-{encoder}-{rows}"
 
 
 def decode_name(tokens: int) -> str:
@@ -48,7 +49,8 @@ def sample_name(requests: int) -> str:
 
 
 def encode(run: Callable[..., Any], weights: Any, pool: jax.Array, kwargs: Any, rows: jax.Array) -> jax.Array:
-    return pool.at[rows].set(run(traces.encode, weights, kwargs), mode="drop")  # padding's rows are past the end
+    embeddings = kwargs[READY].astype(pool.dtype) if READY in kwargs else run(traces.encode, weights, kwargs)
+    return pool.at[rows].set(embeddings, mode="drop")  # padding's rows are past the end
 
 
 def decode(
@@ -97,7 +99,7 @@ def list_graphs(
     state = state_shapes(model, shapes)
     pages = [each.update(sharding=target.sharding(PAGES)) for each in state.pages]
     ours = {"dtype": shapes.dtype, "source": source_digest(*SOURCE)}
-    common = {"model": model_fields, **ours, "transformers": version("transformers")}
+    common = {"model": model_fields, "towers": blueprint.towers, **ours, "transformers": version("transformers")}
     slots_key = {"max_num_seqs": shapes.slots}
     pool_key = {"encoder_cache_size": shapes.pool_rows}
     state_key = slots_key | pool_key | {"block_size": shapes.page_size, "kv_pages": shapes.kv_pages}
@@ -115,11 +117,11 @@ def list_graphs(
         batch = empty_batch(shapes, model.position_axes, tokens)
         key = {"max_model_len_in_pages": shapes.request_pages} | state_key
         graphs.append(graph(decode_name(tokens), decode, key, pages, state.pool, state.slots.last_token, batch))
-    for modality, buckets in shapes.encoder_buckets.items():
+    for encoder, buckets in shapes.encoder_buckets.items():
         for rows in reversed(buckets):
-            kwargs = {name: Spec(*each) for name, each in model.encoders[modality].shapes(rows).items()}
+            kwargs = {name: Spec(*each) for name, each in model.graph_inputs(encoder).shapes(rows).items()}
             pool_rows = Spec((rows,), jnp.int32)
-            graphs.append(graph(encode_name(modality, rows), encode, pool_key, state.pool, kwargs, pool_rows))
+            graphs.append(graph(encode_name(encoder, rows), encode, pool_key, state.pool, kwargs, pool_rows))
     hidden = Spec((shapes.slots, model.decoder.width), dtype)
     for requests in shapes.request_buckets:
         inputs = empty_settings(requests, shapes.slots), all_allowed(requests, vocab)

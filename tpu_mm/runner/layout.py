@@ -36,7 +36,8 @@ class Layout:
             if name and MESH_AXES[name]:
                 indices = _selection(name, size, recipe.heads, self.ways, self.tpu)
                 if len(indices) > size:
-                    select[axis] = indices
+                    published = recipe.select.get(axis, np.arange(size))
+                    select[axis] = np.where(indices == ZERO, ZERO, published[indices])
         return replace(recipe, select=select)
 
 

@@ -1,15 +1,16 @@
 """The memory plan: what one device holds. It needs no weight and no compile."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from precompile.accelerators import GIB
+from precompile.build import Report
 from precompile.errors import first_line
 from precompile.target import Target
 from tpu_mm.errors import OptionError
@@ -47,6 +48,13 @@ def plan_memory(model: Model, layout: Layout, shapes: Shapes) -> MemoryPlan:
     )
 
 
+def account(model: Model, layout: Layout, shapes: Shapes, target: Target, reports: Sequence[Report]) -> dict[str, int]:
+    """The plan with the compiler's figures, its total, and what a device has."""
+    plan = replace(plan_memory(model, layout, shapes), temporaries=max(each.temporary_bytes for each in reports))
+    code = sum(each.code_bytes for each in reports)
+    return asdict(plan) | {"code": code, "total": plan.total + code, "capacity": capacity(target)}
+
+
 def capacity(target: Target) -> int:
     """Of one device. Off a TPU, the host's devices share its memory."""
     if target.chip:
@@ -75,7 +83,7 @@ def _temporaries(model: Model, layout: Layout, shapes: Shapes) -> int:
         sides = [layout.share(recipe) for name, recipe in layers if name.startswith("decoder.") == of_decoder]
         return max((3 * outputs + 4 * inputs for outputs, inputs in sides), default=0)
 
-    patches = [model.encoders[modality].patches(buckets[-1]) for modality, buckets in shapes.encoder_buckets.items()]
+    patches = [model.graph_inputs(name).patches(buckets[-1]) for name, buckets in shapes.encoder_buckets.items()]
     values = shapes.token_buckets[-1] * row(True), max(patches, default=0) * row(False)
     return 4 * max(*values, 6 * shapes.slots * model.decoder.vocab)
 

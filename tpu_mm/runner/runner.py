@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from precompile.target import Target
-from tpu_mm.models.contract import SEGMENT_IDS, Encoder, Model
+from tpu_mm.models.contract import Model
+from tpu_mm.models.encoders.encoder import SEGMENT_IDS, Graphs
 from tpu_mm.records.plan import Encode, Plan, Sampled
 from tpu_mm.runner import graphs
 from tpu_mm.runner.buckets import batches, fitting
@@ -55,9 +56,9 @@ class Runner:
     def warm_up(self) -> None:
         """Run each graph on padding. A first run loads a program onto a TPU, and shows whether it fits."""
         shapes = self.shapes
-        for modality, buckets in shapes.encoder_buckets.items():
+        for encoder, buckets in shapes.encoder_buckets.items():
             for bucket in buckets:
-                self._encode(modality, [], bucket)
+                self._encode(encoder, [], bucket)
         for bucket in shapes.token_buckets:
             batch = empty_batch(shapes, self._model.position_axes, bucket)
             batch.count[0] = batch.kv_lens[0] = batch.starts[1:] = 1  # the Pallas kernel needs a request
@@ -73,11 +74,11 @@ class Runner:
                 self._slot_state = self.executables[graphs.SEAT](self._slot_state, np.int32(join.slot), *rows)
         for slot, pages in plan.new_pages:
             self._slots.add_pages(slot, pages)
-        for modality, buckets in self.shapes.encoder_buckets.items():
-            encodes = [encode for encode in plan.encodes if encode.modality == modality]
+        for encoder, buckets in self.shapes.encoder_buckets.items():
+            encodes = [encode for encode in plan.encodes if encode.encoder == encoder]
             sizes = [encode.piece.rows for encode in encodes]
             for part in batches(buckets, sizes):
-                self._encode(modality, encodes[part], fitting(buckets, sum(sizes[part])))
+                self._encode(encoder, encodes[part], fitting(buckets, sum(sizes[part])))
         if not plan.slots:
             return Step(None, None)
 
@@ -88,9 +89,9 @@ class Runner:
         inputs = self._settings.pack(slots, drawn, fitting(self.shapes.request_buckets, len(slots)))
         return Step(self._sample(hidden, *inputs), hidden)
 
-    def _encode(self, modality: str, encodes: Sequence[Encode], bucket: int) -> None:
-        inputs = pack_pieces(self._model.encoders[modality], encodes, bucket, self.shapes.pool_rows)
-        self._pool = self.executables[graphs.encode_name(modality, bucket)](self._weights, self._pool, *inputs)
+    def _encode(self, encoder: str, encodes: Sequence[Encode], bucket: int) -> None:
+        inputs = pack_pieces(self._model.graph_inputs(encoder), encodes, bucket, self.shapes.pool_rows)
+        self._pool = self.executables[graphs.encode_name(encoder, bucket)](self._weights, self._pool, *inputs)
 
     def _decode(self, batch: Batch) -> jax.Array:
         executable = self.executables[graphs.decode_name(len(batch.token_ids))]
@@ -111,7 +112,7 @@ def _everywhere(array: np.ndarray, target: Target) -> jax.Array:
 
 
 def pack_pieces(
-    encoder: Encoder, encodes: Sequence[Encode], bucket: int, pool_size: int
+    encoder: Graphs, encodes: Sequence[Encode], bucket: int, pool_size: int
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The pieces' kwargs, joined and padded with zeros, and the pool row of each embedding."""
     kwargs = {name: np.zeros(shape, dtype) for name, (shape, dtype) in encoder.shapes(bucket).items()}

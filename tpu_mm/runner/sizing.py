@@ -125,7 +125,7 @@ class Sizing:
         length = wanted_length(config, self.model, self.chip)
         slots = config.max_num_seqs or min(usual.slots, config.max_num_batched_tokens or usual.slots)
         page_size = _page_size(config, usual, slots, length, tpu)
-        # By default the pool holds the images of any prompt, each rounded up to whole pages.
+        # By default the pool holds the media of any prompt, each rounded up to whole pages.
         pool_pages = pages_for(config.encoder_cache_size or 2 * length, POOL_PAGE) if self.encoder_buckets else 0
         return Shapes(
             dtype=usual.dtype if config.dtype == "auto" else config.dtype,

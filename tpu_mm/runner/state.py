@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Spec
 
 from tpu_mm.kernels.sampling import SlotState
-from tpu_mm.models.contract import Model, MultiModalModel
+from tpu_mm.models.contract import Model
 from tpu_mm.runner.shapes import Shapes
 
 
@@ -18,9 +18,8 @@ class State(NamedTuple):
 
 def state_shapes(model: Model, shapes: Shapes) -> State:
     dtype, table = jnp.dtype(shapes.dtype), (shapes.slots, model.decoder.vocab)
-    has_pool = shapes.pool_rows and isinstance(model, MultiModalModel)
     return State(
         pages=[Spec((shapes.kv_pages, *shapes.page), dtype) for _ in model.decoder.layers],
-        pool=Spec((shapes.pool_rows, model.row_width), dtype) if has_pool else None,
+        pool=Spec((shapes.pool_rows, model.row_width), dtype) if shapes.pool_rows else None,
         slots=SlotState(Spec(table[:1], jnp.int32), Spec(table, jnp.int32), Spec(table, jnp.float32)),
     )

@@ -47,8 +47,10 @@ class Limits:
                 f"the request needs {length} tokens of KV cache, which holds {capacity}; "
                 "raise --num-gpu-blocks-override"
             )
-        for number, placeholder in enumerate(prompt.placeholders, 1):
-            if (item := placeholder.item).rows > pool:
+        items = [placeholder.item for placeholder in prompt.placeholders]
+        for index, item in enumerate(items):
+            if item.rows > pool:
+                number = sum(each.modality == item.modality for each in items[: index + 1])
                 raise RequestError(
                     f"{item.modality} {number} needs {item.rows} rows of the embedding pool, which has {pool}; "
                     "raise --encoder-cache-size, or scale it down with mm_processor_kwargs"

@@ -182,7 +182,7 @@ class Scheduler:
             piece, first = item.pieces[index], item.piece_starts[index]
             if draft.plan.encodes and piece.rows > draft.rows_left:
                 return False
-            draft.plan.encodes.append(Encode(item.modality, piece, resident.rows[first : first + piece.rows]))
+            draft.plan.encodes.append(Encode(item.encoder, piece, resident.rows[first : first + piece.rows]))
             draft.rows_left -= piece.rows
             resident.encoded.add(index)
         return True

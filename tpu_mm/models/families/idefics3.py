@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: SigLIP over tiles, a pixel shuffle, and Llama."""
+"""Idefics3, SmolVLM and SmolVLM2: SigLIP over tiles, a pixel shuffle, and Llama. A frame of video is one tile."""
 
 from typing import Any
 
@@ -9,14 +9,14 @@ from torch import Tensor
 from tpu_mm.models.attention import within_tiles
 from tpu_mm.models.contract import MultiModalModel
 from tpu_mm.models.decoders.llama import Decoder
-from tpu_mm.models.encoders import Tiles
+from tpu_mm.models.encoders.tiles import Tiles
 from tpu_mm.models.layers import LayerNorm, Linear
 from tpu_mm.models.names import Names
 from tpu_mm.models.towers.vit import TileEmbeddings, Vit, VitShape
 
 
 class Idefics3(MultiModalModel):
-    architectures = ("Idefics3ForConditionalGeneration",)
+    architectures = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
     names = Names(
         {
             "model.text_model.": "decoder.",
@@ -37,7 +37,9 @@ class Idefics3(MultiModalModel):
         self.post_layernorm = LayerNorm(vision.hidden_size, vision.layer_norm_eps)
         self.projector = Linear(vision.hidden_size * self.shuffle**2, self.decoder.width, bias=False)
         tile = (vision.num_channels, vision.image_size, vision.image_size)
-        self.encoders = {"image": Tiles(config.image_token_id, tile, self.side**2, (self.side // self.shuffle) ** 2)}
+        rows = (self.side // self.shuffle) ** 2
+        tiles = Tiles(config.image_token_id, tile, self.side**2, rows, one_tile={"do_image_splitting": False})
+        self.encoders = {"image": tiles, "video": tiles} if config.model_type == "smolvlm" else {"image": tiles}
 
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
         x = self.post_layernorm(self.encoder(self.embeddings(kwargs["pixel_values"]), within_tiles)[-1])

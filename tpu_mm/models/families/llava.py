@@ -9,28 +9,19 @@ from tpu_mm.errors import CheckpointError
 from tpu_mm.models.attention import within_tiles
 from tpu_mm.models.contract import MultiModalModel
 from tpu_mm.models.decoders.llama import Decoder
-from tpu_mm.models.encoders import Tiles
+from tpu_mm.models.encoders.tiles import Tiles
 from tpu_mm.models.layers import MLP, LayerNorm
-from tpu_mm.models.names import Names
+from tpu_mm.models.names import Names, llava_prefixes
 from tpu_mm.models.towers.vit import TileEmbeddings, Vit, VitShape
 
 
 class Llava(MultiModalModel):
     architectures = ("LlavaForConditionalGeneration",)
     names = Names(
-        {
-            "language_model.model.": "decoder.",
-            "language_model.lm_head.": "decoder.lm_head.",
-            "vision_tower.vision_model.": "",
-            "multi_modal_projector.linear_": "projector.fc",
-            # As releases of save_pretrained write them:
-            "model.language_model.": "decoder.",
-            "lm_head.": "decoder.lm_head.",
-            "vision_tower.": "",
-            "model.vision_tower.": "",
-            "model.vision_tower.vision_model.": "",
-            "model.multi_modal_projector.linear_": "projector.fc",
-        },
+        llava_prefixes({"linear_": "projector.fc"})
+        | {"vision_tower.vision_model.": ""}
+        # As releases of save_pretrained write it:
+        | dict.fromkeys(["vision_tower.", "model.vision_tower.", "model.vision_tower.vision_model."], ""),
         {".out_proj.": (".o_proj.",)},
     )
 
@@ -38,7 +29,7 @@ class Llava(MultiModalModel):
         super().__init__()
         vision, chosen = config.vision_config, config.vision_feature_layer
         if vision.model_type != "clip_vision_model":
-            raise CheckpointError(f"LLaVA with the tower {vision.model_type} is not supported; with CLIP it is")
+            raise CheckpointError(f"LLaVA with the tower {vision.model_type} is not supported; CLIP and Pixtral are")
         states = range(vision.num_hidden_layers + 1)
         self.feature_layers = [states[layer] for layer in ([chosen] if isinstance(chosen, int) else chosen)]
         self.first_patch = int(config.vision_feature_select_strategy == "default")  # past the class token

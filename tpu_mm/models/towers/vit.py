@@ -1,5 +1,6 @@
-"""The vision transformer that the towers configure."""
+"""The transformer that the towers configure."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tpu_mm.models.attention import Attend, Attention
-from tpu_mm.models.layers import MLP, Embedding, LayerNorm, Linear
+from tpu_mm.models.layers import MLP, Embedding, GatedMLP, LayerNorm, Linear, Norm, RMSNorm
 from tpu_mm.models.parameters import Heads, parameter
 from tpu_mm.models.rotary import Angles
 
@@ -20,6 +21,17 @@ class VitShape:
     hidden: int
     act: str
     eps: float
+    biased: str = "qkvo"  # attention's products
+    mlp_bias: bool = True
+    like_llama: bool = False  # RMS norms and a gated MLP
+
+    def norm(self) -> Norm:
+        return (RMSNorm if self.like_llama else LayerNorm)(self.width, self.eps)
+
+    def mlp(self) -> nn.Module:
+        if self.like_llama:
+            return GatedMLP(self.width, self.hidden, self.act, self.mlp_bias)
+        return MLP(self.width, self.hidden, self.width, self.act, self.mlp_bias)
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
@@ -31,10 +43,8 @@ class VitLayer(nn.Module):
     def __init__(self, shape: VitShape) -> None:
         super().__init__()
         heads = Heads(shape.heads, shape.heads, shape.width // shape.heads)
-        self.layer_norm1 = LayerNorm(shape.width, shape.eps)
-        self.self_attn = Attention(shape.width, heads, qkv_bias=True, output_bias=True)
-        self.layer_norm2 = LayerNorm(shape.width, shape.eps)
-        self.mlp = MLP(shape.width, shape.hidden, shape.width, shape.act)
+        self.layer_norm1, self.self_attn = shape.norm(), Attention(shape.width, heads, shape.biased)
+        self.layer_norm2, self.mlp = shape.norm(), shape.mlp()
 
     def forward(self, x: Tensor, angles: Angles | None, attend: Attend) -> Tensor:
         x = x + self.self_attn(self.layer_norm1(x), angles, attend)
@@ -46,11 +56,11 @@ class Vit(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(VitLayer(shape) for _ in range(depth))
 
-    def forward(self, x: Tensor, attend: Attend, angles: Angles | None = None) -> list[Tensor]:
-        """The input, then each layer's output: [tiles, patches, width]."""
+    def forward(self, x: Tensor, attend: Attend | Sequence[Attend], angles: Angles | None = None) -> list[Tensor]:
+        """The input, then each layer's output: [tiles, patches, width]. `attend` may differ by layer."""
         states = [x]
-        for layer in self.layers:
-            states.append(layer(states[-1], angles, attend))
+        for index, layer in enumerate(self.layers):
+            states.append(layer(states[-1], angles, attend[index] if isinstance(attend, Sequence) else attend))
         return states
 
 

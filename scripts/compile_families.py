@@ -1,0 +1,96 @@
+"""Compiles each family's smallest published model for v5e with the default options, and prints a Markdown table.
+
+It needs no TPU and no weights. A run that is interrupted resumes from the bundle.
+"""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from precompile.target import named
+from tpu_mm.config.sources import load_config
+from tpu_mm.engine.setup import Setup
+from tpu_mm.models.origins import origin_of
+from tpu_mm.runner.graphs import decode_name, encode_name
+from tpu_mm.runner.memory import account, gib
+
+CONFIGS = Path(__file__).parents[1] / "configs" / "models"
+MODELS = {  # the published name -> our copy of its config files, if we keep one, and the slice
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (None, "v5e-1"),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": (None, "v5e-1"),
+    "HuggingFaceTB/SmolVLM2-256M-Video-Instruct": (None, "v5e-1"),
+    "llava-hf/llava-1.5-7b-hf": ("llava-1.5-7b", "v5e-4"),
+    "mistral-community/pixtral-12b": ("pixtral-12b", "v5e-4"),
+    "Qwen/Qwen2-VL-2B-Instruct": ("qwen2-vl-2b", "v5e-1"),
+    "Qwen/Qwen2.5-VL-3B-Instruct": ("qwen2.5-vl-3b", "v5e-1"),
+    "Qwen/Qwen3-VL-2B-Instruct": ("qwen3-vl-2b", "v5e-1"),
+    "zai-org/GLM-4.1V-9B-Thinking": ("glm-4.1v-9b", "v5e-4"),
+    "Qwen/Qwen2-Audio-7B-Instruct": ("qwen2-audio-7b", "v5e-4"),
+    "fixie-ai/ultravox-v0_5-llama-3_2-1b": ("ultravox-1b", "v5e-1"),
+}
+COLUMNS = "Model", "Family", "Target", "Graphs", "Largest piece", "KV tokens", "Weights", "Temporaries", "Total"
+DEPTHS = ("num_hidden_layers", "depth", "encoder_layers")
+
+
+def one_layer(folder: Path, scratch: Path) -> Path:
+    """A copy of a model's config files, and of its companions', with one layer in the decoder and in the tower."""
+
+    def cut(fields: dict[str, Any]) -> dict[str, Any]:
+        for name, value in fields.items():
+            if name.endswith("_config") and isinstance(value, dict):
+                fields[name] = cut(value) | {"num_hidden_layers": 1}
+            elif name.endswith("_model_id") and value:
+                fields[name] = str(one_layer(folder / value, scratch))
+        picks = {"deepstack_visual_indexes": [0], "vision_feature_layer": -1}
+        fields |= {name: value for name, value in (dict.fromkeys(DEPTHS, 1) | picks).items() if name in fields}
+        return fields
+
+    copy = Path(tempfile.mkdtemp(dir=scratch))
+    for file in folder.glob("*config.json"):
+        shutil.copyfile(file, copy / file.name)
+    (copy / "config.json").write_text(json.dumps(cut(json.loads((folder / "config.json").read_text()))))
+    return copy
+
+
+def row(name: str, quick: bool, scratch: Path) -> list[object]:
+    kept, target = MODELS[name]
+    folder = CONFIGS / kept if kept else origin_of(name, None, None).folder
+    setup = Setup(load_config({"model": one_layer(folder, scratch) if quick else folder}), named(target))
+    shapes, graphs = setup.shapes, setup.graphs()
+    largest = {modality: shapes.encoder_buckets[maker.graphs][-1] for modality, maker in setup.media.makers.items()}
+    if quick:
+        ends = {encode_name(encoder, buckets[-1]) for encoder, buckets in shapes.encoder_buckets.items()}
+        graphs = [graph for graph in graphs if graph.name in {decode_name(shapes.token_buckets[0]), *ends}]
+    memory = account(setup.model, setup.layout, shapes, setup.target, setup.builder().store(graphs))
+    if memory["total"] > memory["capacity"]:
+        sys.exit(f"{name} needs {gib(memory['total'])} GiB of a device of {target}")
+    sizes = [gib(memory[part]) for part in ("weights", "temporaries", "total")]
+    pieces = ", ".join(f"{modality} {rows:,}" for modality, rows in largest.items())
+    return [
+        name,
+        type(setup.model).__name__,
+        target,
+        len(graphs),
+        pieces,
+        f"{shapes.kv_pages * shapes.page_size:,}",
+        *sizes,
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=[""], metavar="NAME", help="only models whose names have this")
+    parser.add_argument("--quick", action="store_true", help="one layer, one decode bucket and each encoder's largest")
+    arguments = parser.parse_args()
+    print("| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in [name for name in MODELS if any(part in name for part in arguments.models)]:
+            print("| " + " | ".join(map(str, row(name, arguments.quick, Path(scratch)))) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""What the tiny checkpoints are made of."""
+
+import json
+import re
+
+import torch
+import transformers as hf
+from safetensors.torch import save_file
+from tokenizers import pre_tokenizers
+
+# 3 KV heads, as in the Smol models: the TPU's layout pads them.
+TEXT = {
+    "hidden_size": 96,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 2048,
+}
+VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+MERGES = [("t", "h"), ("th", "e"), ("i", "s"), ("a", "t"), ("i", "n"), ("r", "e")]
+BYTE_MERGES = [*MERGES, ("Ġ", "<"), ("Ġ", "Y")]  # these join a prompt's text to the words before a video
+LLAVA_NAMES = {
+    r"^model\.language_model": "language_model.model",
+    r"^lm_head": "language_model.lm_head",
+    r"^model\.": "",
+}
+
+
+def template(start, image, end, video=None):
+    other = "{% elif part['type'] == 'video' %}" + video if video else ""
+    return (
+        "{% for m in messages %}" + start + "{{ m['role'] }}: {% for part in m['content'] %}"
+        "{% if part['type'] == 'image' %}" + image + other + "{% else %}{{ part['text'] }}{% endif %}"
+        "{% endfor %}" + end + " {% endfor %}{% if add_generation_prompt %}" + start + "assistant:{% endif %}"
+    )
+
+
+def byte_tokenizer(*special):
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in BYTE_MERGES), "<|endoftext|>"]
+    tokenizer = hf.GPT2Tokenizer(vocab={token: i for i, token in enumerate(tokens)}, merges=BYTE_MERGES)
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    return tokenizer
+
+
+def sentencepiece_tokenizer(*special):
+    """Llama's kind: BOS, a marker for the space, and a token for each byte of an unknown character."""
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *map(chr, range(33, 127))]
+    tokens += [a + b for a, b in MERGES] + ["▁the"]
+    vocab = {token: i for i, token in enumerate(tokens)}
+    tokenizer = hf.LlamaTokenizer(vocab=vocab, merges=[*MERGES, ("▁", "the")], add_bos_token=True)
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    return tokenizer
+
+
+def text_config(tokenizer, **more):
+    ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    return TEXT | ends | {"vocab_size": len(tokenizer) + 3} | more
+
+
+def random_weights(model_class, config, renames):
+    """Large enough that a wrong mask, position or merge moves the logprobs by 0.1 or more."""
+    torch.manual_seed(0)
+    weights = {}
+    for name, weight in model_class(config).named_parameters():
+        if weight.ndim == 1:
+            value = torch.randn_like(weight) * 0.2 + ("norm" in name or "ln_" in name) * name.endswith("weight")
+        else:
+            value = torch.randn_like(weight) * 1.3 / weight[0].numel() ** 0.5
+        for pattern, replacement in renames.items():
+            name = re.sub(pattern, replacement, name)
+        weights[name] = value.detach()
+    return weights
+
+
+def save(folder, model_class, config, processor, renames=None, dtype=torch.float32):
+    config.architectures = [model_class.__name__]
+    config.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    weights = {name: value.to(dtype) for name, value in random_weights(model_class, config, renames or {}).items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return weights
+
+
+def publish(folder, model_class, published, processor, renames=None):
+    """With config.json as the hub has it, not as transformers would write it today."""
+    published = published | {"architectures": [model_class.__name__]}
+    save(folder, model_class, model_class.config_class.from_dict(json.loads(json.dumps(published))), processor, renames)
+    (folder / "config.json").write_text(json.dumps(published))

@@ -1,0 +1,86 @@
+"""Ultravox as its makers describe it, from transformers' Whisper and Llama. It shares no code with the engine."""
+
+import copy
+import json
+
+import torch
+import transformers as hf
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn import functional
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+from tests.support.transformers_side import Transformers
+
+PLACEHOLDER = "<|audio|>"
+
+
+class UltravoxReference(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+        self.language_model = hf.AutoModelForCausalLM.from_pretrained(config["text_model_id"], dtype=torch.float32)
+        if config["audio_model_id"]:
+            self.audio_tower = hf.WhisperModel.from_pretrained(config["audio_model_id"], dtype=torch.float32).encoder
+        else:
+            self.audio_tower = WhisperEncoder(hf.WhisperConfig(**config["audio_config"]))
+        stacked, hidden = self.audio_tower.config.d_model * config["stack_factor"], config["hidden_size"]
+        middle, width = hidden // (1 + (config["projector_act"] == "swiglu")), self.language_model.config.hidden_size
+        last_norm = ("ln_mid", middle) if config["projector_ln_mid"] else ("ln_post", width)
+        self.multi_modal_projector = nn.ModuleDict(
+            {name: nn.RMSNorm(size, eps=1e-6) for name, size in (("ln_pre", stacked), last_norm)}
+            | {"linear_1": nn.Linear(stacked, hidden, bias=False), "linear_2": nn.Linear(middle, width, bias=False)}
+        )
+
+    def hear(self, samples):
+        """[tokens, width]. Each window goes through Whisper by itself."""
+        config = self.audio_tower.config
+        extractor = hf.WhisperFeatureExtractor(config.num_mel_bins)
+        padding = {"padding": "longest", "pad_to_multiple_of": 160, "truncation": False}
+        mel = extractor(samples, sampling_rate=16000, return_tensors="pt", **padding)["input_features"]
+        return torch.cat([self.project(self.whisper(part)) for part in mel.split(2 * config.max_source_positions, -1)])
+
+    def whisper(self, mel):
+        """transformers' encoder takes one length, so a shorter window gets a copy with fewer positions."""
+        tower, frames = copy.deepcopy(self.audio_tower), (mel.shape[-1] + 1) // 2
+        tower.config.max_source_positions = frames
+        tower.embed_positions = nn.Embedding.from_pretrained(tower.embed_positions.weight[:frames])
+        if mel.shape[-1] % 2:  # and one more mel frame, which the second convolution must not see
+            tower.conv1.register_forward_hook(lambda _, __, output: output[..., :-1])
+        return tower(functional.pad(mel, (0, mel.shape[-1] % 2))).last_hidden_state[0]
+
+    def project(self, frames):
+        parts, stack = self.multi_modal_projector, self.config["stack_factor"]
+        x = functional.pad(frames, (0, 0, 0, -len(frames) % stack)).reshape(-1, frames.shape[1] * stack)
+        x = parts["linear_1"](parts["ln_pre"](x))
+        half = x.shape[1] // 2
+        x = (
+            x[:, :half] * functional.silu(x[:, half:])
+            if self.config["projector_act"] == "swiglu"
+            else functional.gelu(x)
+        )
+        return parts["linear_2"](parts["ln_mid"](x)) if "ln_mid" in parts else parts["ln_post"](parts["linear_2"](x))
+
+
+class Ultravox(Transformers):
+    def __init__(self, folder):
+        self.whole = UltravoxReference(json.loads((folder / "config.json").read_text())).eval().requires_grad_(False)
+        assert not self.whole.load_state_dict(load_file(folder / "model.safetensors"), strict=False).unexpected_keys
+        self.model, self.processor = self.whole.language_model, hf.AutoTokenizer.from_pretrained(folder / "text")
+
+    def inputs(self, messages):
+        (content,) = [message["content"] for message in messages]
+        text = "\n".join(part.get("text", PLACEHOLDER) for part in content)
+        chat = self.processor.apply_chat_template(
+            [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
+        )
+        return self.from_text(chat, audio=[part["audio"][0] for part in content if "audio" in part])
+
+    def from_text(self, text, audio=()):
+        first, *rest = (self.processor.encode(part, add_special_tokens=False) for part in text.split(PLACEHOLDER))
+        table = self.model.get_input_embeddings().weight
+        token_ids, rows = first, [table[first]]
+        for samples, after in zip(audio, rest, strict=True):
+            rows += [self.whole.hear(samples), table[after]]
+            token_ids = token_ids + [len(table)] * len(rows[-2]) + after
+        return {"input_ids": torch.tensor([token_ids]), "inputs_embeds": torch.cat(rows)[None]}

@@ -1,0 +1,1 @@
+"""A piece of media -> an item, through the model's own processor."""

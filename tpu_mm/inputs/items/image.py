@@ -1,0 +1,61 @@
+"""An image, or ready embeddings in its place -> an item."""
+
+import hashlib
+from dataclasses import replace
+from typing import Any
+
+from PIL import Image
+
+from tpu_mm.errors import RequestError
+from tpu_mm.inputs.embeddings import Embeddings
+from tpu_mm.inputs.images import load_image
+from tpu_mm.inputs.items.maker import Maker
+from tpu_mm.models.encoders.encoder import Options, in_order
+from tpu_mm.models.encoders.ready import READY, Ready
+from tpu_mm.records.request import TEXT, Item
+
+MOST_ROW_PIXELS = 2**20  # no tower makes one row of more
+
+
+class ImageMaker(Maker):
+    modality = "image"
+
+    def make(self, source: Any, name: str, given: Options) -> Item:
+        image, options = load_image(source, name), self.options(given)
+        name = f"{name} ({image.width}x{image.height})"
+
+        def process(key: bytes) -> Item:
+            return self._checked(self._process(name, key, images=[image], images_kwargs=options), name)
+
+        return self._cached(image.tobytes(), [image.size, options], process)
+
+    def sample(self) -> Any:
+        return Image.new("RGB", (64, 64))
+
+    def from_embeddings(self, embeddings: Embeddings, name: str, given: Options, ready: Ready) -> Item:
+        """The processor lays out a blank image of the same size, and the rows take the places of its."""
+        rows, width = embeddings.rows.shape
+        if width != ready.width:
+            raise RequestError(
+                f"the embeddings of {name} must be [tokens, {ready.width}], not {[rows, width]}; "
+                "an image's own pixels must be uint8"
+            )
+        self._check_length(f"{name} has {rows} embeddings", rows, "raise that")
+        try:
+            extent, layout = self.encoder.stand_in(embeddings.fields)
+        except KeyError as error:
+            raise RequestError(f"the embeddings of {name} need {error.args[0]} beside image_embeds") from error
+        described = ", ".join(f"{field} {value.tolist()}" for field, value in embeddings.fields.items()) or "one tile"
+        if extent.height * extent.width > min(rows * MOST_ROW_PIXELS, Image.MAX_IMAGE_PIXELS or 2**27):
+            raise RequestError(f"{name} has {rows} embeddings, too few for {described}")
+        options = self.options(given) | dict(layout)
+
+        def process(key: bytes) -> Item:
+            blank = Image.new("RGB", (extent.width, extent.height))
+            item = self._process(name, key, images=[blank], images_kwargs=options)
+            if item.rows != rows:
+                raise RequestError(f"{name} has {rows} embeddings, but the model makes {item.rows} for {described}")
+            pieces = tuple(ready.split(embeddings.rows))
+            return replace(item, pieces=pieces, gather=in_order(item.gather != TEXT), encoder=READY)
+
+        return self._cached(hashlib.sha256(embeddings.rows.data).digest(), [READY, extent, options], process)

@@ -1,0 +1,120 @@
+"""What the modalities share: options, the cache, and turning a processor's output into an item that fits the graphs."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Set
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from cachetools import LRUCache
+
+from tpu_mm.errors import RequestError
+from tpu_mm.models.checkpoint import Checkpoint
+from tpu_mm.models.encoders.encoder import Encoder, Options, Room
+from tpu_mm.records.request import TEXT, Item
+
+# Processor options that say how to hand over the media, which is our business.
+RESERVED = {"return_tensors", "device", "data_format", "input_data_format", "return_row_col_info", "image_seq_length"}
+RESERVED |= {"video_metadata", "return_metadata"}
+
+
+class Maker(ABC):
+    """`given` is always this modality's share of mm_processor_kwargs."""
+
+    modality: ClassVar[str]
+
+    def __init__(self, checkpoint: Checkpoint, encoder: Encoder, room: Room, cache: LRUCache[bytes, Item]) -> None:
+        self.checkpoint, self.encoder, self.room, self._cache = checkpoint, encoder, room, cache
+        self.graphs, self.largest_bucket = self.modality, 0  # set once all the modalities' buckets are known
+
+    @abstractmethod
+    def make(self, source: Any, name: str, given: Options) -> Item:
+        """`source` is what the caller passed, and `name` is for errors."""
+
+    @abstractmethod
+    def sample(self) -> Any:
+        """A small source, to try options on."""
+
+    @cached_property
+    def preprocessor(self) -> Any:
+        return self.checkpoint.preprocessor(self.modality)
+
+    @property
+    def known_options(self) -> Set[str]:
+        return {*self.preprocessor.valid_kwargs.__annotations__, *self.encoder.own_options} - RESERVED
+
+    def options(self, given: Options, frames: int = 1) -> dict[str, Any]:
+        return self.encoder.options(self.preprocessor, given, self.room, frames)
+
+    def _cached(self, content: bytes, description: Any, process: Callable[[bytes], Item]) -> Item:
+        key = hashlib.sha256(json.dumps([self.modality, description], sort_keys=True).encode() + content).digest()
+        if (item := self._cache.get(key)) is None:
+            item = process(key)
+            if item.nbytes <= self._cache.maxsize:
+                self._cache[key] = item
+        return item
+
+    def _process(self, name: str, key: bytes, count: int = 1, **arguments: Any) -> Item:
+        """Runs the processor on `count` placeholders that make up one item."""
+        processor, encoder = self.checkpoint.processor, self.encoder
+        text = getattr(processor, f"{self.modality}_token") * count
+        try:
+            output = processor(text=[text], add_special_tokens=False, return_tensors="pt", **arguments)
+            processed = {field: np.asarray(value) for field, value in output.items()}
+            token_ids, around = self._trimmed(processed["input_ids"][0].astype(np.int32))
+            pieces, gather = tuple(encoder.split(processed)), encoder.gather(processed, token_ids)
+            positions = encoder.positions(processed, token_ids)
+        except Exception as error:  # a processor raises errors of every type for a bad size or option
+            raise RequestError(f"the model's processor refused {name}: {str(error)[:300]}") from error
+        return Item(self.modality, key, pieces, token_ids, gather, self.graphs, positions, around)
+
+    def _trimmed(self, token_ids: np.ndarray) -> tuple[np.ndarray, tuple[str, str]]:
+        """From the first special token to the last, and the text around that. Text may merge with its neighbours."""
+        special = np.flatnonzero(np.isin(token_ids, self._special_ids))
+        start, end, decode = special[0], special[-1] + 1, self.checkpoint.tokenizer.decode
+        before, after = (
+            decode(part, clean_up_tokenization_spaces=False) for part in np.split(token_ids, [start, end])[::2]
+        )
+        return token_ids[start:end], (before, after)
+
+    @cached_property
+    def _special_ids(self) -> list[int]:
+        return [*self.checkpoint.tokenizer.added_tokens_decoder, self.encoder.token_id]
+
+    def _checked(self, item: Item, name: str) -> Item:
+        """Whatever the options, an item must fit the compiled graphs."""
+        for piece in item.pieces:
+            if piece.rows > self.largest_bucket:
+                each = "" if len(item.pieces) == 1 else " at a time"
+                raise RequestError(
+                    f"{name} becomes {piece.rows} tokens{each}, and the encoder is compiled for {self.largest_bucket}; "
+                    f"scale it down, or raise {'max_pixels' if self.encoder.own_options else 'size'} in "
+                    "--mm-processor-kwargs"
+                )
+            self._check_arrays(piece.kwargs, piece.rows, name)
+        if not 0 <= item.rows - (tokens := int((item.gather != TEXT).sum())) <= self.encoder.spare_rows:
+            raise RequestError(
+                f"the processor gives {name} {tokens} placeholder tokens, "
+                f"but the model makes {item.rows} embeddings; check processor_config.json"
+            )
+        return item
+
+    def _check_arrays(self, kwargs: Mapping[str, np.ndarray], rows: int, name: str) -> None:
+        shapes = self.encoder.shapes(rows)
+        for field, array in kwargs.items():
+            if array.shape != shapes[field][0]:
+                raise RequestError(
+                    f"the processor options give {name} {field} of shape {list(array.shape)}, "
+                    f"and the model takes {list(shapes[field][0])}"
+                )
+            if not np.isfinite(array).all():  # it would poison whichever request had its pages next
+                raise RequestError(f"the processor gives {name} {field} that are not finite")
+
+    def _check_length(self, what: str, rows: float, remedy: str) -> None:
+        """Before the processor runs, which would take long and much memory only for the prompt to be refused."""
+        if rows > self.room.prompt:
+            raise RequestError(
+                f"{what}, which is more than --max-model-len ({self.room.prompt}) has tokens for; {remedy}"
+            )

@@ -1,0 +1,96 @@
+"""A video -> an item: which frames to take, and what the processor must know of their times."""
+
+import math
+from typing import Any
+
+import numpy as np
+from transformers.video_utils import VideoMetadata
+
+from tpu_mm.errors import RequestError
+from tpu_mm.inputs.items.maker import Maker
+from tpu_mm.inputs.video import Video, load_video
+from tpu_mm.models.encoders.encoder import Extent, Options
+from tpu_mm.records.request import Item
+
+SAMPLING = ("do_sample_frames", "fps", "num_frames", "min_frames", "max_frames", "max_duration")
+UNKNOWN_FPS = 24  # what transformers assumes
+USUAL_FPS = 2  # frames taken a second, where the processor names no rate; as in Qwen's own tools
+SLACK = 2  # of the estimate of a frame's rows
+
+
+class VideoMaker(Maker):
+    modality = "video"
+
+    def options(self, given: Options, frames: int = 1) -> dict[str, Any]:
+        """For frames that have been chosen."""
+        for name in given.keys() & {"fps", "num_frames"}:
+            value, whole = given[name], name == "num_frames"
+            if value is not None and not (isinstance(value, int if whole else int | float) and 0 < value < math.inf):
+                raise ValueError(f"{name} must be a {'whole ' * whole}number above 0")
+        rest = {name: value for name, value in given.items() if name not in SAMPLING}
+        return super().options(rest, frames) | {"do_sample_frames": False}
+
+    def make(self, source: Any, name: str, given: Options) -> Item:
+        video = load_video(source, name)
+        self.options(given)  # refuse a bad one before it is used
+
+        def process(key: bytes) -> Item:
+            arguments = self.arguments(video, name, given)
+            return self._checked(self._process(name, key, **arguments), name)
+
+        return self._cached(video.digest, [video.count, video.size, video.metadata, given], process)
+
+    def sample(self) -> Any:
+        return np.zeros((2, 64, 64, 3), np.uint8)
+
+    def arguments(self, video: Video, name: str, given: Options) -> dict[str, Any]:
+        """For the processor: the chosen frames, and their options."""
+        known, frame_rows = video.metadata, self.encoder.frame_rows(given, self.room, Extent(1, *video.size))
+        # Frames that come with no rate are as many a second as were asked for.
+        fps = known.get("fps") or given.get("fps") or UNKNOWN_FPS
+        indices = np.array(known.get("frames_indices", range(video.count)))
+        metadata = VideoMetadata(known.get("total_num_frames", video.count), fps, duration=known.get("duration"))
+
+        chosen = np.arange(video.count)
+        if given.get("do_sample_frames", known.get("do_sample_frames") or given.get("num_frames")):
+            chosen = self._sampled(video.count, fps * video.count / metadata.total_num_frames, name, given)
+            if not (given.get("fps") or given.get("num_frames")):  # left to us, so it must fit
+                chosen = _thinned(chosen, int(self.room.item / frame_rows))
+        self._check_length(
+            f"{name} has {len(chosen)} frames",
+            len(chosen) * frame_rows / SLACK,
+            "take fewer, as with num_frames in mm_processor_kwargs",
+        )
+        # Some processors refuse fewer frames than share a patch.
+        chosen = np.pad(chosen, (0, max(self._depth - len(chosen), 0)), "edge")
+        metadata.frames_indices = indices[chosen].tolist()
+        options = self.options(given, len(chosen)) | {
+            "video_metadata": [metadata],
+            "input_data_format": "channels_last",
+        }
+        return {"videos": [video.frames(chosen.tolist())], "videos_kwargs": options}
+
+    @property
+    def _depth(self) -> int:
+        return getattr(self.preprocessor, "temporal_patch_size", None) or 1
+
+    def _sampled(self, count: int, fps: float, name: str, given: Options) -> np.ndarray:
+        """As the model's processor takes them."""
+        asked = {option: given[option] for option in SAMPLING[1:] if given.get(option) is not None}
+        most = min(asked.get("num_frames", math.inf), asked.get("max_frames", math.inf), count)
+        if count <= self._depth or (count <= asked.get("num_frames", 0) and "fps" not in asked):
+            return np.arange(count)
+        if not (asked.keys() & {"fps", "num_frames"} or self.preprocessor.fps or self.preprocessor.num_frames):
+            asked["fps"] = USUAL_FPS
+        try:
+            chosen = self.preprocessor.sample_frames(VideoMetadata(count, fps, duration=count / fps), **asked)
+        except Exception as error:
+            raise RequestError(f"the model's processor cannot choose frames of {name}: {error}") from error
+        chosen = np.minimum(np.asarray(chosen), count - 1)
+        return chosen if most == count else _thinned(chosen, most)  # not every processor reads these limits
+
+
+def _thinned(indices: np.ndarray, most: int) -> np.ndarray:
+    if len(indices) <= most:
+        return indices
+    return indices[np.linspace(0, len(indices) - 1, max(most, 1)).round().astype(int)]

@@ -1,0 +1,92 @@
+"""What the engine asks of one modality of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpu_mm.records.request import TEXT, Piece
+
+Arrays = Mapping[str, np.ndarray]
+Options = Mapping[str, Any]  # for a processor
+Shapes = dict[str, tuple[tuple[int, ...], str]]  # each kwarg's shape and dtype
+
+SEGMENT_IDS = "segment_ids"  # a kwarg that the runner fills in, if it is declared: a number for each piece in the batch
+SUBSEGMENTS = "subsegments"  # a kwarg that numbers, from 0 upwards, the runs of a piece that attend apart
+SMALLEST_PACK = 64  # rows
+
+
+class Room(NamedTuple):
+    """What the engine's options leave for media, in rows."""
+
+    piece: int  # an image or a frame whose size is free
+    item: int  # a video whose size is free
+    batch: int  # the most that is worth encoding at once
+    prompt: int
+
+
+class Extent(NamedTuple):
+    frames: int
+    height: int
+    width: int
+
+
+class Graphs(ABC):
+    """The inputs of a set of encode graphs. Sizes are in rows: the embeddings that come out."""
+
+    @abstractmethod
+    def shapes(self, rows: int) -> Shapes:
+        """The kwargs that yield so many rows."""
+
+    @abstractmethod
+    def patches(self, rows: int) -> int:
+        """The length of the tower's input that yields so many rows. The memory plan needs it."""
+
+
+class Encoder(Graphs):
+    """Modalities whose shapes are the same share their graphs."""
+
+    token_id: int  # stands where a row goes
+    own_options: tuple[str, ...] = ()  # what `options` takes, beyond the processor's
+    swallows: tuple[str, str] = ("", "")  # text on both sides of a placeholder that its expansion replaces too
+    spare_rows = 0  # the most rows at an item's end that no token takes
+
+    @abstractmethod
+    def buckets(self, options: Options, room: Room) -> list[int]:
+        """Ascending. The last holds any piece that these options allow."""
+
+    @abstractmethod
+    def split(self, processed: Arrays) -> list[Piece]:
+        """One item's processor output, as pieces that encode independently."""
+
+    def options(self, processor: Any, given: Options, room: Room, frames: int = 1) -> dict[str, Any]:
+        """For this modality's processor. Where the size is free and not given, so many frames fit the room."""
+        return dict(given)
+
+    def gather(self, processed: Arrays, token_ids: np.ndarray) -> np.ndarray:
+        """For each token that the processor expanded one placeholder to: its row, or TEXT."""
+        return in_order(token_ids == self.token_id)
+
+    def positions(self, processed: Arrays, token_ids: np.ndarray) -> np.ndarray | None:
+        """Those tokens' [axes, tokens], counted from the first, unless they count up as text does."""
+        return None
+
+    def frame_rows(self, given: Options, room: Room, extent: Extent) -> float:
+        """For video: about how many rows a frame needs. It decides how many are taken from a file."""
+        raise NotImplementedError
+
+    def stand_in(self, fields: Arrays) -> tuple[Extent, Options]:
+        """For images: a size and options that give the layout of ready embeddings that came with these fields."""
+        raise NotImplementedError
+
+
+def in_order(embedded: np.ndarray) -> np.ndarray:
+    return np.where(embedded, embedded.cumsum() - 1, TEXT)
+
+
+def packs(rows: int) -> list[int]:
+    """Buckets for pieces of any size up to `rows`."""
+    largest = max(-(-rows // SMALLEST_PACK), 1) * SMALLEST_PACK
+    doubling = (SMALLEST_PACK << power for power in range(largest.bit_length()))
+    return [*(each for each in doubling if each < largest), largest]

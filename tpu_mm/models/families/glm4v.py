@@ -1,0 +1,72 @@
+"""GLM-4V: a tower with a bicubic position table, and a decoder that turns half of each head. Frames stand in the
+prompt as images do."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+from tpu_mm.models.contract import MultiModalModel
+from tpu_mm.models.decoders.llama import Decoder
+from tpu_mm.models.encoders.patches import PatchGrid, PositionTable
+from tpu_mm.models.layers import GatedMLP, LayerNorm, Linear
+from tpu_mm.models.names import Names
+from tpu_mm.models.reader import Reader
+from tpu_mm.models.rotary import in_sections
+from tpu_mm.models.towers.native import BLOCK_SPELLINGS, NativeTower, patch_of, visual_prefixes
+from tpu_mm.models.towers.vit import VitShape
+
+VISUAL = {
+    "post_conv_layernorm.": "tower.patch_norm.",
+    "embeddings.position_embedding.": "tower.position_embedding.",
+    "post_layernorm.": "post_layernorm.",
+    "downsample.": "downsample.",
+    "merger.proj.": "projection.",
+    "merger.post_projection_norm.": "projection_norm.",
+    "merger.": "merger.",
+}
+
+
+class Glm4vReader(Reader):
+    def config(self, companions: Mapping[str, Path]) -> Any:
+        """The first release has the decoder's fields at the top, where transformers no longer looks for them."""
+        if self.fields.get("text_config"):
+            return super().config(companions)
+        text = {name: value for name, value in self.fields.items() if name not in ("model_type", "vision_config")}
+        top = {name: value for name, value in self.fields.items() if not name.startswith("rope_")}
+        return transformers.Glm4vConfig.from_dict(top | {"text_config": text})
+
+
+class Glm4v(MultiModalModel):
+    architectures = ("Glm4vForConditionalGeneration",)
+    reader = Glm4vReader
+    names = Names(
+        visual_prefixes(VISUAL, nested_on_hub=True), BLOCK_SPELLINGS, {".gate_up_proj.": (".gate_proj.", ".up_proj.")}
+    )
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        text, vision = config.text_config, config.vision_config
+        axes = in_sections(text.rope_parameters.get("mrope_section", [8, 12, 12]))
+        self.decoder = Decoder(text, config.tie_word_embeddings, axes)
+
+        self.merge, width = vision.spatial_merge_size, vision.out_hidden_size
+        table = PositionTable(vision.image_size // vision.patch_size, "bicubic", align_corners=False)
+        image = PatchGrid(config.image_token_id, patch_of(vision), self.merge, table, size_counts_frames=True)
+        self.encoders = {"image": image, "video": replace(image, video=True)}
+        sizes, biased = (vision.hidden_size, vision.num_heads, width), "qkv" if vision.attention_bias else ""
+        shape = VitShape(*sizes, vision.hidden_act, vision.rms_norm_eps, biased, mlp_bias=False, like_llama=True)
+        self.tower = NativeTower(image, shape, vision, patch_bias=True, patch_norm=True)
+        self.post_layernorm = shape.norm()
+        self.downsample = Linear((shape.width, self.merge, self.merge), width)
+        self.projection, self.projection_norm = Linear(width, width, bias=False), LayerNorm(width, 1e-5)
+        self.merger = GatedMLP(width, vision.intermediate_size, vision.hidden_act)
+
+    def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
+        squares = self.post_layernorm(self.tower(kwargs)[-1]).unflatten(0, (-1, self.merge**2))
+        x = self.downsample(squares.transpose(1, 2).flatten(1))
+        return self.merger(functional.gelu(self.projection_norm(self.projection(x))))

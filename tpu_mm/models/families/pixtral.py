@@ -1,0 +1,52 @@
+"""Pixtral in transformers' format: a token for each patch, a break token after each row of them, and Mistral."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpu_mm.errors import CheckpointError
+from tpu_mm.models.contract import MultiModalModel
+from tpu_mm.models.decoders.llama import Decoder
+from tpu_mm.models.encoders.patches import PatchRows
+from tpu_mm.models.layers import MLP
+from tpu_mm.models.names import Names, llava_prefixes
+from tpu_mm.models.towers.native import NativeTower
+from tpu_mm.models.towers.vit import VitShape
+
+TOWER = {"patch_conv.": "tower.patch_embedding.", "ln_pre.": "tower.patch_norm.", "transformer.": "tower.encoder."}
+
+
+class Pixtral(MultiModalModel):
+    architectures = ("LlavaForConditionalGeneration",)
+    tower_type = "pixtral"
+    names = Names(
+        llava_prefixes({"linear_": "projector.fc"})
+        | {f"{start}vision_tower.{theirs}": ours for start in ("", "model.") for theirs, ours in TOWER.items()},
+        {
+            ".attention_norm.": (".layer_norm1.",),
+            ".ffn_norm.": (".layer_norm2.",),
+            ".attention.": (".self_attn.",),
+            ".feed_forward.": (".mlp.",),
+        },
+    )
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        vision, chosen = config.vision_config, config.vision_feature_layer
+        if config.vision_feature_select_strategy != "full":
+            raise CheckpointError("Pixtral has no class token, so vision_feature_select_strategy must be full")
+        self.feature_layers = [chosen] if isinstance(chosen, int) else chosen
+        self.decoder = Decoder(config.text_config, config.tie_word_embeddings)
+
+        image = PatchRows(config.image_token_id, (vision.num_channels, vision.patch_size, vision.patch_size))
+        self.encoders = {"image": image}
+        sizes = vision.hidden_size, vision.num_attention_heads, vision.intermediate_size
+        shape = VitShape(*sizes, vision.hidden_act, eps=1e-5, biased="", mlp_bias=False, like_llama=True)
+        self.tower = NativeTower(image, shape, vision, patch_norm=True, alternate_rates=True)
+        features, width = shape.width * len(self.feature_layers), self.decoder.width
+        self.projector = MLP(features, width, width, config.projector_hidden_act, config.multimodal_projector_bias)
+
+    def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
+        states = self.tower(kwargs)
+        return self.projector(torch.cat([states[layer] for layer in self.feature_layers], dim=-1))

@@ -1,0 +1,54 @@
+"""Whisper's encoder, over packed frames: two convolutions, learned positions and the towers' transformer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from tpu_mm.errors import CheckpointError
+from tpu_mm.models.attention import within_segments
+from tpu_mm.models.encoders.encoder import SEGMENT_IDS, SUBSEGMENTS
+from tpu_mm.models.encoders.mel import KERNEL
+from tpu_mm.models.layers import Embedding, Linear
+from tpu_mm.models.towers.vit import Vit, VitShape
+
+EPS = 1e-5
+SPELLINGS = {
+    ".self_attn_layer_norm.": (".layer_norm1.",),
+    ".final_layer_norm.": (".layer_norm2.",),
+    ".out_proj.": (".o_proj.",),
+    ".fc1.": (".mlp.fc1.",),
+    ".fc2.": (".mlp.fc2.",),
+}
+
+
+def prefixes(*published: str) -> dict[str, str]:
+    """For a tower that a family keeps as `tower`."""
+    parts = {"": "tower.", "layers.": "tower.encoder.layers."}
+    return {start + theirs: ours for start in published for theirs, ours in parts.items()}
+
+
+class WhisperTower(nn.Module):
+    """A family applies `layer_norm`, since one pools first."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        if config.model_type not in ("whisper", "qwen2_audio_encoder"):
+            raise CheckpointError(f"the audio tower {config.model_type} is not supported; Whisper is")
+        sizes = config.d_model, config.encoder_attention_heads, config.encoder_ffn_dim
+        shape = VitShape(*sizes, config.activation_function, EPS, biased="qvo")
+        self.conv1 = Linear((config.num_mel_bins, KERNEL), shape.width)
+        self.conv2 = Linear((shape.width, KERNEL), shape.width)
+        self.embed_positions = Embedding(config.max_source_positions, shape.width)
+        self.encoder = Vit(shape, config.encoder_layers)
+        self.layer_norm = shape.norm()
+
+    def forward(self, kwargs: Mapping[str, Tensor]) -> Tensor:
+        """[frames, width]. Each frame comes with the mel frames that it reads, so no convolution crosses a piece."""
+        mel = kwargs["mel"].to(self.conv1.weight.dtype)
+        taps = torch.stack([mel[:, shift : shift + KERNEL] for shift in range(KERNEL)], dim=-1)
+        x = functional.gelu(self.conv1(taps.flatten(2))) * kwargs["inside"][:, :, None].to(mel.dtype)
+        x = functional.gelu(self.conv2(x.transpose(1, 2).flatten(1))) + self.embed_positions(kwargs["frame_positions"])
+        return self.encoder(x[None], within_segments(kwargs[SEGMENT_IDS], kwargs[SUBSEGMENTS]))[-1][0]
