@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from tests.support.asking import PHOTOS, chat, flags, imported, photo, run_command
-from tests.support.fixtures import SMALL
+from tests.support.asking import EXAMPLES, PHOTOS, SPEECH, chat, flags, imported, photo, run_command
+from tests.support.fixtures import SMALL, buckets_of
 from tpu_mm import SamplingParams
 from tpu_mm.cli.main import run
 
@@ -61,7 +61,9 @@ def test_generate_streams_what_the_library_answers(tiny, llm_of, monkeypatch):
         (["generate", "--image", __file__, "Hi"], "not in a known image format"),
         (["generate", "--temperature=-1", "Hi"], "temperature must be"),
         (["generate", "--max-token=3", "Hi"], "--max-token; did you mean --max-tokens?"),
-        (["generate", "--audio", "a.wav", "Hi"], "unknown or unsupported option --audio"),
+        (["generate", "--audio", CAT, "Hi"], "cannot read audio .*cat.jpg: it has no audio"),
+        (["generate", "--video", str(SPEECH), "Hi"], "cannot read video .*speech.wav: it has no video"),
+        (["generate", "--audio", str(SPEECH), "Hi"], "has audio, but this model takes only text and image"),
         (["generate", "What", "is", "this"], "put text that has spaces in quotes"),
         (["generate"], "required: PROMPT"),
         (["generate", "a" * 300], "the prompt is too long"),
@@ -83,14 +85,39 @@ def test_bad_input_is_one_line_and_compiles_nothing(words, message, tiny, llm_of
     assert (out, compiles) == ("", [])
 
 
-@pytest.mark.parametrize("family", ["Llama", "Llava"])
-def test_check_passes(family, checkpoint_of, capsys):
-    assert run(["check", "--json", *flags(SMALL | {"model": checkpoint_of(family)})]) == 0
+@pytest.mark.parametrize(
+    ("family", "modality", "path"), [("Qwen3VL", "video", EXAMPLES / "clip.mp4"), ("Ultravox", "audio", SPEECH)]
+)
+def test_generate_reads_a_file_as_the_library_does(family, modality, path, checkpoint_of, llm_of, capsys):
+    message = {"role": "user", "content": [{"type": modality, modality: path}, {"type": "text", "text": "Hi"}]}
+    expected = llm_of(family).chat([message], SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].text
+    options = flags(SMALL | {"model": checkpoint_of(family), modality: path, "max_tokens": 9})
+    with buckets_of(family):
+        assert run(["generate", *options, "--require-bundle", "Hi"]) == 0
+    assert capsys.readouterr().out == expected.lstrip() + "\n" and expected.strip()
+
+
+@pytest.mark.parametrize(
+    ("family", "cases"),
+    [
+        ("Llama", []),
+        ("Llava", ["one image", "two images"]),
+        ("SmolVLM2", ["one image", "two images", "video"]),
+        ("Qwen25VL", ["one image", "two images", "video"]),
+        ("Qwen2Audio", ["audio"]),
+    ],
+)
+def test_check_passes(family, cases, checkpoint_of, capsys):
+    with buckets_of(family):
+        assert run(["check", "--json", *flags(SMALL | {"model": checkpoint_of(family)})]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert [case["case"] for case in report["cases"]] == ["text", "one image", "two images"][
-        : 1 if family == "Llama" else 3
-    ]
+    assert [case["case"] for case in report["cases"]] == ["text", *cases]
     assert all(0 < case["largest_difference"] < 1e-4 for case in report["cases"])
+
+
+def test_check_refuses_a_family_that_transformers_lacks(checkpoint_of, capsys):
+    assert run(["check", "--model", str(checkpoint_of("Ultravox"))]) == 2
+    assert "transformers lacks Ultravox" in capsys.readouterr().err
 
 
 def test_check_fails_past_its_bound(tiny, monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """tpu-mm precompile for TPUs that are not here, in real processes."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -14,6 +15,7 @@ import pytest
 from tests.support.asking import flags, run_command
 from tests.support.checkpoints import BUILDERS
 from tests.support.fixtures import SMALL
+from tpu_mm.models.registry import FAMILIES
 
 ROOT = Path(__file__).parents[2]
 COMMAND = sys.executable, "-m", "tpu_mm", "precompile"
@@ -71,12 +73,23 @@ def test_a_model_that_does_not_fit_is_refused_before_any_compile(tmp_path):
 
 
 @pytest.mark.slow
+def test_every_family_compiles_for_v5e_at_its_published_width(tmp_path):
+    command = [sys.executable, ROOT / "scripts/compile_families.py", "--quick"]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"TPU_MM_BUNDLE_DIR": str(tmp_path)}
+    )
+    assert done.returncode == 0, done.stderr
+    rows = [line.split(" | ")[:3] for line in done.stdout.splitlines()[2:]]
+    assert {family for _, family, _ in rows} == {family.__name__ for family in FAMILIES}
+    assert all(" | ".join(row) in (ROOT / "docs/models.md").read_text() for row in rows)
+    assert len(list(tmp_path.glob("decode-16/*.graph"))) == len(rows) == len(BUILDERS)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "target", "dtype"),
-    [("Llama", "v4-16", "float32"), ("Idefics3", "tpu7x-2", "bfloat16"), ("Llava", "v5p-8", "bfloat16")],
+    ("family", "target", "dtype"), [("Llama", "v4-16", "float32"), ("Ultravox", "tpu7x-2", "bfloat16")]
 )
-def test_the_other_families_compile_for_the_other_generations(family, target, dtype, checkpoint_of, tmp_path):
-    assert len(BUILDERS) == 4, "a new family needs a row here"
+def test_whole_bundles_compile_for_other_generations(family, target, dtype, checkpoint_of, tmp_path):
     options = FEW_BUCKETS | {"model": checkpoint_of(family), "dtype": dtype, "bundle_dir": tmp_path}
     report = report_of("--target", target, *flags(options))
     assert report["target"] == target and all(graph["compiled"] for graph in report["graphs"])

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.asking import PHOTOS, assert_same, chat, chosen_logprobs, greedy, limited, photo
-from tests.support.fixtures import SMALL
+from tests.support.asking import PHOTOS, assert_same, chat, chosen_logprobs, greedy, limited, photo, sound
+from tests.support.fixtures import SMALL, two_buckets
 from tpu_mm import LLM, SamplingParams, TextPrompt
 from tpu_mm.inputs.urls import read_url
 
@@ -23,19 +23,11 @@ def llm(llm_of):
     return llm_of("Idefics3")
 
 
-@pytest.mark.parametrize("family", ["Idefics3", "Llava", "Qwen2VL"])
-def test_every_form_of_prompt_gives_transformers_answer(family, llm_of, transformers_of):
-    llm, reference, image = llm_of(family), transformers_of(family), photo("cat")
-    text = f"Look: {reference.processor.image_token}\nWhat is it?"
-    inputs = reference.processor(text=[text], images=[image], return_tensors="pt")
+def test_every_form_of_image_gives_the_same_answer(llm):
+    image = photo("cat")
     sources = image, [image], np.asarray(image), PHOTOS / "cat.jpg", (PHOTOS / "cat.jpg").read_bytes()
-    prompts = [with_image(source, text) for source in sources]
-    for ids in llm.get_tokenizer().encode(text), inputs["input_ids"][0].tolist():  # before and after expansion
-        prompts.append({"prompt_token_ids": ids, "multi_modal_data": {"image": image}})
-    outputs = llm.generate(prompts, greedy())
-    reference.assert_matches(outputs[0], inputs)
-    assert_same(outputs, outputs[:1] * len(prompts))
-    assert (outputs[0].prompt, outputs[-1].prompt) == (text, None)
+    outputs = llm.generate([with_image(source) for source in sources], greedy())
+    assert_same(outputs, outputs[:1] * len(sources))
 
 
 def test_openai_style_parts(llm):
@@ -54,7 +46,7 @@ def test_a_template_for_plain_strings_gets_them(llm, tmp_path):
     assert llm.chat(chat(photo("cat"), "Hi"), greedy(1), **options)[0].prompt == "Q: <image>\nHi"
 
 
-@pytest.mark.parametrize("family", ["Idefics3", "Llava", "Qwen2VL"])
+@pytest.mark.parametrize("family", ["Idefics3", "Llava", "Qwen2VL", "Glm4v", "Pixtral"])
 @pytest.mark.parametrize("size", [(1, 1), (300, 3), (3, 300), (3, 3)])
 def test_odd_sizes_run(family, size, llm_of, transformers_of):
     messages, reference = chat(photo("coffee", size), "Hi"), transformers_of(family)
@@ -159,7 +151,11 @@ def cut_short():
         (with_image(photo("cat"), mm_processor_kwargs={"sizes": 1}), "no option sizes; did you mean size?"),
         (with_image(photo("cat"), mm_processor_kwargs={"max_image_size": {"longest_edge": 26}}), "the model takes"),
         (with_image(photo("cat"), mm_processor_kwargs={"image_std": [1e-44] * 3}), "not finite"),
-        ({"prompt": "a", "multi_modal_data": {"audio": (np.zeros(9), 16000)}}, "audio, which is not supported"),
+        (
+            {"prompt": "a", "multi_modal_data": {"audio": (np.zeros(9), 16000)}},
+            "audio, but this model takes only text and image",
+        ),
+        ({"prompt": "a", "multi_modal_data": {"smell": 1}}, "smell, which is not supported"),
         ({"promt": "a"}, "promt is unknown or not supported; did you mean prompt?"),
         ({"prompt_token_ids": [5, 99999]}, "99999 is outside the vocabulary"),
         ({"prompt_token_ids": [-1]}, "-1 is outside the vocabulary"),
@@ -181,7 +177,8 @@ def test_a_bad_prompt_is_refused_before_any_runs_and_the_next_is_served(llm, pro
         ([], "one or more messages"),
         ("Hi", "one or more messages"),
         ([{"role": "pilot", "content": "Hi"}], "message 1 must be a dict whose role"),
-        ([{"role": "user", "content": [{"type": "input_audio"}]}], "part of type input_audio"),
+        ([{"role": "user", "content": [{"type": "file"}]}], "part of type file"),
+        (chat(sound(1)), "message 1 has audio, but this model takes only text and image"),
         ([{"role": "user", "content": [{"type": "image"}]}], "no image or url"),
     ],
 )
@@ -215,7 +212,8 @@ def test_a_request_cannot_outgrow_the_compiled_encoder(llm_of):
 
 
 def test_limits_on_items(checkpoint_of):
-    llm = LLM(checkpoint_of("Idefics3"), **SMALL, encoder_cache_size=16, limit_mm_per_prompt={"image": 1})
+    with two_buckets():
+        llm = LLM(checkpoint_of("Idefics3"), **SMALL, encoder_cache_size=16, limit_mm_per_prompt={"image": 1})
     with pytest.raises(ValueError, match="image 1 needs 20 rows of the embedding pool, which has 16"):
         llm.generate(with_image(photo("cat")))
     with pytest.raises(ValueError, match=r"2 image\(s\); --limit-mm-per-prompt allows 1"):

@@ -38,7 +38,7 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize("family", BUILDERS)
+@pytest.mark.parametrize("family", [family for family in BUILDERS if family != "Ultravox"])
 @pytest.mark.parametrize("original_format", [True, False])
 def test_save_pretrained_names_load_like_published_ones(
     family, original_format, checkpoint_of, transformers_of, tmp_path
@@ -51,8 +51,32 @@ def test_save_pretrained_names_load_like_published_ones(
 def test_every_parameter_knows_its_published_name(family, checkpoint_of):
     checkpoint = Checkpoint(str(checkpoint_of(family)))
     model = checkpoint.family(checkpoint.config)
-    stored = {name for file in checkpoint.weight_files() for name in load_file(str(file))}
+    stored = {file.prefix + name for file in checkpoint.weight_files() for name in load_file(str(file))}
     assert {model.names.published(name) for name, _ in model.named_parameters()} <= stored
+
+
+def test_glm4vs_first_config_with_the_decoder_at_the_top_is_the_same_model(copy_of, checkpoint_of):
+    config = json.loads((path := (folder := copy_of("Glm4v")) / "config.json").read_text())
+    path.write_text(json.dumps(config.pop("text_config") | config))
+    assert "text_config" not in path.read_text()
+    flat, nested = (Checkpoint(str(each)) for each in (folder, checkpoint_of("Glm4v")))
+    assert torch.equal(*(each.family(each.config).decoder.rotary.rates for each in (flat, nested)))
+    np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of("Glm4v")))
+
+
+def test_ultravoxs_decoder_may_be_beside_it_inside_it_or_partly_replaced(copy_of, checkpoint_of):
+    folder, expected = copy_of("Ultravox"), weights_of(checkpoint_of("Ultravox"))
+    edit_config(folder, text_model_id="./text")
+    np.testing.assert_equal(weights_of(folder), expected)
+
+    edit_tensors(folder, lambda tensors: tensors.update({"language_model.model.norm.weight": torch.ones(96)}))
+    np.testing.assert_equal(weights_of(folder), expected | {"decoder.norm.weight": np.ones(96)})
+
+    decoder = {f"language_model.{name}": x for name, x in load_file(folder / "text" / "model.safetensors").items()}
+    edit_tensors(folder, lambda tensors: tensors.update(decoder))
+    edit_config(folder, text_model_id=None, text_config=json.loads((folder / "text" / "config.json").read_text()))
+    shutil.rmtree(folder / "text")
+    np.testing.assert_equal(weights_of(folder), expected)
 
 
 @pytest.mark.parametrize("stored", [torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn])
@@ -76,6 +100,8 @@ def test_any_float_type_loads(stored, dtype, copy_of):
         ("Idefics3", "model.connector.modality_projection.proj.weight"),
         ("Qwen2VL", "visual.blocks.1.attn.qkv.weight"),
         ("Qwen2VL", "visual.merger.mlp.2.bias"),
+        ("Glm4v", "model.language_model.layers.1.mlp.gate_up_proj.weight"),
+        ("Qwen2Audio", "audio_tower.layers.0.fc1.weight"),
     ],
 )
 def test_missing_tensor_is_named(family, name, copy_of):
@@ -115,7 +141,10 @@ def test_listed_extras_are_skipped(copy_of, checkpoint_of):
         ("Llama", {"quantization_config": {"quant_method": "awq"}}, "is quantised"),
         ("Llama", {"hidden_act": "mish"}, "activation mish"),
         ("Llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope type dynamic"),
-        ("Llava", {"vision_config": {"model_type": "pixtral"}}, "tower pixtral"),
+        ("Llava", {"vision_config": {"model_type": "siglip_vision_model"}}, "tower siglip_vision_model"),
+        ("Ultravox", {"audio_latency_block_size": 100}, "audio_latency_block_size set in config.json is not supported"),
+        ("Ultravox", {"audio_config": {"model_type": "wav2vec2"}}, "audio tower wav2vec2"),
+        ("Ultravox", {"text_model_id": "../gone"}, "names another checkpoint, but the model /.*/gone is not a folder"),
         ("Llava", {"text_config": {"model_type": "gemma"}}, "decoder gemma"),
     ],
 )

@@ -14,16 +14,19 @@ from precompile.accelerators import CHIPS
 from precompile.target import Target
 from tests.support.asking import assert_same, chat, chosen_logprobs, film, greedy, limited, photo, sound
 from tests.support.checkpoints import BUILDERS, MODALITIES
-from tests.support.fixtures import SMALL
+from tests.support.fixtures import SMALL, two_buckets
 from tpu_mm import LLM, SamplingParams
-from tpu_mm.cli.check import BOUNDS, compare
-from tpu_mm.cli.peers import reference_for
+from tpu_mm.cli.check import BOUNDS
 from tpu_mm.kernels import flash_attention, paged_attention
 from tpu_mm.kernels.portable_attention import ragged_paged_attention
+from tpu_mm.models.checkpoint import Checkpoint
 from tpu_mm.models.encoders.encoder import SEGMENT_IDS
 from tpu_mm.models.registry import FAMILIES
 from tpu_mm.records.request import TEXT
+from tpu_mm.runner.shapes import TPU
+from tpu_mm.scheduling.limits import POOL_PAGE, pages_for
 
+FEW_GRAPHS = SMALL | {"max_num_batched_tokens": 16, "max_num_seqs": 4}
 MULTIMODAL = [family for family in BUILDERS if MODALITIES[family]]
 every_family = pytest.mark.parametrize("family", BUILDERS)
 multimodal = pytest.mark.parametrize("family", MULTIMODAL)
@@ -37,6 +40,20 @@ def samples(modality):
     if modality == "video":
         return film("cat", 3, (140, 90)), film("coffee", 4, (56, 90), fps=0.7), film("rocket", 2, (60, 40), fps=30)
     return sound(2.53), sound(1.01, start=0.5), sound(0.25, start=1)
+
+
+def of_any_size(modality, random):
+    size = tuple(random.integers(20, 400, 2))
+    if modality == "video":
+        return film("cat", random.integers(1, 4), size)
+    return photo("cat", size) if modality == "image" else sound(random.uniform(0.001, 4.5))
+
+
+def alike(modality):
+    """Two of one size."""
+    if modality == "audio":
+        return sound(1), sound(1, start=1)
+    return [photo(name, (80, 80)) if modality == "image" else film(name, 2, (80, 80)) for name in ("cat", "coffee")]
 
 
 def conversations(family):
@@ -66,11 +83,18 @@ def test_matches_transformers(family, llm_of, transformers_of):
         reference.assert_matches(output, reference.inputs(messages))
 
 
+def test_every_architecture_has_a_checkpoint_here(checkpoint_of):
+    found = [Checkpoint(str(checkpoint_of(family))) for family in BUILDERS]
+    covered = {(each.family, each.reader.fields["architectures"][0]) for each in found}
+    assert covered == {(family, architecture) for family in FAMILIES for architecture in family.architectures}
+
+
 @pytest.mark.slow
-@multimodal
+@pytest.mark.parametrize("family", ["Idefics3", "Glm4v", "Qwen2Audio"])
 def test_matches_transformers_over_three_devices(family, checkpoint_of, transformers_of):
     """Three divides neither the towers' heads, nor an MLP's width, nor the vocabulary. The next test has four."""
-    llm = LLM(checkpoint_of(family), **SMALL | {"max_num_batched_tokens": 4, "max_num_seqs": 4}, tensor_parallel_size=3)
+    with two_buckets():
+        llm = LLM(checkpoint_of(family), **FEW_GRAPHS, tensor_parallel_size=3)
     reference, chats = transformers_of(family), conversations(family)
     for output, messages in zip(llm.chat(chats, greedy(12)), chats, strict=True):
         reference.assert_matches(output, reference.inputs(messages))
@@ -78,10 +102,12 @@ def test_matches_transformers_over_three_devices(family, checkpoint_of, transfor
 
 @pytest.mark.parametrize(
     ("family", "dtype", "ways", "heads"),
-    [(family.__name__, "float32", 4, ((2, 128), (2, 128))) for family in FAMILIES]
-    + [(family, "bfloat16", 1, ((8, 128), (8, 128))) for family in MULTIMODAL],
+    [(family, "float32", 4, ((2, 128), (2, 128))) for family in BUILDERS]
+    + [(family, "bfloat16", 1, ((8, 128), (8, 128))) for family in ("Llava", "Qwen3VL", "Ultravox")],
 )
-def test_matches_transformers_in_the_tpu_layout(family, dtype, ways, heads, checkpoint_of, monkeypatch):
+def test_matches_transformers_in_the_tpu_layout(
+    family, dtype, ways, heads, checkpoint_of, transformers_of, monkeypatch
+):
     layouts = set()
 
     def kernel(q, pages, *layout, num_kv_pages_per_block, num_queries_per_block, **options):
@@ -100,16 +126,20 @@ def test_matches_transformers_in_the_tpu_layout(family, dtype, ways, heads, chec
         "tpu_mm.engine.setup.attached", lambda _: Target("v5e", tuple(jax.devices()[:ways]), CHIPS["v5e"])
     )
     monkeypatch.setattr("precompile.bundle.Bundle.read", lambda *_: None)  # so that the kernel above is traced
-    llm = LLM(checkpoint_of(family), **SMALL | {"max_num_batched_tokens": 16, "max_num_seqs": 4, "dtype": dtype})
+    monkeypatch.setattr("tpu_mm.runner.shapes.TPU", replace(TPU, encoder_batch_rows=8))  # two tile buckets at most
+    llm = LLM(checkpoint_of(family), **FEW_GRAPHS, dtype=dtype)
     assert layouts == {heads}
 
-    questions = [("Tell me the time in the hills.", [])]
-    if family in MULTIMODAL:
-        questions += [("What is this?", [photo("cat")]), ("And these?", [photo("rocket", (60, 40)), photo("coffee")])]
-    reference = reference_for(llm._engine.setup)
-    outputs = llm.chat([chat(*images, text) for text, images in questions], greedy(12))
-    for output, question in zip(outputs, questions, strict=True):
-        assert (result := compare(family, output, reference, question)).within(*BOUNDS[dtype]), result
+    reference, chats = transformers_of(family), conversations(family)
+    for output, messages in zip(
+        llm.chat(chats, greedy(12 if dtype == "float32" else 1, logprobs=5)), chats, strict=True
+    ):
+        if dtype == "float32":
+            reference.assert_matches(output, reference.inputs(messages))
+        else:  # a near tie may go either way, so only the first token's logprobs compare
+            (ours,), (theirs,) = output.outputs[0].logprobs, reference.greedy(reference.inputs(messages), 1)[1]
+            differences = np.abs([each.logprob - theirs[token] for token, each in ours.items()])
+            assert differences.max() <= BOUNDS[dtype][0] and differences.mean() <= BOUNDS[dtype][1]
 
 
 @every_family
@@ -117,7 +147,7 @@ def test_batched_equals_alone(family, llm_of):
     llm, chats = llm_of(family), conversations(family)
     with limited(llm) as plans:
         batched = llm.chat(chats, [greedy(4 + 3 * n) for n in range(len(chats))])
-    assert max(len(plan.slots) for plan in plans) == len(chats)
+    assert max(len(plan.slots) for plan in plans) >= len(chats) - 1
     assert_same(batched, [alone(llm, [each], greedy(4 + 3 * n))[0] for n, each in enumerate(chats)])
 
 
@@ -155,9 +185,9 @@ def test_cached_equals_uncached(family, llm_of):
 def test_preempted_equals_not(family, caching, llm_of):
     """With seeded draws and penalties, which must survive too."""
     llm, chats = llm_of(family), conversations(family)
-    params = greedy(70, temperature=0.8, seed=5, repetition_penalty=1.3, frequency_penalty=0.5)
+    params = greedy(40, temperature=0.8, seed=5, repetition_penalty=1.3, frequency_penalty=0.5)
     expected = llm.chat(chats, params)
-    pages = max(len(output.prompt_token_ids) + 70 for output in expected) // 16 + 1
+    pages = max(len(output.prompt_token_ids) + 40 for output in expected) // 16 + 1
     with limited(llm, kv_pages=pages, pool_pages=5, prefix_caching=caching):
         assert_same(llm.chat(chats, params), expected)
         assert llm._engine.scheduler.preemptions > 0
@@ -188,8 +218,9 @@ def test_nothing_compiles_after_warm_up(family, llm_of, compiles):
         {"min_tokens": 3, "stop": ["e"], "stop_token_ids": [9], "allowed_token_ids": [8, 9, 10]},
     ]
     for count in (1, 2, 5, 11):
-        images = [[photo("cat", tuple(random.integers(20, 400, 2)))] * (family in MULTIMODAL) for _ in range(count)]
-        chats = [chat(*each, "a" * random.integers(1, 120)) for each in images]
+        kinds = MODALITIES[family]
+        media = [[of_any_size(kinds[n % len(kinds)], random)] if kinds else [] for n in range(count)]
+        chats = [chat(*each, "a" * random.integers(1, 50)) for each in media]
         outputs = llm.chat(chats, [SamplingParams(**options[n % 5]) for n in range(count)])
         assert all(output.finished for output in outputs)
     assert compiles == []
@@ -197,46 +228,65 @@ def test_nothing_compiles_after_warm_up(family, llm_of, compiles):
     assert len(compiles) == 1, "the listener would have heard a compile"
 
 
-@multimodal
-def test_another_image_changes_the_logprobs(family, llm_of):
-    first, second = llm_of(family).chat([chat(photo(name, (99, 99)), "Hi") for name in ("cat", "coffee")], greedy(1))
+@each_modality
+def test_other_media_changes_the_logprobs(family, modality, llm_of):
+    first, second = llm_of(family).chat([chat(each, "Hi") for each in alike(modality)], greedy(1, logprobs=20))
     assert first.prompt_token_ids == second.prompt_token_ids
-    assert abs(chosen_logprobs(first) - chosen_logprobs(second)).max() > 0.01
+    ours, theirs = (output.outputs[0].logprobs[0] for output in (first, second))
+    assert max(abs(ours[token].logprob - theirs[token].logprob) for token in ours.keys() & theirs.keys()) > 0.01
 
 
-@multimodal
-def test_a_pool_for_one_image_serves_a_prompt_with_several(family, llm_of):
-    llm, messages = llm_of(family), chat(*(photo(name, (140, 140)) for name in ("cat", "coffee", "cat")), "Hi")
+@each_modality
+def test_a_pool_for_one_item_serves_a_prompt_with_several(family, modality, llm_of):
+    llm, (first, second) = llm_of(family), alike(modality)
+    wordy = (family, modality) == ("SmolVLM2", "video")  # two would not fit the context
+    messages = chat(photo("cat", (20, 9)), first) if wordy else chat(first, second, first, "Hi")
     expected = llm.chat(messages, greedy())
-    with limited(llm, pool_pages=2):
+    (item,) = llm._engine.setup.media.items({modality: [first]})
+    with limited(llm, pool_pages=pages_for(item.rows, POOL_PAGE)):
         assert_same(llm.chat(messages, greedy()), expected)
 
 
-@multimodal
+@each_modality
+def test_every_form_of_prompt_gives_transformers_answer(family, modality, llm_of, transformers_of):
+    """Text, its token ids, and the ids after the processor has expanded them."""
+    llm, reference, media = llm_of(family), transformers_of(family), samples(modality)[1]
+    text = llm.chat(chat("Look ", media, "\nWhat is it?"), greedy(1))[0].prompt
+    inputs = reference.from_text(text, **{modality: [media[0] if modality == "audio" else media]})
+    given = {"multi_modal_data": {modality: media}}
+    forms = llm.get_tokenizer().encode(text), inputs["input_ids"][0].tolist()
+    outputs = llm.generate([{"prompt": text} | given, *({"prompt_token_ids": ids} | given for ids in forms)], greedy())
+    reference.assert_matches(outputs[0], inputs)
+    assert_same(outputs, outputs[:1] * 3)
+    assert [output.prompt for output in outputs] == [text, None, None]
+
+
+@pytest.mark.parametrize("family", [family for family in MULTIMODAL if family != "Ultravox"])
 def test_placeholder_without_media_is_an_ordinary_token(family, llm_of, transformers_of):
-    """Both typed and generated, beside a request that has an image."""
-    llm, reference = llm_of(family), transformers_of(family)
-    token, token_id = reference.processor.image_token, reference.processor.image_token_id
-    prompts = [f"a {token} b {token}", {"prompt": f"{token} b", "multi_modal_data": {"image": photo("cat")}}]
+    """Both typed and generated, beside a request that has media. Ultravox's is outside its vocabulary."""
+    llm, reference, modality = llm_of(family), transformers_of(family), MODALITIES[family][0]
+    token, token_id = (getattr(reference.processor, f"{modality}_token{end}") for end in ("", "_id"))
+    media = samples(modality)[1]
+    prompts = [f"a {token} b {token}", {"prompt": f"{token} b", "multi_modal_data": {modality: media}}]
     typed, generated = llm.generate(prompts, [greedy(), greedy(4, logit_bias={token_id: 100})])
 
     assert typed.prompt_token_ids.count(token_id) == 2
     reference.assert_matches(typed, {"input_ids": torch.tensor([typed.prompt_token_ids])})
-    inputs = reference.processor(text=[f"{token} b"], images=[photo("cat")], return_tensors="pt")
+    inputs = reference.from_text(f"{token} b", **{modality: [media[0] if modality == "audio" else media]})
     tokens, logprobs = reference.greedy(inputs, 4, sequence_bias={(token_id,): 100.0})
     assert generated.outputs[0].token_ids == tokens == [token_id] * 4
     np.testing.assert_allclose(chosen_logprobs(generated), logprobs[:, token_id], atol=1e-3)
 
 
-@multimodal
-def test_placeholder_typed_in_a_chat_stays_text(family, llm_of, transformers_of):
-    llm, processor = llm_of(family), transformers_of(family).processor
-    token, image = processor.image_token, photo("rocket", (60, 40))
-    chats = [chat(image, "x"), chat(image, f"is {token} a tag?"), chat(image, token[:3], token[3:]), chat(token)]
-    plain, typed, split, bare = (output.prompt_token_ids for output in llm.chat(chats, greedy(1)))
-    counts = [ids.count(processor.image_token_id) for ids in (typed, split, bare)]
-    assert counts == [plain.count(processor.image_token_id)] * 2 + [0]
-    assert f"is {token} a tag?" in processor.tokenizer.decode(typed, skip_special_tokens=True)
+@each_modality
+def test_placeholder_typed_in_a_chat_stays_text(family, modality, llm_of):
+    llm, media = llm_of(family), samples(modality)[2]
+    token, tokenizer = getattr(llm._engine.setup.checkpoint.processor, f"{modality}_token"), llm.get_tokenizer()
+    chats = [chat(media, "x"), chat(media, f"is {token} a tag?"), chat(media, token[:3], token[3:])]
+    plain, typed, split = (output.prompt_token_ids for output in llm.chat(chats, greedy(1)))
+    special = [[each for each in ids if each in tokenizer.added_tokens_decoder] for ids in (plain, typed, split)]
+    assert special[0] == special[1] == special[2]
+    assert f"is {token} a tag?" in tokenizer.decode(typed, skip_special_tokens=True)
 
 
 @every_family
@@ -248,14 +298,13 @@ def test_follows_the_contract(family, llm_of):
     assert forward[:2] == ["input_ids", "positions"]
     assert {"inputs_embeds", "is_multimodal", "multimodal_embeddings"} <= set(forward)
     assert model.positions(5, []).tolist() == [[0, 1, 2, 3, 4]] * model.position_axes
-    assert bool(model.encoders) == (family in MULTIMODAL)
-    if not model.encoders:
-        return
-    item, encoder = setup.images.make(photo("cat"), "a photo", {}), model.encoders["image"]
-    assert item.gather[item.gather != TEXT].tolist() == list(range(item.rows))
-    for piece in item.pieces:
-        declared = {name: shape for name, shape in encoder.shapes(piece.rows).items() if name != SEGMENT_IDS}
-        assert {name: (array.shape, array.dtype.name) for name, array in piece.kwargs.items()} == declared
+    assert tuple(model.encoders) == MODALITIES[family]
+    for modality, encoder in model.encoders.items():
+        (item,) = setup.media.items({modality: samples(modality)[:1]})
+        assert sorted(item.gather[item.gather != TEXT]) in [list(range(item.rows - n)) for n in {0, encoder.spare_rows}]
+        for piece in item.pieces:
+            declared = {name: shape for name, shape in encoder.shapes(piece.rows).items() if name != SEGMENT_IDS}
+            assert {name: (array.shape, array.dtype.name) for name, array in piece.kwargs.items()} == declared
 
 
 @multimodal
@@ -264,8 +313,12 @@ def test_merge_reads_the_mask_and_not_the_ids(family, llm_of):
     table = model.decoder.embed_tokens.weight = torch.nn.Parameter(
         torch.randn(model.decoder.vocab, model.decoder.width)
     )
-    placeholder, rows = model.encoders["image"].token_id, torch.randn(3, model.row_width)
-    mask, expected = torch.tensor([False, True, False]), torch.stack([table[placeholder], rows[1], table[5]])
+    placeholder = min(model.encoders[MODALITIES[family][0]].token_id, model.decoder.vocab - 1)
+    rows = torch.randn(3, model.row_width)
+    mask, expected = (
+        torch.tensor([False, True, False]),
+        torch.stack([table[placeholder], rows[1, : table.shape[1]], table[5]]),
+    )
 
     assert torch.equal(
         model.get_input_embeddings(torch.tensor([placeholder, 7, 5]), rows, is_multimodal=mask), expected

@@ -1,12 +1,18 @@
-"""The published Smol models against transformers, in float32."""
+"""The published Smol models and whisper-tiny against transformers, in float32."""
 
+import numpy as np
 import pytest
+from transformers.video_utils import load_video
 
-from tests.support.asking import PHOTOS, chat, flags, greedy, photo, run_command
+from tests.support.asking import EXAMPLES, PHOTOS, chat, flags, greedy, limited, photo, run_command, sound
+from tests.support.checkpoints.audio import ultravox
+from tests.support.fixtures import two_buckets
 from tests.support.transformers_side import Transformers
+from tests.support.ultravox import Ultravox
 from tpu_mm import LLM, SamplingParams
 
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM2, CLIP = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", EXAMPLES / "clip.mp4"
 FEW_BUCKETS = {"max_model_len": 2048, "max_num_batched_tokens": 16, "max_num_seqs": 4}
 ONE_TILE = {"size": {"longest_edge": 512}}
 
@@ -42,8 +48,44 @@ def test_the_command_describes_a_photo_as_the_library_does(smolvlm):
     assert (done.returncode, done.stdout) == (0, answer.text.lstrip() + "\n"), done.stderr
 
 
+@pytest.mark.slow
+def test_smolvlm2_describes_a_clip_with_transformers_own_tokens():
+    """Each side reads the file and chooses its frames."""
+    question = {"type": "text", "text": "Describe this video."}
+    with two_buckets():
+        llm = LLM(SMOLVLM2, **FEW_BUCKETS)
+    (output,) = llm.chat([{"role": "user", "content": [{"type": "video", "video": CLIP}, question]}], greedy(24))
+    assert "cat" in output.outputs[0].text.lower()
+
+    reference = Transformers(SMOLVLM2)
+    processor = reference.processor
+    frames, metadata = load_video(str(CLIP), backend="pyav", sample_indices_fn=processor.video_processor.sample_frames)
+    assert 1 < len(frames) < metadata.total_num_frames
+    messages = [{"role": "user", "content": [{"type": "video"}, question]}]
+    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    inputs = processor(
+        text=[text], videos=[frames], video_metadata=[metadata], do_sample_frames=False, return_tensors="pt"
+    )
+    reference.assert_matches(output, inputs)
+
+
+def test_the_audio_tower_matches_whisper_tiny_on_speech(tmp_path):
+    """In an Ultravox that, like v0.3, names Whisper's own checkpoint and has its last norm after the projector."""
+    ultravox(tmp_path, audio_model_id="openai/whisper-tiny", projector_ln_mid=False)
+    with two_buckets():
+        llm = LLM(tmp_path, **FEW_BUCKETS)
+    reference = Ultravox(tmp_path)
+    for clip in sound(2.1), sound(30), sound(33.07):  # 30 s is the window, which transformers' encoder takes as it is
+        with limited(llm) as plans:
+            (output,) = llm.chat(chat(clip, "What is said?"), greedy())
+        rows = np.concatenate([encode.pool_rows for plan in plans for encode in plan.encodes])
+        np.testing.assert_allclose(np.asarray(llm._engine.runner._pool)[rows], reference.whole.hear(clip[0]), atol=1e-3)
+        reference.assert_matches(output, reference.inputs(chat(clip, "What is said?")))
+
+
 def test_smollm_matches_transformers():
-    llm, reference = LLM(SMOLLM, **FEW_BUCKETS), Transformers(SMOLLM)
+    with two_buckets():
+        llm, reference = LLM(SMOLLM, **FEW_BUCKETS), Transformers(SMOLLM)
     chats = [[{"role": "user", "content": text}] for text in ("Name three rivers.", "Write a haiku about snow. " * 8)]
     for output, messages in zip(llm.chat(chats, greedy(24)), chats, strict=True):
         reference.assert_matches(output, reference.inputs(messages))

@@ -12,6 +12,7 @@ import pytest
 from precompile.accelerators import CHIPS
 from precompile.build import Builder
 from precompile.bundle import Bundle, Entry
+from precompile.child import LoweringProcess
 from precompile.errors import PrecompileError
 from precompile.executable import compile_graph
 from precompile.graph import Graph
@@ -47,7 +48,8 @@ def test_a_torch_function_runs_with_its_kernel_and_reloads_without_a_compile(tmp
 @pytest.mark.parametrize(
     ("function", "cause"), [(functions.aborts, "died with status -6"), (functions.raises, "no such")]
 )
-def test_a_failure_in_lowering_names_the_graph(function, cause, tmp_path):
+def test_a_failure_in_lowering_names_the_graph(function, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr("precompile.build.LoweringProcess", LoweringProcess)  # not the one that the tests share
     with pytest.raises(PrecompileError, match=f"cannot lower graph {function.__name__}: .*{cause}"):
         load(tmp_path, torch_graph(function))
 

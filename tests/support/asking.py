@@ -19,6 +19,7 @@ from tpu_mm.scheduling.scheduler import Scheduler
 
 PHOTOS = Path(tpu_mm.__file__).parent / "photos"
 SPEECH = PHOTOS.parent / "sounds" / "speech.wav"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 NOISE = 1e-4  # float32, between two orders of the same sums
 
 

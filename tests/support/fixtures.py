@@ -43,9 +43,14 @@ def two_buckets():
         yield
 
 
+def buckets_of(family):
+    """Under it, an engine with the SMALL options has the graphs of the family's shared one."""
+    return nullcontext() if family in EVERY_BUCKET else two_buckets()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def one_lowering_process():
-    """Its imports take longer than a tiny model's compiles. Commands, and tests of the builder, start their own."""
+    """Its imports take longer than a tiny model's compiles. A command's process starts its own."""
     shared = LoweringProcess()
     lent = SimpleNamespace(lower=shared.lower, close=lambda: None)
     with closing(shared), pytest.MonkeyPatch.context() as patch:
@@ -56,7 +61,7 @@ def one_lowering_process():
 @pytest.fixture(scope="session")
 def engines(checkpoint_of):
     def build(family):
-        with nullcontext() if family in EVERY_BUCKET else two_buckets():
+        with buckets_of(family):
             return LLM(checkpoint_of(family), **SMALL)
 
     return cache(build)

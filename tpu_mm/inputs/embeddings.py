@@ -18,7 +18,7 @@ class Embeddings:
     """One image's."""
 
     rows: np.ndarray  # [tokens, width]
-    fields: Mapping[str, np.ndarray]
+    fields: Mapping[str, list[int]]
 
 
 def are_embeddings(source: Any) -> bool:
@@ -43,7 +43,9 @@ def load_embeddings(source: Any) -> list[Embeddings]:
     for name, values in fields.items():
         if len(values) != len(arrays):
             raise RequestError(f"{name} describes {len(values)} image(s), and {EMBEDS} has {len(arrays)}")
-    return [Embeddings(rows, {name: each[n] for name, each in fields.items()}) for n, rows in enumerate(arrays)]
+    return [
+        Embeddings(rows, {name: each[n].tolist() for name, each in fields.items()}) for n, rows in enumerate(arrays)
+    ]
 
 
 def _field(name: str, value: Any) -> np.ndarray:

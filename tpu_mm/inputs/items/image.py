@@ -41,11 +41,13 @@ class ImageMaker(Maker):
                 "an image's own pixels must be uint8"
             )
         self._check_length(f"{name} has {rows} embeddings", rows, "raise that")
-        try:
-            extent, layout = self.encoder.stand_in(embeddings.fields)
-        except KeyError as error:
-            raise RequestError(f"the embeddings of {name} need {error.args[0]} beside image_embeds") from error
-        described = ", ".join(f"{field} {value.tolist()}" for field, value in embeddings.fields.items()) or "one tile"
+        field = self.encoder.layout_field
+        for other in embeddings.fields.keys() - {field}:
+            raise RequestError(f"this model does not read {other} beside image_embeds; it reads {field}")
+        if not (stand_in := self.encoder.stand_in(embeddings.fields.get(field))):
+            raise RequestError(f'the embeddings of {name} need {field}: pass {{"image_embeds": ..., "{field}": ...}}')
+        extent, layout = stand_in
+        described = f"{field} {embeddings.fields[field]}" if embeddings.fields else f"one tile, as there is no {field}"
         if extent.height * extent.width > min(rows * MOST_ROW_PIXELS, Image.MAX_IMAGE_PIXELS or 2**27):
             raise RequestError(f"{name} has {rows} embeddings, too few for {described}")
         options = self.options(given) | dict(layout)

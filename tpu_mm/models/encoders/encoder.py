@@ -50,6 +50,7 @@ class Encoder(Graphs):
     token_id: int  # stands where a row goes
     own_options: tuple[str, ...] = ()  # what `options` takes, beyond the processor's
     swallows: tuple[str, str] = ("", "")  # text on both sides of a placeholder that its expansion replaces too
+    layout_field = "image_sizes"  # says how ready embeddings lie
     spare_rows = 0  # the most rows at an item's end that no token takes
 
     @abstractmethod
@@ -76,8 +77,8 @@ class Encoder(Graphs):
         """For video: about how many rows a frame needs. It decides how many are taken from a file."""
         raise NotImplementedError
 
-    def stand_in(self, fields: Arrays) -> tuple[Extent, Options]:
-        """For images: a size and options that give the layout of ready embeddings that came with these fields."""
+    def stand_in(self, layout: list[int] | None) -> tuple[Extent, Options] | None:
+        """For images: a size and options that lay out ready embeddings as `layout_field` does. None if it is needed."""
         raise NotImplementedError
 
 

@@ -113,9 +113,8 @@ class PatchRows(Patches):
         grid = pixels[:, : height * side, : width * side].reshape(channels, height, side, width, side)
         return self.pieces(grid.transpose(1, 3, 0, 2, 4).reshape(height * width, -1), height, width)
 
-    def stand_in(self, fields: Arrays) -> tuple[Extent, Options]:
-        height, width = fields["image_sizes"].tolist()
-        return Extent(1, height, width), {"size": {"longest_edge": max(height, width)}}
+    def stand_in(self, layout: list[int] | None) -> tuple[Extent, Options] | None:
+        return (Extent(1, *layout), {"size": {"longest_edge": max(layout)}}) if layout else None
 
 
 @dataclass
@@ -128,6 +127,7 @@ class PatchGrid(Patches):
     swallows: tuple[str, str] = ("", "")
 
     own_options = ("min_pixels", "max_pixels")
+    layout_field = "image_grid_thw"
 
     @property
     def depth(self) -> int:
@@ -194,9 +194,8 @@ class PatchGrid(Patches):
             first += part.max() + 1
         return np.concatenate(parts, axis=1)
 
-    def stand_in(self, fields: Arrays) -> tuple[Extent, Options]:
-        _, height, width = (fields["image_grid_thw"] * self.patch[-1]).tolist()
-        return Extent(1, height, width), {"do_resize": False}
+    def stand_in(self, layout: list[int] | None) -> tuple[Extent, Options] | None:
+        return (Extent(1, *(side * self.patch[-1] for side in layout[1:])), {"do_resize": False}) if layout else None
 
     def _grid(self, processed: Arrays) -> tuple[int, int, int]:
         steps, height, width = processed["video_grid_thw" if self.video else "image_grid_thw"][0].tolist()

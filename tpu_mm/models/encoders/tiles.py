@@ -31,7 +31,5 @@ class Tiles(Encoder):
     def frame_rows(self, given: Options, room: Room, extent: Extent) -> float:
         return self.tile_rows
 
-    def stand_in(self, fields: Arrays) -> tuple[Extent, Options]:
-        if "image_sizes" in fields:
-            return Extent(1, *fields["image_sizes"].tolist()), {}
-        return Extent(1, *self.tile[1:]), self.one_tile
+    def stand_in(self, layout: list[int] | None) -> tuple[Extent, Options] | None:
+        return (Extent(1, *layout), {}) if layout else (Extent(1, *self.tile[1:]), self.one_tile)

@@ -1,0 +1,80 @@
+"""Audio in any form is the same samples."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.asking import PHOTOS
+from tests.support.media_files import audio_file
+from tpu_mm.inputs.audio import load_audio
+
+
+def tone(rate, seconds=0.5):
+    return 0.5 * np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate).astype(np.float32)
+
+
+def heard(source):
+    return load_audio(source, "audio 1").at(16000)
+
+
+@pytest.mark.parametrize("rate", [8000, 11025, 22050, 44100, 48000.0, 96000, 12345.6])
+def test_any_rate_is_resampled(rate):
+    samples = heard((tone(rate), rate))
+    assert abs(len(samples) - 8000) <= 1
+    np.testing.assert_allclose(samples[200:7800], tone(16000)[200:7800], atol=1e-3)
+
+
+def test_what_the_models_rate_cannot_hold_is_removed_and_not_folded_down():
+    assert np.abs(heard((np.sin(2 * np.pi * 10000 * np.arange(48000) / 48000), 48000))[200:-200]).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "error"),
+    [
+        ("wav", "pcm_f32le", 1e-6),
+        ("wav", "pcm_s16le", 1e-4),
+        ("wav", "pcm_s24le", 1e-6),
+        ("wav", "pcm_u8", 1e-2),
+        ("flac", "flac", 1e-4),
+        ("mp3", "libmp3lame", 0.05),
+        ("ogg", "libopus", 0.05),
+        ("webm", "libopus", 0.05),
+        ("ipod", "aac", 0.05),
+    ],
+)
+def test_a_stereo_file_sounds_like_its_samples(container, codec, error, tmp_path):
+    (path := tmp_path / "sound").write_bytes(
+        audio_file([1.5 * tone(48000), 0.5 * tone(48000)], 48000, container, codec)
+    )
+    for source in path, path.read_bytes():
+        np.testing.assert_allclose(heard(source)[800:7200], tone(16000)[800:7200], atol=error + 1e-5)
+
+
+def test_every_form_of_array():
+    plain, pcm = tone(16000), np.rint(tone(16000) * 2**15).astype(np.int16)
+    both = np.stack([plain, plain])
+    arrays = plain.astype(float), plain.tolist(), torch.from_numpy(plain), pcm, pcm.astype(np.int32) << 16, both, both.T
+    for source in plain, [plain, 16000], *((array, np.int64(16000)) for array in arrays):
+        np.testing.assert_allclose(heard(source), plain, atol=2**-15)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (b"", "empty, cut short, or not in a known audio format"),
+        (b"just some words" * 99, "not in a known audio format"),
+        (PHOTOS / "cat.jpg", "it has no audio"),
+        (PHOTOS / "none.wav", "No such file"),
+        (audio_file(tone(8000), 8000, "flac", "flac")[:-900], "damaged or cut short"),
+        ("speech.wav", "it is a str"),
+        ((np.zeros(0), 16000), "no samples"),
+        ((np.zeros(9), 0), "its sampling rate is 0"),
+        ((np.full(9, np.nan), 16000), "not finite"),
+        ((np.zeros((99, 99)), 16000), r"not \[99, 99\]"),
+        ((np.arange(9), 16000), "not int64"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_audio_is_named(source, message):
+    with pytest.raises(ValueError, match=f"^cannot read audio 1: .*{message}"):
+        heard(source)
