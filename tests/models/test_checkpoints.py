@@ -116,7 +116,7 @@ def test_missing_tensor_is_named(family, name, copy_of):
         ({"model.layers.0.adapter.weight": torch.ones(2)}, "does not use: model.layers.0.adapter.weight"),
         ({"model.norm.weight": torch.ones(7)}, r"model.norm.weight has shape \[7\], but config.json implies \[96\]"),
         ({"model.norm.weight": torch.ones(96, dtype=torch.int8)}, "model.norm.weight is I8, not a float type"),
-        ({"lm_head.weight": torch.ones(268, 96)}, "lm_head.weight differs"),
+        ({"lm_head.weight": torch.ones(270, 96)}, "lm_head.weight differs"),
     ],
 )
 def test_wrong_tensor_is_named(tensors, message, copy_of):
