@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.checkpoints import byte_tokenizer, sentencepiece_tokenizer
+from tests.support.checkpoints.parts import byte_tokenizer, sentencepiece_tokenizer
 from tpu_mm import SamplingParams
 from tpu_mm.engine.detokenizer import Detokenizer
 
