@@ -54,8 +54,8 @@ def version(library: str) -> str:
 
 
 @cache
-def source_digest(*folders: Path) -> str:
-    files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
+def source_digest(*paths: Path) -> str:
+    files = [file for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
     return digest("\0".join(file.read_text(encoding="utf-8") for file in files))
 
 

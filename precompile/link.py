@@ -16,6 +16,7 @@ from precompile.graph import Kernels
 from precompile.lowered import Job, Lowered, Shape
 
 DTYPES = {"f32": "float32", "bf16": "bfloat16", "i32": "int32", "i1": "bool"}
+PRODUCTS = ("stablehlo.dot_general", "stablehlo.convolution")
 HIGHEST = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
 
 
@@ -48,7 +49,7 @@ class _Splice:
 
         # Collect first: a marker's readers are erased with it, and touching an erased operation crashes.
         for op in [op for op in function.regions[0].blocks[0].operations if op.name != "stablehlo.get_tuple_element"]:
-            if op.name == "stablehlo.dot_general" and _aval(op.operands[0]).dtype == jnp.float32:
+            if op.name in PRODUCTS and _aval(op.operands[0]).dtype == jnp.float32:
                 # At the default precision, a TPU multiplies float32 in bfloat16.
                 op.attributes["precision_config"] = ir.Attribute.parse(HIGHEST)
             # torch_xla emits custom calls of its own, which stay.

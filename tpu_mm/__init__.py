@@ -3,14 +3,25 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from tpu_mm.records.outputs import CompletionOutput, RequestOutput
+from tpu_mm.records.outputs import ClassificationOutput, ClassificationRequestOutput, CompletionOutput, RequestOutput
+from tpu_mm.records.pooling_params import PoolingParams
 from tpu_mm.records.prompt_dicts import TextPrompt, TokensPrompt
 from tpu_mm.records.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from tpu_mm.engine.llm import LLM
 
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "TextPrompt", "TokensPrompt"]
+__all__ = [
+    "LLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
+    "CompletionOutput",
+    "PoolingParams",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
 
 # transformers would import torch_xla, which edits the TPU's settings on import.
 os.environ.setdefault("USE_TORCH_XLA", "0")

@@ -10,8 +10,8 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_pa
 from tpu_mm.kernels import paged_attention
 from tpu_mm.kernels.flash_attention import flash_attention
 from tpu_mm.kernels.portable_attention import ragged_paged_attention
+from tpu_mm.kernels.row_attention import row_attention
 from tpu_mm.kernels.tower_attention import packed_attention, tile_attention
-from tpu_mm.kernels.wide_attention import wide_attention
 
 
 def normal(*shape):
@@ -33,7 +33,7 @@ def interpreted(function, *operands, **options):
         (256, 4, [(1, 9), (130, 190), (1, 33), (64, 64)]),
     ],
 )
-@pytest.mark.parametrize("kernel", ["portable", "wide, in interpret mode"])
+@pytest.mark.parametrize("kernel", ["portable", "row, in interpret mode"])
 def test_our_paged_kernels_match_the_reference_of_jaxs(kernel, tokens, page_size, requests, options):
     slots, pages_each = 7, -(-200 // page_size)
     pages = normal(slots * pages_each, page_size, 4, 8)
@@ -46,7 +46,7 @@ def test_our_paged_kernels_match_the_reference_of_jaxs(kernel, tokens, page_size
     else:
         settings = {"sliding_window": None, "soft_cap": None, "num_kv_pages_per_block": max(48 // page_size, 1)}
         rows = pages.reshape(len(pages), page_size, -1)
-        ours = interpreted(wide_attention, operands[0], rows, *layout, sm_scale=0.4, **settings | options)
+        ours = interpreted(row_attention, operands[0], rows, *layout, sm_scale=0.4, **settings | options)
     expected = ref_ragged_paged_attention(*operands, sm_scale=0.4, **options)
     np.testing.assert_allclose(ours[: new.sum()], expected, atol=1e-5)
 

@@ -51,8 +51,8 @@ def test_save_pretrained_names_load_like_published_ones(
 def test_every_parameter_knows_its_published_name(family, checkpoint_of):
     checkpoint = Checkpoint(str(checkpoint_of(family)))
     model = checkpoint.family(checkpoint.config)
-    stored = {file.prefix + name for file in checkpoint.weight_files() for name in load_file(str(file))}
-    assert {model.names.published(name) for name, _ in model.named_parameters()} <= stored
+    stored = {file.prefix + each.name for file in checkpoint.weight_files() for each in file.tensors()}
+    assert {model.all_names.published(name) for name, _ in model.named_parameters()} <= stored
 
 
 def test_glm4vs_first_config_with_the_decoder_at_the_top_is_the_same_model(copy_of, checkpoint_of):
@@ -60,7 +60,7 @@ def test_glm4vs_first_config_with_the_decoder_at_the_top_is_the_same_model(copy_
     path.write_text(json.dumps(config.pop("text_config") | config))
     assert "text_config" not in path.read_text()
     flat, nested = (Checkpoint(str(each)) for each in (folder, checkpoint_of("Glm4v")))
-    assert torch.equal(*(each.family(each.config).decoder.rotary.rates for each in (flat, nested)))
+    assert torch.equal(*(each.family(each.config).decoder.variant.rotaries[0].rates for each in (flat, nested)))
     np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of("Glm4v")))
 
 
@@ -106,7 +106,7 @@ def test_any_float_type_loads(stored, dtype, copy_of):
 )
 def test_missing_tensor_is_named(family, name, copy_of):
     edit_tensors(folder := copy_of(family), lambda tensors: tensors.pop(name))
-    with pytest.raises(ValueError, match=f"lacks tensors that {family} needs: {name}$"):
+    with pytest.raises(ValueError, match=f"lacks tensors that \\w+ needs: {name}$"):
         LLM(folder)
 
 
@@ -140,12 +140,12 @@ def test_listed_extras_are_skipped(copy_of, checkpoint_of):
         ("Llama", {"architectures": ["MllamaForConditionalGeneration"]}, "architecture MllamaForConditionalGeneration"),
         ("Llama", {"quantization_config": {"quant_method": "awq"}}, "is quantised"),
         ("Llama", {"hidden_act": "mish"}, "activation mish"),
-        ("Llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope type dynamic"),
-        ("Llava", {"vision_config": {"model_type": "siglip_vision_model"}}, "tower siglip_vision_model"),
+        ("Llama", {"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "rope type proportional"),
+        ("Llava", {"vision_config": {"model_type": "dinov2"}}, "tower dinov2"),
         ("Ultravox", {"audio_latency_block_size": 100}, "audio_latency_block_size set in config.json is not supported"),
         ("Ultravox", {"audio_config": {"model_type": "wav2vec2"}}, "audio tower wav2vec2"),
         ("Ultravox", {"text_model_id": "../gone"}, "names another checkpoint, but the model /.*/gone is not a folder"),
-        ("Llava", {"text_config": {"model_type": "gemma"}}, "decoder gemma"),
+        ("Llava", {"text_config": {"model_type": "phi3"}}, "decoder phi3"),
     ],
 )
 def test_unsupported_model_is_named(family, changes, message, copy_of):

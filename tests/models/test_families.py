@@ -13,10 +13,11 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention.kernel import get_mi
 from precompile.accelerators import CHIPS
 from precompile.target import Target
 from tests.support.asking import assert_same, chat, chosen_logprobs, film, greedy, limited, photo, sound
-from tests.support.checkpoints import BUILDERS, MODALITIES
+from tests.support.checkpoints import BIDIRECTIONAL, BUILDERS, CLASSIFIERS, MODALITIES, ONE_IMAGE, SIBLINGS
 from tests.support.fixtures import SMALL, two_buckets
 from tpu_mm import LLM, SamplingParams
 from tpu_mm.cli.check import BOUNDS
+from tpu_mm.inputs.chat import Chat
 from tpu_mm.kernels import flash_attention, paged_attention
 from tpu_mm.kernels.portable_attention import ragged_paged_attention
 from tpu_mm.models.checkpoint import Checkpoint
@@ -57,18 +58,33 @@ def alike(modality):
 
 
 def conversations(family):
+    family = family.partition("-")[0]
     texts = ["Hi", "What is the weather like there at this time of the year, in the hills?", "Ünïcödé 猫"]
     if family not in MULTIMODAL:
         return [[{"role": "user", "content": text}] for text in [*texts, texts[1] * 2]]
     large, middling, small = samples(MODALITIES[family][0])
-    several = chat("First ", middling, " then ", small, middling, "Compare.")
+    several = chat("First ", middling, *([] if family in ONE_IMAGE else [" then ", small, middling]), "Compare.")
     chats = [chat(texts[1]), chat(large, texts[1]), several, chat(small, texts[2]), chat(large, texts[0])]
     if "video" in MODALITIES[family]:
         long, tall, short = samples("video")
         chats += [chat(long, texts[0]), chat("See ", tall, "Go")]
-        # SmolVLM2's words for a video fill half the context, and its reference takes no image beside one.
-        chats += [chat(short, small, " and ", tall, "?")] * (family != "SmolVLM2")
+        short = film("rocket", 4, (60, 40), fps=30) if family.startswith(("Llava", "InternVL")) else short  # it stacks
+        # transformers takes no image beside a video for these two.
+        chats += [chat(short, small, " and ", tall, "?")] * (family not in ("SmolVLM2", "Molmo2"))
     return chats
+
+
+def least_step(llm, chats):
+    """7 tokens, unless a span needs more."""
+    prompts = [llm._engine.prompts.prepare(Chat(each)) for each in chats]
+    return max([7, *(end - start for prompt in prompts for start, end in prompt.unsplittable)])
+
+
+def least_pool(llm, chats):
+    """In pages: what the largest item needs, or all the items of a prompt if a span may hold them."""
+    together = sum if llm._engine.setup.model.longest_span else max
+    prompts = [llm._engine.prompts.prepare(Chat(each)) for each in chats]
+    return max(together([0, *(pages_for(p.item.rows, POOL_PAGE) for p in prompt.placeholders)]) for prompt in prompts)
 
 
 def alone(llm, chats, params):
@@ -84,7 +100,7 @@ def test_matches_transformers(family, llm_of, transformers_of):
 
 
 def test_every_architecture_has_a_checkpoint_here(checkpoint_of):
-    found = [Checkpoint(str(checkpoint_of(family))) for family in BUILDERS]
+    found = [Checkpoint(str(checkpoint_of(family))) for family in BUILDERS | CLASSIFIERS]
     covered = {(each.family, each.reader.fields["architectures"][0]) for each in found}
     assert covered == {(family, architecture) for family in FAMILIES for architecture in family.architectures}
 
@@ -101,12 +117,12 @@ def test_matches_transformers_over_three_devices(family, checkpoint_of, transfor
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype", "ways", "heads"),
-    [(family, "float32", 4, ((2, 128), (2, 128))) for family in BUILDERS]
-    + [(family, "bfloat16", 1, ((8, 128), (8, 128))) for family in ("Llava", "Qwen3VL", "Ultravox")],
+    ("family", "dtype", "ways"),
+    [(family, "float32", 4) for family in BUILDERS | SIBLINGS]
+    + [(family, "bfloat16", 1) for family in ("Llava", "Qwen3VL", "Ultravox", "Gemma3")],
 )
 def test_matches_transformers_in_the_tpu_layout(
-    family, dtype, ways, heads, checkpoint_of, transformers_of, monkeypatch
+    family, dtype, ways, checkpoint_of, transformers_of, monkeypatch
 ):
     layouts = set()
 
@@ -116,19 +132,30 @@ def test_matches_transformers_in_the_tpu_layout(
         layouts.add((q.shape[1:], pages.shape[2:]))
         return ragged_paged_attention(q, pages, *layout, **options)
 
+    def our_kernel(q, pages, *layout, num_kv_pages_per_block, ahead, **options):
+        """It has tests of its own, in Pallas's interpreter."""
+        pages = pages.reshape(*pages.shape[:2], -1, q.shape[-1])
+        layouts.add((q.shape[1:], pages.shape[2:]))
+        return ragged_paged_attention(q, pages, *layout, ahead[1], **options)
+
     def tower_kernel(*operands, block_sizes, **options):
         assert operands[0].shape[2] % block_sizes.block_q == 0
         return mha_reference_no_custom_vjp(*(x.astype("float32") for x in operands), **options).astype(dtype)
 
     monkeypatch.setattr(paged_attention, "pallas_attention", kernel)
+    monkeypatch.setattr(paged_attention, "row_attention", our_kernel)
     monkeypatch.setattr(flash_attention, "pallas_attention", tower_kernel)
     monkeypatch.setattr(
         "tpu_mm.engine.setup.attached", lambda _: Target("v5e", tuple(jax.devices()[:ways]), CHIPS["v5e"])
     )
     monkeypatch.setattr("precompile.bundle.Bundle.read", lambda *_: None)  # so that the kernel above is traced
     monkeypatch.setattr("tpu_mm.runner.shapes.TPU", replace(TPU, encoder_batch_rows=8))  # two tile buckets at most
-    llm = LLM(checkpoint_of(family), **FEW_GRAPHS, dtype=dtype)
-    assert layouts == {heads}
+    monkeypatch.setattr("tpu_mm.runner.sizing.ladder", lambda _, largest, gap=0: (largest,))
+    step = {"max_num_batched_tokens": 128} if family.startswith(BIDIRECTIONAL) else {}
+    llm = LLM(checkpoint_of(family), **FEW_GRAPHS | step, dtype=dtype, enable_mm_embeds=False)
+    # 3 KV heads, each with 2 queries, become 4. Without groups, 6 become 8.
+    grouped = llm._engine.setup.model.decoder.heads.kv == 3
+    assert layouts == {((8 // ways, 128), ((8 if grouped else 16) // ways, 128))}
 
     reference, chats = transformers_of(family), conversations(family)
     for output, messages in zip(
@@ -157,11 +184,11 @@ def test_chunked_equals_whole(family, llm_of):
     with limited(llm, chunk_prompts=False, prefix_caching=False) as plans:
         whole = llm.chat(chats, greedy())
     assert sorted(n for plan in plans for n in plan.counts if n > 1) == sorted(len(o.prompt_token_ids) for o in whole)
-    with limited(llm, step_tokens=7, step_rows=1) as plans:
+    with limited(llm, step_tokens=(step := least_step(llm, chats)), step_rows=1) as plans:
         assert_same(llm.chat(chats, greedy()), whole)
-    assert max(sum(plan.counts) for plan in plans) == 7
+    assert max(sum(plan.counts) for plan in plans) == step
     assert all(len(plan.encodes) <= 1 for plan in plans)
-    if family in MULTIMODAL:
+    if family in MULTIMODAL and family not in BIDIRECTIONAL:
         assert any(rows[0] != TEXT and rows[0] % 16 for plan in plans for _, rows in plan.embeds), (
             "none began in an item"
         )
@@ -176,7 +203,8 @@ def test_cached_equals_uncached(family, llm_of):
         llm.chat(chats, greedy(2))
         cached = llm.chat(chats, greedy())
     assert_same(cached, uncached)
-    assert [o.num_cached_tokens for o in cached] == [(len(o.prompt_token_ids) - 1) // 16 * 16 for o in cached]
+    if family not in BIDIRECTIONAL:  # test_spans.py has theirs
+        assert [o.num_cached_tokens for o in cached] == [(len(o.prompt_token_ids) - 1) // 16 * 16 for o in cached]
     assert not any(output.num_cached_tokens for output in uncached)
 
 
@@ -188,7 +216,7 @@ def test_preempted_equals_not(family, caching, llm_of):
     params = greedy(40, temperature=0.8, seed=5, repetition_penalty=1.3, frequency_penalty=0.5)
     expected = llm.chat(chats, params)
     pages = max(len(output.prompt_token_ids) + 40 for output in expected) // 16 + 1
-    with limited(llm, kv_pages=pages, pool_pages=5, prefix_caching=caching):
+    with limited(llm, kv_pages=pages, pool_pages=max(least_pool(llm, chats), 5), prefix_caching=caching):
         assert_same(llm.chat(chats, params), expected)
         assert llm._engine.scheduler.preemptions > 0
 
@@ -241,9 +269,12 @@ def test_a_pool_for_one_item_serves_a_prompt_with_several(family, modality, llm_
     llm, (first, second) = llm_of(family), alike(modality)
     wordy = (family, modality) == ("SmolVLM2", "video")  # two would not fit the context
     messages = chat(photo("cat", (20, 9)), first) if wordy else chat(first, second, first, "Hi")
+    if llm._engine.setup.model.encoders[modality].most_items:
+        with pytest.raises(ValueError, match=f"the prompt has 3 {modality}s, and this model takes 1"):
+            llm.chat(messages, greedy())
+        return
     expected = llm.chat(messages, greedy())
-    (item,) = llm._engine.setup.media.items({modality: [first]})
-    with limited(llm, pool_pages=pages_for(item.rows, POOL_PAGE)):
+    with limited(llm, pool_pages=least_pool(llm, [messages])):
         assert_same(llm.chat(messages, greedy()), expected)
 
 
@@ -301,7 +332,11 @@ def test_follows_the_contract(family, llm_of):
     assert tuple(model.encoders) == MODALITIES[family]
     for modality, encoder in model.encoders.items():
         (item,) = setup.media.items({modality: samples(modality)[:1]})
-        assert sorted(item.gather[item.gather != TEXT]) in [list(range(item.rows - n)) for n in {0, encoder.spare_rows}]
+        taken = sorted(item.gather[item.gather != TEXT])
+        if encoder.spare_rows is None:
+            assert 0 <= taken[0] < taken[-1] < item.rows
+        else:
+            assert taken in [list(range(item.rows - n)) for n in {0, encoder.spare_rows}]
         for piece in item.pieces:
             declared = {name: shape for name, shape in encoder.shapes(piece.rows).items() if name != SEGMENT_IDS}
             assert {name: (array.shape, array.dtype.name) for name, array in piece.kwargs.items()} == declared
@@ -310,20 +345,15 @@ def test_follows_the_contract(family, llm_of):
 @multimodal
 def test_merge_reads_the_mask_and_not_the_ids(family, llm_of):
     model = llm_of(family)._engine.setup.blueprint.build()
-    table = model.decoder.embed_tokens.weight = torch.nn.Parameter(
-        torch.randn(model.decoder.vocab, model.decoder.width)
-    )
-    placeholder = min(model.encoders[MODALITIES[family][0]].token_id, model.decoder.vocab - 1)
-    rows = torch.randn(3, model.row_width)
-    mask, expected = (
-        torch.tensor([False, True, False]),
-        torch.stack([table[placeholder], rows[1, : table.shape[1]], table[5]]),
-    )
+    for table in filter(None, [model.decoder.embed_tokens, model.decoder.extra_tokens]):
+        table.weight = torch.nn.Parameter(torch.randn(table.weight.shape))
+    placeholder = min(model.encoders[MODALITIES[family][0]].token_id, model.decoder.table_rows - 1)
+    ids, rows, mask = torch.tensor([placeholder, 0, 5]), torch.randn(3, model.row_width), torch.tensor([0, 1, 0]).bool()
+    expected = model.get_input_embeddings(ids)
+    assert len(expected.unique(dim=0)) == 3
+    expected[1] = rows[1, : model.decoder.width] + expected[1] * (family == "Molmo2")
 
-    assert torch.equal(
-        model.get_input_embeddings(torch.tensor([placeholder, 7, 5]), rows, is_multimodal=mask), expected
-    )
+    assert torch.equal(model.get_input_embeddings(ids, rows, is_multimodal=mask), expected)
     outside = torch.tensor([placeholder, 10**6, 5])
     merged = model.get_input_embeddings(outside, rows, is_multimodal=mask, do_language_embed_multimodal=False)
     assert torch.equal(merged, expected)
-    assert torch.equal(model.get_input_embeddings(torch.tensor([placeholder])), table[[placeholder]])

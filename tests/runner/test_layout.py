@@ -37,7 +37,7 @@ def test_kv_heads_are_replicated_where_there_are_fewer_than_devices():
 def test_the_vocabularys_padding_is_never_sampled_or_counted(checkpoint_of, llm_of):
     """Its logits are 0, and the bias puts every real one far below that."""
     options = SMALL | {"max_num_batched_tokens": 4, "max_num_seqs": 4}
-    llm = LLM(checkpoint_of("Llama"), **options, tensor_parallel_size=3)
+    llm = LLM(checkpoint_of("Llama"), **options, tensor_parallel_size=4)
     setup = llm._engine.setup
     vocab = setup.model.decoder.vocab
     assert setup.layout.recipes["decoder.embed_tokens.weight"].shape[0] > vocab

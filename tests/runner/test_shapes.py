@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 import transformers as hf
+from tpu_mm.models.families.llama import Llama
 
 from precompile.accelerators import accelerator
 from precompile.target import Target, attached
 from tpu_mm.config.sources import load_config
-from tpu_mm.models.families.llama import Llama
 from tpu_mm.runner.buckets import batches, ladder
 from tpu_mm.runner.layout import Layout
 from tpu_mm.runner.memory import plan_memory

@@ -36,7 +36,10 @@ def request(name, parts, max_tokens, whole_items=False):
             placeholders.append(Placeholder(part, len(ids)))
         ids += part.token_ids.tolist() if isinstance(part, Item) else part
     spans = tuple((each.start, each.end) for each in placeholders if whole_items)
-    prompt = Prompt(ids, np.arange(len(ids))[None], tuple(placeholders), spans)
+    horizons = np.zeros(len(ids), np.int32)
+    for start, end in spans:
+        horizons[start:end] = end
+    prompt = Prompt(ids, np.arange(len(ids))[None], tuple(placeholders), horizons)
     return Request(name, prompt, SamplingParams(), 0, max_tokens, frozenset([EOS]))
 
 

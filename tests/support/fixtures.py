@@ -10,7 +10,7 @@ import pytest
 
 from precompile.child import LoweringProcess
 from tests.support.buckets import cloud_storage
-from tests.support.checkpoints import BUILDERS
+from tests.support.checkpoints import BUILDERS, CLASSIFIERS, SIBLINGS
 from tests.support.processes import running_hosts
 from tests.support.transformers_side import Transformers
 from tests.support.ultravox import Ultravox
@@ -24,7 +24,7 @@ EVERY_BUCKET = ("Llama", "Idefics3", "Llava")  # tests start other engines, in o
 def checkpoint_of(tmp_path_factory):
     @cache
     def build(family):
-        BUILDERS[family](folder := tmp_path_factory.mktemp(family))
+        (BUILDERS | SIBLINGS | CLASSIFIERS)[family](folder := tmp_path_factory.mktemp(family))
         return folder
 
     return build

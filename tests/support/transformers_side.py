@@ -7,18 +7,37 @@ import transformers as hf
 TOLERANCE = 1e-3
 
 
+# How a question is put to the models that have no chat template, and what stands for an image in it.
+FORMS = {
+    "paligemma": ("{}", ""),
+    "blip-2": ("Question: {} Answer:", ""),
+    "fuyu": ("{}\n", ""),
+    "chameleon": ("{}", "<image>"),
+}
+NO_CODE = {"trust_remote_code": False}
+
+
 class Transformers:
+    kind = None
+
     def __init__(self, name):
-        config = hf.AutoConfig.from_pretrained(name)
-        self.multimodal = config.get_text_config() is not config
+        config = hf.AutoConfig.from_pretrained(name, **NO_CODE)
+        self.multimodal, self.kind = bool(config.sub_configs), config.model_type
         loader = hf.AutoModelForMultimodalLM if self.multimodal else hf.AutoModelForCausalLM
-        self.model, report = loader.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)  # only eager attention applies it
+        options = NO_CODE | ({"attn_implementation": "eager"} if capped else {})
+        self.model, report = loader.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **options)
         assert not report["missing_keys"] and not report["unexpected_keys"]
-        self.processor = (hf.AutoProcessor if self.multimodal else hf.AutoTokenizer).from_pretrained(name)
+        self.processor = (hf.AutoProcessor if self.multimodal else hf.AutoTokenizer).from_pretrained(name, **NO_CODE)
 
     def inputs(self, messages, **options):
         parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
         image, video, audio = ([part[kind] for part in parts if kind in part] for kind in ("image", "video", "audio"))
+        if self.kind in FORMS:
+            form, placeholder = FORMS[self.kind]
+            return self.from_text(
+                form.format("".join(part.get("text", placeholder) for part in parts)), image, **options
+            )
         if video or audio:
             text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
             return self.from_text(text, image=image, video=video, audio=[samples for samples, _ in audio], **options)
@@ -30,7 +49,10 @@ class Transformers:
     def from_text(self, text, image=(), video=(), audio=(), **options):
         """A video is (frames, metadata), and all its frames are used. A clip gets a placeholder for each window."""
         if image:
-            options["images"] = list(image)
+            options["images"] = [list(image)] if self.kind in ("paligemma", "llava_onevision") else list(image)
+        elif self.kind == "paligemma":  # its processor wants an image
+            ids = self.processor.tokenizer(f"<bos>{text}\n", return_tensors="pt", add_special_tokens=False)["input_ids"]
+            return {"input_ids": ids, "token_type_ids": torch.zeros_like(ids)}
         if video:
             metadata = [
                 {"total_num_frames": len(x), "frames_indices": list(range(len(x)))} | known for x, known in video
@@ -53,8 +75,9 @@ class Transformers:
             # transformers takes every image token for both modalities, so it fails on a prompt that has both.
             kinds = inputs["mm_token_type_ids"][..., None]
             self.model.model.get_placeholder_mask = lambda *_, **__: (kinds == 1, kinds == 2)
-        output = self.model.generate(
-            **inputs,
+        model = self.model.language_model if self.kind == "blip-2" and "pixel_values" not in inputs else self.model
+        output = model.generate(
+            **{name: value for name, value in inputs.items() if name != "labels"},
             max_new_tokens=tokens,
             do_sample=False,
             eos_token_id=None,

@@ -17,7 +17,7 @@ from tpu_mm.engine.admission import admit
 from tpu_mm.engine.engine import Engine
 from tpu_mm.engine.setup import Setup, set_up
 from tpu_mm.engine.together import on_every_host
-from tpu_mm.errors import RequestError
+from tpu_mm.errors import OptionError, RequestError
 from tpu_mm.records.outputs import RequestOutput
 from tpu_mm.records.sampling_params import SamplingParams
 
@@ -59,6 +59,8 @@ def _check(arguments: Namespace, config: Config) -> int:
     setup = set_up(config)
     require_reference(setup)
     cases = _cases(setup, given)
+    if not cases:
+        raise OptionError("transformers runs this model only with an image, and --limit-mm-per-prompt allows none")
     for question in cases.values():  # refuse a bad one before the compile
         admit(setup, as_prompt(setup, question), SamplingParams(max_tokens=arguments.max_tokens))
     engine = Engine(setup)
@@ -82,7 +84,8 @@ def _check(arguments: Namespace, config: Config) -> int:
 
 
 def _cases(setup: Setup, given: list[tuple[str, Any]]) -> dict[str, Question]:
-    cases: dict[str, Question] = {"text": ("Explain in a few sentences why the sky is blue.", [])}
+    text: Question = "Explain in a few sentences why the sky is blue.", []
+    cases = {"text": text} if setup.checkpoint.reader.takes_text_alone else {}
     if given:
         return cases | {f"{each[0]} {n}": (ASKS[each[0]], [each]) for n, each in enumerate(given, 1)}
     for modality in setup.media.makers:

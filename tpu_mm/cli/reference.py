@@ -13,6 +13,7 @@ Question = tuple[str, Sequence[tuple[str, Any]]]  # text, and each piece of medi
 Prepare = Callable[[str, Any], tuple[list[Any], dict[str, Any]]]
 
 ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}  # the processor's
+NO_CODE = {"trust_remote_code": False}
 
 
 class Reference:
@@ -22,13 +23,17 @@ class Reference:
         self, folder: Path | str, prepare: Prepare | None = None, template: str | None = None, config: Any = None
     ) -> None:
         transformers.logging.disable_progress_bar()
-        config = config or transformers.AutoConfig.from_pretrained(folder)
-        self.multimodal = config.get_text_config() is not config
+        config = config or transformers.AutoConfig.from_pretrained(folder, **NO_CODE)
+        self.multimodal = bool(config.sub_configs)
         loader = transformers.AutoModelForMultimodalLM if self.multimodal else transformers.AutoModelForCausalLM
-        self.model = loader.from_pretrained(folder, config=copy.deepcopy(config), dtype=torch.float32)
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        more = {"attn_implementation": "eager"} if capped else {}  # the default one leaves the cap out
+        self.model = loader.from_pretrained(
+            folder, config=copy.deepcopy(config), dtype=torch.float32, **NO_CODE, **more
+        )
         self.processor = (
             transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
-        ).from_pretrained(folder)
+        ).from_pretrained(folder, **NO_CODE)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
@@ -79,7 +84,7 @@ class Reference:
             for modality in dict(media):
                 assert self._prepare
                 prepared = [self._prepare(modality, source) for kind, source in media if kind == modality]
-                token, name = getattr(self.processor, f"{modality}_token"), ARGUMENTS[modality]
+                token, name = str(getattr(self.processor, f"{modality}_token")), ARGUMENTS[modality]
                 first, *rest = texts[index].split(token)
                 texts[index] = first + "".join(token * len(each) + text for (each, _), text in zip(prepared, rest))
                 sources = [source for each, _ in prepared for source in each]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_mm.config import values
-from tpu_mm.config.values import Reader, boolean, integer, local_path, location, number, only, text
+from tpu_mm.config.values import Reader, boolean, integer, local_path, location, number, one_of, only, text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -33,6 +33,9 @@ class Config:
     dtype: str = option("auto", values.dtype, "float32 or bfloat16; auto is bfloat16 on a TPU, else float32")
     seed: int = option(0, integer(0), "seeds the requests that have no seed of their own")
     chat_template: str | None = option(None, text, "a Jinja template, or its file, in place of the model's")
+    task: str = option("auto", one_of("auto", "generate", "classify"), "generate or classify; it must fit the model")
+    runner: str = option("auto", one_of("auto", "generate", "pooling"), "the same, as generate or pooling")
+    convert: str = option("auto", one_of("auto", "none", "classify"), "the same, as none or classify")
 
     max_model_len: int | None = option(None, integer(2), "the most tokens in a request, prompt and answer together")
     max_num_batched_tokens: int | None = option(None, integer(1), "the most tokens in a step: the largest bucket")

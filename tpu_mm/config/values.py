@@ -121,6 +121,15 @@ def modality_counts(value: Any) -> Mapping[str, int]:
     return {modality: integer(0)(count) for modality, count in counts.items()}
 
 
+def one_of(*choices: str) -> Reader:
+    def read(value: Any) -> str:
+        if (choice := str(value).strip().lower()) not in choices:
+            raise ValueError(f"is not supported; {', '.join(choices)} are")
+        return choice
+
+    return read
+
+
 def only(supported: Any, why: str) -> Reader:
     """For an option of which one value is honoured."""
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from tpu_mm.engine.setup import Setup
 from tpu_mm.errors import RequestError
+from tpu_mm.records.pooling_params import PoolingParams
 from tpu_mm.records.request import Prompt
 from tpu_mm.records.sampling_params import SamplingParams
 
@@ -14,7 +15,30 @@ class Admitted(NamedTuple):
     max_tokens: int
 
 
+class ToClassify(NamedTuple):
+    prompt: Prompt  # up to the token that is scored
+    params: PoolingParams
+    token_ids: list[int]  # all of them
+
+
+def admit_to_classify(setup: Setup, given: Any, params: PoolingParams) -> ToClassify:
+    if not setup.model.labels:
+        raise RequestError(
+            f"{setup.config.model} is not a classifier: its architecture is no ForSequenceClassification"
+        )
+    if not isinstance(params, PoolingParams):
+        raise RequestError(f"pooling_params must be a PoolingParams, not {type(params).__name__}")
+    whole, pad = setup.prompts.prepare(given), setup.checkpoint.config.pad_token_id
+    # As in training, the last token that is not padding is scored.
+    end = max((place for place, token in enumerate(whole.token_ids) if token != pad), default=0) + 1
+    prompt = Prompt(whole.token_ids[:end], whole.positions[:, :end])
+    setup.limits.check(prompt, 1)
+    return ToClassify(prompt, params, whole.token_ids)
+
+
 def admit(setup: Setup, given: Any, params: SamplingParams) -> Admitted:
+    if setup.model.labels:
+        raise RequestError(f"{setup.config.model} is a classifier, and writes no text; use LLM.classify")
     if not isinstance(params, SamplingParams):
         raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
     params, vocab = params.clone(), setup.model.decoder.vocab

@@ -4,7 +4,7 @@ from typing import Any
 
 from tpu_mm.engine.detokenizer import Detokenizer
 from tpu_mm.records.outputs import CompletionOutput, Logprob, RequestOutput
-from tpu_mm.records.plan import Sampled, Token
+from tpu_mm.records.plan import Result, Sampled, Token
 from tpu_mm.records.request import Request
 
 
@@ -16,7 +16,12 @@ class Answer:
         self.output = CompletionOutput(len(parent.outputs), "", [], 0.0 if wanted else None, [] if wanted else None)
         parent.outputs.append(self.output)
 
-    def add(self, token: Token, sampled: Sampled) -> None:
+    @property
+    def done(self) -> bool:
+        return self.output.finished()
+
+    def add(self, token: Token, sampled: Result) -> None:
+        assert isinstance(sampled, Sampled)
         output, params = self.output, self._params
         output.token_ids.append(token.id)
         output.finish_reason, output.stop_reason = token.finish_reason, token.stop_token

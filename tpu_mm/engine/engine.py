@@ -4,15 +4,17 @@ import itertools
 import random
 
 from precompile.guard import CompileGuard
-from tpu_mm.engine.admission import Admitted
+from tpu_mm.engine.admission import Admitted, ToClassify
 from tpu_mm.engine.answer import Answer
 from tpu_mm.engine.setup import Setup
 from tpu_mm.engine.start import start_runner
 from tpu_mm.engine.together import current_slice
+from tpu_mm.engine.verdict import Verdict
 from tpu_mm.hosts.relay import LeadStep
-from tpu_mm.records.outputs import RequestOutput
-from tpu_mm.records.plan import Sampled
+from tpu_mm.records.outputs import ClassificationOutput, ClassificationRequestOutput, Output, RequestOutput
+from tpu_mm.records.plan import Result
 from tpu_mm.records.request import Request
+from tpu_mm.records.sampling_params import SamplingParams
 from tpu_mm.runner.runner import Step
 from tpu_mm.scheduling.scheduler import Scheduler
 
@@ -26,7 +28,7 @@ class Engine:
         self.scheduler = Scheduler(setup.limits)
         self.guard = CompileGuard(setup.config.check_recompilation)
         self._running: Step | LeadStep | None = None
-        self._answers: dict[str, Answer] = {}
+        self._answers: dict[str, Answer | Verdict] = {}
         self._numbers = itertools.count()
         self._seeds = random.Random(setup.config.seed)
 
@@ -50,11 +52,18 @@ class Engine:
             self._answers[name] = Answer(request, output, checkpoint.tokenizer)
         return output
 
-    def abort(self, output: RequestOutput) -> None:
-        for index in range(len(output.outputs)):
+    def add_to_classify(self, admitted: ToClassify) -> ClassificationRequestOutput:
+        output = ClassificationRequestOutput(str(next(self._numbers)), ClassificationOutput([]), admitted.token_ids)
+        name = f"{output.request_id}.0"
+        self.scheduler.add(Request(name, admitted.prompt, SamplingParams(), 0, 1))
+        self._answers[name] = Verdict(output, admitted.params, self.setup.checkpoint.config)
+        return output
+
+    def abort(self, output: Output) -> None:
+        for index in range(len(output.outputs) if isinstance(output, RequestOutput) else 1):
             self._end(f"{output.request_id}.{index}")
 
-    def step(self) -> list[RequestOutput]:
+    def step(self) -> list[Output]:
         """Start the next step, then collect the one before it. Returns an output for each token that arrived."""
         try:
             with self.guard:
@@ -73,13 +82,13 @@ class Engine:
         self.scheduler.pool.forget()
         self.setup.media.forget()
 
-    def _collect(self, sampled: Sampled | None) -> list[RequestOutput]:
-        outputs = []
+    def _collect(self, sampled: Result | None) -> list[Output]:
+        outputs: list[Output] = []
         for token in self.scheduler.update(sampled.token.tolist() if sampled else []):
             assert sampled
             answer = self._answers[token.request_id]
             answer.add(token, sampled)
-            if answer.output.finished():
+            if answer.done:
                 self._end(token.request_id)
             outputs.append(answer.parent)
         return outputs

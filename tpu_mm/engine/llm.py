@@ -4,22 +4,25 @@ import numbers
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.admission import Admitted, admit
+from tpu_mm.engine.admission import Admitted, ToClassify, admit, admit_to_classify
 from tpu_mm.engine.engine import Engine
 from tpu_mm.engine.progress import Progress
 from tpu_mm.engine.setup import set_up
 from tpu_mm.engine.together import join_hosts
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.chat import Chat
-from tpu_mm.records.outputs import RequestOutput
+from tpu_mm.records.outputs import ClassificationRequestOutput, Output, RequestOutput
+from tpu_mm.records.pooling_params import PoolingParams
 from tpu_mm.records.sampling_params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Pairs = Sequence[tuple[Any, Any]]  # each prompt, with its params
+A, T = TypeVar("A", Admitted, ToClassify), TypeVar("T", bound=Output)
 
 HELD_MEDIA_BYTES = 2**31  # processed media that a call keeps ahead of need; the rest is processed again in its turn
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -42,11 +45,20 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer a prompt or a list of them, in order. A bad one is refused before any runs."""
         _refuse(others)
-        listed = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], numbers.Integral))
-        given = prompts if listed else [prompts]
-        return self._run(
-            [{"prompt_token_ids": p} if isinstance(p, list) else p for p in given], sampling_params, use_tqdm
-        )
+        return self._answer(_listed(prompts), sampling_params, use_tqdm)
+
+    def classify(
+        self,
+        prompts: Any,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        **others: Any,
+    ) -> list[ClassificationRequestOutput]:
+        """Each label's probability for a prompt or a list of them, from a ForSequenceClassification model."""
+        _refuse(others)
+        given = _paired(_listed(prompts), pooling_params or PoolingParams(), "pooling_params")
+        return self._run(given, admit_to_classify, self._engine.add_to_classify, use_tqdm)
 
     def chat(
         self,
@@ -81,7 +93,7 @@ class LLM:
             )
             for each in (messages if several else [messages])
         ]
-        return self._run(chats, sampling_params, use_tqdm)
+        return self._answer(chats, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         return self._engine.setup.checkpoint.tokenizer
@@ -105,44 +117,56 @@ class LLM:
         with self._lock:
             self._engine.forget_media()
 
-    def _run(self, prompts: Sequence[Any], params: Params, use_tqdm: Any) -> list[RequestOutput]:
+    def _answer(self, prompts: Sequence[Any], params: Params, use_tqdm: Any) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(f"there are {len(prompts)} prompts and {len(each)} sampling_params")
+        return self._run(_paired(prompts, params, "sampling_params"), admit, self._engine.add, use_tqdm)
+
+    def _run(self, prompts: Pairs, check: Callable[..., A], add: Callable[[A], T], use_tqdm: Any) -> list[T]:
         engine = self._engine
-        outputs: list[RequestOutput] = []
+        outputs: list[T] = []
         with self._lock:
-            queue = self._admit_all(prompts, each, bool(use_tqdm))
+            queue = self._admit_all(prompts, check, bool(use_tqdm))
             try:
                 with Progress(len(prompts), use_tqdm) as progress:
                     while len(outputs) < len(prompts) or engine.busy:
                         while len(outputs) < len(prompts) and engine.waiting < engine.setup.limits.slots:
-                            outputs.append(engine.add(next(queue)))
+                            outputs.append(add(next(queue)))
                         progress.update(engine.step())
             finally:
                 for output in outputs:
                     engine.abort(output)
         return outputs
 
-    def _admit_all(self, prompts: Sequence[Any], params: Sequence[SamplingParams], show: bool) -> Iterator[Admitted]:
+    def _admit_all(self, prompts: Pairs, check: Callable[..., A], show: bool) -> Iterator[A]:
         """Check every request now, and hand them out one by one."""
 
-        def admit_one(index: int) -> Admitted:
+        def admit_one(index: int) -> A:
             try:
-                return admit(self._engine.setup, prompts[index], params[index])
+                return check(self._engine.setup, *prompts[index])
             except RequestError as error:
                 if len(prompts) == 1:
                     raise
                 raise RequestError(f"prompt {index + 1} of {len(prompts)}: {error}") from error
 
-        held: deque[Admitted | None] = deque()
+        held: deque[A | None] = deque()
         held_bytes = 0
         for index in tqdm(range(len(prompts)), "Checking", unit="prompt", delay=2, leave=False, disable=not show):
             admitted = admit_one(index)
             held_bytes += sum(placeholder.item.nbytes for placeholder in admitted.prompt.placeholders)
             held.append(admitted if held_bytes <= HELD_MEDIA_BYTES else None)
         return (held.popleft() or admit_one(index) for index in range(len(prompts)))
+
+
+def _listed(prompts: Any) -> list[Any]:
+    several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], numbers.Integral))
+    return [{"prompt_token_ids": p} if isinstance(p, list) else p for p in (prompts if several else [prompts])]
+
+
+def _paired(prompts: Sequence[Any], params: Any, name: str) -> Pairs:
+    each = params if isinstance(params, Sequence) else [params] * len(prompts)
+    if len(each) != len(prompts):
+        raise RequestError(f"there are {len(prompts)} prompts and {len(each)} {name}")
+    return list(zip(prompts, each))
 
 
 def _refuse(arguments: Mapping[str, Any]) -> None:

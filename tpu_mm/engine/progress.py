@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from tqdm.auto import tqdm
 
-from tpu_mm.records.outputs import RequestOutput
+from tpu_mm.records.outputs import Output
 
 
 class Progress:
@@ -21,7 +21,7 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
 
-    def update(self, arrived: list[RequestOutput]) -> None:
+    def update(self, arrived: list[Output]) -> None:
         """`arrived` has an output for each new token."""
         if self._bar is not None and arrived:
             self._tokens += len(arrived)

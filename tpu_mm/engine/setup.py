@@ -10,7 +10,7 @@ from precompile.build import Builder
 from precompile.bundle import Bundle
 from precompile.graph import Graph
 from precompile.target import Target, attached
-from tpu_mm.config.options import Config
+from tpu_mm.config.options import Config, flag
 from tpu_mm.engine.logs import show_logs
 from tpu_mm.errors import OptionError
 from tpu_mm.hosts.group import Group
@@ -35,6 +35,7 @@ class Setup:
         self.blueprint = Blueprint(self.checkpoint.family, self.checkpoint.config)
         with self.checkpoint.reading("config.json"):
             self.model = self.blueprint.build()
+        self._check_task()
         self.media = Media(self.checkpoint, self.model, config, self._room())
         if self.model.encoders and not self.media.makers:
             self.blueprint = replace(self.blueprint, towers=False)
@@ -78,6 +79,14 @@ class Setup:
     def announce(self) -> None:
         chosen = ", ".join(f"{name} {value}" for name, value in self.summary().items())
         log.info("%s for %s: %s", self.config.model, self.target.name, chosen)
+
+    def _check_task(self) -> None:
+        """vLLM's options can convert a model. Here they can only agree with its architecture."""
+        own = ("classify", "pooling") if self.model.labels else ("generate",)
+        for name in ("task", "runner", "convert"):
+            if (value := getattr(self.config, name)) not in ("auto", "none", *own):
+                kind = "a classifier" if self.model.labels else "no ForSequenceClassification"
+                raise OptionError(f"{flag(name)} is {value}, but {self.config.model} is {kind}")
 
     def _room(self) -> Room:
         """An item whose size is free leaves half the context to the text, and fits the pool."""

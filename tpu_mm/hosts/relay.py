@@ -12,7 +12,7 @@ from tpu_mm.errors import HostError
 from tpu_mm.hosts.driver import Driver
 from tpu_mm.hosts.group import Group
 from tpu_mm.hosts.plans import Publisher, Subscriber
-from tpu_mm.records.plan import Plan, Sampled
+from tpu_mm.records.plan import Plan, Result
 from tpu_mm.runner.runner import Runner, Step
 
 
@@ -68,7 +68,7 @@ class LeadStep:
     def __init__(self, driver: Driver, step: Step) -> None:
         self._driver, self._step = driver, step
 
-    def result(self) -> Sampled | None:
+    def result(self) -> Result | None:
         return self._driver.call(self._step.result)
 
 

@@ -51,7 +51,7 @@ def load_template(given: str) -> str:
 class ChatRenderer:
     def __init__(self, checkpoint: Checkpoint, placeholders: Mapping[str, str], config: Config) -> None:
         self._tokenizer, self._placeholders, self._config = checkpoint.tokenizer, placeholders, config
-        own = checkpoint.processor.chat_template or self._tokenizer.chat_template
+        own = checkpoint.processor.chat_template or self._tokenizer.chat_template or checkpoint.reader.template
         own = own.get("default") if isinstance(own, dict) else own
         self.template: str | None = load_template(config.chat_template) if config.chat_template else own
         self._may_take_parts = bool(placeholders) and checkpoint.reader.template_takes_parts

@@ -57,7 +57,7 @@ class Media:
             for modality, each in sources.items():
                 given = {**self.given[modality], **shares.get(modality, {})}
                 for number, source in enumerate(each, 1):
-                    yield self._make(self.makers[modality], source, f"{modality} {number}", given)
+                    yield self._make(self.makers[modality], source, f"{modality} {number}", given, len(each) == 1)
         except (RequestError, CheckpointError):
             raise
         except (TypeError, ValueError) as error:
@@ -66,19 +66,22 @@ class Media:
     def forget(self) -> None:
         self._cache.clear()
 
-    def _make(self, maker: Maker, source: Any, name: str, given: Options) -> Item:
-        if not isinstance(source, Embeddings):
+    def _make(self, maker: Maker, source: Any, name: str, given: Options, alone: bool) -> Item:
+        if not isinstance(maker, ImageMaker):
             return maker.make(source, name, given)
+        if not isinstance(source, Embeddings):
+            return maker.make(source, name, given, alone)
         if not self._ready:
             raise RequestError(f"{name} is embeddings, and --enable-mm-embeds is off")
-        assert isinstance(maker, ImageMaker)
-        return maker.from_embeddings(source, name, given, self._ready)
+        return maker.from_embeddings(source, name, given, self._ready, alone)
 
     def _check_count(self, modality: str, count: int) -> None:
         if modality not in self._all:
             raise RequestError(f"the prompt has {refusal(modality, self._all)}")
         if count > (most := self._limits.get(modality, count)):
             raise RequestError(f"the prompt has {count} {modality}(s); --limit-mm-per-prompt allows {most}")
+        if count > (most := self._all[modality].encoder.most_items or count):
+            raise RequestError(f"the prompt has {count} {modality}s, and this model takes {most}")
 
     def _shares(self, given: Options) -> dict[str, dict[str, Any]]:
         """As in transformers, an option goes to each modality that knows it. transformers would only warn of others."""

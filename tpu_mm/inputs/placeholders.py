@@ -4,11 +4,12 @@ import re
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from transformers.utils.chat_template_utils import mark_control_tokens
 
 from tpu_mm.errors import RequestError
+from tpu_mm.models.checkpoint import Checkpoint
 from tpu_mm.models.encoders.encoder import Encoder
 from tpu_mm.records.request import TEXT, Item, Placeholder
 
@@ -25,21 +26,25 @@ class Text(NamedTuple):
 
 
 class Placeholders:
-    def __init__(self, processor: Any, encoders: Mapping[str, Encoder]) -> None:
-        self._tokenizer, self._encoders = getattr(processor, "tokenizer", processor), encoders
-        self.spellings: dict[str, str] = {modality: getattr(processor, f"{modality}_token") for modality in encoders}
+    def __init__(self, checkpoint: Checkpoint, encoders: Mapping[str, Encoder]) -> None:
+        self._tokenizer, self._encoders, processor = checkpoint.tokenizer, encoders, checkpoint.processor
+        self.frame = partial(checkpoint.reader.frame, processor)
+        self.spellings = {modality: str(getattr(processor, f"{modality}_token")) for modality in encoders}
 
     def expand(self, token_ids: list[int], text: Text | None, items: Items) -> tuple[list[int], list[Placeholder]]:
         """Ids that a processor has expanded already stay as they are."""
         if found := _find_expanded(token_ids, items):
             return token_ids, found
+        images = len(items.get("image", ()))
         if any(any(item.around) for each in items.values() for item in each):
             token_ids, ordered = self._reworded(text or self._as_text(token_ids), items)
+            token_ids, anchors = self.frame(token_ids, images), set(map(_anchor, ordered))
         else:
-            modality_of = {_anchor(each[0]): modality for modality, each in items.items()}
+            token_ids = self.frame(token_ids, images)
+            modality_of = {self._tokenizer.convert_tokens_to_ids(self.spellings[each]): each for each in items}
             ordered = self._in_order([modality_of[token] for token in token_ids if token in modality_of], items)
+            anchors = set(modality_of)
 
-        anchors = set(map(_anchor, ordered))
         places = [place for place, token in enumerate(token_ids) if token in anchors]
         if len(places) != len(ordered):
             tokens = " or ".join(self._tokenizer.convert_ids_to_tokens(sorted(anchors)))
@@ -71,8 +76,8 @@ class Placeholders:
         text = self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False) if known else ""
         if encode(text) != token_ids:
             raise RequestError(
-                "this model puts words around a video, so prompt_token_ids must be the tokenizer's for some text, "
-                "or the processor's for the same video and options"
+                "this model puts words around its media, so prompt_token_ids must be the tokenizer's for some text, "
+                "or the processor's for the same media and options"
             )
         return Text(text, encode)
 

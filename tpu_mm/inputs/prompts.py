@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tpu_mm.config.options import Config
 from tpu_mm.config.values import MODALITIES
 from tpu_mm.errors import RequestError, suggest
@@ -27,7 +29,7 @@ class Prompts:
         self._model, self._media, self._max_length = model, media, max_length
         special = checkpoint.reader.adds_special_tokens
         self._encode = partial(checkpoint.tokenizer.encode, add_special_tokens=special, verbose=False)
-        self._placeholders = Placeholders(checkpoint.processor, model.encoders)
+        self._placeholders = Placeholders(checkpoint, model.encoders)
         self.chats = ChatRenderer(checkpoint, self._placeholders.spellings, config)
 
     def prepare(self, given: Any) -> Prompt:
@@ -60,19 +62,22 @@ class Prompts:
     def _assemble(
         self, shown: str | None, token_ids: list[int], text: Text | None, sources: Sources, options: Any
     ) -> Prompt:
-        if not token_ids:
+        if not token_ids and not sources:  # some processors add the placeholders
             raise RequestError("the prompt is empty")
         self._check_length(len(token_ids), [])
         placeholders: list[Placeholder] = []
         if items := self._make_items(sources, options):  # without media, a placeholder is an ordinary token
             token_ids, placeholders = self._placeholders.expand(token_ids, text, items)
+        elif text:
+            token_ids = self._placeholders.frame(token_ids, 0)
         self._check_length(length := len(token_ids), [each.item for each in placeholders])
-        vocab = self._model.decoder.vocab
+        vocab = self._model.decoder.table_rows
         for place, token in enumerate(token_ids):
             if not 0 <= token < vocab and not any(each.start <= place < each.end for each in placeholders):
                 raise RequestError(f"the prompt's token id {token} is outside the vocabulary of {vocab}")
-        spans = tuple(self._model.unsplittable(length, placeholders))
-        return Prompt(token_ids, self._model.positions(length, placeholders), tuple(placeholders), spans, shown)
+        positions = self._model.positions(length, placeholders)
+        spans = self._model.spans(np.array(token_ids, np.int32), placeholders)
+        return Prompt(token_ids, positions, tuple(placeholders), _horizons(spans), shown)
 
     def _make_items(self, sources: Sources, options: Any) -> dict[str, list[Item]]:
         made: list[Item] = []
@@ -83,13 +88,21 @@ class Prompts:
         return {modality: each for modality in sources if (each := [x for x in made if x.modality == modality])}
 
     def _check_length(self, length: int, items: Sequence[Item], bound: str = "") -> None:
-        if length >= self._max_length:
+        if length + (answers := not self._model.labels) > self._max_length:
             kinds = " and ".join(dict.fromkeys(item.modality.replace("image", "images") for item in items))
             share = f" ({sum(len(item.token_ids) for item in items)} of them for {kinds})" if items else ""
             raise RequestError(
                 f"the prompt is too long: it has {bound}{length} tokens{share}, and --max-model-len is "
-                f"{self._max_length} for prompt and answer together"
+                f"{self._max_length}{' for prompt and answer together' * answers}"
             )
+
+
+def _horizons(spans: np.ndarray) -> np.ndarray | None:
+    if not spans.any():
+        return None
+    ends = np.zeros(spans.max() + 1, np.int32)
+    np.maximum.at(ends, spans, np.arange(1, len(spans) + 1))
+    return np.where(spans > 0, ends[spans], 0)
 
 
 def _sources(media: Any) -> Sources:

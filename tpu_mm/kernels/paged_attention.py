@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention as pallas_attention
 
 from tpu_mm.kernels.portable_attention import ragged_paged_attention as portable_attention
-from tpu_mm.kernels.wide_attention import wide_attention
+from tpu_mm.kernels.row_attention import row_attention
 
 LANES = 128  # the Pallas kernels want head_dim in multiples of this
 QUERY_BLOCK = 32
@@ -22,9 +22,11 @@ def tileable(kv_heads: int) -> int:
     return next((count for count in (1, 2, 4) if kv_heads <= count), -(-kv_heads // 8) * 8)
 
 
-def page_shape(page_size: int, kv_heads: int, dim: int, tpu: bool) -> tuple[int, ...]:
+def page_shape(page_size: int, kv_heads: int, dim: int, tpu: bool, bidirectional: bool = False) -> tuple[int, ...]:
+    """JAX's Pallas kernel is causal, and loads no head wider than the lanes. Ours has a row for each token."""
     width = -(-dim // LANES) * LANES if tpu else dim
-    return (page_size, 2 * kv_heads * width) if tpu and width > LANES else (page_size, 2 * kv_heads, width)
+    in_rows = tpu and (width > LANES or bidirectional)
+    return (page_size, 2 * kv_heads * width) if in_rows else (page_size, 2 * kv_heads, width)
 
 
 def paged_attention(
@@ -37,6 +39,7 @@ def paged_attention(
     page_table: jax.Array,
     starts: jax.Array,
     count: jax.Array,
+    horizons: jax.Array | None = None,  # [tokens]; a token sees ahead to those that have the same, unless it is 0
     *,
     scale: float,
     window: int | None,
@@ -51,10 +54,12 @@ def paged_attention(
     operands = jnp.pad(q, widen), pages, kv_lens, page_table, starts, count
     options: dict[str, Any] = {"sm_scale": scale, "sliding_window": window, "soft_cap": soft_cap}
     if not tpu:
-        return portable_attention(*operands, **options), pages
+        return portable_attention(*operands, horizons, **options), pages
     # The kernel's own table of block sizes asks the attached device, and there may be none.
     page_bytes = pages.size // len(pages) * pages.dtype.itemsize
     options["num_kv_pages_per_block"] = max(min(CONTEXT_BLOCK_BYTES // page_bytes, page_table.shape[1], 16), 1)
     kernel: Any = partial(pallas_attention, num_queries_per_block=min(QUERY_BLOCK, tokens))
+    if pages.ndim == 3:
+        kernel = partial(row_attention, ahead=None if horizons is None else (both, horizons))
     with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
-        return (wide_attention if dim > LANES else kernel)(*operands, **options)[..., :dim], pages
+        return kernel(*operands, **options)[..., :dim], pages

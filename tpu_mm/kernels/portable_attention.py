@@ -3,7 +3,9 @@
 The loops run over live requests and live context only, so a larger cache or length limit costs nothing.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,13 @@ DECODE_GROUP = 4  # one-token requests that attend together
 CONTEXT_BLOCK = 64  # keys read at a time
 
 
+class Ahead(NamedTuple):
+    """The ends of spans, as positions of one request."""
+
+    of_queries: jax.Array
+    of_keys: Callable[[jax.Array], jax.Array]  # from their positions
+
+
 def ragged_paged_attention(
     q: jax.Array,  # [tokens, heads, dim]
     pages: jax.Array,  # [pages, page size, 2 * kv heads, dim], keys and values alternating
@@ -22,6 +31,7 @@ def ragged_paged_attention(
     page_table: jax.Array,  # [requests, pages a request]
     starts: jax.Array,  # [requests + 1] where each request's tokens start in q
     count: jax.Array,  # [1] live requests
+    horizons: jax.Array | None = None,  # [tokens] the end in q of a token's bidirectional span, or 0
     *,
     sm_scale: float,
     sliding_window: int | None = None,
@@ -41,7 +51,11 @@ def ragged_paged_attention(
         offsets = (tile - tile_ends[request] + tiles[request]) * rows + jnp.arange(rows)
         live, places = offsets < lengths[request], starts[request] + offsets
         positions = jnp.where(live, kv_lens[request] - lengths[request] + offsets, -1)
-        mixed = attend(q.at[places].get(mode="clip")[None], positions[None], page_table[request][None])
+        ahead = None
+        if horizons is not None:
+            shift, own = starts[request + 1] - kv_lens[request], horizons.at[places].get(mode="clip")
+            ahead = Ahead(jnp.where(live & (own > 0), own - shift, 0), lambda keys: _horizons(horizons, keys, shift))
+        mixed = attend(q.at[places].get(mode="clip")[None], positions[None], page_table[request][None], ahead)
         return out.at[jnp.where(live, places, tokens)].set(mixed[0], mode="drop")
 
     def decode(index: jax.Array, out: jax.Array) -> jax.Array:
@@ -58,11 +72,17 @@ def ragged_paged_attention(
     return jax.lax.fori_loop(0, -(-count[0] // group), decode, out)
 
 
+def _horizons(horizons: jax.Array, keys: jax.Array, shift: jax.Array) -> jax.Array:
+    """Right for the keys in flight. Those that a query may see ahead always are."""
+    return horizons.at[keys + shift].get(mode="fill", fill_value=0) - shift
+
+
 def _attend(
     pages: jax.Array,
     q: jax.Array,  # [requests, rows, heads, dim]
     positions: jax.Array,  # [requests, rows], -1 for padding
     page_table: jax.Array,  # [requests, pages a request]
+    ahead: Ahead | None = None,
     *,
     scale: float,
     window: int | None,
@@ -79,11 +99,15 @@ def _attend(
     def block(index: jax.Array) -> Block:
         numbers = page_table.at[:, index * block_pages + jnp.arange(block_pages)].get(mode="clip")
         both = pages.at[numbers].get(mode="clip").reshape(requests, span, kv_heads, 2, dim)
-        distance = own - (index * span + jnp.arange(span))
-        visible = (distance >= 0) & (distance < window) if window else distance >= 0
+        keys = index * span + jnp.arange(span)
+        visible = (own >= keys) & (own - keys < window) if window else own >= keys
+        if ahead:
+            ends = jnp.repeat(ahead.of_queries, sharing)[:, None]
+            visible |= (own < keys) & (keys < ends) & (ahead.of_keys(keys) == ends)
         return both[:, :, :, 0].swapaxes(1, 2), both[:, :, :, 1].swapaxes(1, 2), visible
 
     last = positions.max()
     first = jnp.maximum(jnp.where(positions < 0, last, positions).min() - window + 1, 0) // span if window else 0
+    last = jnp.maximum(last, ahead.of_queries.max() - 1) if ahead else last
     mixed = blockwise_attention(queries, block, first, last // span + 1, scale, soft_cap)
     return mixed.reshape(requests, kv_heads, rows, sharing, dim).swapaxes(1, 2).reshape(q.shape)

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from precompile.marker import mark
-from tpu_mm.models.layers import Linear, RMSNorm
+from tpu_mm.models.layers import Linear
 from tpu_mm.models.parameters import Heads
 from tpu_mm.models.rotary import Angles, rotate
 
@@ -22,28 +22,33 @@ class Attention(nn.Module):
         width: int,
         heads: Heads,
         biased: str,  # which of q, k, v and o have a bias
-        head_norm_eps: float | None = None,
+        head_norm: Callable[[Heads, str], nn.Module] | None = None,
         head_order: np.ndarray | None = None,  # the published place of each element of a query or key
+        scale: float | None = None,
+        inputs: tuple[int, int] | None = None,  # the widths that queries and keys are made from, if they differ
     ) -> None:
         super().__init__()
         self.dim, queries, keys = heads.dim, heads.query * heads.dim, heads.kv * heads.dim
+        self.scale, (asking, asked) = scale or heads.dim**-0.5, inputs or (width, width)
 
         def order(outputs: int) -> np.ndarray | None:
             return None if head_order is None else np.arange(outputs).reshape(-1, self.dim)[:, head_order].ravel()
 
-        self.q_proj = Linear(width, queries, "q" in biased, ("query_heads", None), heads, order(queries))
-        self.k_proj = Linear(width, keys, "k" in biased, ("kv_heads", None), heads, order(keys))
-        self.v_proj = Linear(width, keys, "v" in biased, ("kv_heads", None), heads)
+        self.q_proj = Linear(asking, queries, "q" in biased, ("query_heads", None), heads, order(queries))
+        self.k_proj = Linear(asked, keys, "k" in biased, ("kv_heads", None), heads, order(keys))
+        self.v_proj = Linear(asked, keys, "v" in biased, ("kv_heads", None), heads)
         self.o_proj = Linear(queries, width, "o" in biased, (None, "query_heads"), heads)
-        self.q_norm = RMSNorm(self.dim, head_norm_eps) if head_norm_eps else nn.Identity()
-        self.k_norm = RMSNorm(self.dim, head_norm_eps) if head_norm_eps else nn.Identity()
+        self.q_norm = head_norm(heads, "query_heads") if head_norm else nn.Identity()
+        self.k_norm = head_norm(heads, "kv_heads") if head_norm else nn.Identity()
 
-    def forward(self, x: Tensor, angles: Angles | None, attend: Attend) -> Tensor:
-        q, k, v = (project(x).unflatten(-1, (-1, self.dim)) for project in (self.q_proj, self.k_proj, self.v_proj))
+    def forward(self, x: Tensor, angles: Angles | None, attend: Attend, source: Tensor | None = None) -> Tensor:
+        """`x` attends over `source`, or else over itself."""
+        source = x if source is None else source
+        q, k, v = (y.unflatten(-1, (-1, self.dim)) for y in (self.q_proj(x), self.k_proj(source), self.v_proj(source)))
         q, k = self.q_norm(q), self.k_norm(k)
         if angles:
             q, k = rotate(q, angles), rotate(k, angles)
-        return self.o_proj(attend(q, k, v, self.dim**-0.5).flatten(-2))
+        return self.o_proj(attend(q, k, v, self.scale).flatten(-2))
 
 
 @dataclass
@@ -73,3 +78,15 @@ def within_segments(segment_ids: Tensor, subsegments: Tensor | None = None) -> A
     """The ids count down to the padding's 0, and still do with the subsegments taken off."""
     ids = segment_ids if subsegments is None else segment_ids * MOST_SUBSEGMENTS - subsegments
     return lambda q, k, v, scale: mark("tower_attention", [q, k, v, ids], [(q.shape, q.dtype)], scale=scale)[0]
+
+
+def plainly(shares: Tensor | None = None) -> Attend:
+    """With no kernel, for few queries or few keys. A key is unseen where `shares`, [groups, keys], is 0."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        scores = q.float().transpose(1, 2) @ k.float().permute(0, 2, 3, 1) * scale
+        if shares is not None:
+            scores = scores.masked_fill(shares[:, None, None] == 0, -1e30)
+        return (scores.softmax(-1) @ v.float().transpose(1, 2)).transpose(1, 2).to(q.dtype)
+
+    return attend

@@ -5,17 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import transformers
 
+from precompile.key import digest
 from tpu_mm.errors import CheckpointError, UserError
 from tpu_mm.models.contract import MultiModalModel
 from tpu_mm.models.origins import Origin, origin_of
+from tpu_mm.models.pickled_files import PickledFile
 from tpu_mm.models.registry import family_of
 from tpu_mm.models.tensor_files import TensorFile
 
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+FORMATS = {"model.safetensors": TensorFile, "pytorch_model.bin": PickledFile}  # the first that is there counts
+LONGEST_KEPT = 256  # fields of a dict in the config; a longer one, such as a vocabulary, is digested
 
 # Fields that say where a config came from, or how it was stored.
 INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version", "dtype", "torch_dtype"}
@@ -72,6 +75,8 @@ class Checkpoint:
         """The config with its defaults filled in, and without what cannot change a graph."""
 
         def essential(fields: dict[str, Any]) -> dict[str, Any]:
+            if len(fields) > LONGEST_KEPT:
+                return {"digest": digest(json.dumps(fields, sort_keys=True))}
             kept = {name: value for name, value in fields.items() if name not in INCIDENTAL}
             return {name: essential(value) if isinstance(value, dict) else value for name, value in kept.items()}
 
@@ -108,13 +113,16 @@ class Checkpoint:
             raise CheckpointError(f"config.json of {self.name} names another checkpoint, but {error}") from error
 
     def _files_of(self, origin: Origin) -> list[TensorFile]:
-        names, index = [WEIGHTS], origin.folder / WEIGHTS_INDEX
-        if not (origin.folder / WEIGHTS).exists() and index.exists():
-            with self.reading(WEIGHTS_INDEX):
-                names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        files = []
-        for name in names:
-            if not (file := origin.weight_file(name)):
-                raise CheckpointError(f"{origin.name} has no {name}; weights are read from safetensors files only")
-            files.append(file)
-        return files
+        for whole, kind in FORMATS.items():
+            index = origin.folder / f"{whole}.index.json"
+            if index.exists() and not (origin.folder / whole).exists():
+                with self.reading(index.name):
+                    names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+                return [kind(**vars(origin.weight_file(name) or _missing(origin, name))) for name in names]
+            if file := origin.weight_file(whole):
+                return [kind(**vars(file))]
+        _missing(origin, " or ".join(FORMATS))
+
+
+def _missing(origin: Origin, name: str) -> NoReturn:
+    raise CheckpointError(f"{origin.name} has no {name}")

@@ -1,6 +1,7 @@
 """What the engine asks of a model. The methods on tensors follow vLLM's."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from tpu_mm.models.attention import KVCache
-from tpu_mm.models.decoders.llama import Decoder
+from tpu_mm.models.decoders.decoder import Decoder
 from tpu_mm.models.encoders.encoder import Encoder, Graphs
 from tpu_mm.models.encoders.ready import READY, Ready
 from tpu_mm.models.names import DECODER, Names
 from tpu_mm.models.reader import Reader
-from tpu_mm.records.request import Placeholder, Span
+from tpu_mm.records.request import Placeholder
 
 
 class Model(nn.Module):
@@ -22,15 +23,17 @@ class Model(nn.Module):
     architectures: ClassVar[tuple[str, ...]]
     tower_type: ClassVar[str | None] = None  # tells it from a family with the same architecture
     reader: ClassVar[type[Reader]] = Reader
-    names: ClassVar[Names]
-    # Regexes, over our names for them, of published tensors that the model does not need.
-    skipped: tuple[str, ...] = (r".*\.rotary_emb\.inv_freq",)
+    names: Names
+    # Regexes, over our names for them, of published tensors that the model does not need. A part may list more.
+    skipped: tuple[str, ...] = (r".*\.rotary_emb\.inv_freq", r"decoder\..*\.attn\.(masked_)?bias")
 
     decoder: Decoder
     encoders: Mapping[str, Encoder] = {}
+    longest_span = 0  # the most tokens that `spans` may put together; 0 for a model that is causal throughout
+    labels = 0  # a classifier's; `compute_logits` then scores them
 
     def get_input_embeddings(self, input_ids: Tensor) -> Tensor:
-        return self.decoder.embed_tokens(input_ids)
+        return self.decoder.embed(input_ids)
 
     def forward(
         self,
@@ -50,7 +53,14 @@ class Model(nn.Module):
 
     @property
     def position_axes(self) -> int:
-        return len(self.decoder.rotary.rates)
+        return max((len(rotary.rates) for rotary in self.decoder.variant.rotaries), default=1)
+
+    @property
+    def all_names(self) -> Names:
+        """The family's, and its decoder's."""
+        names, variant = self.names, self.decoder.variant
+        transposed, by_head = names.transposed + variant.transposed, names.by_head + variant.by_head
+        return replace(names, transposed=transposed, by_head=by_head, decoder_spellings=variant.spellings)
 
     @property
     def row_width(self) -> int:
@@ -66,9 +76,9 @@ class Model(nn.Module):
                 positions[:, each.end :] += own.max() + 1 - own.shape[1]
         return positions
 
-    def unsplittable(self, length: int, placeholders: Sequence[Placeholder]) -> list[Span]:
-        """The spans of a prompt that must run in one chunk."""
-        return []
+    def spans(self, token_ids: np.ndarray, placeholders: Sequence[Placeholder]) -> np.ndarray:
+        """A number for each token of a prompt. Tokens that share one above 0 see each other in both directions."""
+        return np.zeros_like(token_ids)
 
     def graph_inputs(self, name: str) -> Graphs:
         """Of the encode graphs that are named for a modality, or for ready embeddings."""
@@ -102,4 +112,7 @@ class MultiModalModel(Model):
         if not do_language_embed_multimodal:
             input_ids = torch.where(is_multimodal, torch.zeros_like(input_ids), input_ids)
         rows = multimodal_embeddings[:, : self.decoder.width]  # any more is for `forward`
-        return torch.where(is_multimodal[:, None], rows, super().get_input_embeddings(input_ids))
+        return self.merge_rows(super().get_input_embeddings(input_ids), rows, is_multimodal)
+
+    def merge_rows(self, text: Tensor, rows: Tensor, is_multimodal: Tensor) -> Tensor:
+        return torch.where(is_multimodal[:, None], rows, text)

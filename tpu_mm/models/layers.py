@@ -1,7 +1,8 @@
-"""Small parts that towers and decoders share. Norms are float32 in every dtype."""
+"""Products, tables and MLPs, which towers and decoders share."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +15,12 @@ from tpu_mm.models.parameters import Axes, Heads, parameter
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
+    "gelu_fast": partial(functional.gelu, approximate="tanh"),
     "gelu_new": partial(functional.gelu, approximate="tanh"),
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
     "silu": functional.silu,
 }
 UP, DOWN = ("hidden", None), (None, "hidden")
@@ -73,30 +76,6 @@ class Embedding(nn.Module):
         return self.weight.index_select(0, ids)
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.weight, self.eps = parameter(width), eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = x.float()
-        return (y * torch.rsqrt((y * y).mean(-1, keepdim=True) + self.eps) * self.weight.float()).to(x.dtype)
-
-
-class LayerNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.weight, self.bias, self.eps = parameter(width), parameter(width), eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = x.float() - x.float().mean(-1, keepdim=True)
-        y = y * torch.rsqrt((y * y).mean(-1, keepdim=True) + self.eps)
-        return (y * self.weight.float() + self.bias.float()).to(x.dtype)
-
-
-Norm = RMSNorm | LayerNorm
-
-
 class MLP(nn.Module):
     def __init__(self, inputs: int, hidden: int, outputs: int, act: str, bias: bool = True) -> None:
         super().__init__()
@@ -108,10 +87,15 @@ class MLP(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    def __init__(self, width: int, hidden: int, act: str, bias: bool = False) -> None:
+    def __init__(self, inputs: int, hidden: int, outputs: int, act: str, bias: bool = False) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj = Linear(width, hidden, bias, UP), Linear(width, hidden, bias, UP)
-        self.down_proj, self.act = Linear(hidden, width, bias, DOWN), activation(act)
+        self.gate_proj, self.up_proj = Linear(inputs, hidden, bias, UP), Linear(inputs, hidden, bias, UP)
+        self.down_proj, self.act = Linear(hidden, outputs, bias, DOWN), activation(act)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.act(self.gate_proj(x)) * self.up_proj(x))
+
+
+def llava_projector(config: Any, features: int) -> MLP:
+    width, bias = config.text_config.hidden_size, getattr(config, "multimodal_projector_bias", True)
+    return MLP(features, width, width, config.projector_hidden_act, bias)

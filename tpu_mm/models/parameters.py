@@ -20,6 +20,9 @@ class Heads(NamedTuple):
     dim: int
     paged: bool = False  # whether their keys and values go into the KV cache
 
+    def along(self, axis: str) -> int:
+        return self.query if axis == "query_heads" else self.kv
+
 
 @dataclass(frozen=True)
 class Recipe:

@@ -1,9 +1,11 @@
-"""Reads a checkpoint's small files. A family whose files transformers cannot read brings a subclass."""
+"""Reads a checkpoint's small files, and calls its processor. A family whose are unusual brings a subclass."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
 
 PREPROCESSORS = {"image": "AutoImageProcessor", "video": "AutoVideoProcessor", "audio": "AutoFeatureExtractor"}
@@ -14,6 +16,8 @@ class Reader:
     adds_special_tokens = True  # whether a text prompt gets the tokenizer's own, such as BOS
     template_takes_parts = True  # false if the chat template is a text model's
     cuts_audio = True  # whether the processor takes only one window of a clip
+    takes_text_alone = True  # whether transformers runs a prompt with no media
+    template: str | None = None  # for chats, if the checkpoint has none
 
     def __init__(self, folder: Path, fields: Mapping[str, Any]) -> None:
         self.folder, self.fields = folder, fields  # of config.json
@@ -31,3 +35,33 @@ class Reader:
     def preprocessor(self, config: Any, modality: str) -> Any:
         """The processor's part for one modality, which needs no tokenizer."""
         return getattr(transformers, PREPROCESSORS[modality]).from_pretrained(self.folder, trust_remote_code=False)
+
+    def process(self, processor: Any, text: str, **arguments: Any) -> dict[str, np.ndarray]:
+        """The arrays of one item, whose placeholder is `text`. `input_ids` has the item's own tokens, and no others."""
+        output = processor(text=[text], add_special_tokens=False, return_tensors="pt", **arguments)
+        processed = {field: np.asarray(value) for field, value in output.items()}
+        return processed | {"input_ids": processed["input_ids"][0]}
+
+    def frame(self, processor: Any, token_ids: list[int], images: int) -> list[int]:
+        """With what the processor adds to a prompt as a whole. Each placeholder is still one token."""
+        return token_ids
+
+
+def in_front(placeholder: int, token_ids: list[int], count: int) -> list[int]:
+    """For a processor that puts the placeholders there itself. A user may have typed them all the same."""
+    if not count or token_ids.count(placeholder) > count:
+        return token_ids
+    return [placeholder] * count + [token for token in token_ids if token != placeholder]
+
+
+def plain_template(image: str = "", user: str = "{}", assistant: str = "{}", answer: str = "") -> str:
+    """A chat template from each turn's form, the text that stands for an image, and what asks for the answer."""
+
+    def turn(form: str) -> str:
+        before, after = map(json.dumps, form.split("{}"))
+        part = f"{{{{ part['text'] if part['type'] == 'text' else {json.dumps(image)} }}}}"
+        return f"{{{{ {before} }}}}{{% for part in message['content'] %}}{part}{{% endfor %}}{{{{ {after} }}}}"
+
+    either = f"{{% if message['role'] == 'assistant' %}}{turn(assistant)}{{% else %}}{turn(user)}{{% endif %}}"
+    ending = f"{{{{ {json.dumps(answer)} if add_generation_prompt else '' }}}}"
+    return f"{{% for message in messages %}}{either}{{% endfor %}}{ending}"

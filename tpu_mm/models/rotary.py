@@ -12,7 +12,8 @@ from tpu_mm.errors import CheckpointError
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, [tokens, 1, pairs]
 
-STATIC_SCALINGS = ("linear", "llama3", "yarn")  # the others change with the length, which a KV cache cannot follow
+# The others change with the length, which a KV cache cannot follow. Dynamic changes only past the model's positions.
+STATIC_SCALINGS = ("linear", "dynamic", "llama3", "yarn")
 
 
 def frequencies(dim: int, base: float) -> Tensor:
@@ -30,7 +31,7 @@ def in_turns(sections: Sequence[int], pairs: int) -> list[int]:
     return [pair % axes if pair // axes < sections[pair % axes] else 0 for pair in range(pairs)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rotary:
     rates: Tensor  # [axes, pairs]: a pair's frequency on the axis that it follows, and 0 on the others
     gain: float = 1.0
@@ -40,20 +41,28 @@ class Rotary:
         return cls(functional.one_hot(torch.tensor(axes)).T * rates, gain)
 
     @classmethod
-    def from_config(cls, config: Any, dim: int, axes: Sequence[int] | None = None) -> Self:
-        """`dim` is how much of a head turns."""
+    def from_config(
+        cls,
+        config: Any,
+        dim: int,
+        axes: Sequence[int] | None = None,
+        layer_type: str | None = None,
+        scaled: bool = True,
+    ) -> Self:
+        """`dim` is a head's size."""
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-        kind = config.rope_parameters["rope_type"]
-        if kind == "default":
-            rates, gain = frequencies(dim, config.rope_parameters["rope_theta"]), 1.0
+        parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+        kind, dim = parameters["rope_type"], int(dim * parameters.get("partial_rotary_factor", 1))
+        if kind == "default" or not scaled:
+            rates, gain = frequencies(dim, parameters["rope_theta"]), 1.0
         elif kind in STATIC_SCALINGS:
-            rates, gain = ROPE_INIT_FUNCTIONS[kind](config)
+            rates, gain = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         else:
             raise CheckpointError(f"the rope type {kind} is not supported; default, {', '.join(STATIC_SCALINGS)} are")
         axes = axes or [0] * len(rates)
         if not len(axes) == len(rates) == dim // 2:
-            raise CheckpointError(f"the rope parameters {config.rope_parameters} do not cover a head of size {dim}")
+            raise CheckpointError(f"the rope parameters {parameters} do not cover a head of size {dim}")
         return cls.over(rates, axes, gain)
 
     def angles(self, positions: Tensor) -> Angles:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -73,9 +73,22 @@ class Stored:
     shape: tuple[int, ...]
     start: int
     end: int
+    rest: "Stored | None" = None  # another that holds the last of `shape`'s rows
+
+    def continued(self, rest: "Stored") -> "Stored":
+        if (rest.dtype, rest.shape[1:]) != (self.dtype, self.shape[1:]):
+            raise CheckpointError(f"the tensors {self.name} and {rest.name} differ in their type or their width")
+        return replace(self, shape=(self.shape[0] + rest.shape[0], *self.shape[1:]), rest=rest)
 
     def rows(self, indices: np.ndarray) -> torch.Tensor:
         """These rows, with zeros for ZERO. Only the span from the lowest to the highest is read."""
+        if self.rest:
+            own = self.shape[0] - self.rest.shape[0]
+            first, later = replace(self, shape=(own, *self.shape[1:]), rest=None), indices >= own
+            rows = first.rows(np.where(later, ZERO, indices))
+            if later.any():
+                rows[later] = self.rest.rows(indices[later] - own)
+            return rows
         width, wanted = (self.end - self.start) // self.shape[0], indices != ZERO
         raw = np.zeros((len(indices), width), np.uint8)
         if wanted.any():
@@ -95,4 +108,4 @@ class Stored:
             starts = np.linspace(self.start, self.end - SAMPLE_BYTES, SAMPLES).astype(np.int64).tolist()
             spans = [(start, start + SAMPLE_BYTES) for start in starts]
         data = b"".join(self.file.read(*span) for span in spans)
-        return f"{self.dtype} {hashlib.sha256(data).hexdigest()[:12]}"
+        return f"{self.dtype} {hashlib.sha256(data).hexdigest()[:12]}{self.rest.sample() if self.rest else ''}"

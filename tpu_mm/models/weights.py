@@ -1,8 +1,9 @@
 """Finds each of a model's parameters in a checkpoint, and reads any rows of it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -11,6 +12,7 @@ import torch
 
 from tpu_mm.errors import CheckpointError
 from tpu_mm.models.contract import Model
+from tpu_mm.models.names import Names
 from tpu_mm.models.parameters import ZERO, Recipe, recipes
 from tpu_mm.models.tensor_files import FLOATS, Stored, TensorFile
 
@@ -20,43 +22,43 @@ READERS = 8  # threads; one stream from Cloud Storage is far slower than a host'
 
 
 class Source(NamedTuple):
-    """Where one parameter lies: all of a tensor, or one of the equal parts of a fused one."""
+    """Where one parameter lies: all of a tensor, or a part of a fused one."""
 
     tensor: Stored
-    part: int
-    parts: int
+    parts: Sequence[str]  # the parameters that share the tensor
+    first: int = 0  # of its rows
+    run: int = 0  # if the parts take turns, the rows of a turn
+    transposed: bool = False
 
     def rows(self, indices: np.ndarray) -> torch.Tensor:
-        first = self.tensor.shape[0] // self.parts * self.part
-        return self.tensor.rows(np.where(indices == ZERO, ZERO, indices + first))
+        stored = indices + self.first + (indices // self.run * self.run * (len(self.parts) - 1) if self.run else 0)
+        if not self.transposed:
+            return self.tensor.rows(np.where(indices == ZERO, ZERO, stored))
+        whole = self.tensor.rows(np.arange(self.tensor.shape[0])).T
+        return torch.cat([whole, torch.zeros_like(whole[:1])])[np.where(indices == ZERO, len(whole), stored)]
 
 
 class Weights:
     """Every name, shape and type is checked at once, from the files' headers."""
 
     def __init__(self, model: Model, files: Sequence[TensorFile]) -> None:
-        self._files, self._sources = files, _sources(model, files)
-        wanted, sources, family = recipes(model), self._sources, type(model).__name__
-        if HEAD in sources and HEAD not in wanted:  # tied, and stored all the same
+        self._files, sources, wanted, family = files, _sources(model, files), recipes(model), type(model).__name__
+        self._tied_head = HEAD in sources and HEAD not in wanted  # and stored all the same
+        if self._tied_head:
             wanted[HEAD] = wanted[TABLE]
-        self._tied_head = sources[HEAD] if wanted.get(HEAD) is wanted[TABLE] else None
         if unused := [source.tensor.name for name, source in sources.items() if name not in wanted]:
             raise CheckpointError(f"the checkpoint has tensors that {family} does not use: {some(unused)}")
-        if missing := [model.names.published(name) for name in wanted if name not in sources]:
+        if missing := [model.all_names.published(name) for name in wanted if name not in sources]:
             raise CheckpointError(f"the checkpoint lacks tensors that {family} needs: {some(missing)}")
-        for name, (tensor, _, parts) in sources.items():
-            rows, *rest = wanted[name].stored
-            if (shape := list(tensor.shape)) != (expected := [rows * parts, *rest]):
-                raise CheckpointError(f"the tensor {tensor.name} has shape {shape}, but config.json implies {expected}")
-            if tensor.dtype not in FLOATS:
-                raise CheckpointError(f"the tensor {tensor.name} is {tensor.dtype}, not a float type")
+        self._sources = {name: _located(name, each, wanted, model.all_names) for name, each in sources.items()}
 
     def read(self, name: str, recipe: Recipe, dtype: str, rows: slice = slice(None)) -> np.ndarray:
         """Rows of the parameter as the recipe makes it. Those past its end are zeros."""
         indices = recipe.select[0] if 0 in recipe.select else np.arange(recipe.stored[0])
         indices = np.append(indices, np.full(max((rows.stop or 0) - len(indices), 0), ZERO))[rows]
         tensor = self._sources[name].rows(indices)
-        if name == TABLE and (head := self._tied_head) and not torch.equal(head.rows(indices).float(), tensor.float()):
+        head = self._sources[HEAD] if self._tied_head and name == TABLE else None
+        if head and not torch.equal(head.rows(indices).float(), tensor.float()):
             raise CheckpointError(
                 f"config.json ties the head to the embedding table, but the tensor {head.tensor.name} differs from it; "
                 "set tie_word_embeddings to false"
@@ -79,17 +81,44 @@ class Weights:
 
 
 def _sources(model: Model, files: Sequence[TensorFile]) -> dict[str, Source]:
-    sources: dict[str, Source] = {}
-    for tensor in [tensor for file in files for tensor in file.tensors()]:
-        names = model.names.ours(tensor.file.prefix + tensor.name)
-        if any(re.fullmatch(pattern, names[0]) for pattern in model.skipped):
+    sources, spelling = dict[str, Source](), model.all_names
+    skipped = [pattern for part in model.modules() for pattern in getattr(part, "skipped", ())]
+    for tensor in _joined([tensor for file in files for tensor in file.tensors()], spelling):
+        names = spelling.ours(tensor.file.prefix + tensor.name)
+        if any(re.fullmatch(pattern, names[0]) for pattern in skipped):
             continue
-        for part, name in enumerate(names):
+        for name in names:
             # A checkpoint's own tensor comes first, and replaces its companion's.
-            first = sources.setdefault(name, Source(tensor, part, len(names))).tensor
+            first = sources.setdefault(name, Source(tensor, names)).tensor
             if first is not tensor and first.file.prefix == tensor.file.prefix:
                 raise CheckpointError(f"the tensors {first.name} and {tensor.name} are the same weight")
     return sources
+
+
+def _joined(tensors: list[Stored], names: Names) -> list[Stored]:
+    for first, second in names.continued.items():
+        by_name = {tensor.name: tensor for tensor in tensors}
+        for name in [name for name in by_name if first in name and name.replace(first, second) in by_name]:
+            by_name[name] = by_name[name].continued(by_name.pop(name.replace(first, second)))
+        tensors = list(by_name.values())
+    return tensors
+
+
+def _located(name: str, source: Source, wanted: Mapping[str, Recipe], names: Names) -> Source:
+    """Axes of size 1 do not count in a shape: they change no byte."""
+    tensor, recipe, part = source.tensor, wanted[name], source.parts.index(name)
+    sizes = [wanted[each].stored[0] for each in source.parts]
+    transposed = len(recipe.stored) == 2 and any(middle in tensor.name for middle in names.transposed)
+    expected = [sum(sizes), *recipe.stored[1:]][:: -1 if transposed else 1]
+    if [size for size in tensor.shape if size != 1] != [size for size in expected if size != 1]:
+        raise CheckpointError(
+            f"the tensor {tensor.name} has shape {list(tensor.shape)}, but config.json implies {expected}"
+        )
+    if tensor.dtype not in FLOATS:
+        raise CheckpointError(f"the tensor {tensor.name} is {tensor.dtype}, not a float type")
+    run = recipe.heads.dim if recipe.heads and any(middle in tensor.name for middle in names.by_head) else 0
+    first = part * run if run else sum(sizes[:part])
+    return Source(replace(tensor, shape=tuple(expected)), source.parts, first, run, transposed)
 
 
 def some(names: list[str]) -> str:

@@ -34,3 +34,24 @@ class RequestOutput:
     num_cached_tokens: int = 0
     prompt_logprobs: None = None
     metrics: None = None
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ClassificationRequestOutput:
+    request_id: str
+    outputs: ClassificationOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = False
+
+
+Output = RequestOutput | ClassificationRequestOutput

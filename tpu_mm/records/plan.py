@@ -20,6 +20,7 @@ class Join:
     params: SamplingParams
     seed: int
     eos_token_ids: frozenset[int]
+    horizons: np.ndarray | None = None  # as in `Prompt`
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,20 @@ class Sampled(NamedTuple):
     rank: np.ndarray  # [rows]
     top_tokens: np.ndarray  # [rows, MAX_LOGPROBS]
     top_logprobs: np.ndarray  # [rows, MAX_LOGPROBS]
+
+
+class Scored(NamedTuple):
+    """In its place, from a classifier."""
+
+    logits: np.ndarray  # [rows, labels]
+
+    @property
+    def token(self) -> np.ndarray:
+        """The scheduler ends a request by a token."""
+        return np.zeros(len(self.logits), np.int32)
+
+
+Result = Sampled | Scored
 
 
 class Token(NamedTuple):

@@ -45,6 +45,11 @@ class Item:
         return int(self.piece_starts[-1])
 
     @property
+    def embedded(self) -> int:
+        """How many of its tokens take a row."""
+        return int((self.gather != TEXT).sum())
+
+    @property
     def nbytes(self) -> int:
         return sum(array.nbytes for piece in self.pieces for array in piece.kwargs.values())
 
@@ -66,8 +71,17 @@ class Prompt:
     token_ids: list[int]
     positions: np.ndarray  # [axes, tokens] for the rotary embedding; later tokens go on from the largest
     placeholders: tuple[Placeholder, ...] = ()
-    unsplittable: tuple[Span, ...] = ()  # the model needs each of these in one chunk
+    # [tokens]: the end of a token's bidirectional span, or 0. A token sees ahead to those that have the same.
+    horizons: np.ndarray | None = None
     text: str | None = None
+
+    @cached_property
+    def unsplittable(self) -> tuple[Span, ...]:
+        """The model needs each of these in one chunk."""
+        if self.horizons is None:
+            return ()
+        ends, firsts = np.unique(self.horizons, return_index=True)
+        return tuple((first, end) for first, end in zip(firsts.tolist(), ends.tolist()) if end)
 
 
 @dataclass(frozen=True, eq=False)

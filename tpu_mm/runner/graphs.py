@@ -20,7 +20,7 @@ from tpu_mm.kernels.table import kernels
 from tpu_mm.models.contract import Model
 from tpu_mm.models.encoders.ready import READY
 from tpu_mm.models.registry import Blueprint
-from tpu_mm.records.plan import Sampled
+from tpu_mm.records.plan import Sampled, Scored
 from tpu_mm.records.request import TEXT
 from tpu_mm.runner import traces
 from tpu_mm.runner.layout import Layout
@@ -32,7 +32,7 @@ from tpu_mm.runner.state import State, state_shapes
 
 SOURCE = tuple(Path(__file__).parents[1] / part for part in ("kernels", "models", "records", "runner"))
 
-ALLOCATE, CONNECT, SEAT = "allocate", "connect", "seat"
+ALLOCATE, CLASSIFY, CONNECT, SEAT = "allocate", "classify", "connect", "seat"
 WHOLE, PAGES = PartitionSpec(), spec(PAGE_AXES)
 
 
@@ -58,7 +58,8 @@ def decode(
 ) -> tuple[jax.Array, Any]:
     token_ids = jnp.where(batch.token_ids == ON_DEVICE, last_token[batch.slots], batch.token_ids)
     media = None if pool is None else (pool[jnp.maximum(batch.pool_rows, 0)], batch.pool_rows != TEXT)
-    layout = batch.kv_slots, batch.kv_lens, batch.page_table, batch.starts, batch.count
+    layout: tuple[Any, ...] = batch.kv_slots, batch.kv_lens, batch.page_table, batch.starts, batch.count
+    layout += () if batch.horizons is None else (batch.horizons,)
     hidden, pages = run(traces.decode, weights, token_ids, batch.positions, media, pages, layout)
     return hidden[batch.sample_places], pages
 
@@ -72,6 +73,10 @@ def sample(
     allowed: jax.Array,
 ) -> tuple[Sampled, sampling.SlotState]:
     return sampling.sample(run(traces.logits, weights, hidden[: len(allowed)]), slots, settings, allowed)
+
+
+def classify(run: Callable[..., Any], weights: Any, hidden: jax.Array) -> Scored:
+    return Scored(run(traces.logits, weights, hidden))
 
 
 def connect_graph(target: Target) -> Graph:
@@ -98,7 +103,7 @@ def list_graphs(
     }
     state = state_shapes(model, shapes)
     pages = [each.update(sharding=target.sharding(PAGES)) for each in state.pages]
-    ours = {"dtype": shapes.dtype, "source": source_digest(*SOURCE)}
+    ours = {"dtype": shapes.dtype, "source": source_digest(*SOURCE, *blueprint.sources)}
     common = {"model": model_fields, "towers": blueprint.towers, **ours, "transformers": version("transformers")}
     slots_key = {"max_num_seqs": shapes.slots}
     pool_key = {"encoder_cache_size": shapes.pool_rows}
@@ -110,7 +115,8 @@ def list_graphs(
 
         specs = jax.tree.map(lambda x: x if isinstance(x, Spec) else Spec(x.shape, x.dtype), (weights, *args))
         results = (WHOLE, PAGES) if function is decode else WHOLE
-        return Graph(name, with_model, specs, key | common, (1,), results, kernels(target.mesh, layout.tpu))
+        donated = () if function is classify else (1,)
+        return Graph(name, with_model, specs, key | common, donated, results, kernels(target.mesh, layout.tpu))
 
     graphs = []
     for tokens in reversed(shapes.token_buckets):
@@ -128,9 +134,10 @@ def list_graphs(
         graphs.append(graph(sample_name(requests), sample, slots_key, state.slots, hidden, *inputs))
 
     seat_args = state.slots, Spec((), jnp.int32), Spec((vocab,), jnp.int32), Spec((vocab,), jnp.float32)
+    seat = Graph(SEAT, lambda _, *args: sampling.seat(*args), seat_args, slots_key | common, donate=(0,))
     return [
         *graphs,
-        Graph(SEAT, lambda _, *args: sampling.seat(*args), seat_args, slots_key | common, donate=(0,)),
+        graph(CLASSIFY, classify, slots_key, hidden) if model.labels else seat,
         # An eager jnp.zeros would compile, and zeros from the host would have to cross to the device.
         Graph(
             ALLOCATE,

@@ -9,7 +9,7 @@ import numpy as np
 from precompile.target import Target
 from tpu_mm.models.contract import Model
 from tpu_mm.models.encoders.encoder import SEGMENT_IDS, Graphs
-from tpu_mm.records.plan import Encode, Plan, Sampled
+from tpu_mm.records.plan import Encode, Plan, Result, Sampled
 from tpu_mm.runner import graphs
 from tpu_mm.runner.buckets import batches, fitting
 from tpu_mm.runner.settings import SlotSettings, all_allowed, empty_settings
@@ -20,10 +20,10 @@ from tpu_mm.runner.slots import Batch, Slots, empty_batch
 class Step:
     """A step that may still be running."""
 
-    def __init__(self, sampled: Sampled | None, last_written: Any) -> None:
+    def __init__(self, sampled: Result | None, last_written: Any) -> None:
         self._sampled, self._last_written = sampled, last_written
 
-    def result(self) -> Sampled | None:
+    def result(self) -> Result | None:
         if self._sampled is None:
             # Wait all the same, or the host would queue a long prefill far ahead of the device.
             jax.block_until_ready(self._last_written)
@@ -65,6 +65,8 @@ class Runner:
             hidden = self._decode(batch)
         for bucket in shapes.request_buckets:
             self._sample(hidden, empty_settings(bucket, shapes.slots), None)
+        if self._model.labels:
+            jax.block_until_ready(self.executables[graphs.CLASSIFY](self._weights, hidden))
         jax.block_until_ready((self._pool, self._slot_state))
 
     def start(self, plan: Plan) -> Step:
@@ -86,6 +88,8 @@ class Runner:
         hidden = self._decode(batch)
         if not len(slots):
             return Step(None, hidden)
+        if self._model.labels:
+            return Step(self.executables[graphs.CLASSIFY](self._weights, hidden), hidden)
         inputs = self._settings.pack(slots, drawn, fitting(self.shapes.request_buckets, len(slots)))
         return Step(self._sample(hidden, *inputs), hidden)
 

@@ -39,6 +39,7 @@ class Shapes:
     token_buckets: tuple[int, ...]
     request_buckets: tuple[int, ...]
     encoder_buckets: dict[str, tuple[int, ...]]  # in rows
+    bidirectional: bool = False
 
     @property
     def page_size(self) -> int:

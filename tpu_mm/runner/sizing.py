@@ -125,24 +125,28 @@ class Sizing:
         length = wanted_length(config, self.model, self.chip)
         slots = config.max_num_seqs or min(usual.slots, config.max_num_batched_tokens or usual.slots)
         page_size = _page_size(config, usual, slots, length, tpu)
-        # By default the pool holds the media of any prompt, each rounded up to whole pages.
-        pool_pages = pages_for(config.encoder_cache_size or 2 * length, POOL_PAGE) if self.encoder_buckets else 0
+        # By default the pool holds the media of any prompt, each rounded up to whole pages, or the largest piece.
+        pool_rows = max([2 * length, *(buckets[-1] + length for buckets in self.encoder_buckets.values())])
+        pool_pages = pages_for(config.encoder_cache_size or pool_rows, POOL_PAGE) if self.encoder_buckets else 0
+        bidirectional = self.model.longest_span > 0
         return Shapes(
             dtype=usual.dtype if config.dtype == "auto" else config.dtype,
             max_length=length,
             slots=slots,
-            page=page_shape(page_size, self.layout.kv_heads, self.model.decoder.heads.dim, tpu),
+            page=page_shape(page_size, self.layout.kv_heads, self.model.decoder.heads.dim, tpu, bidirectional),
             kv_pages=1,
             pool_rows=pool_pages * POOL_PAGE,
             token_buckets=self._token_buckets(slots, length),
-            request_buckets=ladder(usual.small_request_buckets, slots),
+            request_buckets=() if self.model.labels else ladder(usual.small_request_buckets, slots),
             encoder_buckets=self.encoder_buckets,
+            bidirectional=bidirectional,
         )
 
     def _token_buckets(self, slots: int, length: int) -> tuple[int, ...]:
         config, usual = self.config, defaults(self.chip)
         whole = not config.chunked_prefill or (config.disable_chunked_mm_input and self.encoder_buckets)
-        tokens = config.max_num_batched_tokens or max(usual.step_tokens, slots, length if whole else 0)
+        span = self.model.longest_span and min(self.model.longest_span + slots, length)  # beside others' tokens
+        tokens = config.max_num_batched_tokens or max(usual.step_tokens, slots, length if whole else span)
         return ladder(usual.small_token_buckets, tokens, config.bucket_padding_gap)
 
     def _kv_pages(self, draft: Shapes) -> int:

@@ -24,6 +24,7 @@ class Batch(NamedTuple):
     starts: Any  # [requests + 1]
     count: Any  # [1]
     sample_places: Any  # [requests] the tokens whose logits are wanted
+    horizons: Any  # [tokens] as in `Prompt`, but as places in the batch; None for a causal model
 
 
 def empty_batch(shapes: Shapes, axes: int, tokens: int) -> Batch:
@@ -43,6 +44,7 @@ def empty_batch(shapes: Shapes, axes: int, tokens: int) -> Batch:
         starts=filled(shapes.slots + 1),
         count=filled(1),
         sample_places=filled(shapes.slots),
+        horizons=filled(tokens) if shapes.bidirectional else None,
     )
 
 
@@ -51,6 +53,7 @@ class Slots:
         self._shapes, self._axes = shapes, axes
         self._token_ids = np.zeros((shapes.slots, shapes.max_length), np.int32)
         self._positions = np.zeros((axes, shapes.slots, shapes.max_length), np.int32)
+        self._ahead = np.zeros((shapes.slots, shapes.max_length * shapes.bidirectional), np.int32)  # to a horizon
         self._page_table = np.zeros((shapes.slots, shapes.request_pages), np.int32)
         self._pages = np.zeros(shapes.slots, np.int32)  # entries of the table that are in use
         self._prompt = np.zeros(shapes.slots, np.int32)  # its length
@@ -64,6 +67,9 @@ class Slots:
         self._positions[:, slot, :prompt] = join.positions
         self._prompt[slot], self._known[slot], self._computed[slot], self._pages[slot] = prompt, known, join.cached, 0
         self._drift[slot] = join.positions.max() + 1 - prompt
+        self._ahead[slot] = 0
+        if join.horizons is not None:
+            self._ahead[slot, :prompt] = np.maximum(join.horizons - np.arange(prompt), 0)
 
     def add_pages(self, slot: int, pages: list[int]) -> None:
         self._page_table[slot, self._pages[slot] : self._pages[slot] + len(pages)] = pages
@@ -84,6 +90,9 @@ class Slots:
         batch.slots[:tokens] = owner
         in_prompt = index < self._prompt[owner]
         batch.positions[:, :tokens] = np.where(in_prompt, self._positions[:, owner, index], index + self._drift[owner])
+        if batch.horizons is not None:
+            ahead = self._ahead[owner, index]
+            batch.horizons[:tokens] = np.where(ahead, np.arange(tokens) + ahead, 0)
         for place, rows in plan.embeds:
             batch.pool_rows[place : place + len(rows)] = rows
         batch.kv_slots[:tokens] = self._page_table[owner, index // page_size] * page_size + index % page_size

@@ -17,7 +17,7 @@ class State(NamedTuple):
 
 
 def state_shapes(model: Model, shapes: Shapes) -> State:
-    dtype, table = jnp.dtype(shapes.dtype), (shapes.slots, model.decoder.vocab)
+    dtype, table = jnp.dtype(shapes.dtype), (shapes.slots, 1 if model.labels else model.decoder.vocab)
     return State(
         pages=[Spec((shapes.kv_pages, *shapes.page), dtype) for _ in model.decoder.layers],
         pool=Spec((shapes.pool_rows, model.row_width), dtype) if shapes.pool_rows else None,

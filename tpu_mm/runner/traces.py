@@ -42,7 +42,7 @@ def decode(
         return model(input_ids, positions, kv), kv.pages
     assert isinstance(model, MultiModalModel)
     rows, mask = media
-    in_vocabulary = all(encoder.token_id < model.decoder.vocab for encoder in model.encoders.values())
+    in_vocabulary = all(encoder.token_id < model.decoder.table_rows for encoder in model.encoders.values())
     merged = model.get_input_embeddings(input_ids, rows, is_multimodal=mask, do_language_embed_multimodal=in_vocabulary)
     return model(input_ids, positions, kv, merged, multimodal_embeddings=rows, is_multimodal=mask), kv.pages
 

@@ -57,8 +57,10 @@ class Limits:
                 )
         for start, end in self.unsplittable(prompt):
             if end - start > self.step_tokens:
+                looks_ahead = any(start <= first < end for first, _ in prompt.unsplittable)
+                why = " attend in both directions, so they" if looks_ahead else ""
                 raise RequestError(
-                    f"tokens {start} to {end} of the prompt must run in one step, which takes {self.step_tokens}; "
+                    f"tokens {start} to {end} of the prompt{why} must run in one step, which takes {self.step_tokens}; "
                     "raise --max-num-batched-tokens"
                 )
             inside = {p.item.key: p.item.rows for p in prompt.placeholders if p.start < end and start < p.end}

@@ -98,10 +98,9 @@ class Scheduler:
         sequence.pages, sequence.published, sequence.computed = pages, len(shared), len(shared) * size
         if sequence.cached is None:
             sequence.cached = sequence.computed
-        tokens, positions = np.array(sequence.tokens, np.int32), request.prompt.positions
-        draft.plan.joins.append(
-            Join(slot, tokens, positions, sequence.computed, request.params, request.seed, request.eos_token_ids)
-        )
+        tokens, prompt = np.array(sequence.tokens, np.int32), request.prompt
+        sampling = request.params, request.seed, request.eos_token_ids
+        draft.plan.joins.append(Join(slot, tokens, prompt.positions, sequence.computed, *sampling, prompt.horizons))
         draft.plan.new_pages.append((slot, list(pages)))
         return True
 

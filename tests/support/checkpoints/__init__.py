@@ -1,9 +1,13 @@
 """Tiny random checkpoints with their processors, stored under the tensor names that the hub's have."""
 
-from tests.support.checkpoints import audio, native, text, tiled
+from functools import partial
+
+from tests.support.checkpoints import any_resolution, audio, bidirectional, native, text, tiled, untemplated
 
 BUILDERS = {
-    "Llama": text.llama,
+    **{stem: partial(text.text_model, stem) for stem in text.FIELDS},
+    "OPT": text.opt,
+    "GPT2": text.gpt2,
     "Idefics3": tiled.idefics3,
     "SmolVLM2": tiled.smolvlm2,
     "Llava": tiled.llava,
@@ -14,10 +18,43 @@ BUILDERS = {
     "Pixtral": native.pixtral,
     "Qwen2Audio": audio.qwen2_audio,
     "Ultravox": audio.ultravox,
+    "LlavaNext": any_resolution.llava_next,
+    "LlavaNextVideo": partial(any_resolution.llava_next, video=True),
+    "LlavaOnevision": any_resolution.llava_onevision,
+    "InternVL": any_resolution.internvl,
+    "PaliGemma": bidirectional.paligemma,
+    "Gemma3": bidirectional.gemma3,
+    "Molmo2": bidirectional.molmo2,
+    "Blip2": untemplated.blip2,
+    "Fuyu": untemplated.fuyu,
+    "Chameleon": untemplated.chameleon,
 }
+SIBLINGS = {  # published models that take other branches of a family's code
+    "OPT-350m": text.opt_350m,
+    "InternVL-6B": any_resolution.internvl_6b,
+    "PaliGemma-2": bidirectional.paligemma2,
+    "Molmo2-O": bidirectional.molmo2_o,
+    "Chameleon-30B": partial(untemplated.chameleon, swin_norm=True),
+}
+CLASSIFIERS = {
+    f"{stem}-classifier": partial(text.text_model, stem, classifier=True, num_labels=3) for stem in text.FIELDS
+}
+BIDIRECTIONAL = ("PaliGemma", "Gemma3", "Molmo2")
+ONE_IMAGE = ("Blip2", "Fuyu")
+WATCHERS = (
+    "SmolVLM2",
+    "Qwen2VL",
+    "Qwen25VL",
+    "Qwen3VL",
+    "Glm4v",
+    "LlavaNextVideo",
+    "LlavaOnevision",
+    "InternVL",
+    "Molmo2",
+)
 MODALITIES = {
-    "Llama": (),
-    **dict.fromkeys(["Idefics3", "Llava", "Pixtral"], ("image",)),
-    **dict.fromkeys(["SmolVLM2", "Qwen2VL", "Qwen25VL", "Qwen3VL", "Glm4v"], ("image", "video")),
+    **dict.fromkeys(BUILDERS, ("image",)),
+    **dict.fromkeys(text.FIELDS, ()),
+    **dict.fromkeys(WATCHERS, ("image", "video")),
     **dict.fromkeys(["Qwen2Audio", "Ultravox"], ("audio",)),
 }

@@ -25,6 +25,9 @@ LLAVA_NAMES = {
     r"^lm_head": "language_model.lm_head",
     r"^model\.": "",
 }
+TOWER_NAMES = {r"^model\.vision_tower": "vision_tower.vision_model"} | LLAVA_NAMES
+SIGLIP = VISION | {"model_type": "siglip_vision_model", "image_size": 32, "patch_size": 8, "vision_use_head": False}
+SIGLIP["num_hidden_layers"] = 1
 
 
 def template(start, image, end, video=None):
@@ -36,9 +39,11 @@ def template(start, image, end, video=None):
     )
 
 
-def byte_tokenizer(*special):
+def byte_tokenizer(*special, **named):
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in BYTE_MERGES), "<|endoftext|>"]
-    tokenizer = hf.GPT2Tokenizer(vocab={token: i for i, token in enumerate(tokens)}, merges=BYTE_MERGES)
+    tokenizer = hf.GPT2Tokenizer(
+        vocab={token: i for i, token in enumerate(tokens)}, merges=BYTE_MERGES, extra_special_tokens=named or None
+    )
     tokenizer.add_tokens(list(special), special_tokens=True)
     return tokenizer
 
@@ -67,9 +72,13 @@ def random_weights(model_class, config, renames):
             value = torch.randn_like(weight) * 0.2 + ("norm" in name or "ln_" in name) * name.endswith("weight")
         else:
             value = torch.randn_like(weight) * 1.3 / weight[0].numel() ** 0.5
-        for pattern, replacement in renames.items():
-            name = re.sub(pattern, replacement, name)
         weights[name] = value.detach()
+    return renamed(weights, renames)
+
+
+def renamed(weights, renames):
+    for pattern, replacement in renames.items():
+        weights = {re.sub(pattern, replacement, name): value for name, value in weights.items()}
     return weights
 
 
@@ -82,8 +91,14 @@ def save(folder, model_class, config, processor, renames=None, dtype=torch.float
     return weights
 
 
-def publish(folder, model_class, published, processor, renames=None):
-    """With config.json as the hub has it, not as transformers would write it today."""
+def publish(folder, model_class, published, processor, renames=None, **unsaid):
+    """With config.json as the hub has it, not as transformers would write it today. `unsaid` shapes the weights."""
     published = published | {"architectures": [model_class.__name__]}
-    save(folder, model_class, model_class.config_class.from_dict(json.loads(json.dumps(published))), processor, renames)
+    save(
+        folder,
+        model_class,
+        model_class.config_class.from_dict(json.loads(json.dumps(published | unsaid))),
+        processor,
+        renames,
+    )
     (folder / "config.json").write_text(json.dumps(published))

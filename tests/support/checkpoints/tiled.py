@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
 from tests.support.checkpoints.parts import (
-    LLAVA_NAMES,
     TEXT,
+    TOWER_NAMES,
     VISION,
     byte_tokenizer,
     save,
@@ -67,9 +67,8 @@ def llava(folder):
         "text_config": TEXT | {"model_type": "llama", "vocab_size": len(tokenizer) + 3},
         "vision_config": VISION | {"model_type": "clip_vision_model", "image_size": 70, "patch_size": 14},
     }
-    renames = {r"^model\.vision_tower": "vision_tower.vision_model"} | LLAVA_NAMES
     config = hf.LlavaConfig.from_dict(json.loads(json.dumps(published)))
-    weights = save(folder, hf.LlavaForConditionalGeneration, config, processor, renames, torch.float16)
+    weights = save(folder, hf.LlavaForConditionalGeneration, config, processor, TOWER_NAMES, torch.float16)
     (folder / "config.json").write_text(json.dumps(published))
     (folder / "model.safetensors").unlink()
     shards = {name: f"model-0000{index % 3 + 1}-of-00003.safetensors" for index, name in enumerate(weights)}

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from tpu_mm.errors import RequestError
@@ -20,19 +21,21 @@ MOST_ROW_PIXELS = 2**20  # no tower makes one row of more
 class ImageMaker(Maker):
     modality = "image"
 
-    def make(self, source: Any, name: str, given: Options) -> Item:
+    def make(self, source: Any, name: str, given: Options, alone: bool = True) -> Item:
+        """`alone` is whether it is the prompt's only image."""
         image, options = load_image(source, name), self.options(given)
         name = f"{name} ({image.width}x{image.height})"
 
         def process(key: bytes) -> Item:
-            return self._checked(self._process(name, key, images=[image], images_kwargs=options), name)
+            return self._checked(self._process(name, key, image=image, options=options, alone=alone), name)
 
-        return self._cached(image.tobytes(), [image.size, options], process)
+        alone = alone or not self.encoder.minds_company
+        return self._cached(image.tobytes(), [image.size, options, alone], process)
 
     def sample(self) -> Any:
         return Image.new("RGB", (64, 64))
 
-    def from_embeddings(self, embeddings: Embeddings, name: str, given: Options, ready: Ready) -> Item:
+    def from_embeddings(self, embeddings: Embeddings, name: str, given: Options, ready: Ready, alone: bool) -> Item:
         """The processor lays out a blank image of the same size, and the rows take the places of its."""
         rows, width = embeddings.rows.shape
         if width != ready.width:
@@ -50,14 +53,22 @@ class ImageMaker(Maker):
         described = f"{field} {embeddings.fields[field]}" if embeddings.fields else f"one tile, as there is no {field}"
         if extent.height * extent.width > min(rows * MOST_ROW_PIXELS, Image.MAX_IMAGE_PIXELS or 2**27):
             raise RequestError(f"{name} has {rows} embeddings, too few for {described}")
-        options = self.options(given) | dict(layout)
+        options, alone = self.options(given) | dict(layout), alone or not self.encoder.minds_company
 
         def process(key: bytes) -> Item:
             blank = Image.new("RGB", (extent.width, extent.height))
-            item = self._process(name, key, images=[blank], images_kwargs=options)
-            if item.rows != rows:
-                raise RequestError(f"{name} has {rows} embeddings, but the model makes {item.rows} for {described}")
+            item = self._process(name, key, image=blank, options=options, alone=alone)
+            if item.embedded != rows:
+                raise RequestError(f"{name} has {rows} embeddings, but the model makes {item.embedded} for {described}")
             pieces = tuple(ready.split(embeddings.rows))
             return replace(item, pieces=pieces, gather=in_order(item.gather != TEXT), encoder=READY)
 
-        return self._cached(hashlib.sha256(embeddings.rows.data).digest(), [READY, extent, options], process)
+        return self._cached(hashlib.sha256(embeddings.rows.data).digest(), [READY, extent, options, alone], process)
+
+    def _run(self, text: str, **arguments: Any) -> dict[str, np.ndarray]:
+        image, options = arguments["image"], arguments["options"]
+        if arguments["alone"]:
+            return super()._run(text, images=[image], images_kwargs=options)
+        # In company, every image has as many tokens as any other.
+        both = super()._run(text * 2, images=[[image, self.sample()]], images_kwargs=options)
+        return {field: value[: len(value) // 2] for field, value in both.items()}

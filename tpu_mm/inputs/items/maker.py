@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from tpu_mm.errors import RequestError
 from tpu_mm.models.checkpoint import Checkpoint
 from tpu_mm.models.encoders.encoder import Encoder, Options, Room
-from tpu_mm.records.request import TEXT, Item
+from tpu_mm.records.request import Item
 
 # Processor options that say how to hand over the media, which is our business.
 RESERVED = {"return_tensors", "device", "data_format", "input_data_format", "return_row_col_info", "image_seq_length"}
@@ -59,16 +59,18 @@ class Maker(ABC):
     def _process(self, name: str, key: bytes, count: int = 1, **arguments: Any) -> Item:
         """Runs the processor on `count` placeholders that make up one item."""
         processor, encoder = self.checkpoint.processor, self.encoder
-        text = getattr(processor, f"{self.modality}_token") * count
+        text = str(getattr(processor, f"{self.modality}_token")) * count
         try:
-            output = processor(text=[text], add_special_tokens=False, return_tensors="pt", **arguments)
-            processed = {field: np.asarray(value) for field, value in output.items()}
-            token_ids, around = self._trimmed(processed["input_ids"][0].astype(np.int32))
+            processed = self._run(text, **arguments)
+            token_ids, around = self._trimmed(processed["input_ids"].astype(np.int32))
             pieces, gather = tuple(encoder.split(processed)), encoder.gather(processed, token_ids)
             positions = encoder.positions(processed, token_ids)
         except Exception as error:  # a processor raises errors of every type for a bad size or option
             raise RequestError(f"the model's processor refused {name}: {str(error)[:300]}") from error
         return Item(self.modality, key, pieces, token_ids, gather, self.graphs, positions, around)
+
+    def _run(self, text: str, **arguments: Any) -> dict[str, np.ndarray]:
+        return self.checkpoint.reader.process(self.checkpoint.processor, text, **arguments)
 
     def _trimmed(self, token_ids: np.ndarray) -> tuple[np.ndarray, tuple[str, str]]:
         """From the first special token to the last, and the text around that. Text may merge with its neighbours."""
@@ -81,20 +83,24 @@ class Maker(ABC):
 
     @cached_property
     def _special_ids(self) -> list[int]:
-        return [*self.checkpoint.tokenizer.added_tokens_decoder, self.encoder.token_id]
+        """Gemma's runs of newlines are added tokens too, but merge as text does."""
+        added = [token for token, each in self.checkpoint.tokenizer.added_tokens_decoder.items() if str(each).strip()]
+        own = getattr(self.checkpoint.processor, "image_token_ids", ())
+        return [*added, *filter(None, own), self.encoder.token_id]
 
     def _checked(self, item: Item, name: str) -> Item:
         """Whatever the options, an item must fit the compiled graphs."""
         for piece in item.pieces:
             if piece.rows > self.largest_bucket:
+                self._check_length(f"{name} becomes {len(item.token_ids)} tokens", len(item.token_ids), "scale it down")
                 each = "" if len(item.pieces) == 1 else " at a time"
                 raise RequestError(
                     f"{name} becomes {piece.rows} tokens{each}, and the encoder is compiled for {self.largest_bucket}; "
-                    f"scale it down, or raise {'max_pixels' if self.encoder.own_options else 'size'} in "
-                    "--mm-processor-kwargs"
+                    f"scale it down, or raise {self.encoder.size_option} in --mm-processor-kwargs"
                 )
             self._check_arrays(piece.kwargs, piece.rows, name)
-        if not 0 <= item.rows - (tokens := int((item.gather != TEXT).sum())) <= self.encoder.spare_rows:
+        spare, tokens = self.encoder.spare_rows, item.embedded
+        if spare is not None and not 0 <= item.rows - tokens <= spare:
             raise RequestError(
                 f"the processor gives {name} {tokens} placeholder tokens, "
                 f"but the model makes {item.rows} embeddings; check processor_config.json"

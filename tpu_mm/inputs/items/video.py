@@ -12,7 +12,16 @@ from tpu_mm.inputs.video import Video, load_video
 from tpu_mm.models.encoders.encoder import Extent, Options
 from tpu_mm.records.request import Item
 
-SAMPLING = ("do_sample_frames", "fps", "num_frames", "min_frames", "max_frames", "max_duration")
+SAMPLING = (
+    "do_sample_frames",
+    "fps",
+    "num_frames",
+    "min_frames",
+    "max_frames",
+    "max_duration",
+    "max_fps",
+    "initial_shift",
+)
 UNKNOWN_FPS = 24  # what transformers assumes
 USUAL_FPS = 2  # frames taken a second, where the processor names no rate; as in Qwen's own tools
 SLACK = 2  # of the estimate of a frame's rows
@@ -81,7 +90,9 @@ class VideoMaker(Maker):
         if count <= self._depth or (count <= asked.get("num_frames", 0) and "fps" not in asked):
             return np.arange(count)
         if not (asked.keys() & {"fps", "num_frames"} or self.preprocessor.fps or self.preprocessor.num_frames):
-            asked["fps"] = USUAL_FPS
+            asked["fps"] = min(USUAL_FPS, fps)
+        if "fps" in asked:  # some processors fail where that gives no frame
+            asked["fps"] = max(asked["fps"], 1.001 * fps / count)
         try:
             chosen = self.preprocessor.sample_frames(VideoMetadata(count, fps, duration=count / fps), **asked)
         except Exception as error:

@@ -49,9 +49,12 @@ class Encoder(Graphs):
 
     token_id: int  # stands where a row goes
     own_options: tuple[str, ...] = ()  # what `options` takes, beyond the processor's
+    size_option = "size"  # the one that the largest bucket follows
     swallows: tuple[str, str] = ("", "")  # text on both sides of a placeholder that its expansion replaces too
     layout_field = "image_sizes"  # says how ready embeddings lie
-    spare_rows = 0  # the most rows at an item's end that no token takes
+    spare_rows: int | None = 0  # the most rows at an item's end that no token takes; None if `gather` picks any
+    most_items: int | None = None  # in a prompt, if the model has a limit
+    minds_company = False  # whether an item is processed differently when the prompt has another
 
     @abstractmethod
     def buckets(self, options: Options, room: Room) -> list[int]:
@@ -84,6 +87,15 @@ class Encoder(Graphs):
 
 def in_order(embedded: np.ndarray) -> np.ndarray:
     return np.where(embedded, embedded.cumsum() - 1, TEXT)
+
+
+def taking(embedded: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The embedded tokens take these rows."""
+    if (tokens := int(embedded.sum())) != len(rows):
+        raise ValueError(f"it gives {tokens} placeholder tokens for {len(rows)} embeddings; check its config files")
+    gather = np.full(len(embedded), TEXT)
+    gather[embedded] = rows
+    return gather
 
 
 def packs(rows: int) -> list[int]:

@@ -22,6 +22,7 @@ from tpu_mm.models.encoders.encoder import (
 )
 from tpu_mm.records.request import TEXT, Piece
 
+LONE_PATCHES = 256  # their one bucket
 FRAME_ROWS = 128  # a video loses frames before its frames get smaller than this, as in Qwen's own tools
 
 
@@ -127,6 +128,7 @@ class PatchGrid(Patches):
     swallows: tuple[str, str] = ("", "")
 
     own_options = ("min_pixels", "max_pixels")
+    size_option = "max_pixels"
     layout_field = "image_grid_thw"
 
     @property
@@ -200,3 +202,29 @@ class PatchGrid(Patches):
     def _grid(self, processed: Arrays) -> tuple[int, int, int]:
         steps, height, width = processed["video_grid_thw" if self.video else "image_grid_thw"][0].tolist()
         return steps, height // self.merge, width // self.merge
+
+
+@dataclass
+class LonePatches(Encoder):
+    """For Fuyu's processor. No patch sees another, so any run of them is a piece."""
+
+    token_id: int
+    size: int  # of a patch, flat
+    most_items: int | None = None
+
+    def patches(self, rows: int) -> int:
+        return rows
+
+    def shapes(self, rows: int) -> Shapes:
+        return {"pixel_values": ((rows, self.size), "float32")}
+
+    def buckets(self, options: Options, room: Room) -> list[int]:
+        return [LONE_PATCHES]
+
+    def split(self, processed: Arrays) -> list[Piece]:
+        pixels = processed["pixel_values"]
+        runs = np.split(pixels, range(LONE_PATCHES, len(pixels), LONE_PATCHES))
+        return [Piece({"pixel_values": run}, len(run)) for run in runs]
+
+    def stand_in(self, layout: list[int] | None) -> tuple[Extent, Options] | None:
+        return (Extent(1, *layout), {}) if layout else None

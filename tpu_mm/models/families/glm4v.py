@@ -11,14 +11,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.llama import Decoder
+from tpu_mm.models.decoders.decoder import Decoder
 from tpu_mm.models.encoders.patches import PatchGrid, PositionTable
-from tpu_mm.models.layers import GatedMLP, LayerNorm, Linear
+from tpu_mm.models.layers import GatedMLP, Linear
 from tpu_mm.models.names import Names
+from tpu_mm.models.norms import LayerNorm, RMSNorm
 from tpu_mm.models.reader import Reader
 from tpu_mm.models.rotary import in_sections
 from tpu_mm.models.towers.native import BLOCK_SPELLINGS, NativeTower, patch_of, visual_prefixes
-from tpu_mm.models.towers.vit import VitShape
+from tpu_mm.models.transformer import LayerShape
 
 VISUAL = {
     "post_conv_layernorm.": "tower.patch_norm.",
@@ -44,9 +45,7 @@ class Glm4vReader(Reader):
 class Glm4v(MultiModalModel):
     architectures = ("Glm4vForConditionalGeneration",)
     reader = Glm4vReader
-    names = Names(
-        visual_prefixes(VISUAL, nested_on_hub=True), BLOCK_SPELLINGS, {".gate_up_proj.": (".gate_proj.", ".up_proj.")}
-    )
+    names = Names(visual_prefixes(VISUAL, nested_on_hub=True), BLOCK_SPELLINGS)
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -59,12 +58,14 @@ class Glm4v(MultiModalModel):
         image = PatchGrid(config.image_token_id, patch_of(vision), self.merge, table, size_counts_frames=True)
         self.encoders = {"image": image, "video": replace(image, video=True)}
         sizes, biased = (vision.hidden_size, vision.num_heads, width), "qkv" if vision.attention_bias else ""
-        shape = VitShape(*sizes, vision.hidden_act, vision.rms_norm_eps, biased, mlp_bias=False, like_llama=True)
+        shape = LayerShape.of_tower(
+            *sizes, vision.hidden_act, vision.rms_norm_eps, biased=biased, mlp_bias=False, norm_type=RMSNorm, gated=True
+        )
         self.tower = NativeTower(image, shape, vision, patch_bias=True, patch_norm=True)
         self.post_layernorm = shape.norm()
         self.downsample = Linear((shape.width, self.merge, self.merge), width)
         self.projection, self.projection_norm = Linear(width, width, bias=False), LayerNorm(width, 1e-5)
-        self.merger = GatedMLP(width, vision.intermediate_size, vision.hidden_act)
+        self.merger = GatedMLP(width, vision.intermediate_size, width, vision.hidden_act)
 
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
         squares = self.post_layernorm(self.tower(kwargs)[-1]).unflatten(0, (-1, self.merge**2))

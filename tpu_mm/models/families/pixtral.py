@@ -7,12 +7,13 @@ from torch import Tensor
 
 from tpu_mm.errors import CheckpointError
 from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.llama import Decoder
+from tpu_mm.models.decoders.decoder import Decoder
 from tpu_mm.models.encoders.patches import PatchRows
-from tpu_mm.models.layers import MLP
-from tpu_mm.models.names import Names, llava_prefixes
+from tpu_mm.models.layers import llava_projector
+from tpu_mm.models.names import Names, llava_prefixes, under
+from tpu_mm.models.norms import RMSNorm
 from tpu_mm.models.towers.native import NativeTower
-from tpu_mm.models.towers.vit import VitShape
+from tpu_mm.models.transformer import LayerShape
 
 TOWER = {"patch_conv.": "tower.patch_embedding.", "ln_pre.": "tower.patch_norm.", "transformer.": "tower.encoder."}
 
@@ -21,8 +22,7 @@ class Pixtral(MultiModalModel):
     architectures = ("LlavaForConditionalGeneration",)
     tower_type = "pixtral"
     names = Names(
-        llava_prefixes({"linear_": "projector.fc"})
-        | {f"{start}vision_tower.{theirs}": ours for start in ("", "model.") for theirs, ours in TOWER.items()},
+        llava_prefixes({"linear_": "projector.fc"}) | under(("vision_tower.", "model.vision_tower."), TOWER),
         {
             ".attention_norm.": (".layer_norm1.",),
             ".ffn_norm.": (".layer_norm2.",),
@@ -42,10 +42,11 @@ class Pixtral(MultiModalModel):
         image = PatchRows(config.image_token_id, (vision.num_channels, vision.patch_size, vision.patch_size))
         self.encoders = {"image": image}
         sizes = vision.hidden_size, vision.num_attention_heads, vision.intermediate_size
-        shape = VitShape(*sizes, vision.hidden_act, eps=1e-5, biased="", mlp_bias=False, like_llama=True)
+        shape = LayerShape.of_tower(
+            *sizes, vision.hidden_act, eps=1e-5, biased="", mlp_bias=False, norm_type=RMSNorm, gated=True
+        )
         self.tower = NativeTower(image, shape, vision, patch_norm=True, alternate_rates=True)
-        features, width = shape.width * len(self.feature_layers), self.decoder.width
-        self.projector = MLP(features, width, width, config.projector_hidden_act, config.multimodal_projector_bias)
+        self.projector = llava_projector(config, shape.width * len(self.feature_layers))
 
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
         states = self.tower(kwargs)

@@ -6,12 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.llama import Decoder
+from tpu_mm.models.decoders.decoder import Decoder
 from tpu_mm.models.encoders.patches import PatchGrid
 from tpu_mm.models.names import Names
+from tpu_mm.models.norms import RMSNorm
 from tpu_mm.models.rotary import in_sections
 from tpu_mm.models.towers.native import BLOCK_SPELLINGS, MERGER_NAMES, Merger, NativeTower, patch_of, visual_prefixes
-from tpu_mm.models.towers.vit import VitShape
+from tpu_mm.models.transformer import LayerShape
 
 
 class Qwen25VL(MultiModalModel):
@@ -32,7 +33,7 @@ class Qwen25VL(MultiModalModel):
         )
         self.encoders = {"image": image, "video": video}
         sizes = vision.hidden_size, vision.num_heads, vision.intermediate_size
-        shape = VitShape(*sizes, vision.hidden_act, eps=1e-6, like_llama=True)
+        shape = LayerShape.of_tower(*sizes, vision.hidden_act, eps=1e-6, norm_type=RMSNorm, gated=True)
         self.tower = NativeTower(image, shape, vision, unwindowed=vision.fullatt_block_indexes)
         self.merger = Merger(shape.norm(), shape.width * merge**2, vision.out_hidden_size)
 

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.llama import Decoder
+from tpu_mm.models.decoders.decoder import Decoder
 from tpu_mm.models.encoders.mel import MelFrames
 from tpu_mm.models.layers import Linear
-from tpu_mm.models.names import Names, llava_prefixes
+from tpu_mm.models.names import OPT_LAYER, Names, llava_prefixes
 from tpu_mm.models.towers import whisper
 
 POOLED = 2  # frames
@@ -19,8 +19,8 @@ class Qwen2Audio(MultiModalModel):
     names = Names(
         llava_prefixes({"linear.": "projector."})
         | whisper.prefixes("audio_tower.", "model.audio_tower.")
-        | {"language_model.": "decoder.", "language_model.model.model.": "decoder."},  # as save_pretrained writes it
-        whisper.SPELLINGS,
+        | {"language_model.model.model.": "decoder."},  # as save_pretrained writes it
+        OPT_LAYER,
     )
 
     def __init__(self, config: Any) -> None:

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from tpu_mm.models.attention import KVCache
 from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.llama import Decoder
+from tpu_mm.models.decoders.decoder import Decoder
 from tpu_mm.models.encoders.patches import PatchGrid, PositionTable
-from tpu_mm.models.layers import LayerNorm
 from tpu_mm.models.names import Names
+from tpu_mm.models.norms import LayerNorm
 from tpu_mm.models.rotary import in_turns
 from tpu_mm.models.towers.native import BLOCK_SPELLINGS, Merger, NativeTower, patch_of, visual_prefixes
-from tpu_mm.models.towers.vit import VitShape
+from tpu_mm.models.transformer import LayerShape
 
 VISUAL = {"pos_embed.": "tower.position_embedding.", "merger.": "merger.", "deepstack_merger_list.": "side_mergers."}
 
@@ -35,7 +35,9 @@ class Qwen3VL(MultiModalModel):
         video = replace(image, token_id=config.video_token_id, video=True, size_counts_frames=True)
         # The processor gives each time step a timestamp and brackets of its own.
         self.encoders = {"image": image, "video": replace(video, swallows=("<|vision_start|>", "<|vision_end|>"))}
-        shape = VitShape(vision.hidden_size, vision.num_heads, vision.intermediate_size, vision.hidden_act, eps=1e-6)
+        shape = LayerShape.of_tower(
+            vision.hidden_size, vision.num_heads, vision.intermediate_size, vision.hidden_act, eps=1e-6
+        )
         self.tower = NativeTower(image, shape, vision, patch_bias=True)
         square, self.side_layers = shape.width * image.merge**2, list(vision.deepstack_visual_indexes)
         self.merger = Merger(shape.norm(), square, vision.out_hidden_size)

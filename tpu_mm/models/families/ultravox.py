@@ -7,11 +7,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.llama import Decoder
+from tpu_mm.models.decoders.decoder import Decoder
 from tpu_mm.models.encoders.encoder import SUBSEGMENTS, Arrays
 from tpu_mm.models.encoders.mel import MelFrames
-from tpu_mm.models.layers import Linear, RMSNorm, activation
-from tpu_mm.models.names import Names, llava_prefixes
+from tpu_mm.models.layers import Linear, activation
+from tpu_mm.models.names import OPT_LAYER, Names, llava_prefixes
+from tpu_mm.models.norms import RMSNorm
 from tpu_mm.models.towers import whisper
 from tpu_mm.models.ultravox_reader import UltravoxReader
 
@@ -52,7 +53,7 @@ class Ultravox(MultiModalModel):
     reader = UltravoxReader
     names = Names(
         llava_prefixes({"": "projector."}) | whisper.prefixes("audio_tower.", "audio_tower.model.encoder."),
-        whisper.SPELLINGS,
+        OPT_LAYER,
     )
     skipped = (*MultiModalModel.skipped, r"tower\.(model\.decoder|proj_out)\..*")  # the rest of a whole Whisper
 

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from tpu_mm.models.attention import within_segments
 from tpu_mm.models.encoders.encoder import SEGMENT_IDS, SUBSEGMENTS
 from tpu_mm.models.encoders.patches import Patches
-from tpu_mm.models.layers import MLP, Embedding, Linear, Norm
+from tpu_mm.models.layers import MLP, Embedding, Linear
+from tpu_mm.models.norms import Norm
 from tpu_mm.models.rotary import Rotary, frequencies
-from tpu_mm.models.towers.vit import Vit, VitShape
+from tpu_mm.models.transformer import LayerShape, Stack
 
 # How Qwen2-VL and its heirs spell a layer.
 BLOCK_SPELLINGS = {
@@ -43,7 +44,7 @@ class NativeTower(nn.Module):
     def __init__(
         self,
         patches: Patches,
-        shape: VitShape,
+        shape: LayerShape,
         vision: Any,  # the config, for its depth and rope
         *,
         patch_bias: bool = False,
@@ -52,14 +53,14 @@ class NativeTower(nn.Module):
         unwindowed: Collection[int] = (),  # layers
     ) -> None:
         super().__init__()
-        dim, base = shape.width // shape.heads, vision.rope_parameters["rope_theta"]
+        dim, base = shape.heads.dim, vision.rope_parameters["rope_theta"]
         rates = frequencies(dim, base).view(-1, 2).T if alternate_rates else frequencies(dim // 2, base).repeat(2, 1)
         self.rotary = Rotary.over(rates.flatten(), [0] * (dim // 4) + [1] * (dim // 4))
         self.windowed = [bool(patches.window) and layer not in unwindowed for layer in range(vision.num_hidden_layers)]
         self.patch_embedding = Linear(patches.patch, shape.width, patch_bias)
         self.patch_norm = shape.norm() if patch_norm else nn.Identity()
         self.position_embedding = Embedding(patches.table.side**2, shape.width) if patches.table else None
-        self.encoder = Vit(shape, len(self.windowed))
+        self.encoder = Stack(shape, len(self.windowed))
 
     def forward(self, kwargs: Mapping[str, Tensor]) -> list[Tensor]:
         """The layers' input, then each one's output: [patches, width]."""

@@ -12,22 +12,15 @@ from tpu_mm.models.attention import within_segments
 from tpu_mm.models.encoders.encoder import SEGMENT_IDS, SUBSEGMENTS
 from tpu_mm.models.encoders.mel import KERNEL
 from tpu_mm.models.layers import Embedding, Linear
-from tpu_mm.models.towers.vit import Vit, VitShape
+from tpu_mm.models.names import under
+from tpu_mm.models.transformer import LayerShape, Stack
 
 EPS = 1e-5
-SPELLINGS = {
-    ".self_attn_layer_norm.": (".layer_norm1.",),
-    ".final_layer_norm.": (".layer_norm2.",),
-    ".out_proj.": (".o_proj.",),
-    ".fc1.": (".mlp.fc1.",),
-    ".fc2.": (".mlp.fc2.",),
-}
 
 
 def prefixes(*published: str) -> dict[str, str]:
     """For a tower that a family keeps as `tower`."""
-    parts = {"": "tower.", "layers.": "tower.encoder.layers."}
-    return {start + theirs: ours for start in published for theirs, ours in parts.items()}
+    return under(published, {"": "tower.", "layers.": "tower.encoder.layers."})
 
 
 class WhisperTower(nn.Module):
@@ -38,11 +31,11 @@ class WhisperTower(nn.Module):
         if config.model_type not in ("whisper", "qwen2_audio_encoder"):
             raise CheckpointError(f"the audio tower {config.model_type} is not supported; Whisper is")
         sizes = config.d_model, config.encoder_attention_heads, config.encoder_ffn_dim
-        shape = VitShape(*sizes, config.activation_function, EPS, biased="qvo")
+        shape = LayerShape.of_tower(*sizes, config.activation_function, EPS, biased="qvo")
         self.conv1 = Linear((config.num_mel_bins, KERNEL), shape.width)
         self.conv2 = Linear((shape.width, KERNEL), shape.width)
         self.embed_positions = Embedding(config.max_source_positions, shape.width)
-        self.encoder = Vit(shape, config.encoder_layers)
+        self.encoder = Stack(shape, config.encoder_layers)
         self.layer_norm = shape.norm()
 
     def forward(self, kwargs: Mapping[str, Tensor]) -> Tensor:

@@ -1,9 +1,13 @@
-"""Ragged paged attention in Pallas for heads wider than a TPU's 128 lanes, which JAX's kernel cannot load.
+"""Ragged paged attention in Pallas, for what JAX's kernel cannot do: heads wider than 128 lanes, and spans that attend
+in both directions.
 
-A token's keys and values lie side by side in one row of its page, so a head is a slice of whole lanes.
+A token's keys and values lie side by side in one row of its page, so a head is a slice of whole lanes. A span runs in
+one step, so what a token sees ahead is read from the step's own rows, and only as far as its span's end.
 """
 
+from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import jax
@@ -12,10 +16,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 QUERY_BLOCK = 16
+AHEAD_BLOCK = 128  # tokens in flight
 FAR_BELOW = -1e30  # any score
+IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
 
 
-def wide_attention(
+def row_attention(
     q: jax.Array,  # [tokens, heads, dim]
     pages: jax.Array,  # [pages, page size, kv heads x 2 x dim]
     kv_lens: jax.Array,
@@ -27,6 +33,7 @@ def wide_attention(
     sliding_window: int | None,
     soft_cap: float | None,
     num_kv_pages_per_block: int,
+    ahead: tuple[jax.Array, jax.Array] | None = None,  # the step's rows, and each token's horizon
 ) -> jax.Array:
     tokens, heads, dim = q.shape
     kv_heads, blocks = pages.shape[-1] // (2 * dim), pl.cdiv(tokens, QUERY_BLOCK)
@@ -35,31 +42,41 @@ def wide_attention(
     padded = jnp.pad(q, ((0, blocks * QUERY_BLOCK - tokens), (0, 0), (0, 0)))
     queries = padded.reshape(-1, kv_heads, group, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)
     block = pl.BlockSpec((*rows, dim), lambda index, *_: (0, index, 0))
-    mixed = pl.pallas_call(
-        partial(_kernel, scale=sm_scale, window=sliding_window, soft_cap=soft_cap),
-        jax.ShapeDtypeStruct(queries.shape, q.dtype),
-        grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=4,
-            grid=(blocks,),
-            in_specs=[block, pl.BlockSpec(memory_space=pl.ANY)],
-            out_specs=block,
-            scratch_shapes=[
-                pltpu.VMEM((2, num_kv_pages_per_block, *pages.shape[1:]), pages.dtype),
-                pltpu.SemaphoreType.DMA((2,)),
-                *(pltpu.VMEM((*rows, width), jnp.float32) for width in (1, 1, dim)),
-            ],
-        ),
-        name="wide_ragged_paged_attention",
-    )(kv_lens, page_table, starts, count, queries, pages)
+    scalars, inputs, specs = [kv_lens, page_table, starts, count], [queries, pages], [block, IN_HBM]
+    scratch = [
+        pltpu.VMEM((2, num_kv_pages_per_block, *pages.shape[1:]), pages.dtype),
+        pltpu.SemaphoreType.DMA((2,)),
+        *(pltpu.VMEM((*rows, width), jnp.float32) for width in (1, 1, dim)),
+    ]
+    if ahead:
+        fresh, horizons = ahead
+        of_queries = jnp.pad(horizons, (0, len(padded) - tokens))
+        of_keys = jnp.pad(horizons, (0, -tokens % AHEAD_BLOCK)).reshape(-1, 1, AHEAD_BLOCK)
+        fresh = jnp.pad(fresh, ((0, -tokens % AHEAD_BLOCK), (0, 0))).reshape(len(of_keys), AHEAD_BLOCK, -1)
+        scalars.append(of_queries.reshape(blocks, -1).max(1))
+        inputs += [of_queries.repeat(group)[:, None], of_keys, fresh]
+        whole = pl.BlockSpec(of_keys.shape, lambda *_: (0, 0, 0))
+        specs += [pl.BlockSpec((rows[1], 1), lambda index, *_: (index, 0)), whole, IN_HBM]
+        scratch.append(pltpu.VMEM(fresh.shape[1:], fresh.dtype))
+
+    def kernel(*refs: Any) -> None:
+        given = iter(refs)
+        groups = [list(islice(given, len(each))) for each in (scalars, inputs, [block], scratch)]
+        _kernel(*groups, scale=sm_scale, window=sliding_window, soft_cap=soft_cap)
+
+    grid = pltpu.PrefetchScalarGridSpec(len(scalars), (blocks,), specs, block, scratch)
+    result = jax.ShapeDtypeStruct(queries.shape, q.dtype)
+    mixed = pl.pallas_call(kernel, result, grid_spec=grid, name="row_ragged_paged_attention")(*scalars, *inputs)
     return mixed.reshape(kv_heads, -1, group, dim).swapaxes(0, 1).reshape(padded.shape)[:tokens]
 
 
-def _kernel(*refs: Any, scale: float, window: int | None, soft_cap: float | None) -> None:
+def _kernel(*groups: list[Any], scale: float, window: int | None, soft_cap: float | None) -> None:
     """One block of tokens, whichever requests they belong to. A block of pages loads while the one before is used."""
-    kv_lens, page_table, starts, count, queries, pages, output, buffers, semaphores, largest, total, mixed = refs
+    (kv_lens, page_table, starts, count, *furthest), (queries, pages, *ahead), (output,), scratch = groups
+    buffers, semaphores, largest, total, mixed, *fresh_buffer = scratch
     (kv_heads, rows, dim), (_, block_pages, page_size, _) = queries.shape, buffers.shape
     span, first_token = block_pages * page_size, pl.program_id(0) * QUERY_BLOCK
-    token = first_token + jax.lax.broadcasted_iota(jnp.int32, (rows, span), 0) // (rows // QUERY_BLOCK)
+    token = first_token + jax.lax.broadcasted_iota(jnp.int32, (rows, 1), 0) // (rows // QUERY_BLOCK)
     largest[...] = jnp.full_like(largest, FAR_BELOW)
     total[...], mixed[...] = jnp.zeros_like(total), jnp.zeros_like(mixed)
 
@@ -89,6 +106,10 @@ def _kernel(*refs: Any, scale: float, window: int | None, soft_cap: float | None
             stored = buffers[block % 2, :, :, index * dim : (index + 1) * dim].astype(jnp.float32)
             return jnp.where(written, stored.reshape(span, dim), 0).astype(pages.dtype)
 
+        add(part, visible)
+
+    def add(part: Callable[[int], jax.Array], visible: jax.Array) -> None:
+        """`part` gives a block's keys and values, head by head."""
         for head in range(kv_heads):
             scores = jnp.einsum("qd,kd->qk", queries[head], part(2 * head), preferred_element_type=jnp.float32) * scale
             scores = jnp.where(visible, soft_cap * jnp.tanh(scores / soft_cap) if soft_cap else scores, FAR_BELOW)
@@ -116,5 +137,17 @@ def _kernel(*refs: Any, scale: float, window: int | None, soft_cap: float | None
             def each_block(block: Any) -> None:
                 pl.when(block + 1 < end)(partial(start, request, block + 1))
                 attend(request, block)
+
+    if ahead:
+        (of_queries, of_keys, fresh), (buffer,) = ahead, fresh_buffer
+
+        @pl.loop(first_token // AHEAD_BLOCK, pl.cdiv(furthest[0][pl.program_id(0)], AHEAD_BLOCK))
+        def each_block_ahead(block: Any) -> None:
+            load = pltpu.make_async_copy(fresh.at[block], buffer, semaphores.at[0])
+            load.start()
+            load.wait()
+            key = block * AHEAD_BLOCK + jax.lax.broadcasted_iota(jnp.int32, (rows, AHEAD_BLOCK), 1)
+            visible = (token < key) & (key < of_queries[...]) & (of_keys[block] == of_queries[...])
+            add(lambda index: buffer[:, index * dim : (index + 1) * dim], visible)
 
     output[...] = (mixed[...] / jnp.maximum(total[...], 1)).astype(output.dtype)  # only padding's total is below 1

@@ -1,0 +1,57 @@
+"""The one decoder: an embedding table, layers over the KV cache, and a head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tpu_mm.models.attention import KVCache
+from tpu_mm.models.decoders.variants import variant_of
+from tpu_mm.models.layers import Embedding, Linear, linear
+from tpu_mm.models.transformer import Layer
+
+TABLE = ("vocab", None)
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: Any, tied: bool, rope_axes: Sequence[int] | None = None) -> None:
+        super().__init__()
+        self.variant = variant = variant_of(config, rope_axes)
+        shape, learned = variant.layer, variant.first_position
+        self.heads, self.vocab, self.max_length = shape.heads, config.vocab_size, config.max_position_embeddings
+        self.width, self.table_rows = variant.table_width or shape.width, self.vocab + variant.extra_tokens
+
+        self.embed_tokens = Embedding(self.vocab, self.width, axes=TABLE)
+        self.extra_tokens = Embedding(variant.extra_tokens, self.width) if variant.extra_tokens else None
+        self.embed_positions = None if learned is None else Embedding(learned + self.max_length, shape.width)
+        narrow = self.width != shape.width
+        self.project_in = Linear(self.width, shape.width, bias=False) if narrow else nn.Identity()
+        self.layers = nn.ModuleList(Layer(shape) for _ in variant.windows)
+        self.norm = shape.norm() if variant.final_norm else nn.Identity()
+        self.project_out = Linear(shape.width, self.width, bias=False) if narrow else nn.Identity()
+        self.lm_head = None if tied else Linear(self.width, self.vocab, bias=False, axes=TABLE)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        if self.extra_tokens:
+            extra = self.extra_tokens((ids - self.vocab).clamp(min=0))
+            return torch.where((ids < self.vocab)[:, None], self.embed_tokens(ids.clamp(max=self.vocab - 1)), extra)
+        x = self.embed_tokens(ids)
+        # The factor is rounded to the dtype, as it was in training.
+        return x * torch.tensor(self.width**0.5).to(x.dtype).item() if self.variant.scaled_table else x
+
+    def forward(self, x: Tensor, positions: Tensor, kv: KVCache, additions: Sequence[Tensor] = ()) -> Tensor:
+        """`additions` go onto the outputs of the first layers."""
+        variant, x = self.variant, self.project_in(x)
+        if self.embed_positions and variant.first_position is not None:
+            x = x + self.embed_positions(positions[0] + variant.first_position)
+        angles = {rotary: rotary.angles(positions) for rotary in dict.fromkeys(variant.rotaries)}
+        for index, layer in enumerate(self.layers):
+            attend = kv.layer(index, variant.windows[index], variant.soft_cap)
+            x = layer(x, angles[variant.rotaries[index]] if angles else None, attend)
+            if index < len(additions):
+                x = x + additions[index]
+        return self.project_out(self.norm(x))
+
+    def logits(self, x: Tensor) -> Tensor:
+        return linear(x, (self.lm_head or self.embed_tokens).weight, TABLE, whole=self.vocab, float32=True)
