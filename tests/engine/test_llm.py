@@ -46,11 +46,17 @@ def test_a_template_for_plain_strings_gets_them(llm, tmp_path):
     assert llm.chat(chat(photo("cat"), "Hi"), greedy(1), **options)[0].prompt == "Q: <image>\nHi"
 
 
-@pytest.mark.parametrize("family", ["Idefics3", "Llava", "Qwen2VL", "Glm4v", "Pixtral"])
+@pytest.mark.parametrize("family", ["Idefics3", "Llava", "Qwen2VL", "Pixtral", "LlavaNext", "LlavaOnevision", "Molmo2"])
 @pytest.mark.parametrize("size", [(1, 1), (300, 3), (3, 300), (3, 3)])
 def test_odd_sizes_run(family, size, llm_of, transformers_of):
     messages, reference = chat(photo("coffee", size), "Hi"), transformers_of(family)
     reference.assert_matches(llm_of(family).chat(messages, greedy(2))[0], reference.inputs(messages))
+
+
+def test_a_thin_image_that_the_processor_leaves_too_large_is_refused_by_name(llm_of):
+    """It keeps the short side at one token, whatever the bound on the area."""
+    with pytest.raises(ValueError, match=r"300x3\) becomes 77 tokens, and the encoder is compiled for 64; .*max_pixels"):
+        llm_of("Glm4v").chat(chat(photo("coffee", (300, 3)), "Hi"), greedy(2))
 
 
 def test_cache_keys_cover_content_size_mode_and_processor_options(llm):

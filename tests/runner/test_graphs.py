@@ -45,9 +45,9 @@ def test_a_steps_work_does_not_grow_with_the_cache_or_the_length_limit(checkpoin
 
 @pytest.mark.parametrize("family", ["Qwen25VL", "Glm4v"])
 def test_a_towers_memory_grows_linearly_with_the_patches(family, checkpoint_of):
-    """By the compiler's account. Whole scores would take 16 times as much for 4 times the patches."""
+    """By the compiler's account. Whole scores would take 4 times as much for twice the patches."""
     options = {"max_model_len": 2048, "mm_processor_kwargs": {"max_pixels": 2048 * 28 * 28}}
     setup = Setup(load_config({"model": checkpoint_of(family), **options}))
-    graphs = [graph for graph in setup.graphs() if graph.name in ("encode-image-512", "encode-image-2048")]
+    graphs = [graph for graph in setup.graphs() if graph.name in ("encode-image-1024", "encode-image-2048")]
     large, small = (report.temporary_bytes for report in setup.builder().store(graphs))
-    assert small < large < 4.5 * small
+    assert small < large < 2.1 * small

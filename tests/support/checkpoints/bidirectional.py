@@ -19,16 +19,8 @@ from tests.support.checkpoints.parts import (
 )
 from tests.support.checkpoints.text import GEMMA2, GEMMA3
 
-MOLMO_TOKENS = [
-    "<im_start>",
-    "<im_end>",
-    "<im_patch>",
-    "<im_col>",
-    "<low_res_im_start>",
-    "<|image|>",
-    "<im_low>",
-    "<|video|>",
-]
+MOLMO_TOKENS = [f"<im_{name}>" for name in ("start", "end", "patch", "col", "low")]
+MOLMO_TOKENS += ["<low_res_im_start>", "<frame_start>", "<frame_end>", "<|image|>", "<|video|>"]
 MOLMO_NAMES = {
     r"language_model\.layers": "transformer.blocks",
     r"language_model\.norm": "transformer.ln_f",
@@ -101,7 +93,7 @@ def molmo2(folder, **text):
     vocab, heads = len(tokenizer) - len(MOLMO_TOKENS), {"head_dim": 16, "num_key_value_heads": 2}
     vision = VISION | heads | {"model_type": "molmo2", "image_default_input_size": [40, 40], "image_patch_size": 8}
     adapter = VISION | heads | {"model_type": "molmo2", "text_hidden_size": 96, "vit_layers": [-1, -3]}
-    own = {"model_type": "molmo2_text", "vocab_size": vocab, "additional_vocab_size": 10, "head_dim": 24}
+    own = {"model_type": "molmo2_text", "vocab_size": vocab, "additional_vocab_size": 12, "head_dim": 24}
     published = {
         "architectures": ["Molmo2ForConditionalGeneration"],
         "auto_map": {"AutoConfig": "configuration_molmo2.Molmo2Config"},
