@@ -73,7 +73,7 @@ def test_cache_keys_cover_content_size_mode_and_processor_options(llm):
     outputs = [llm.generate(prompt, greedy(1))[0] for prompt in prompts]
     assert len({tuple(output.prompt_token_ids) for output in outputs}) == 1
     assert [output.num_cached_tokens for output in outputs] == [0] * len(prompts)
-    assert len({round(chosen_logprobs(output)[0], 4) for output in outputs}) == len(prompts)
+    assert len({tuple(np.round([x.logprob for x in o.outputs[0].logprobs[0].values()], 4)) for o in outputs}) == len(prompts)
     assert llm.generate(with_image(grey.copy(), mm_processor_kwargs=whole), greedy(1))[0].num_cached_tokens > 0
 
 

@@ -51,6 +51,29 @@ def test_our_paged_kernels_match_the_reference_of_jaxs(kernel, tokens, page_size
     np.testing.assert_allclose(ours[: new.sum()], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize("tpu", [False, True], ids=["portable", "row, in interpret mode"])
+def test_spans_see_ahead_and_nothing_else_does(tpu, window):
+    """Three requests' chunks: one crosses a block of the step, and one has causal tokens inside its span."""
+    counts, tokens, page = [7, 150, 23], 192, 8
+    spans = np.repeat([0, 1, 0, 2, 3, 0, 4, 0, 4, 0], [2, 5, 3, 130, 9, 8, 6, 4, 11, 14])
+    ends = {span: place + 1 for place, span in enumerate(spans)} | {0: 0}
+    request, starts = np.repeat([0, 1, 2, 3], [*counts, 12]), np.cumsum([0, *counts])
+    place, table = np.arange(tokens) - starts[request], np.arange(60).reshape(20, 3).T
+    slots = np.where(request < 3, table[request % 3, place // page] * page + place % page, 60 * page)
+    layout = [np.array(each, np.int32) for each in (slots, counts, table, starts, [3], [ends[x] for x in spans])]
+    q, (k, v) = normal(tokens, 4, 8), normal(2, tokens, 2, 8)
+    pages = np.zeros((60, *paged_attention.page_shape(page, 2, 8, tpu, bidirectional=True)), np.float32)
+    options = {"scale": 0.3, "window": window, "soft_cap": None, "tpu": tpu}
+    ours, _ = interpreted(paged_attention.paged_attention, q, k, v, pages, *layout, **options)
+
+    behind = place[:, None] - place
+    seen = (request[:, None] == request) & ((behind >= 0) | ((spans[:, None] == spans) & (spans > 0)))
+    mask = torch.from_numpy(seen & (behind < (window or tokens)))
+    expected = torch_attention(q[None], k[None].repeat(2, axis=2), v[None].repeat(2, axis=2), mask)[0]
+    np.testing.assert_allclose(ours[:180], expected[:180], atol=1e-5)
+
+
 def torch_attention(q, k, v, mask=None):
     heads_first = (torch.from_numpy(x).transpose(1, 2) for x in (q, k, v))
     return torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=0.3).transpose(1, 2)

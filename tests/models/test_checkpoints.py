@@ -9,17 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import BUILDERS
+from tests.support.checkpoints.parts import weights_of
 from tpu_mm import LLM
 from tpu_mm.models.checkpoint import Checkpoint
-from tpu_mm.models.parameters import recipes
-from tpu_mm.models.weights import Weights
-
-
-def weights_of(folder, dtype="float32"):
-    checkpoint = Checkpoint(str(folder))
-    model = checkpoint.family(checkpoint.config)
-    weights = Weights(model, checkpoint.weight_files())
-    return {name: weights.read(name, recipe, dtype) for name, recipe in recipes(model).items()}
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The published Smol models and whisper-tiny against transformers, in float32."""
+"""The published Smol models, GPT-2 and whisper-tiny against transformers, in float32."""
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from tpu_mm import LLM, SamplingParams
 
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM2, CLIP = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", EXAMPLES / "clip.mp4"
+GPT2 = "openai-community/gpt2"
 FEW_BUCKETS = {"max_model_len": 2048, "max_num_batched_tokens": 16, "max_num_seqs": 4}
 ONE_TILE = {"size": {"longest_edge": 512}}
 
@@ -89,6 +90,14 @@ def test_smollm_matches_transformers():
     chats = [[{"role": "user", "content": text}] for text in ("Name three rivers.", "Write a haiku about snow. " * 8)]
     for output, messages in zip(llm.chat(chats, greedy(24)), chats, strict=True):
         reference.assert_matches(output, reference.inputs(messages))
+
+
+def test_gpt2_matches_transformers():
+    with two_buckets():
+        llm, reference = LLM(GPT2, **FEW_BUCKETS | {"max_model_len": 1024}), Transformers(GPT2)
+    texts = ["The capital of France is", "It was a dark and stormy night, and the rain fell in torrents. " * 3]
+    for output, text in zip(llm.generate(texts, greedy(24)), texts, strict=True):
+        reference.assert_matches(output, reference.from_text(text))
 
 
 @pytest.mark.slow

@@ -27,11 +27,12 @@ DECODERS = [
 TOWERS = [(2, 577, 4, 64, False), (1, 729, 4, 72, False), (1, 2000, 4, 80, True), (1, 100, 1, 160, True)]
 
 
-def paged(query, kv, dim, ways, dtype, page_size=32):
+def paged(query, kv, dim, ways, dtype, spans=False):
     places = arrange_heads(Heads(query, kv, dim, paged=True), ways, tpu=True)
     query, kv = (len(places[name]) // ways for name in ("query_heads", "kv_heads"))
-    floats = [(32, query, dim), (32, kv, dim), (32, kv, dim), (9999, *page_shape(page_size, kv, dim, tpu=True))]
-    shapes = [(shape, dtype) for shape in floats] + [(shape, jnp.int32) for shape in [(32,), (8,), (8, 64), (9,), (1,)]]
+    floats = [(32, query, dim), (32, kv, dim), (32, kv, dim), (9999, *page_shape(32, kv, dim, True, spans))]
+    layout = [(32,), (8,), (8, 64), (9,), (1,), *[(32,)] * spans]
+    shapes = [(shape, dtype) for shape in floats] + [(shape, jnp.int32) for shape in layout]
     return partial(paged_attention, scale=0.1, window=None, soft_cap=None, tpu=True), shapes
 
 
@@ -56,6 +57,7 @@ if __name__ == "__main__":
     for argument in sys.argv[1:]:
         name, dtype, step = argument.split(":")
         cases = [paged(*each, dtype) for each in DECODERS] + [flash(*each, dtype) for each in TOWERS]
+        cases += [paged(8, 4, 256, 1, dtype, spans=True), paged(32, 8, 128, 4, dtype, spans=True)]  # Gemma 3, Molmo 2
         jobs += [(named(name, 1), *case) for case in cases[:: int(step)]]
     with ThreadPoolExecutor(2) as threads:
         print(sum(threads.map(is_sound, *zip(*jobs))), "of", len(jobs))

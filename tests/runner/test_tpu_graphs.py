@@ -72,4 +72,4 @@ def test_so_do_the_largest_buckets_the_sampler_and_a_single_chip(tmp_path):
 def test_the_kernels_compile_for_any_heads_on_every_generation():
     """After each target come the dtype, and the stride through the shapes."""
     targets = "v5e-1:bfloat16:1", "v6e-1:float32:4", "v4-2:bfloat16:4", "v5p-2:bfloat16:4", "tpu7x-2:bfloat16:4"
-    assert output_of("kernels_for_tpu.py", *targets) == "23 of 23\n"
+    assert output_of("kernels_for_tpu.py", *targets) == "29 of 29\n"

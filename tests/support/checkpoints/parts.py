@@ -8,6 +8,10 @@ import transformers as hf
 from safetensors.torch import save_file
 from tokenizers import pre_tokenizers
 
+from tpu_mm.models.checkpoint import Checkpoint
+from tpu_mm.models.parameters import recipes
+from tpu_mm.models.weights import Weights
+
 # 3 KV heads, as in the Smol models: the TPU's layout pads them.
 TEXT = {
     "hidden_size": 96,
@@ -102,3 +106,10 @@ def publish(folder, model_class, published, processor, renames=None, **unsaid):
         renames,
     )
     (folder / "config.json").write_text(json.dumps(published))
+
+
+def weights_of(folder, dtype="float32"):
+    checkpoint = Checkpoint(str(folder))
+    model = checkpoint.family(checkpoint.config)
+    weights = Weights(model, checkpoint.weight_files())
+    return {name: weights.read(name, recipe, dtype) for name, recipe in recipes(model).items()}

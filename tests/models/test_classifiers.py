@@ -1,0 +1,103 @@
+"""LLM.classify against transformers' ForSequenceClassification models."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+from tests.support.asking import NOISE, flags, limited, photo
+from tests.support.checkpoints import CLASSIFIERS
+from tests.support.checkpoints.text import text_model
+from tests.support.fixtures import SMALL, two_buckets
+from tpu_mm import LLM, PoolingParams
+from tpu_mm.cli.main import run
+
+TEXTS = ["Hi", "What is the weather like there at this time of the year, in the hills?", "Ünïcödé 猫"]
+ONE_BUCKET = SMALL | {"max_num_batched_tokens": 16}
+QWEN = "Qwen3-classifier"
+
+
+def start(folder, **options):
+    with two_buckets():
+        return LLM(folder, **ONE_BUCKET, **options)
+
+
+def logits_of(folder, outputs):
+    eager = {"attn_implementation": "eager"}  # the default one leaves out Gemma 2's cap
+    model = hf.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32, **eager)
+    with torch.no_grad():
+        return torch.cat([model(torch.tensor([output.prompt_token_ids])).logits for output in outputs])
+
+
+def assert_scores(outputs, expected):
+    np.testing.assert_allclose([output.outputs.probs for output in outputs], expected, atol=NOISE, rtol=0)
+
+
+@pytest.mark.parametrize("family", CLASSIFIERS)
+def test_matches_transformers(family, checkpoint_of, compiles):
+    llm = start(checkpoint_of(family))
+    compiles.clear()
+    outputs, raw = llm.classify(TEXTS), llm.classify(TEXTS, pooling_params=PoolingParams(use_activation=False))
+    assert [output.prompt_token_ids for output in outputs] == llm.get_tokenizer()(TEXTS)["input_ids"]
+    assert all(output.finished and output.outputs.num_classes == 3 for output in outputs) and compiles == []
+    assert raw[1].num_cached_tokens > 0
+    assert_scores(raw, logits := logits_of(checkpoint_of(family), outputs))
+    assert_scores(outputs, logits.softmax(-1))
+
+
+@pytest.mark.parametrize(
+    ("fields", "activation", "ways"),
+    [
+        ({"num_labels": 1}, torch.sigmoid, 1),
+        ({"num_labels": 1, "problem_type": "regression"}, torch.clone, 1),
+        ({"num_labels": 5, "problem_type": "multi_label_classification"}, torch.sigmoid, 4),
+    ],
+)
+def test_the_activation_follows_the_problem_and_padding_is_not_scored(fields, activation, ways, tmp_path):
+    text_model("Llama", tmp_path, classifier=True, pad_token_id=9, **fields)
+    outputs = start(tmp_path, tensor_parallel_size=ways).classify([*TEXTS, [5, 9, 6, 9, 9], [9, 9]])
+    assert_scores(outputs, activation(logits_of(tmp_path, outputs)))
+
+
+def test_more_prompts_than_slots_in_any_chunks_and_up_to_the_length_limit(checkpoint_of):
+    llm, random = start(checkpoint_of(QWEN), task="classify"), np.random.default_rng(0)
+    prompts = [random.integers(0, 200, length).tolist() for length in [256, *random.integers(1, 40, 20)]]
+    expected = logits_of(checkpoint_of(QWEN), outputs := llm.classify(prompts)).softmax(-1)
+    assert_scores(outputs, expected)
+    with limited(llm, step_tokens=7, kv_pages=16):
+        assert_scores(llm.classify(prompts), expected)
+
+
+def test_the_wrong_call_or_option_is_refused_by_name(checkpoint_of, llm_of):
+    llm = start(checkpoint_of(QWEN), runner="pooling")
+    for call, message in [
+        (lambda: llm.generate("Hi"), "is a classifier, and writes no text; use LLM.classify"),
+        (lambda: llm_of("Llama").classify("Hi"), "is not a classifier"),
+        (lambda: llm.classify(["Hi", ""]), "prompt 2 of 2: the prompt is empty"),
+        (lambda: llm.classify([[1] * 257]), "257 tokens, and --max-model-len is 256$"),
+        (lambda: llm.classify({"prompt": "Hi", "multi_modal_data": {"image": photo("cat")}}), "takes only text"),
+        (lambda: llm.classify("Hi", truncate_prompt_tokens=1), "truncate_prompt_tokens is unknown or not supported"),
+        (lambda: llm.classify("Hi", pooling_params=[PoolingParams()] * 2), "1 prompts and 2 pooling_params"),
+        (lambda: LLM(checkpoint_of(QWEN), task="generate"), "--task is generate, but .* is a classifier"),
+        (lambda: LLM(checkpoint_of("Llama"), convert="classify"), "--convert is classify, but"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_a_text_model_that_attends_in_both_directions_is_refused(checkpoint_of, tmp_path):
+    path = shutil.copytree(checkpoint_of("Gemma3Text-classifier"), tmp_path / "copy") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"use_bidirectional_attention": True}))
+    with pytest.raises(ValueError, match="attends in both directions is not supported"):
+        LLM(path.parent)
+
+
+def test_the_commands_warm_it_up_or_say_why_not(checkpoint_of, capsys):
+    options = flags(ONE_BUCKET | {"model": checkpoint_of(QWEN)})
+    with two_buckets():
+        assert [run([*words, *options]) for words in (["warmup"], ["generate", "Hi"], ["check"])] == [0, 2, 2]
+    out, err = capsys.readouterr()
+    assert "it scored a text for 3 labels" in out and err.count("classifier") >= 2

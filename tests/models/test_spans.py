@@ -1,0 +1,69 @@
+"""Tokens that attend in both directions, against chunk edges and the prefix cache."""
+
+import numpy as np
+import pytest
+
+from tests.support.asking import assert_same, chat, greedy, limited, photo
+from tests.support.checkpoints import BIDIRECTIONAL
+from tests.support.fixtures import SMALL
+from tpu_mm.config.sources import load_config
+from tpu_mm.engine.setup import Setup
+from tpu_mm.inputs.chat import Chat
+
+pytestmark = pytest.mark.parametrize("family", BIDIRECTIONAL)
+CAT, COFFEE, ROCKET = (photo(name, (40, 40)) for name in ("cat", "coffee", "rocket"))
+PAGE = 16
+
+
+def spans_of(llm, messages):
+    return llm._engine.prompts.prepare(Chat(messages)).unsplittable
+
+
+def splits(edge, spans):
+    return any(start < edge < end for start, end in spans)
+
+
+def test_a_span_moves_across_a_chunk_edge(family, llm_of, transformers_of):
+    """Another request takes more and more of the first step, so the edge passes over every token of the span."""
+    llm, reference, messages = llm_of(family), transformers_of(family), chat("Look ", CAT, " and say")
+    ((start, end),), (whole,) = spans_of(llm, messages), llm.chat(messages, greedy(3))
+    reference.assert_matches(whole, reference.inputs(messages))
+    step, prompt = end + 2, {"prompt_token_ids": whole.prompt_token_ids, "multi_modal_data": {"image": CAT}}
+    for edge in range(max(start - 1, 1), end + 2):
+        with limited(llm, step_tokens=step, prefix_caching=False) as plans:
+            _, output = llm.generate([{"prompt_token_ids": [7] * (step - edge)}, prompt], [greedy(1), greedy(3)])
+        assert_same([output], [whole])
+        slot = [join.slot for plan in plans for join in plan.joins][1]
+        edges = np.cumsum([count for plan in plans for each, count in zip(plan.slots, plan.counts) if each == slot])
+        assert not any(splits(each, [(start, end)]) for each in edges)
+        assert sum(plans[0].counts) == step - edge + (start if start < edge < end else min(edge, len(prompt["prompt_token_ids"])))
+
+
+def test_a_span_moves_across_a_cached_prefix(family, llm_of, transformers_of):
+    """Each prompt shares more with the one before: the first image, both, and at last all of it."""
+    llm, reference, tail, hits = llm_of(family), transformers_of(family), " and say what they have in common", set()
+    for lead in range(0, 2 * PAGE, 5):
+        endings = [COFFEE, tail], [ROCKET, tail], [ROCKET, tail + "?"], [ROCKET, tail + "?"], [ROCKET]
+        for ending in endings:
+            messages = chat("x" * lead, CAT, " ", *ending)
+            (output,), spans = llm.chat(messages, greedy(2)), spans_of(llm, messages)
+            reference.assert_matches(output, reference.inputs(messages))
+            assert not splits(output.num_cached_tokens, spans)
+            hits.add("past" if output.num_cached_tokens >= spans[0][1] else "before" * bool(output.num_cached_tokens))
+    # PaliGemma's span is its whole prompt, and a prompt's last token always runs.
+    assert hits == ({""} if family == "PaliGemma" else {"", "before", "past"})
+
+
+def test_a_span_too_long_for_a_step_is_refused_by_name(family, llm_of):
+    llm, messages = llm_of(family), chat(CAT, "Hi")
+    ((start, end),) = spans_of(llm, messages)
+    message = f"tokens {start} to {end} of the prompt attend in both directions, .* raise --max-num-batched-tokens"
+    with limited(llm, step_tokens=end - start - 1), pytest.raises(ValueError, match=message):
+        llm.chat(messages)
+    with limited(llm, step_tokens=end - start):
+        assert llm.chat(messages, greedy(2))[0].finished
+
+
+def test_the_default_step_holds_any_span(family, checkpoint_of):
+    setup = Setup(load_config({"model": checkpoint_of(family), **SMALL, "max_num_batched_tokens": None, "max_model_len": 1024}))
+    assert setup.limits.step_tokens == (256 if family == "Gemma3" else 1024)
