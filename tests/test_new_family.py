@@ -17,7 +17,7 @@ from tpu_mm.config.sources import load_config
 from tpu_mm.engine.setup import Setup
 
 PAGE = (Path(__file__).parents[1] / "docs" / "new-family.md").read_text()
-FEW_GRAPHS = SMALL | {"max_num_batched_tokens": 4, "max_num_seqs": 1, "enable_mm_embeds": False}
+FEW_GRAPHS = SMALL | {"max_num_batched_tokens": 4, "max_num_seqs": 1}
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,8 @@ def test_its_source_is_in_the_graphs_keys(model, site, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("value", "message"), [("absent:Family", "cannot load .* No module named 'absent'"), ("json:dumps", "not a subclass")]
+    ("value", "message"),
+    [("absent:Family", "cannot load .*No module named 'absent'"), ("json:dumps", "not a subclass")],
 )
 def test_a_broken_entry_point_is_named_and_costs_other_models_nothing(
     value, message, model, checkpoint_of, tmp_path, monkeypatch

@@ -12,6 +12,7 @@ from tpu_mm import SamplingParams
 from tpu_mm.cli.main import run
 
 CAT = str(PHOTOS / "cat.jpg")
+WATCHING = "SmolVLM2", "Qwen25VL", "LlavaNextVideo", "LlavaOnevision", "InternVL", "Molmo2"
 
 
 @pytest.fixture
@@ -100,18 +101,22 @@ def test_generate_reads_a_file_as_the_library_does(family, modality, path, check
 @pytest.mark.parametrize(
     ("family", "cases"),
     [
-        ("Llama", []),
-        ("Llava", ["one image", "two images"]),
-        ("SmolVLM2", ["one image", "two images", "video"]),
-        ("Qwen25VL", ["one image", "two images", "video"]),
-        ("Qwen2Audio", ["audio"]),
+        ("Llama", ["text"]),
+        ("Gemma2", ["text"]),
+        ("GPT2", ["text"]),
+        *((family, ["text", "one image", "two images"]) for family in ("Llava", "LlavaNext", "Gemma3", "Chameleon")),
+        *((family, ["text", "one image", "two images", "video"]) for family in WATCHING),
+        ("PaliGemma", ["one image", "two images"]),
+        ("Blip2", ["one image"]),
+        ("Fuyu", ["text", "one image"]),
+        ("Qwen2Audio", ["text", "audio"]),
     ],
 )
 def test_check_passes(family, cases, checkpoint_of, capsys):
     with buckets_of(family):
         assert run(["check", "--json", *flags(SMALL | {"model": checkpoint_of(family)})]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert [case["case"] for case in report["cases"]] == ["text", *cases]
+    assert [case["case"] for case in report["cases"]] == cases
     assert all(0 < case["largest_difference"] < 1e-4 for case in report["cases"])
 
 

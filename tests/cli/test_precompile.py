@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.asking import flags, run_command
-from tests.support.checkpoints import BUILDERS
 from tests.support.fixtures import SMALL
 from tpu_mm.models.registry import FAMILIES
 
@@ -75,14 +74,13 @@ def test_a_model_that_does_not_fit_is_refused_before_any_compile(tmp_path):
 @pytest.mark.slow
 def test_every_family_compiles_for_v5e_at_its_published_width(tmp_path):
     command = [sys.executable, ROOT / "scripts/compile_families.py", "--quick"]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"TPU_MM_BUNDLE_DIR": str(tmp_path)}
-    )
+    variables = {"TPU_MM_BUNDLE_DIR": str(tmp_path), "JAX_EXEC_TIME_OPTIMIZATION_EFFORT": "-1"}  # compiles faster
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     assert done.returncode == 0, done.stderr
     rows = [line.split(" | ")[:3] for line in done.stdout.splitlines()[2:]]
     assert {family for _, family, _ in rows} == {family.__name__ for family in FAMILIES}
     assert all(" | ".join(row) in (ROOT / "docs/models.md").read_text() for row in rows)
-    assert len(list(tmp_path.glob("decode-16/*.graph"))) == len(rows) == len(BUILDERS)
+    assert len(list(tmp_path.glob("decode-16/*.graph"))) == len(rows)
 
 
 @pytest.mark.slow

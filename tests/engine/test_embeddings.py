@@ -1,23 +1,27 @@
 """Ready embeddings in place of an image."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
 
 from tests.support.asking import assert_same, chat, greedy, limited, photo
-from tests.support.checkpoints import BUILDERS, MODALITIES
+from tests.support.checkpoints import BUILDERS, MODALITIES, ONE_IMAGE
 from tests.support.fixtures import SMALL
 from tpu_mm import LLM
 
 
-def embeddings_of(reference, image, **options):
+def embeddings_of(reference, image):
     """From transformers' tower, with what the family needs beside them."""
-    inputs = reference.processor.image_processor([image], return_tensors="pt", **options)
-    fields = {name: inputs[name] for name in ("image_grid_thw", "image_sizes") if name in inputs}
+    model, inputs = getattr(reference.model, "model", reference.model), reference.inputs(chat(image, "Hi"))
+    taken = inspect.signature(model.get_image_features).parameters
     with torch.no_grad():
-        output = reference.model.model.get_image_features(pixel_values=inputs["pixel_values"], **fields)
-    parts = [output.pooler_output[0], *(each[0] for each in getattr(output, "deepstack_features", ()))]
-    return {"image_embeds": torch.cat(parts, dim=-1).flatten(0, -2), **fields}
+        output = model.get_image_features(**{name: inputs[name] for name in inputs if name in taken})
+    rows = output.last_hidden_state if output.pooler_output is None else torch.cat(list(output.pooler_output))
+    rows = torch.cat([rows, *(each[0] for each in getattr(output, "deepstack_features", ()))], dim=-1)
+    fields = {name: inputs[name] for name in ("image_grid_thw", "image_sizes") if name in inputs}
+    return {"image_embeds": rows.flatten(0, -2), **fields}
 
 
 def with_image(image, text="<image> Hi", **more):
@@ -28,15 +32,14 @@ def with_image(image, text="<image> Hi", **more):
 def test_embeddings_give_the_images_answer_without_the_tower(family, llm_of, transformers_of):
     llm, image = llm_of(family), photo("coffee", (150, 90))
     ready = embeddings_of(transformers_of(family), image)
-    if family in ("Idefics3", "SmolVLM2"):
+    if family in ("Idefics3", "SmolVLM2", "InternVL", "Molmo2", "Fuyu"):
         ready["image_sizes"] = [[90, 150]]
-    messages = [
-        {"role": "user", "content": [{"type": "image_embeds", "image_embeds": ready}, *chat(image, "Hi")[0]["content"]]}
-    ]
+    others = [] if family in (*ONE_IMAGE, "LlavaOnevision") else [image]  # company changes OneVision's embeddings
+    content = [{"type": "image_embeds", "image_embeds": ready}, *chat(*others, "Hi")[0]["content"]]
     with limited(llm) as plans:
-        outputs = llm.chat(messages, greedy())
-    assert {encode.encoder for plan in plans for encode in plan.encodes} == {"embeddings", "image"}
-    assert_same(outputs, llm.chat(chat(image, image, "Hi"), greedy()))
+        outputs = llm.chat([{"role": "user", "content": content}], greedy())
+    assert {encode.encoder for plan in plans for encode in plan.encodes} == {"embeddings", *["image"] * len(others)}
+    assert_same(outputs, llm.chat(chat(image, *others, "Hi"), greedy()))
 
 
 def test_vllms_forms(llm_of, transformers_of):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.asking import PHOTOS, assert_same, chat, chosen_logprobs, greedy, limited, photo, sound
+from tests.support.asking import PHOTOS, assert_same, chat, greedy, limited, photo, sound
 from tests.support.fixtures import SMALL, two_buckets
 from tpu_mm import LLM, SamplingParams, TextPrompt
 from tpu_mm.inputs.urls import read_url
@@ -55,7 +55,9 @@ def test_odd_sizes_run(family, size, llm_of, transformers_of):
 
 def test_a_thin_image_that_the_processor_leaves_too_large_is_refused_by_name(llm_of):
     """It keeps the short side at one token, whatever the bound on the area."""
-    with pytest.raises(ValueError, match=r"300x3\) becomes 77 tokens, and the encoder is compiled for 64; .*max_pixels"):
+    with pytest.raises(
+        ValueError, match=r"300x3\) becomes 77 tokens, and the encoder is compiled for 64; .*max_pixels"
+    ):
         llm_of("Glm4v").chat(chat(photo("coffee", (300, 3)), "Hi"), greedy(2))
 
 
@@ -73,8 +75,15 @@ def test_cache_keys_cover_content_size_mode_and_processor_options(llm):
     outputs = [llm.generate(prompt, greedy(1))[0] for prompt in prompts]
     assert len({tuple(output.prompt_token_ids) for output in outputs}) == 1
     assert [output.num_cached_tokens for output in outputs] == [0] * len(prompts)
-    assert len({tuple(np.round([x.logprob for x in o.outputs[0].logprobs[0].values()], 4)) for o in outputs}) == len(prompts)
+    tops = [[round(each.logprob, 2) for each in output.outputs[0].logprobs[0].values()] for output in outputs]
+    assert len(set(map(tuple, tops))) == len(prompts)
     assert llm.generate(with_image(grey.copy(), mm_processor_kwargs=whole), greedy(1))[0].num_cached_tokens > 0
+
+
+def test_onevisions_cache_tells_an_image_alone_from_the_same_in_company(llm_of, transformers_of):
+    llm, reference, image = llm_of("LlavaOnevision"), transformers_of("LlavaOnevision"), photo("cat", (90, 60))
+    for messages in chat(image, "Hi"), chat(image, photo("rocket"), "Hi"), chat(image, "Hi"):
+        reference.assert_matches(llm.chat(messages, greedy())[0], reference.inputs(messages))
 
 
 def test_v0_runs_whole_prompts_without_a_prefix_cache_and_answers_the_same(llm, checkpoint_of, monkeypatch):

@@ -9,7 +9,7 @@ from transformers.video_utils import load_video
 
 from tests.support.asking import assert_same, chat, chosen_logprobs, film, greedy, limited, photo, sound
 from tests.support.checkpoints import BUILDERS, MODALITIES
-from tests.support.fixtures import SMALL, two_buckets
+from tests.support.fixtures import SMALL, few_quick_graphs
 from tests.support.media_files import LOSSLESS, audio_file, video_file
 from tpu_mm import LLM
 from tpu_mm.config.sources import load_config
@@ -31,8 +31,9 @@ def pieces(plans):
 @watchers
 def test_a_file_is_sampled_as_transformers_samples_it(family, llm_of, transformers_of, tmp_path):
     (path := tmp_path / "clip.mov").write_bytes(video_file(film("cat", 23, (64, 64))[0], 10, **LOSSLESS))
-    reference, options = transformers_of(family), {"fps": 2} if family in ("Qwen2VL", "Qwen25VL") else {}
-    choose = reference.processor.video_processor.sample_frames
+    reference = transformers_of(family)
+    videos = reference.processor.video_processor
+    choose, options = videos.sample_frames, {} if videos.fps or videos.num_frames else {"fps": 2}
     frames, known = load_video(
         str(path), backend="pyav", sample_indices_fn=lambda metadata, **_: choose(metadata, **options)
     )
@@ -46,7 +47,7 @@ def test_one_frame_and_any_odd_count_run(family, llm_of, transformers_of):
     llm, reference, (frames, known) = llm_of(family), transformers_of(family), film("cat", 3, (64, 64))
     one, three = llm.chat([asking("video", frames[:1]), chat((frames, known), "Hi")], greedy())
     reference.assert_matches(three, reference.inputs(chat((frames, known), "Hi")))
-    twice = 1 if family == "SmolVLM2" else 2  # the others' patches are two frames deep
+    twice = 2 if family.startswith(("Qwen", "Glm")) else 1  # their patches are two frames deep
     still = frames[[0] * twice], {"fps": 24, "frames_indices": [0] * twice}
     reference.assert_matches(one, reference.inputs(chat(still, "Hi")))
 
@@ -155,7 +156,7 @@ def test_the_last_moment_of_any_clip_is_heard(family, seconds, llm_of):
             "Pixtral",
             "[IMG]",
             {"image": photo("cat")},
-            {"size": {"longest_edge": 400}},
+            {"size": {"longest_edge": 160}},
             "compiled for 64; .* raise size",
         ),
     ],
@@ -187,7 +188,7 @@ def test_images_and_video_share_one_set_of_graphs(checkpoint_of):
 @pytest.mark.parametrize("limits", [{"image": 0}, {"image": 0, "video": 0}])
 def test_what_is_left_on_answers_the_same(limits, checkpoint_of, llm_of):
     chats = [chat("Hello"), *[chat(film("cat", 3, (90, 60)), "Hi")] * ("video" not in limits)]
-    with two_buckets():
+    with few_quick_graphs():
         llm = LLM(checkpoint_of("Qwen3VL"), **SMALL, limit_mm_per_prompt=limits)
     assert_same(llm.chat(chats, greedy()), llm_of("Qwen3VL").chat(chats, greedy()))
     with pytest.raises(ValueError, match=r"1 image\(s\); --limit-mm-per-prompt allows 0"):

@@ -11,7 +11,7 @@ import transformers as hf
 from tests.support.asking import NOISE, flags, limited, photo
 from tests.support.checkpoints import CLASSIFIERS
 from tests.support.checkpoints.text import text_model
-from tests.support.fixtures import SMALL, two_buckets
+from tests.support.fixtures import SMALL, few_quick_graphs
 from tpu_mm import LLM, PoolingParams
 from tpu_mm.cli.main import run
 
@@ -21,7 +21,7 @@ QWEN = "Qwen3-classifier"
 
 
 def start(folder, **options):
-    with two_buckets():
+    with few_quick_graphs():
         return LLM(folder, **ONE_BUCKET, **options)
 
 
@@ -97,7 +97,7 @@ def test_a_text_model_that_attends_in_both_directions_is_refused(checkpoint_of, 
 
 def test_the_commands_warm_it_up_or_say_why_not(checkpoint_of, capsys):
     options = flags(ONE_BUCKET | {"model": checkpoint_of(QWEN)})
-    with two_buckets():
+    with few_quick_graphs():
         assert [run([*words, *options]) for words in (["warmup"], ["generate", "Hi"], ["check"])] == [0, 2, 2]
     out, err = capsys.readouterr()
     assert "it scored a text for 3 labels" in out and err.count("classifier") >= 2

@@ -14,7 +14,7 @@ from precompile.accelerators import CHIPS
 from precompile.target import Target
 from tests.support.asking import assert_same, chat, chosen_logprobs, film, greedy, limited, photo, sound
 from tests.support.checkpoints import BIDIRECTIONAL, BUILDERS, CLASSIFIERS, MODALITIES, ONE_IMAGE, SIBLINGS
-from tests.support.fixtures import SMALL, two_buckets
+from tests.support.fixtures import SMALL, few_quick_graphs
 from tpu_mm import LLM, SamplingParams
 from tpu_mm.cli.check import BOUNDS
 from tpu_mm.inputs.chat import Chat
@@ -109,7 +109,7 @@ def test_every_architecture_has_a_checkpoint_here(checkpoint_of):
 @pytest.mark.parametrize("family", ["Idefics3", "Glm4v", "Qwen2Audio"])
 def test_matches_transformers_over_three_devices(family, checkpoint_of, transformers_of):
     """Three divides neither the towers' heads, nor an MLP's width, nor the vocabulary. The next test has four."""
-    with two_buckets():
+    with few_quick_graphs():
         llm = LLM(checkpoint_of(family), **FEW_GRAPHS, tensor_parallel_size=3)
     reference, chats = transformers_of(family), conversations(family)
     for output, messages in zip(llm.chat(chats, greedy(12)), chats, strict=True):
@@ -121,9 +121,7 @@ def test_matches_transformers_over_three_devices(family, checkpoint_of, transfor
     [(family, "float32", 4) for family in BUILDERS | SIBLINGS]
     + [(family, "bfloat16", 1) for family in ("Llava", "Qwen3VL", "Ultravox", "Gemma3")],
 )
-def test_matches_transformers_in_the_tpu_layout(
-    family, dtype, ways, checkpoint_of, transformers_of, monkeypatch
-):
+def test_matches_transformers_in_the_tpu_layout(family, dtype, ways, checkpoint_of, transformers_of, monkeypatch):
     layouts = set()
 
     def kernel(q, pages, *layout, num_kv_pages_per_block, num_queries_per_block, **options):
@@ -150,9 +148,10 @@ def test_matches_transformers_in_the_tpu_layout(
     )
     monkeypatch.setattr("precompile.bundle.Bundle.read", lambda *_: None)  # so that the kernel above is traced
     monkeypatch.setattr("tpu_mm.runner.shapes.TPU", replace(TPU, encoder_batch_rows=8))  # two tile buckets at most
-    monkeypatch.setattr("tpu_mm.runner.sizing.ladder", lambda _, largest, gap=0: (largest,))
     step = {"max_num_batched_tokens": 128} if family.startswith(BIDIRECTIONAL) else {}
-    llm = LLM(checkpoint_of(family), **FEW_GRAPHS | step, dtype=dtype, enable_mm_embeds=False)
+    with few_quick_graphs(), monkeypatch.context() as patch:
+        patch.setattr("tpu_mm.runner.sizing.ladder", lambda _, largest, gap=0: (largest,))
+        llm = LLM(checkpoint_of(family), **FEW_GRAPHS | step, dtype=dtype, enable_mm_embeds=False)
     # 3 KV heads, each with 2 queries, become 4. Without groups, 6 become 8.
     grouped = llm._engine.setup.model.decoder.heads.kv == 3
     assert layouts == {((8 // ways, 128), ((8 if grouped else 16) // ways, 128))}
@@ -267,8 +266,9 @@ def test_other_media_changes_the_logprobs(family, modality, llm_of):
 @each_modality
 def test_a_pool_for_one_item_serves_a_prompt_with_several(family, modality, llm_of):
     llm, (first, second) = llm_of(family), alike(modality)
-    wordy = (family, modality) == ("SmolVLM2", "video")  # two would not fit the context
-    messages = chat(photo("cat", (20, 9)), first) if wordy else chat(first, second, first, "Hi")
+    messages = chat(first, second, *[first] * (not family.startswith("LlavaNext")), "Hi")  # as many as fit the context
+    if (family, modality) == ("SmolVLM2", "video"):
+        messages = chat(photo("cat", (20, 9)), first)
     if llm._engine.setup.model.encoders[modality].most_items:
         with pytest.raises(ValueError, match=f"the prompt has 3 {modality}s, and this model takes 1"):
             llm.chat(messages, greedy())
@@ -292,18 +292,18 @@ def test_every_form_of_prompt_gives_transformers_answer(family, modality, llm_of
     assert [output.prompt for output in outputs] == [text, None, None]
 
 
-@pytest.mark.parametrize("family", [family for family in MULTIMODAL if family != "Ultravox"])
+@pytest.mark.parametrize("family", [family for family in MULTIMODAL if family not in ("Ultravox", "Molmo2")])
 def test_placeholder_without_media_is_an_ordinary_token(family, llm_of, transformers_of):
-    """Both typed and generated, beside a request that has media. Ultravox's is outside its vocabulary."""
+    """Both typed and generated, beside a request that has media. Ultravox and Molmo cannot write theirs."""
     llm, reference, modality = llm_of(family), transformers_of(family), MODALITIES[family][0]
-    token, token_id = (getattr(reference.processor, f"{modality}_token{end}") for end in ("", "_id"))
-    media = samples(modality)[1]
-    prompts = [f"a {token} b {token}", {"prompt": f"{token} b", "multi_modal_data": {modality: media}}]
+    token, media = str(getattr(reference.processor, f"{modality}_token")), samples(modality)[1]
+    token_id, text = llm.get_tokenizer().convert_tokens_to_ids(token), token * (family not in ONE_IMAGE) + " b"
+    prompts = [f"a {token} b {token}", {"prompt": text, "multi_modal_data": {modality: media}}]
     typed, generated = llm.generate(prompts, [greedy(), greedy(4, logit_bias={token_id: 100})])
 
     assert typed.prompt_token_ids.count(token_id) == 2
     reference.assert_matches(typed, {"input_ids": torch.tensor([typed.prompt_token_ids])})
-    inputs = reference.from_text(f"{token} b", **{modality: [media[0] if modality == "audio" else media]})
+    inputs = reference.from_text(text, **{modality: [media[0] if modality == "audio" else media]})
     tokens, logprobs = reference.greedy(inputs, 4, sequence_bias={(token_id,): 100.0})
     assert generated.outputs[0].token_ids == tokens == [token_id] * 4
     np.testing.assert_allclose(chosen_logprobs(generated), logprobs[:, token_id], atol=1e-3)
@@ -312,7 +312,11 @@ def test_placeholder_without_media_is_an_ordinary_token(family, llm_of, transfor
 @each_modality
 def test_placeholder_typed_in_a_chat_stays_text(family, modality, llm_of):
     llm, media = llm_of(family), samples(modality)[2]
-    token, tokenizer = getattr(llm._engine.setup.checkpoint.processor, f"{modality}_token"), llm.get_tokenizer()
+    token, tokenizer = str(getattr(llm._engine.setup.checkpoint.processor, f"{modality}_token")), llm.get_tokenizer()
+    if family == "Fuyu":  # its placeholder is an ordinary piece, which no mark keeps apart
+        with pytest.raises(ValueError, match=r"the text beside an image may not have \|SPEAKER\|"):
+            llm.chat(chat(media, f"is {token} a tag?"))
+        return
     chats = [chat(media, "x"), chat(media, f"is {token} a tag?"), chat(media, token[:3], token[3:])]
     plain, typed, split = (output.prompt_token_ids for output in llm.chat(chats, greedy(1)))
     special = [[each for each in ids if each in tokenizer.added_tokens_decoder] for ids in (plain, typed, split)]
@@ -328,7 +332,7 @@ def test_follows_the_contract(family, llm_of):
     forward = list(inspect.signature(model.forward).parameters)
     assert forward[:2] == ["input_ids", "positions"]
     assert {"inputs_embeds", "is_multimodal", "multimodal_embeddings"} <= set(forward)
-    assert model.positions(5, []).tolist() == [[0, 1, 2, 3, 4]] * model.position_axes
+    assert (model.positions(5, []) - (family == "PaliGemma")).tolist() == [[0, 1, 2, 3, 4]] * model.position_axes
     assert tuple(model.encoders) == MODALITIES[family]
     for modality, encoder in model.encoders.items():
         (item,) = setup.media.items({modality: samples(modality)[:1]})

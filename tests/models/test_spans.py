@@ -36,7 +36,9 @@ def test_a_span_moves_across_a_chunk_edge(family, llm_of, transformers_of):
         slot = [join.slot for plan in plans for join in plan.joins][1]
         edges = np.cumsum([count for plan in plans for each, count in zip(plan.slots, plan.counts) if each == slot])
         assert not any(splits(each, [(start, end)]) for each in edges)
-        assert sum(plans[0].counts) == step - edge + (start if start < edge < end else min(edge, len(prompt["prompt_token_ids"])))
+        assert sum(plans[0].counts) == step - edge + (
+            start if start < edge < end else min(edge, len(prompt["prompt_token_ids"]))
+        )
 
 
 def test_a_span_moves_across_a_cached_prefix(family, llm_of, transformers_of):
@@ -65,5 +67,7 @@ def test_a_span_too_long_for_a_step_is_refused_by_name(family, llm_of):
 
 
 def test_the_default_step_holds_any_span(family, checkpoint_of):
-    setup = Setup(load_config({"model": checkpoint_of(family), **SMALL, "max_num_batched_tokens": None, "max_model_len": 1024}))
+    setup = Setup(
+        load_config({"model": checkpoint_of(family), **SMALL, "max_num_batched_tokens": None, "max_model_len": 1024})
+    )
     assert setup.limits.step_tokens == (256 if family == "Gemma3" else 1024)

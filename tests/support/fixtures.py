@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import jax.monitoring
 import pytest
 
 from precompile.child import LoweringProcess
+from precompile.executable import compile_graph
 from tests.support.buckets import cloud_storage
 from tests.support.checkpoints import BUILDERS, CLASSIFIERS, SIBLINGS
 from tests.support.processes import running_hosts
@@ -18,6 +20,11 @@ from tpu_mm import LLM
 
 SMALL = {"max_model_len": 256, "max_num_batched_tokens": 256, "max_num_seqs": 8}
 EVERY_BUCKET = ("Llama", "Idefics3", "Llava")  # tests start other engines, in other processes too, from their bundles
+UNOPTIMISED = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
+}
 
 
 @pytest.fixture(scope="session")
@@ -43,9 +50,21 @@ def two_buckets():
         yield
 
 
+@contextmanager
+def few_quick_graphs():
+    """For a tiny model: two buckets, and machine code that is slower but takes a third of the time to compile."""
+
+    def compile_quickly(graph, *rest):
+        return compile_graph(replace(graph, compiler_options={**graph.compiler_options, **UNOPTIMISED}), *rest)
+
+    with two_buckets(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("precompile.build.compile_graph", compile_quickly)
+        yield
+
+
 def buckets_of(family):
     """Under it, an engine with the SMALL options has the graphs of the family's shared one."""
-    return nullcontext() if family in EVERY_BUCKET else two_buckets()
+    return nullcontext() if family in EVERY_BUCKET else few_quick_graphs()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -22,7 +22,8 @@ from tpu_mm.records.sampling_params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Pairs = Sequence[tuple[Any, Any]]  # each prompt, with its params
-A, T = TypeVar("A", Admitted, ToClassify), TypeVar("T", bound=Output)
+A = TypeVar("A", Admitted, ToClassify)
+T = TypeVar("T", bound=Output)
 
 HELD_MEDIA_BYTES = 2**31  # processed media that a call keeps ahead of need; the rest is processed again in its turn
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")

@@ -47,13 +47,6 @@ class Reader:
         return token_ids
 
 
-def in_front(placeholder: int, token_ids: list[int], count: int) -> list[int]:
-    """For a processor that puts the placeholders there itself. A user may have typed them all the same."""
-    if not count or token_ids.count(placeholder) > count:
-        return token_ids
-    return [placeholder] * count + [token for token in token_ids if token != placeholder]
-
-
 def plain_template(image: str = "", user: str = "{}", assistant: str = "{}", answer: str = "") -> str:
     """A chat template from each turn's form, the text that stands for an image, and what asks for the answer."""
 

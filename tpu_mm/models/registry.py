@@ -96,7 +96,8 @@ def family_of(name: str, config: Mapping[str, Any]) -> type[Model]:
     if architecture not in known:
         code = ", and tpu-mm never runs a checkpoint's own code" if config.get("auto_map") else ""
         raise CheckpointError(
-            f"{name} has the architecture {architecture}, which is not supported{code}; docs/models.md lists those that are"
+            f"{name} has the architecture {architecture}, which is not supported{code}; "
+            "docs/models.md lists those that are"
         )
     return known[architecture]
 

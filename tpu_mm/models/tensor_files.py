@@ -87,7 +87,7 @@ class Stored:
             first, later = replace(self, shape=(own, *self.shape[1:]), rest=None), indices >= own
             rows = first.rows(np.where(later, ZERO, indices))
             if later.any():
-                rows[later] = self.rest.rows(indices[later] - own)
+                rows[torch.from_numpy(later)] = self.rest.rows(indices[later] - own)
             return rows
         width, wanted = (self.end - self.start) // self.shape[0], indices != ZERO
         raw = np.zeros((len(indices), width), np.uint8)

@@ -88,7 +88,7 @@ def molmo2(folder, **text):
     tokenizer, size = byte_tokenizer(*MOLMO_TOKENS), {"size": {"height": 40, "width": 40}, "patch_size": 8}
     images = hf.Molmo2ImageProcessor(max_crops=4, overlap_margins=[1, 1], **size)
     chat = template("", "<|image|>", "", "<|video|>")
-    videos = hf.Molmo2VideoProcessor(**size)
+    videos = hf.Molmo2VideoProcessor(do_rescale=True, do_normalize=True, **size)
     processor = hf.Molmo2Processor(images, videos, tokenizer, chat, use_frame_special_tokens=False)
     vocab, heads = len(tokenizer) - len(MOLMO_TOKENS), {"head_dim": 16, "num_key_value_heads": 2}
     vision = VISION | heads | {"model_type": "molmo2", "image_default_input_size": [40, 40], "image_patch_size": 8}

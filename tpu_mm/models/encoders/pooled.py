@@ -54,7 +54,7 @@ class PooledCrops(Tiles):
         return (Extent(1, *layout), {}) if layout else None
 
     def _runs(self, processed: Arrays) -> list[tuple[int, int, np.ndarray]]:
-        """Each piece's first crop, its end, and its squares' patches. An image starts with a crop that has all of it."""
+        """Each piece's first crop, its end, and its squares' patches. An image's first crop has all of it."""
         squares = processed[f"{self.of}_token_pooling"]
         if self.of == "video":
             return [(n, n + 1, each) for n, each in enumerate(squares.reshape(-1, self.tile_rows, squares.shape[1]))]

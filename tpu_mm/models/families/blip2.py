@@ -12,7 +12,7 @@ from tpu_mm.models.decoders.decoder import Decoder
 from tpu_mm.models.layers import Linear
 from tpu_mm.models.names import Names, under
 from tpu_mm.models.parameters import parameter
-from tpu_mm.models.reader import Reader, in_front, plain_template
+from tpu_mm.models.reader import Reader, plain_template
 from tpu_mm.models.towers.tiled import CLIP_PARTS, Tile, TileTower
 from tpu_mm.models.transformer import Layer, LayerShape
 
@@ -46,7 +46,11 @@ class Blip2Reader(Reader):
         return {"input_ids": np.full(self.fields.get("num_query_tokens", 32), self._image(processor)), **pixels}
 
     def frame(self, processor: Any, token_ids: list[int], images: int) -> list[int]:
-        return in_front(self._image(processor), token_ids, images)
+        """The image goes in front, wherever a user has typed its placeholder."""
+        image = self._image(processor)
+        if not images or token_ids.count(image) > images:
+            return token_ids
+        return [image, *(token for token in token_ids if token != image)]
 
     def _image(self, processor: Any) -> int:
         return processor.tokenizer.convert_tokens_to_ids(str(processor.image_token))

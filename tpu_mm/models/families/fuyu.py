@@ -8,12 +8,13 @@ import numpy as np
 import transformers
 from torch import Tensor
 
+from tpu_mm.errors import RequestError
 from tpu_mm.models.contract import MultiModalModel
 from tpu_mm.models.decoders.decoder import Decoder
 from tpu_mm.models.encoders.patches import LonePatches
 from tpu_mm.models.layers import Linear
 from tpu_mm.models.names import Names, llava_prefixes, under
-from tpu_mm.models.reader import Reader, in_front, plain_template
+from tpu_mm.models.reader import Reader, plain_template
 
 START, ANSWER = "<s>", "<0x04>"  # around the text that follows an image
 
@@ -34,10 +35,12 @@ class FuyuReader(Reader):
     def frame(self, processor: Any, token_ids: list[int], images: int) -> list[int]:
         if not images:
             return token_ids
+        if processor.image_token_id in token_ids:
+            raise RequestError(f"the text beside an image may not have {processor.image_token}: Fuyu adds it itself")
         start, answer = processor.tokenizer.convert_tokens_to_ids([START, ANSWER])
         usual = processor.tokenizer.encode("")  # the start of a text with no image
         text = token_ids[len(usual) :] if token_ids[: len(usual)] == usual else token_ids
-        return in_front(processor.image_token_id, [start, *text, answer], images)
+        return [processor.image_token_id, start, *text, answer]
 
 
 class Fuyu(MultiModalModel):
