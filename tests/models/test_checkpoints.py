@@ -136,6 +136,7 @@ def test_listed_extras_are_skipped(copy_of, checkpoint_of):
         ("Llava", {"vision_config": {"model_type": "dinov2"}}, "tower dinov2"),
         ("Ultravox", {"audio_latency_block_size": 100}, "audio_latency_block_size set in config.json is not supported"),
         ("Ultravox", {"audio_config": {"model_type": "wav2vec2"}}, "audio tower wav2vec2"),
+        ("Ultravox", {"text_model_id": None, "text_config": {"model_type": "gemma2"}}, "Ultravox with gemma2"),
         ("Ultravox", {"text_model_id": "../gone"}, "names another checkpoint, but the model /.*/gone is not a folder"),
         ("Llava", {"text_config": {"model_type": "phi3"}}, "decoder phi3"),
     ],

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 import transformers as hf
-from tpu_mm.models.families.llama import Llama
 
 from precompile.accelerators import accelerator
 from precompile.target import Target, attached
 from tpu_mm.config.sources import load_config
+from tpu_mm.models.families.text import LanguageModel
 from tpu_mm.runner.buckets import batches, ladder
 from tpu_mm.runner.layout import Layout
 from tpu_mm.runner.memory import plan_memory
@@ -21,7 +21,7 @@ def stand_in(name):
 
 def llama(layers):
     """With Llama-7B's width."""
-    return Llama(hf.LlamaConfig(num_hidden_layers=layers, max_position_embeddings=32768))
+    return LanguageModel(hf.LlamaConfig(num_hidden_layers=layers, max_position_embeddings=32768))
 
 
 CPU, V5E = attached(), stand_in("v5e-1")

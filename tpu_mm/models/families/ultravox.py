@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from tpu_mm.errors import CheckpointError
 from tpu_mm.models.contract import MultiModalModel
 from tpu_mm.models.decoders.decoder import Decoder
 from tpu_mm.models.encoders.encoder import SUBSEGMENTS, Arrays
@@ -17,6 +18,7 @@ from tpu_mm.models.towers import whisper
 from tpu_mm.models.ultravox_reader import UltravoxReader
 
 EPS = 1e-6
+DECODERS = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class Clips(MelFrames):
@@ -60,6 +62,8 @@ class Ultravox(MultiModalModel):
     def __init__(self, config: Any) -> None:
         super().__init__()
         text, audio, self.stack = config.text_config, config.audio_config, config.stack_factor
+        if text.model_type not in DECODERS:
+            raise CheckpointError(f"Ultravox with {text.model_type} is not supported; {', '.join(DECODERS)} are")
         self.decoder = Decoder(text, text.tie_word_embeddings)
         self.tower = whisper.WhisperTower(audio)
         self.projector = Projector(config, audio.d_model * self.stack, self.decoder.width)
