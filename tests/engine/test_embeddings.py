@@ -15,6 +15,7 @@ from tpu_mm import LLM
 def embeddings_of(reference, image):
     """From transformers' tower, with what the family needs beside them."""
     model, inputs = getattr(reference.model, "model", reference.model), reference.inputs(chat(image, "Hi"))
+    inputs["pixel_values"] = inputs.get("pixel_values", inputs.get("image_patches"))  # Fuyu's
     taken = inspect.signature(model.get_image_features).parameters
     with torch.no_grad():
         output = model.get_image_features(**{name: inputs[name] for name in inputs if name in taken})

@@ -56,6 +56,21 @@ def test_glm4vs_first_config_with_the_decoder_at_the_top_is_the_same_model(copy_
     np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of("Glm4v")))
 
 
+@pytest.mark.parametrize(
+    ("family", "part", "name"),
+    [
+        ("Idefics3", "vision_config", "idefics3"),
+        ("Qwen2VL", "text_config", "qwen2_vl"),
+        ("Gemma3", "text_config", "gemma3"),
+    ],
+)
+def test_a_part_may_carry_the_whole_models_type(family, part, name, copy_of, checkpoint_of):
+    """As SmolVLM's tower does on the hub."""
+    config = json.loads(((folder := copy_of(family)) / "config.json").read_text())
+    edit_config(folder, **{part: config[part] | {"model_type": name}})
+    np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of(family)))
+
+
 def test_ultravoxs_decoder_may_be_beside_it_inside_it_or_partly_replaced(copy_of, checkpoint_of):
     folder, expected = copy_of("Ultravox"), weights_of(checkpoint_of("Ultravox"))
     edit_config(folder, text_model_id="./text")

@@ -34,6 +34,9 @@ SOURCE = tuple(Path(__file__).parents[1] / part for part in ("kernels", "models"
 
 ALLOCATE, CLASSIFY, CONNECT, SEAT = "allocate", "classify", "connect", "seat"
 WHOLE, PAGES = PartitionSpec(), spec(PAGE_AXES)
+# By itself the TPU's compiler shares code between a decoder's layers, but not a tower's. That takes up to 300 MB a
+# graph, and several times as long to compile.
+SHARED_CODE = {"xla_tpu_enable_deduplicated_calls": "ENABLED"}
 
 
 def encode_name(encoder: str, rows: int) -> str:
@@ -116,7 +119,8 @@ def list_graphs(
         specs = jax.tree.map(lambda x: x if isinstance(x, Spec) else Spec(x.shape, x.dtype), (weights, *args))
         results = (WHOLE, PAGES) if function is decode else WHOLE
         donated = () if function is classify else (1,)
-        return Graph(name, with_model, specs, key | common, donated, results, kernels(target.mesh, layout.tpu))
+        options = SHARED_CODE if function is encode and target.platform == "tpu" else {}
+        return Graph(name, with_model, specs, key | common, donated, results, kernels(target.mesh, layout.tpu), options)
 
     graphs = []
     for tokens in reversed(shapes.token_buckets):

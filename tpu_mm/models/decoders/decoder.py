@@ -20,6 +20,7 @@ class Decoder(nn.Module):
         self.variant = variant = variant_of(config, rope_axes)
         shape, learned = variant.layer, variant.first_position
         self.heads, self.vocab, self.max_length = shape.heads, config.vocab_size, config.max_position_embeddings
+        self.logit_cap = getattr(config, "final_logit_softcapping", None)
         self.width, self.table_rows = variant.table_width or shape.width, self.vocab + variant.extra_tokens
 
         self.embed_tokens = Embedding(self.vocab, self.width, axes=TABLE)
@@ -55,3 +56,7 @@ class Decoder(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         return linear(x, (self.lm_head or self.embed_tokens).weight, TABLE, whole=self.vocab, float32=True)
+
+    def capped(self, logits: Tensor) -> Tensor:
+        """For the families that apply the config's cap. In transformers, most multimodal ones do not."""
+        return self.logit_cap * torch.tanh(logits / self.logit_cap) if self.logit_cap else logits

@@ -83,8 +83,9 @@ class Variant:
 
 
 def variant_of(config: Any, axes: Axes) -> Variant:
-    if not (make := VARIANTS.get(config.model_type)):
-        raise CheckpointError(f"the decoder {config.model_type} is not supported; {', '.join(VARIANTS)} are")
+    kind = type(config).model_type  # config.json may put another name over the class's
+    if not (make := VARIANTS.get(kind)):
+        raise CheckpointError(f"the decoder {kind} is not supported; {', '.join(VARIANTS)} are")
     return make(config, axes)
 
 
@@ -96,7 +97,7 @@ def _llama(config: Any, axes: Axes, **changes: Any) -> Variant:
         "biased": "qkvo" if getattr(config, "attention_bias", False) else "",
         "mlp_bias": getattr(config, "mlp_bias", False),
     }
-    act = config.hidden_activation if config.model_type in ("gemma2", "gemma3_text") else config.hidden_act
+    act = config.hidden_activation if type(config).model_type in ("gemma2", "gemma3_text") else config.hidden_act
     layer = LayerShape(config.hidden_size, heads, config.intermediate_size, act, config.rms_norm_eps, **usual | changes)
     return Variant(layer, windows, _rotaries(config, heads.dim, axes))
 
@@ -206,7 +207,7 @@ def _shared(norm_type: type[Norm], eps: float) -> HeadNorm:
 
 def _windows(config: Any) -> list[int | None]:
     """Mistral lists no kinds of layer: its window, if it has one, is in all of them."""
-    usual = "sliding_attention" if config.model_type == "mistral" else "full_attention"
+    usual = "sliding_attention" if type(config).model_type == "mistral" else "full_attention"
     kinds = getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
     return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
 

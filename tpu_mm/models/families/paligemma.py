@@ -51,6 +51,9 @@ class PaliGemma(MultiModalModel):
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
         return self.projector(self.tower(kwargs["pixel_values"]).flatten(0, 1))
 
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        return self.decoder.capped(super().compute_logits(hidden_states))
+
     def positions(self, length: int, placeholders: Sequence[Placeholder]) -> np.ndarray:
         return super().positions(length, placeholders) + 1
 

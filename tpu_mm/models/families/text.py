@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tpu_mm.errors import CheckpointError
@@ -28,11 +27,9 @@ class LanguageModel(TextOnly):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config, config.tie_word_embeddings, {"lm_head.": "decoder.lm_head."})
-        self.soft_cap = getattr(config, "final_logit_softcapping", None)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        logits = super().compute_logits(hidden_states)
-        return self.soft_cap * torch.tanh(logits / self.soft_cap) if self.soft_cap else logits
+        return self.decoder.capped(super().compute_logits(hidden_states))
 
 
 class Classifier(TextOnly):

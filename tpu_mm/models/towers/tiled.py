@@ -94,12 +94,10 @@ def clip_or_siglip(
     vision: Any, states: int | Sequence[int] | None = None, drop_first: bool = False, **rest: Any
 ) -> TileTower:
     """From transformers' config of either."""
-    if vision.model_type not in ("clip_vision_model", "siglip_vision_model", "idefics3_vision", "smolvlm_vision"):
-        raise CheckpointError(f"the tower {vision.model_type} is not supported here; CLIP and SigLIP are")
-    clip, tile = (
-        vision.model_type == "clip_vision_model",
-        Tile(vision.num_channels, vision.image_size, vision.patch_size),
-    )
+    kind = type(vision).model_type  # config.json may put another name over the class's
+    if kind not in ("clip_vision_model", "siglip_vision_model", "idefics3_vision", "smolvlm_vision"):
+        raise CheckpointError(f"the tower {kind} is not supported here; CLIP and SigLIP are")
+    clip, tile = kind == "clip_vision_model", Tile(vision.num_channels, vision.image_size, vision.patch_size)
     shape, depth = LayerShape.from_config(vision), vision.num_hidden_layers
     return TileTower(shape, tile, depth, states, class_token=clip, like_clip=clip, drop_first=drop_first, **rest)
 

@@ -28,7 +28,7 @@ class WhisperTower(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        if config.model_type not in ("whisper", "qwen2_audio_encoder"):
+        if type(config).model_type not in ("whisper", "qwen2_audio_encoder"):
             raise CheckpointError(f"the audio tower {config.model_type} is not supported; Whisper is")
         sizes = config.d_model, config.encoder_attention_heads, config.encoder_ffn_dim
         shape = LayerShape.of_tower(*sizes, config.activation_function, EPS, biased="qvo")
