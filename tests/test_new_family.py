@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import transformers as hf
 
+from precompile.key import source_digest
 from tests.support.asking import flags, run_command
 from tests.support.checkpoints.parts import TOWER_NAMES, VISION, save, text_config
 from tests.support.fixtures import SMALL
@@ -52,10 +53,14 @@ def test_the_pages_family_matches_transformers(model, site):
     assert [case["case"] for case in json.loads(done.stdout)["cases"]] == ["text", "one image", "two images"]
 
 
-def test_its_source_is_in_the_graphs_keys(model, site, monkeypatch):
+def test_an_edit_to_its_source_changes_the_graphs_keys(model, site, monkeypatch):
     monkeypatch.syspath_prepend(site)
-    sources = Setup(load_config({"model": model})).blueprint.sources
-    assert sources == [site / "vip_llava.py"]
+    setup = Setup(load_config({"model": model}))
+    before = setup.graphs()[0].key
+    with (site / "vip_llava.py").open("a") as file:
+        file.write("EDITED = True\n")
+    source_digest.cache_clear()  # as in a new process
+    assert setup.graphs()[0].key != before
 
 
 @pytest.mark.parametrize(

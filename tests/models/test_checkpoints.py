@@ -60,7 +60,7 @@ def test_glm4vs_first_config_with_the_decoder_at_the_top_is_the_same_model(copy_
     ("family", "part", "name"),
     [
         ("Idefics3", "vision_config", "idefics3"),
-        ("Qwen2VL", "text_config", "qwen2_vl"),
+        ("Qwen3VL", "text_config", "qwen3_vl"),
         ("Gemma3", "text_config", "gemma3"),
     ],
 )
