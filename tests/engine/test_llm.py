@@ -86,6 +86,13 @@ def test_onevisions_cache_tells_an_image_alone_from_the_same_in_company(llm_of, 
         reference.assert_matches(llm.chat(messages, greedy())[0], reference.inputs(messages))
 
 
+def test_ids_that_are_laid_out_as_paligemmas_processor_would_get_nothing_more(llm_of):
+    llm, media = llm_of("PaliGemma"), {"multi_modal_data": {"image": photo("cat")}}
+    ids = llm.get_tokenizer().encode("<image><bos>caption en\n", add_special_tokens=False)
+    laid_out, plain = llm.generate([{"prompt_token_ids": ids} | media, {"prompt": "caption en"} | media], greedy(1))
+    assert laid_out.prompt_token_ids == plain.prompt_token_ids
+
+
 def test_v0_runs_whole_prompts_without_a_prefix_cache_and_answers_the_same(llm, checkpoint_of, monkeypatch):
     prompts = [with_image(photo(name), "<image>" + "la " * 40) for name in ("cat", "cat", "coffee")]
     expected = llm.generate(prompts, greedy())

@@ -14,6 +14,7 @@ from tests.support.media_files import LOSSLESS, audio_file, video_file
 from tpu_mm import LLM
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.setup import Setup
+from tpu_mm.inputs.video import load_video as our_video
 from tpu_mm.runner.memory import plan_memory
 
 watchers = pytest.mark.parametrize("family", [family for family in BUILDERS if "video" in MODALITIES[family]])
@@ -77,6 +78,39 @@ def test_a_long_file_loses_frames_unless_a_rate_is_asked_for(family, llm_of):
         llm.chat(messages, mm_processor_kwargs={"fps": 1})
 
 
+@watchers
+@pytest.mark.parametrize("wanted", [1, 3])
+def test_num_frames_takes_so_many_from_the_whole_video(family, wanted, llm_of):
+    maker, frames = llm_of(family)._engine.setup.media.makers["video"], film("cat", 9, (64, 64))[0]
+    (chosen,) = maker.arguments(our_video(frames, ""), "", {"num_frames": wanted})["videos"]
+    np.testing.assert_array_equal(chosen[:wanted], frames[::4][:wanted])
+
+
+def test_a_requests_option_replaces_the_engines_for_the_same_thing(checkpoint_of):
+    options = {"max_pixels": 112 * 112, "fps": 1}
+    media = Setup(load_config({"model": checkpoint_of("Qwen2VL"), **SMALL, "mm_processor_kwargs": options})).media
+    overrides = {"size": {"shortest_edge": 28 * 28, "longest_edge": 56 * 56}, "num_frames": 4}
+    (item,) = media.items({"video": [film("cat", 9, (200, 200))]}, overrides)
+    assert [piece.rows for piece in item.pieces] == [4, 4]
+
+
+def test_the_buckets_hold_an_image_that_is_enlarged_past_max_pixels(checkpoint_of):
+    options = dict.fromkeys(["min_pixels", "max_pixels"], 64 * 28 * 28)
+    media = Setup(load_config({"model": checkpoint_of("Qwen2VL"), **SMALL, "mm_processor_kwargs": options})).media
+    items = media.items({"image": [photo("cat", size) for size in [(100, 75), (400, 21)]]})
+    assert [item.rows for item in items] == [70, 70]
+
+
+def test_fps_may_list_each_videos_rate(llm_of):
+    llm, frames = llm_of("Qwen25VL"), film("cat", 4, (56, 56))[0]
+    listed = llm.chat(
+        [{"role": "user", "content": [{"type": "video", "video": frames}] * 2}],
+        greedy(),
+        mm_processor_kwargs={"fps": [0.5, 4]},
+    )
+    assert_same(listed, llm.chat(chat((frames, {"fps": 0.5}), (frames, {"fps": 4})), greedy()))
+
+
 def test_a_videos_clock_reaches_its_positions_and_its_cache_key(llm_of):
     llm, (frames, _) = llm_of("Qwen25VL"), film("cat", 6, (84, 84))
     slow, fast = (llm.chat(chat((frames, {"fps": fps}), "Hi"), greedy(1))[0] for fps in (0.5, 4))
@@ -134,7 +168,7 @@ def test_every_length_around_a_row_and_a_window_matches(family, seconds, llm_of,
 @pytest.mark.parametrize("seconds", [1 / 16000, 2.001, 4.5])
 def test_the_last_moment_of_any_clip_is_heard(family, seconds, llm_of):
     samples, rate = sound(seconds)
-    first, second = llm_of(family).chat([chat((np.append(samples[:-1], last), rate)) for last in (-1, 1e3)], greedy(1))
+    first, second = llm_of(family).chat([chat((np.append(samples[:-1], last), rate)) for last in (-99, 99)], greedy(1))
     assert abs(chosen_logprobs(first) - chosen_logprobs(second)).max() > 1e-3
 
 

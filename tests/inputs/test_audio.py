@@ -72,6 +72,9 @@ def test_every_form_of_array():
         ((np.full(9, np.nan), 16000), "not finite"),
         ((np.zeros((99, 99)), 16000), r"not \[99, 99\]"),
         ((np.arange(9), 16000), "not int64"),
+        (torch.ones(12, 96), "audio takes no embeddings"),
+        ((tone(8000) * 2**15, 8000), "floats must go from -1 to 1"),
+        ((8000, tone(8000)), "in that order"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from transformers.video_utils import VideoMetadata
 
 from tests.support.asking import SPEECH, film
 from tests.support.media_files import LOSSLESS, video_file
@@ -54,7 +55,7 @@ def test_rotation_is_applied(turn):
 
 def test_a_variable_rate_is_evened_out():
     video, frames = seen(video_file(FRAMES[:5], times=[0, 0.1, 0.2, 0.3, 4], **LOSSLESS))
-    assert video.metadata["fps"] == pytest.approx(1) and nearest(frames) == [3, 3, 3, 3, 4]
+    assert video.metadata["fps"] == pytest.approx(1) and nearest(frames) == [0, 3, 3, 3, 4]
 
 
 def test_transparency_goes_on_white():
@@ -78,6 +79,22 @@ def test_every_form_of_frames():
     sources = list(FRAMES), list(map(Image.fromarray, FRAMES)), channels_first, channels_first.float(), (FRAMES, None)
     for source in *sources, (FRAMES, {"fps": 2, "video_backend": "opencv"}):
         np.testing.assert_array_equal(seen(source)[1], FRAMES)
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        {"fps": 30, "frames_indices": [0, 150, 300, 450]},
+        {"fps": 30, "total_num_frames": 600},
+        {"fps": 30, "duration": 20},
+        {"duration": 20},
+        VideoMetadata(600, 30, duration=20),
+    ],
+)
+def test_metadata_in_any_form_gives_the_same_times(metadata):
+    known = seen((FRAMES[:4], metadata))[0].metadata
+    times = np.array([*known["frames_indices"], known["total_num_frames"]]) / known["fps"]
+    assert times.tolist() == [0, 5, 10, 15, 20]
 
 
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):

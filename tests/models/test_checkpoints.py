@@ -149,6 +149,7 @@ def test_listed_extras_are_skipped(copy_of, checkpoint_of):
         ("Llama", {"hidden_act": "mish"}, "activation mish"),
         ("Llama", {"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "rope type proportional"),
         ("Llava", {"vision_config": {"model_type": "dinov2"}}, "tower dinov2"),
+        ("PaliGemma", {"text_config": {"model_type": "gemma2", "sliding_window": 16}}, "must fit the window of 16"),
         ("Ultravox", {"audio_latency_block_size": 100}, "audio_latency_block_size set in config.json is not supported"),
         ("Ultravox", {"audio_config": {"model_type": "wav2vec2"}}, "audio tower wav2vec2"),
         ("Ultravox", {"text_model_id": None, "text_config": {"model_type": "gemma2"}}, "Ultravox with gemma2"),
@@ -185,6 +186,18 @@ def test_missing_tokenizer_or_processor_is_named_before_any_compile(family, patt
     with pytest.raises(ValueError, match=message):
         LLM(folder)
     assert compiles == []
+
+
+def test_a_quantised_companion_is_refused(copy_of):
+    edit_config((folder := copy_of("Ultravox")) / "text", quantization_config={"bits": 4})
+    with pytest.raises(ValueError, match=r"names another checkpoint, but .*text is quantised"):
+        Checkpoint(str(folder))
+
+
+def test_mistrals_own_format_is_refused_with_its_twin(tmp_path):
+    (tmp_path / "params.json").write_text("{}")
+    with pytest.raises(ValueError, match="such as mistral-community/pixtral-12b"):
+        LLM(tmp_path)
 
 
 def test_missing_folder_is_named():

@@ -81,6 +81,7 @@ def test_the_wrong_call_or_option_is_refused_by_name(checkpoint_of, llm_of):
         (lambda: llm.classify({"prompt": "Hi", "multi_modal_data": {"image": photo("cat")}}), "takes only text"),
         (lambda: llm.classify("Hi", truncate_prompt_tokens=1), "truncate_prompt_tokens is unknown or not supported"),
         (lambda: llm.classify("Hi", pooling_params=[PoolingParams()] * 2), "1 prompts and 2 pooling_params"),
+        (lambda: PoolingParams(activation=False), "pooling option activation .* did you mean use_activation"),
         (lambda: LLM(checkpoint_of(QWEN), task="generate"), "--task is generate, but .* is a classifier"),
         (lambda: LLM(checkpoint_of("Llama"), convert="classify"), "--convert is classify, but"),
     ]:

@@ -69,6 +69,13 @@ def test_so_do_the_largest_buckets_the_sampler_and_a_single_chip(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_deep_towers_layers_share_their_code_and_their_temporaries():
+    job = "v5e-1", {"model": str(CONFIGS / "models" / "gemma-3-4b")}, ["encode-image-512"]
+    (facts,) = json.loads(output_of("compiled_for_tpu.py", json.dumps([job]))).values()
+    assert facts["temporary_bytes"] < 2**28 and facts["code_bytes"] < 2**25  # 27 layers' own would take 5 times that
+
+
+@pytest.mark.slow
 def test_the_kernels_compile_for_any_heads_on_every_generation():
     """After each target come the dtype, and the stride through the shapes."""
     targets = "v5e-1:bfloat16:1", "v6e-1:float32:4", "v4-2:bfloat16:4", "v5p-2:bfloat16:4", "tpu7x-2:bfloat16:4"

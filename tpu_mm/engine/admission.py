@@ -28,7 +28,7 @@ def admit_to_classify(setup: Setup, given: Any, params: PoolingParams) -> ToClas
         )
     if not isinstance(params, PoolingParams):
         raise RequestError(f"pooling_params must be a PoolingParams, not {type(params).__name__}")
-    whole, pad = setup.prompts.prepare(given), setup.checkpoint.config.pad_token_id
+    whole, pad = setup.prompts.prepare(given), getattr(setup.checkpoint.config, "pad_token_id", None)
     # As in training, the last token that is not padding is scored.
     end = max((place for place, token in enumerate(whole.token_ids) if token != pad), default=0) + 1
     prompt = Prompt(whole.token_ids[:end], whole.positions[:, :end])

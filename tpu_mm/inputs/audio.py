@@ -11,6 +11,7 @@ from tpu_mm.inputs.containers import File, opened, reading
 
 MOST_SAMPLES = 2**28  # of a file: 93 minutes at 48 kHz, and 1 GiB
 MOST_CHANNELS = 64
+LOUDEST = 100  # a mix may pass 1, but not as PCM that was cast to floats does
 
 
 class Audio(NamedTuple):
@@ -28,7 +29,11 @@ def load_audio(source: Any, name: str) -> Audio:
             source = _decode(source)
         array, rate = source if is_array_and_rate(source) else (source, None)
         if not hasattr(array, "__array__") and not isinstance(array, list):
-            raise ValueError(f"it is a {type(array).__name__}; pass (array, rate), a file's bytes or a pathlib.Path")
+            raise ValueError(
+                f"it is a {type(array).__name__}; pass (array, rate) in that order, a file's bytes or a Path"
+            )
+        if rate is None and getattr(array, "ndim", 0) > 1:
+            raise ValueError("audio takes no embeddings; an array with channels must be passed as (array, rate)")
         if rate is not None and not 1 <= rate <= 10**7:
             raise ValueError(f"its sampling rate is {rate}")
         samples = _mono(_scaled(np.asarray(array)))
@@ -36,6 +41,8 @@ def load_audio(source: Any, name: str) -> Audio:
             raise ValueError("it has no samples")
         if not np.isfinite(samples).all():
             raise ValueError("it has samples that are not finite")
+        if (peak := np.abs(samples).max()) > LOUDEST:
+            raise ValueError(f"its samples reach {peak:g}, and floats must go from -1 to 1")
         return Audio(samples, rate and float(rate))
 
 

@@ -21,6 +21,7 @@ from tpu_mm.records.request import Item
 
 MAKERS: tuple[type[Maker], ...] = (ImageMaker, VideoMaker, AudioMaker)
 GROUPS = {"image": "images_kwargs", "video": "videos_kwargs", "audio": "audio_kwargs"}  # options for one modality
+RIVALS = {"fps": ("num_frames",), "num_frames": ("fps",), "size": ("min_pixels", "max_pixels")}  # set the same thing
 
 
 class Media:
@@ -55,8 +56,8 @@ class Media:
         try:
             shares = self._shares(overrides) if overrides else {}
             for modality, each in sources.items():
-                given = {**self.given[modality], **shares.get(modality, {})}
-                for number, source in enumerate(each, 1):
+                givens = _for_each(_over(self.given[modality], shares.get(modality, {})), len(each))
+                for number, (source, given) in enumerate(zip(each, givens), 1):
                     yield self._make(self.makers[modality], source, f"{modality} {number}", given, len(each) == 1)
         except (RequestError, CheckpointError):
             raise
@@ -116,6 +117,20 @@ class Media:
 def refusal(modality: str, taken: Collection[str]) -> str:
     what, (*others, last) = {"image": "an image", "video": "a video"}.get(modality, modality), ["text", *taken]
     return f"{what}, but this model takes only {', '.join(others)}{' and ' * bool(others)}{last}"
+
+
+def _over(engines: Options, requests: Options) -> Options:
+    replaced = {rival for name, value in requests.items() if value is not None for rival in RIVALS.get(name, ())}
+    return {name: value for name, value in engines.items() if name not in replaced} | dict(requests)
+
+
+def _for_each(given: Options, count: int) -> list[Options]:
+    """Qwen's own tools give a list with each video's fps."""
+    if not isinstance(rates := given.get("fps"), list | tuple):
+        return [given] * count
+    if len(rates) != count:
+        raise ValueError(f"fps lists {len(rates)} rate(s) for {count} video(s)")
+    return [{**given, "fps": rate} for rate in rates]
 
 
 def _each(modality: str, sources: Sequence[Any]) -> list[Any]:

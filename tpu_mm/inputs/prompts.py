@@ -91,9 +91,10 @@ class Prompts:
         if length + (answers := not self._model.labels) > self._max_length:
             kinds = " and ".join(dict.fromkeys(item.modality.replace("image", "images") for item in items))
             share = f" ({sum(len(item.token_ids) for item in items)} of them for {kinds})" if items else ""
+            remedy = "; take fewer frames, as with num_frames in mm_processor_kwargs" * ("video" in kinds)
             raise RequestError(
                 f"the prompt is too long: it has {bound}{length} tokens{share}, and --max-model-len is "
-                f"{self._max_length}{' for prompt and answer together' * answers}"
+                f"{self._max_length}{' for prompt and answer together' * answers}{remedy}"
             )
 
 

@@ -38,7 +38,8 @@ def load_video(source: Any, name: str) -> Video:
         frames, metadata = source if has_metadata(source) else (source, None)
         array = _stacked(frames, name)
         digest = hashlib.sha256(array.data).digest()
-        return Video(len(array), array.shape[1:3], digest, _checked(metadata or {}, len(array)), array.__getitem__)
+        known = _completed(_checked(dict(metadata or {}), len(array)), len(array))
+        return Video(len(array), array.shape[1:3], digest, known, array.__getitem__)
 
 
 def has_metadata(source: Any) -> bool:
@@ -79,6 +80,20 @@ def _checked(metadata: Mapping[str, Any], count: int) -> dict[str, Any]:
     if indices.shape != (count,) or indices.dtype.kind != "i" or indices.min() < 0:
         raise ValueError(f"frames_indices in its metadata must have an index for each of its {count} frames")
     return known
+
+
+def _completed(known: dict[str, Any], count: int) -> dict[str, Any]:
+    """With what follows from the rest, since each processor reads other fields. The frames span the whole video."""
+    fps, duration, indices = map(known.get, ("fps", "duration", "frames_indices"))
+    spanned = indices[-1] + (indices[-1] - indices[0]) / max(count - 1, 1) if indices else count
+    least = max(indices) + 1 if indices else count
+    total = known.get("total_num_frames") or max(round(fps * duration if fps and duration else spanned), least)
+    spread = [int(frame * total / count) for frame in range(count)]
+    return {
+        "total_num_frames": total,
+        "frames_indices": spread,
+        **({"fps": total / duration} if duration else {}),
+    } | known
 
 
 def _from_file(file: File, name: str) -> Video:
@@ -122,7 +137,8 @@ def _clock(times: list[int | None], stream: Any) -> tuple[float, np.ndarray]:
     seconds = np.sort(np.array(times, float)) * float(stream.time_base)
     ticks, step = np.linspace(seconds[0], seconds[-1], count, retstep=True)
     steady = abs(stated * step - 1) * (count - 1) < 0.1  # timestamps are rounded, and the stated rate is not
-    return stated if steady else 1 / float(step), np.searchsorted(seconds, ticks + step / 2) - 1
+    shown = np.append(0, np.searchsorted(seconds, ticks[1:] + step / 2) - 1)
+    return stated if steady else 1 / float(step), shown
 
 
 def _decoded(file: File, wanted: list[int]) -> Iterator[np.ndarray]:

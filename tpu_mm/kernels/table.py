@@ -41,4 +41,9 @@ def kernels(mesh: Mesh, tpu: bool) -> Kernels:
 
         return per_device(mesh, share, [(None, inputs), axes], (None, None if whole else outputs))(x, weight)
 
-    return {"paged_attention": paged, "tower_attention": tower, "linear": product}
+    return {
+        "paged_attention": paged,
+        "tower_attention": tower,
+        "linear": product,
+        "barrier": jax.lax.optimization_barrier,
+    }

@@ -14,6 +14,7 @@ from tpu_mm.errors import CheckpointError, UserError
 from tpu_mm.models.contract import MultiModalModel
 from tpu_mm.models.origins import Origin, origin_of
 from tpu_mm.models.pickled_files import PickledFile
+from tpu_mm.models.refusals import refuse_format, refuse_quantised
 from tpu_mm.models.registry import family_of
 from tpu_mm.models.tensor_files import TensorFile
 
@@ -28,6 +29,7 @@ class Checkpoint:
     def __init__(self, name: str, revision: str | None = None, download_dir: str | None = None) -> None:
         self.name, self._origin = name, origin_of(name, revision, download_dir)
         self.folder = self._origin.folder
+        refuse_format(name, self.folder)
         fields = self._json("config.json")
         self.family = family_of(name, fields)
         self.reader = self.family.reader(self.folder, fields)
@@ -67,7 +69,8 @@ class Checkpoint:
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
-        listed = self.generation_config.get("eos_token_id", self.config.get_text_config().eos_token_id)
+        usual = getattr(self.config.get_text_config(), "eos_token_id", None)
+        listed = self.generation_config.get("eos_token_id", usual)
         ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
         return frozenset(token for token in ids if token is not None)
 
@@ -108,7 +111,10 @@ class Checkpoint:
 
     def _companion(self, name: Any, download_dir: str | None) -> Origin:
         try:
-            return origin_of(self._origin.beside(str(name)), None, download_dir)
+            origin = origin_of(self._origin.beside(str(name)), None, download_dir)
+            with self.reading(f"{origin.name}/config.json, a part"):
+                refuse_quantised(origin.name, json.loads((origin.folder / "config.json").read_bytes()))
+            return origin
         except CheckpointError as error:
             raise CheckpointError(f"config.json of {self.name} names another checkpoint, but {error}") from error
 

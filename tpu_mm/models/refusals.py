@@ -1,7 +1,8 @@
-"""Why a checkpoint does not run, and which one would. All from config.json, so that no weight is downloaded."""
+"""Why a checkpoint does not run, and which one would. All from its small files, so that no weight is downloaded."""
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from tpu_mm.errors import CheckpointError
@@ -27,6 +28,12 @@ DENSE = {  # of a mixture of experts
 EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 QUANTISED = ("quantization_config", "compression_config", "quantization")
 MARKS = re.compile(r"([-_.](awq|gptq|n?v?fp[48]|int[48]|bnb|[48]bit|quantized|w\da\d+|dynamic))+$", re.IGNORECASE)
+
+
+def refuse_format(name: str, folder: Path) -> None:
+    if (folder / "params.json").exists() and not (folder / "config.json").exists():
+        twin = "its twin in transformers' format, such as mistral-community/pixtral-12b"
+        raise CheckpointError(f"{name} has params.json and no config.json, so it is in its maker's format{_use(twin)}")
 
 
 def refuse_kind(name: str, architecture: str, config: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from torch import Tensor, nn
 
+from precompile.marker import mark
 from tpu_mm.models.attention import Attend, Attention
 from tpu_mm.models.layers import MLP, GatedMLP
 from tpu_mm.models.norms import LayerNorm, Norm
@@ -93,4 +94,11 @@ class Stack(nn.Module):
         states = [x]
         for index, layer in enumerate(self.layers):
             states.append(layer(states[-1], angles, attend[index] if isinstance(attend, Sequence) else attend))
-        return states
+        return list(map(_settled, states))
+
+
+def _settled(x: Tensor) -> Tensor:
+    """XLA keeps the residual sum in the products' shape. For a reader in another, it would add up every layer's
+    branch again, and hold them all until then."""
+    rows = x.flatten(0, 1)
+    return mark("barrier", [rows], [(rows.shape, rows.dtype)])[0].unflatten(0, x.shape[:2])

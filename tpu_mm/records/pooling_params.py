@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from tpu_mm.errors import RequestError
+from tpu_mm.records.unknown_fields import NamesUnknownFields
 
 
 @dataclass(frozen=True, kw_only=True)
-class PoolingParams:
+class PoolingParams(metaclass=NamesUnknownFields):
     use_activation: bool | None = None  # False gives the logits
 
     def __post_init__(self) -> None:

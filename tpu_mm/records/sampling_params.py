@@ -4,31 +4,18 @@ import copy
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
-from tpu_mm.errors import RequestError, suggest
+from tpu_mm.errors import RequestError
+from tpu_mm.records.unknown_fields import NamesUnknownFields
 
 MAX_LOGPROBS = 20
 MAX_N = 16384
 
-# vLLM's fields that we lack, at the values that ask for nothing.
-HARMLESS = {"best_of": 1, "bad_words": [], "spaces_between_special_tokens": True}
-
-
-class _NamesUnknownFields(type):
-    """A field of vLLM's that we lack is refused like any other bad value."""
-
-    def __call__(cls: Any, *args: Any, **given: Any) -> Any:
-        known = [field.name for field in fields(cls)]
-        for name in [name for name in given if name not in known]:
-            if given.pop(name) not in (None, HARMLESS.get(name)):
-                raise RequestError(f"sampling option {name} is unknown or not supported{suggest(name, known)}")
-        return super().__call__(*args, **given)
-
 
 @dataclass(kw_only=True, slots=True)
-class SamplingParams(metaclass=_NamesUnknownFields):
+class SamplingParams(metaclass=NamesUnknownFields):
     """vLLM's fields, with vLLM's meanings and defaults."""
 
     n: int = 1

@@ -85,7 +85,7 @@ def _temporaries(model: Model, layout: Layout, shapes: Shapes) -> int:
 
     patches = [model.graph_inputs(name).patches(buckets[-1]) for name, buckets in shapes.encoder_buckets.items()]
     values = shapes.token_buckets[-1] * row(True), max(patches, default=0) * row(False)
-    return 4 * max(*values, 6 * shapes.slots * model.decoder.vocab)
+    return 4 * max(*values, 8 * shapes.slots * model.decoder.vocab)
 
 
 def _bytes(arrays: Any) -> int:

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from tests.support.checkpoints.parts import (
     SIGLIP,
+    TEXT,
     TOWER_NAMES,
     VISION,
     byte_tokenizer,
@@ -101,7 +102,7 @@ def molmo2(folder, **text):
         "image_patch_id": tokenizer.convert_tokens_to_ids("<im_patch>"),
         "vit_config": vision,
         "adapter_config": adapter,
-        "text_config": text_config(tokenizer, **own | text),
+        "text_config": TEXT | own | text,  # which names no EOS
     }
     config = hf.Molmo2Config.from_dict(json.loads(json.dumps(published)))
     weights = renamed(random_weights(hf.Molmo2ForConditionalGeneration, config, {}), MOLMO_NAMES)

@@ -84,12 +84,13 @@ class VideoMaker(Maker):
         return getattr(self.preprocessor, "temporal_patch_size", None) or 1
 
     def _sampled(self, count: int, fps: float, name: str, given: Options) -> np.ndarray:
-        """As the model's processor takes them."""
+        """Evenly spread for a count, and otherwise as the model's processor takes them."""
         asked = {option: given[option] for option in SAMPLING[1:] if given.get(option) is not None}
         most = min(asked.get("num_frames", math.inf), asked.get("max_frames", math.inf), count)
-        if count <= self._depth or (count <= asked.get("num_frames", 0) and "fps" not in asked):
-            return np.arange(count)
-        if not (asked.keys() & {"fps", "num_frames"} or self.preprocessor.fps or self.preprocessor.num_frames):
+        # Some processors take num_frames only as a limit on their rate, and others round it.
+        if count <= self._depth or ("num_frames" in asked and "fps" not in asked):
+            return _thinned(np.arange(count), most)
+        if not ("fps" in asked or self.preprocessor.fps or self.preprocessor.num_frames):
             asked["fps"] = min(USUAL_FPS, fps)
         if "fps" in asked:  # some processors fail where that gives no frame
             asked["fps"] = max(asked["fps"], 1.001 * fps / count)

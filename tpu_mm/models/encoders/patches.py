@@ -162,7 +162,9 @@ class PatchGrid(Patches):
 
     def buckets(self, options: Options, room: Room) -> list[int]:
         row_pixels = self.row_side**2 * (self.depth if self.size_counts_frames else 1)
-        return packs(min(-(-options["size"]["longest_edge"] // row_pixels), room.prompt))
+        least, most = (options["size"][edge] / row_pixels for edge in ("shortest_edge", "longest_edge"))
+        enlarged = least + 5 * math.sqrt(least) + 1  # both sides are then rounded up; this covers up to 20 to 1
+        return packs(min(math.ceil(max(most, enlarged)), room.prompt))
 
     def frame_rows(self, given: Options, room: Room, extent: Extent) -> float:
         edge = None if self.size_counts_frames else (given.get("size") or {}).get("longest_edge")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tpu_mm.errors import RequestError
+from tpu_mm.errors import CheckpointError, RequestError
 from tpu_mm.models.contract import MultiModalModel
 from tpu_mm.models.decoders.decoder import Decoder
 from tpu_mm.models.layers import Linear
@@ -31,6 +31,8 @@ class PaliGemmaReader(Reader):
         start = len(ids) - ids[::-1].index(image) if image in ids else 0
         last = tokenizer.decode(ids[-1:]) if ids and 0 <= ids[-1] < len(tokenizer) else ""
         run = last if set(last) == {"\n"} else ""  # newlines merge into one token
+        if start and run and ids[start] == tokenizer.bos_token_id:  # the caller has laid it out
+            return ids
         end = tokenizer.encode(run + "\n", add_special_tokens=False)
         return [*ids[:start], tokenizer.bos_token_id, *ids[start : len(ids) - bool(run)], *end]
 
@@ -45,6 +47,11 @@ class PaliGemma(MultiModalModel):
         self.decoder = Decoder(config.text_config, config.tie_word_embeddings)
         self.longest_span = min(filter(None, [self.decoder.max_length, *self.decoder.variant.windows]))
         self.tower = clip_or_siglip(config.vision_config)
+        if self.tower.rows >= self.longest_span:
+            raise CheckpointError(
+                f"an image has {self.tower.rows} tokens, and a prompt must fit the window of {self.longest_span}; "
+                "use the checkpoint for 448 or 224 pixels"
+            )
         self.projector = Linear(self.tower.width, self.decoder.width)
         self.encoders = {"image": self.tower.tiles(config.image_token_id, self.tower.rows)}
 
