@@ -190,6 +190,7 @@ def test_missing_tokenizer_or_processor_is_named_before_any_compile(family, patt
 
 def test_a_quantised_companion_is_refused(copy_of):
     edit_config((folder := copy_of("Ultravox")) / "text", quantization_config={"bits": 4})
+    edit_config(folder, text_model_id="./text")
     with pytest.raises(ValueError, match=r"names another checkpoint, but .*text is quantised"):
         Checkpoint(str(folder))
 
