@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -72,6 +73,8 @@ def named(name: str, ways: int | None = None) -> Target:
     if wanted is None:
         _divide_the_cpu(ways)
         return _choose(jax.devices(), ways)
+    if not find_spec("libtpu"):
+        raise PrecompileError(f"compiling for {name} needs libtpu; pip install 'jax[tpu]=={jax.__version__}'")
     # Without these, libtpu asks the cloud's metadata server about a TPU that is not there.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-4", TPU_WORKER_HOSTNAMES="localhost")
     barrier = "--xla_tpu_use_enhanced_launch_barrier"  # JAX turns this on where there is a TPU

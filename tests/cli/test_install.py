@@ -18,6 +18,7 @@ def call(*words, cwd):
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 def test_generate_works_from_a_wheel_and_from_a_git_url(tmp_path):
     uv = sys.executable, "-m", "uv"
     call(*uv, "build", "--wheel", "--out-dir", tmp_path, cwd=ROOT)

@@ -21,6 +21,8 @@ COMMAND = sys.executable, "-m", "tpu_mm", "precompile"
 FEW_BUCKETS = SMALL | {"max_num_batched_tokens": 16}
 GIB = 2**30
 
+pytestmark = pytest.mark.libtpu
+
 
 def report_of(*options):
     done = run_command("precompile", "--json", *options)

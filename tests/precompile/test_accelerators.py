@@ -50,6 +50,7 @@ def test_the_table_fixes_devices_and_hosts():
     assert {name: (accelerator(name).devices, accelerator(name).hosts) for name in TARGETS} == TARGETS
 
 
+@pytest.mark.libtpu
 def test_libtpu_describes_the_same():
     done = subprocess.run([sys.executable, "-c", DESCRIBE, *TARGETS], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -42,3 +42,9 @@ def test_unusable_chips_are_an_error(machine):
     machine(4, busy)
     with pytest.raises(PrecompileError, match=r"4 TPU chips, but they cannot be used: .*in use by process 7"):
         target.attached()
+
+
+def test_a_missing_compiler_is_named(monkeypatch):
+    monkeypatch.setattr(target, "find_spec", lambda _: None)
+    with pytest.raises(PrecompileError, match=r"compiling for v5e-4 needs libtpu; pip install 'jax\[tpu\]==0"):
+        target.named("v5e-4")

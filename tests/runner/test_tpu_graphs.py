@@ -12,6 +12,8 @@ HERE, CONFIGS = Path(__file__).parent, Path(__file__).parents[2] / "configs"
 LAYERS = 3
 MODELS = {"v5e-4": "llava-1.5-7b", "v6e-1": "llava-1.5-7b", "v5e-16": "llama-3.3-70b"}
 
+pytestmark = pytest.mark.libtpu
+
 
 def output_of(script, *arguments):
     done = subprocess.run([sys.executable, HERE / script, *arguments], capture_output=True, text=True)
