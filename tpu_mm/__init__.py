@@ -7,6 +7,7 @@ from tpu_mm.records.outputs import ClassificationOutput, ClassificationRequestOu
 from tpu_mm.records.pooling_params import PoolingParams
 from tpu_mm.records.prompt_dicts import TextPrompt, TokensPrompt
 from tpu_mm.records.sampling_params import SamplingParams
+from tpu_mm.records.structured_outputs import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from tpu_mm.engine.llm import LLM
@@ -19,6 +20,7 @@ __all__ = [
     "PoolingParams",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
 ]

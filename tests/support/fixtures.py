@@ -14,6 +14,7 @@ from precompile.executable import compile_graph
 from tests.support.buckets import cloud_storage
 from tests.support.checkpoints import BUILDERS, CLASSIFIERS, SIBLINGS
 from tests.support.processes import running_hosts
+from tests.support.servers import serving
 from tests.support.transformers_side import Transformers
 from tests.support.ultravox import Ultravox
 from tpu_mm import LLM
@@ -130,6 +131,29 @@ def log(caplog, monkeypatch):
 def hosts():
     with running_hosts() as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def media_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("media")
+
+
+@pytest.fixture(scope="session")
+def seer(checkpoint_of, media_folder):
+    """A server for images and video, with a key."""
+    more = "--allowed-media-domains=127.0.0.1", f"--allowed-local-media-path={media_folder}", "--api-key=sesame"
+    with serving(checkpoint_of("SmolVLM2"), "--served-model-name", "tiny", "alias", *more, key="sesame") as server:
+        yield server
+        server.assert_idle()
+
+
+@pytest.fixture(scope="session")
+def hearer(checkpoint_of):
+    """A server for audio, with the default rules for URLs and tight limits."""
+    more = "--max-media-seconds=20", "--max-body-bytes=2M", "--limit-mm-per-prompt=audio=2"
+    with serving(checkpoint_of("Qwen2Audio"), "--max-num-seqs=1", *more) as server:
+        yield server
+        server.assert_idle()
 
 
 @pytest.fixture

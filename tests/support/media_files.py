@@ -9,6 +9,11 @@ import numpy as np
 LOSSLESS = {"codec": "png", "pixels": "rgb24", "container": "mov"}
 
 
+def image_file(image, kind="PNG", **options):
+    image.save(data := io.BytesIO(), kind, **options)
+    return data.getvalue()
+
+
 def audio_file(samples, rate, container="wav", codec="pcm_f32le"):
     """`samples` is [samples] or [channels, samples]."""
     samples, data = np.atleast_2d(samples).astype(np.float32), io.BytesIO()

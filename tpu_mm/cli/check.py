@@ -55,7 +55,7 @@ def run(arguments: Namespace, config: Config) -> int:
 
 
 def _check(arguments: Namespace, config: Config) -> int:
-    given = load_files(arguments.media)
+    given = load_files(arguments.media, config)
     setup = set_up(config)
     require_reference(setup)
     cases = _cases(setup, given)

@@ -7,17 +7,20 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from tpu_mm.config.options import Config
 from tpu_mm.inputs.audio import load_audio
 from tpu_mm.inputs.images import load_image
+from tpu_mm.inputs.limits import MediaLimits
 from tpu_mm.inputs.video import load_video
 
 PACKAGE = Path(__file__).parents[1]
-LOADERS: dict[str, Callable[[Any, str], Any]] = {"image": load_image, "video": load_video, "audio": load_audio}
+LOADERS: dict[str, Callable[..., Any]] = {"image": load_image, "video": load_video, "audio": load_audio}
 
 
-def load_files(named: Sequence[tuple[str, str]]) -> list[tuple[str, Any]]:
+def load_files(named: Sequence[tuple[str, str]], config: Config) -> list[tuple[str, Any]]:
     """Each modality and path -> the modality and what the file holds."""
-    return [(modality, LOADERS[modality](Path(path), f"{modality} {path}")) for modality, path in named]
+    limits = MediaLimits.of(config)
+    return [(modality, LOADERS[modality](Path(path), f"{modality} {path}", limits)) for modality, path in named]
 
 
 def sample_photos() -> list[Image.Image]:

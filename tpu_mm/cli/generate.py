@@ -18,7 +18,7 @@ def run(arguments: Namespace, config: Config) -> int:
 def _generate(arguments: Namespace, config: Config) -> int:
     given = {name: value for name in SAMPLING if (value := getattr(arguments, name)) is not None}
     params = SamplingParams(seed=config.seed, **given)
-    media = load_files(arguments.media)
+    media = load_files(arguments.media, config)
     if not media and not arguments.prompt.strip():
         raise RequestError("the prompt is empty")
 

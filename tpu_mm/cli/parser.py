@@ -58,7 +58,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in ("config", *OPTIONS)}
+    given = {name: getattr(arguments, name) for name in ("config", *OPTIONS)}
+    if (served := getattr(arguments, "served", None)) and given["model"] not in (None, served):
+        raise OptionError(f"the model is named twice: {served}, and --model {given['model']}")
+    return given | {"model": served or given["model"]}
 
 
 def _with_dashes(word: str) -> str:
@@ -78,7 +81,9 @@ def _engine_flags(parser: argparse.ArgumentParser) -> None:
             group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=option.help)
         else:
             shown = "" if default in (None, ()) else f" (default: {default})"
-            listed: Any = {"action": "append"} if option.read is values.names else {}
+            listed: Any = {}
+            if option.read is values.names:  # vLLM's server takes several words, which would swallow generate's prompt
+                listed = {"action": "extend", "nargs": "+"} if parser.prog.endswith("serve") else {"action": "append"}
             group.add_argument(flag(name), metavar="VALUE", help=option.help + shown, **listed)
 
 
@@ -104,6 +109,10 @@ def _generate(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag(name), **settings)
 
 
+def _serve(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("served", nargs="?", metavar="MODEL", help="the same as --model")
+
+
 def _precompile(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help="cpu, or a Cloud TPU accelerator such as v5e-16 (default: this machine's)")
     parser.add_argument("--json", action="store_true", help="report as JSON")
@@ -121,9 +130,13 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="report as JSON")
 
 
-USAGE = {"generate": "%(prog)s [--image FILE]... [--video FILE]... [--audio FILE]... [options] PROMPT"}
+USAGE = {
+    "generate": "%(prog)s [--image FILE]... [--video FILE]... [--audio FILE]... [options] PROMPT",
+    "serve": "%(prog)s [MODEL] [options]",
+}
 COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "generate": ("stream one answer to standard output", _generate),
+    "serve": ("answer OpenAI's API over HTTP", _serve),
     "precompile": ("build the bundle of compiled graphs, without the model's weights", _precompile),
     "warmup": ("fetch or build the bundle, and answer one request", lambda parser: None),
     "check": ("compare this device's logprobs with transformers' on the CPU", _check),

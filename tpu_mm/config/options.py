@@ -68,6 +68,24 @@ class Config:
     allowed_media_domains: tuple[str, ...] = option(
         (), values.names, "the only hosts that a chat's URLs may name, private ones too; by default, any public host"
     )
+    max_image_pixels: int | None = option(
+        None, integer(1), "the most pixels in an image file or a frame; 2^28 if unset"
+    )
+    max_media_seconds: int | None = option(
+        None, integer(1), "the longest file of audio or video; if unset, 4 hours in the server"
+    )
+    max_video_pixels: int | None = option(
+        None, integer(1), "the most pixels in the frames taken from a file; if unset, 2^31 in the server"
+    )
+
+    host: str = option("127.0.0.1", text, "the address that the server listens on; 0.0.0.0 is every one")
+    port: int = option(8000, values.port, "the server's port")
+    api_key: str | None = option(None, text, "the bearer token that every route but /health needs", "VLLM_API_KEY")
+    served_model_name: tuple[str, ...] = option((), values.names, "the model's names in the API, in place of --model")
+    max_queued_requests: int = option(256, integer(0), "open requests beyond --max-num-seqs; the next gets a 429")
+    max_body_bytes: int = option(384 * 2**20, integer(1), "the largest body of a request")
+    step_timeout: int = option(300, integer(1), "seconds after which a step counts as hung, and the server exits")
+    shutdown_timeout: int = option(60, integer(0), "seconds that open requests have to finish after SIGTERM")
 
     bundle_dir: str | None = option(
         None,
@@ -97,6 +115,7 @@ class Config:
     trust_remote_code: bool = option(False, boolean, "no effect: a checkpoint's code is never run")
     enforce_eager: bool = option(False, boolean, "no effect: graphs are always compiled")
     disable_log_stats: bool = option(False, boolean, "no effect: no statistics are logged")
+    disable_log_requests: bool = option(False, boolean, "no effect: no prompt is logged")
 
     @property
     def prefix_caching(self) -> bool:

@@ -64,11 +64,11 @@ def _from_variables() -> dict[str, tuple[str, Any]]:
     # Ours come last, so they win over vLLM's.
     known = {option.vllm_variable: name for name, option in OPTIONS.items() if option.vllm_variable}
     known |= {variable(name): name for name in OPTIONS}
-    for key, value in os.environ.items():
-        from_kubernetes = SERVICE_LINK.fullmatch(key) or SERVICE_URL.fullmatch(f"{key}={value}")
-        if key.startswith("TPU_MM_") and key not in known and key != CONFIG_VARIABLE and not from_kubernetes:
+    given = {key: value for key, value in os.environ.items() if not SERVICE_URL.fullmatch(f"{key}={value}")}
+    for key in given:
+        if key.startswith("TPU_MM_") and key not in (*known, CONFIG_VARIABLE) and not SERVICE_LINK.fullmatch(key):
             raise OptionError(f"unknown variable {key}{suggest(key, [*known, CONFIG_VARIABLE])}")
-    return {name: (key, os.environ[key]) for key, name in known.items() if os.environ.get(key, "").strip()}
+    return {name: (key, given[key]) for key, name in known.items() if given.get(key, "").strip()}
 
 
 def _check_together(config: Config) -> None:

@@ -75,6 +75,12 @@ def address(value: Any) -> str:
     return match[0]
 
 
+def port(value: Any) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", str(value).strip()) or not 0 < int(value) < 2**16:
+        raise ValueError("must be a port, from 1 to 65535")
+    return int(value)
+
+
 def names(value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
         return tuple(value.replace(",", " ").split())

@@ -2,23 +2,34 @@
 
 from typing import Any, NamedTuple
 
+from tpu_mm.engine.grammars import Grammar
 from tpu_mm.engine.setup import Setup
 from tpu_mm.errors import RequestError
 from tpu_mm.records.pooling_params import PoolingParams
 from tpu_mm.records.request import Prompt
 from tpu_mm.records.sampling_params import SamplingParams
 
+MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
 
 class Admitted(NamedTuple):
     prompt: Prompt
     params: SamplingParams
     max_tokens: int
+    grammar: Grammar | None = None
 
 
 class ToClassify(NamedTuple):
     prompt: Prompt  # up to the token that is scored
     params: PoolingParams
     token_ids: list[int]  # all of them
+
+
+def model_defaults(setup: Setup) -> dict[str, Any]:
+    """The sampling options in the model's generation_config.json."""
+    published = setup.checkpoint.generation_config
+    names = {name: name for name in MODEL_DEFAULTS} | {"max_new_tokens": "max_tokens"}
+    return {ours: published[name] for name, ours in names.items() if published.get(name) is not None}
 
 
 def admit_to_classify(setup: Setup, given: Any, params: PoolingParams) -> ToClassify:
@@ -48,6 +59,7 @@ def admit(setup: Setup, given: Any, params: SamplingParams) -> Admitted:
     stops = setup.checkpoint.eos_token_ids.union(params.stop_token_ids or ())
     if params.min_tokens and params.allowed_token_ids and stops.issuperset(params.allowed_token_ids):
         raise RequestError("min_tokens cannot be met: every one of allowed_token_ids stops the answer")
+    grammar = setup.grammars.start(params.structured_outputs) if params.structured_outputs else None
 
     prompt = setup.prompts.prepare(given)
     room = setup.shapes.max_length - len(prompt.token_ids)
@@ -55,4 +67,4 @@ def admit(setup: Setup, given: Any, params: SamplingParams) -> Admitted:
         raise RequestError(f"min_tokens is {params.min_tokens}, but --max-model-len leaves room for {room} tokens")
     max_tokens = min(params.max_tokens or room, room)
     setup.limits.check(prompt, max_tokens)
-    return Admitted(prompt, params, max_tokens)
+    return Admitted(prompt, params, max_tokens, grammar)

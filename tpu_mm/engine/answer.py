@@ -3,13 +3,15 @@
 from typing import Any
 
 from tpu_mm.engine.detokenizer import Detokenizer
+from tpu_mm.engine.grammars import Grammar
 from tpu_mm.records.outputs import CompletionOutput, Logprob, RequestOutput
 from tpu_mm.records.plan import Result, Sampled, Token
 from tpu_mm.records.request import Request
 
 
 class Answer:
-    def __init__(self, request: Request, parent: RequestOutput, tokenizer: Any) -> None:
+    def __init__(self, request: Request, parent: RequestOutput, tokenizer: Any, grammar: Grammar | None) -> None:
+        self.grammar = grammar
         self.parent, self._params, self._tokenizer = parent, request.params, tokenizer
         self._detokenizer = Detokenizer(tokenizer, request.prompt.token_ids, request.params)
         wanted = request.params.logprobs is not None
@@ -25,11 +27,16 @@ class Answer:
         output, params = self.output, self._params
         output.token_ids.append(token.id)
         output.finish_reason, output.stop_reason = token.finish_reason, token.stop_token
+        if self.grammar:
+            if self.grammar.broken:
+                output.finish_reason = "error"
+            elif not output.finished():
+                self.grammar.accept(token.id)
         if output.logprobs is not None:
             output.logprobs.append(self._logprobs(token, sampled))
             output.cumulative_logprob = (output.cumulative_logprob or 0) + output.logprobs[-1][token.id].logprob
         if params.detokenize:
-            shown = token.finish_reason != "stop" or params.include_stop_str_in_output
+            shown = output.finish_reason not in ("stop", "error") or params.include_stop_str_in_output
             if shown and (stop := self._detokenizer.add(token.id, len(output.token_ids) > params.min_tokens)):
                 output.finish_reason, output.stop_reason = "stop", stop
             if output.finished():

@@ -2,6 +2,9 @@
 
 import itertools
 import random
+from collections.abc import Mapping
+
+import numpy as np
 
 from precompile.guard import CompileGuard
 from tpu_mm.engine.admission import Admitted, ToClassify
@@ -42,14 +45,14 @@ class Engine:
 
     def add(self, admitted: Admitted) -> RequestOutput:
         """The request's output, which later steps fill in."""
-        (prompt, params, max_tokens), checkpoint = admitted, self.setup.checkpoint
+        (prompt, params, max_tokens, grammar), checkpoint = admitted, self.setup.checkpoint
         output = RequestOutput(str(next(self._numbers)), prompt.text, list(prompt.token_ids), [])
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         for index in range(params.n):
             name = f"{output.request_id}.{index}"
             request = Request(name, prompt, params, seed + index, max_tokens, checkpoint.eos_token_ids)
             self.scheduler.add(request)
-            self._answers[name] = Answer(request, output, checkpoint.tokenizer)
+            self._answers[name] = Answer(request, output, checkpoint.tokenizer, grammar and grammar.copy())
         return output
 
     def add_to_classify(self, admitted: ToClassify) -> ClassificationRequestOutput:
@@ -69,7 +72,10 @@ class Engine:
             with self.guard:
                 plan = self.scheduler.plan()
                 previous, self._running = self._running, self.runner.start(plan) if plan else None
-                return self._collect(previous.result()) if previous else []
+                outputs = self._collect(previous.result()) if previous else []
+                if plan and plan.constrained:  # a mask follows from the token that has just arrived
+                    self._running = self.runner.sample(self._masks(plan.constrained))
+                return outputs
         except BaseException:
             self._reset()
             raise
@@ -92,6 +98,10 @@ class Engine:
                 self._end(token.request_id)
             outputs.append(answer.parent)
         return outputs
+
+    def _masks(self, constrained: Mapping[int, str]) -> dict[int, np.ndarray]:
+        answers = {row: self._answers.get(name) for row, name in constrained.items()}
+        return {row: x.grammar.allowed() for row, x in answers.items() if isinstance(x, Answer) and x.grammar}
 
     def _end(self, name: str) -> None:
         self.scheduler.remove(name)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tqdm.auto import tqdm
 
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.admission import Admitted, ToClassify, admit, admit_to_classify
+from tpu_mm.engine.admission import Admitted, ToClassify, admit, admit_to_classify, model_defaults
 from tpu_mm.engine.engine import Engine
 from tpu_mm.engine.progress import Progress
 from tpu_mm.engine.setup import set_up
@@ -26,7 +26,6 @@ A = TypeVar("A", Admitted, ToClassify)
 T = TypeVar("T", bound=Output)
 
 HELD_MEDIA_BYTES = 2**31  # processed media that a call keeps ahead of need; the rest is processed again in its turn
-MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class LLM:
@@ -101,11 +100,8 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without sampling_params uses: our defaults, under the model's generation_config.json."""
-        published = self._engine.setup.checkpoint.generation_config
-        names = {name: name for name in MODEL_DEFAULTS} | {"max_new_tokens": "max_tokens"}
-        given = {ours: published[name] for name, ours in names.items() if published.get(name) is not None}
         try:
-            return SamplingParams(**given)
+            return SamplingParams(**model_defaults(self._engine.setup))
         except RequestError as error:
             raise RequestError(f"in the model's generation_config.json, {error}; pass sampling_params") from error
 

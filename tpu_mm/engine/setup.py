@@ -11,6 +11,7 @@ from precompile.bundle import Bundle
 from precompile.graph import Graph
 from precompile.target import Target, attached
 from tpu_mm.config.options import Config, flag
+from tpu_mm.engine.grammars import Grammars
 from tpu_mm.engine.logs import show_logs
 from tpu_mm.errors import OptionError
 from tpu_mm.hosts.group import Group
@@ -43,6 +44,7 @@ class Setup:
         self.shapes = choose_shapes(config, self.model, self.target, self.media.buckets)
         self.limits = self.shapes.limits(config)
         self.layout = Layout(self.model, len(self.target.devices), self.target.chip is not None)
+        self.grammars = Grammars(self.checkpoint, self.model.decoder.vocab)
 
     @cached_property
     def prompts(self) -> Prompts:

@@ -26,7 +26,7 @@ from tpu_mm.runner.runner import Runner
 
 PLACE = ("num_hosts", "host_id", "coordinator")
 # Each host has its own. The model may lie at different paths too: its contents are compared.
-OF_A_HOST = {*PLACE, "bundle_dir", "download_dir", "allowed_local_media_path"}
+OF_A_HOST = {*PLACE, "bundle_dir", "download_dir", "allowed_local_media_path", "host", "port", "api_key"}
 
 
 class Slice:

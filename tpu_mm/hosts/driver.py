@@ -89,6 +89,8 @@ class Driver(Group):
                 self._notify()
             case ["mark", mark] if host:
                 self._marks[host] = Mark(*mark)
+            case ["drain"] if host:
+                self.asked_to_stop = True
             case ["failed", cause, status] if host:
                 self._end(f"{self._name(host)} failed: {cause}", status)
 

@@ -23,6 +23,7 @@ class Follower(Group):
         super().__init__(membership, timeout, join_timeout)
         self._stall = Stall((STALL_FACTOR + 1) * timeout)  # host 0 sees more, so its verdict comes first
         self._welcomed, self._taken, self._greeted, self._reported = False, False, 0.0, (Mark(), 0.0)
+        self._passed_on = False
         self._control.start()
 
     def gather(self, value: Any) -> list[Any]:
@@ -77,6 +78,9 @@ class Follower(Group):
         if not self._welcomed and time.monotonic() > self._greeted + TICK_SECONDS:
             self._greeted = time.monotonic()
             self._control.send(DRIVER, "hello", self.membership.hosts, self.membership.host, socket.gethostname())
+        if self.asked_to_stop and not self._passed_on:
+            self._passed_on = True
+            self._control.send(DRIVER, "drain")
         mark, (reported, when) = self.progress.mark, self._reported
         if mark != reported and time.monotonic() > when + 0.25:
             self._reported = mark, time.monotonic()

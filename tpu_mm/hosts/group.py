@@ -34,6 +34,7 @@ class Group(ABC):
         self.membership, self.progress = membership, Progress()
         self.failure: Failure | None = None
         self.raised = False  # whether the program has been told of it
+        self.asked_to_stop = False  # by a signal to a follower. A server then drains
         self._timeout, self.join_timeout = timeout, join_timeout
         self._changed = threading.Condition()
         self._inbox: defaultdict[int, deque[Any]] = defaultdict(deque)

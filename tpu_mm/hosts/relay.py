@@ -47,21 +47,24 @@ class LeadRunner:
 
     def __init__(self, driver: Driver, send: Callable[..., None], runner: Runner) -> None:
         self._driver, self._send, self._runner = driver, send, runner
+        self.decoder_padding, self.encoder_padding = runner.decoder_padding, runner.encoder_padding
 
     def start(self, plan: Plan) -> "LeadStep":
-        def everywhere() -> Step:
-            self._send("step", plan)
-            return self._runner.start(plan)
+        return LeadStep(self._driver, self._everywhere("step", self._runner.start, plan))
 
-        return LeadStep(self._driver, self._driver.call(everywhere))
+    def sample(self, masks: Mapping[int, Any]) -> "LeadStep":
+        return LeadStep(self._driver, self._everywhere("sample", self._runner.sample, masks))
 
     def reset(self) -> None:
-        def everywhere() -> None:
-            self._send("reset")
-            self._runner.reset()
-
         if not self._driver.failure:
-            self._driver.call(everywhere)
+            self._everywhere("reset", self._runner.reset)
+
+    def _everywhere(self, verb: str, own: Callable[..., Any], *arguments: Any) -> Any:
+        def send_and_run() -> Any:
+            self._send(verb, *arguments)
+            return own(*arguments)
+
+        return self._driver.call(send_and_run)
 
 
 class LeadStep:
@@ -90,6 +93,9 @@ def follow(group: Group, plans: Subscriber, start: Callable[[Any], Runner], guar
                     previous, running = running, group.call(partial(runners[number].start, plan))
                     if previous:
                         group.call(previous.result)  # a device's error shows only here
+            case ["sample", number, masks]:
+                with guard:
+                    running = group.call(partial(runners[number].sample, masks))
             case ["reset", number]:
                 group.call(runners[number].reset)
             case ["close", number]:

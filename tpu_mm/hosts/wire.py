@@ -16,8 +16,9 @@ import numpy as np
 from tpu_mm.records.plan import Encode, Join, Plan
 from tpu_mm.records.request import Piece
 from tpu_mm.records.sampling_params import SamplingParams
+from tpu_mm.records.structured_outputs import StructuredOutputsParams
 
-RECORDS: tuple[Any, ...] = (Plan, Join, Encode, Piece, SamplingParams)
+RECORDS: tuple[Any, ...] = (Plan, Join, Encode, Piece, SamplingParams, StructuredOutputsParams)
 DTYPES = {
     np.dtype(each).name: np.dtype(each)
     for each in (*"?bhilBHILefdFD", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)

@@ -8,6 +8,7 @@ import numpy as np
 import soxr
 
 from tpu_mm.inputs.containers import File, opened, reading
+from tpu_mm.inputs.limits import USUAL, MediaLimits
 
 MOST_SAMPLES = 2**28  # of a file: 93 minutes at 48 kHz, and 1 GiB
 MOST_CHANNELS = 64
@@ -22,11 +23,11 @@ class Audio(NamedTuple):
         return self.samples if self.rate in (None, rate) else soxr.resample(self.samples, self.rate, rate)
 
 
-def load_audio(source: Any, name: str) -> Audio:
+def load_audio(source: Any, name: str, limits: MediaLimits = USUAL) -> Audio:
     """`source` is (array, rate), an array at the model's rate, a file's bytes or a `Path`. `name` is for errors."""
     with reading(name):
         if isinstance(source, bytes | os.PathLike):
-            source = _decode(source)
+            source = _decode(source, limits)
         array, rate = source if is_array_and_rate(source) else (source, None)
         if not hasattr(array, "__array__") and not isinstance(array, list):
             raise ValueError(
@@ -51,12 +52,14 @@ def is_array_and_rate(source: Any) -> bool:
     return pair and isinstance(source[1], numbers.Real | None) and not isinstance(source[0], numbers.Real)
 
 
-def _decode(file: File) -> tuple[np.ndarray, int]:
+def _decode(file: File, limits: MediaLimits) -> tuple[np.ndarray, int]:
     """At the rate that it starts with."""
     runs: list[tuple[int, list[np.ndarray]]] = []  # a rate, and what was decoded at it
     with opened(file, "audio") as container:
-        count = 0
-        for frame in container.decode(container.streams.best("audio")):
+        stream, count, seconds = container.streams.best("audio"), 0, 0.0
+        limits.check_seconds(stated := float((stream.duration or 0) * (stream.time_base or 0)))
+        for frame in container.decode(stream):
+            limits.check_seconds(seconds := seconds + frame.samples / frame.sample_rate)  # the header may be wrong
             if (count := count + frame.samples) > MOST_SAMPLES:
                 raise ValueError(f"it has over {MOST_SAMPLES} samples")
             if not runs or runs[-1][0] != frame.sample_rate:
@@ -64,6 +67,8 @@ def _decode(file: File) -> tuple[np.ndarray, int]:
             array = _scaled(frame.to_ndarray())
             channels = array if frame.format.is_planar else array.reshape(frame.samples, -1).T
             runs[-1][1].append(channels.mean(0))
+        if container.format.name == "flac" and seconds < stated - 0.001:  # its header counts every sample
+            raise ValueError("it is damaged or cut short")
     if not runs:
         raise ValueError("it has no samples")
     rate = runs[0][0]

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import jinja2
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
 from tpu_mm.config.file import read_text
@@ -65,20 +64,14 @@ class ChatRenderer:
         template = load_template(chat.template) if chat.template else self.template
         if not template:
             raise RequestError("this model has no chat template; give one with --chat-template")
-        if not isinstance(chat.messages, list | tuple) or not chat.messages:
-            raise RequestError("messages must be a list of one or more messages")
         if chat.add_generation_prompt and chat.continue_final_message:
             raise RequestError("continue_final_message needs add_generation_prompt=False")
         # A template that never asks for a part's type expects each message as one string.
         asks_types = self._may_take_parts and bool(re.search(r"""['"](type|audio_url)['"]|\.type\b""", template))
         if (takes_parts := {"auto": asks_types, "openai": True, "string": False}.get(chat.content_format)) is None:
             raise RequestError("chat_template_content_format must be auto, openai or string")
-        messages, media = [], dict[str, list[Any]]()
-        for number, message in enumerate(chat.messages, 1):
-            parts = self._parts(message, number)
-            messages.append(self._message(message, parts, template, takes_parts))
-            for kind, source in [part for part in parts if part.kind != "text"]:
-                media.setdefault(kind, []).append(source)
+        media = self.sources(chat)
+        messages = [self._message(x, self._parts(x, n), template, takes_parts) for n, x in enumerate(chat.messages, 1)]
         for kind, sources in media.items():
             sources[:] = [self._download(x, f"{kind} {n}", chat) for n, x in enumerate(sources, 1)]
         try:
@@ -90,11 +83,21 @@ class ChatRenderer:
                 continue_final_message=chat.continue_final_message,
                 **self._mark(dict(chat.template_kwargs or {})),
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise RequestError(f"the chat template failed on these messages: {error}") from error
+        except Exception as error:  # a template raises errors of every type for messages that it does not expect
+            raise RequestError(f"the chat template failed on these messages: {str(error)[:300]}") from error
         marked.encode()  # the tokenizer's own error for a lone surrogate names no cause
         shown = mark_control_tokens(marked, re.compile("(?!)"))  # marking nothing strips the marks
         return shown, Text(marked, self._encode), media
+
+    def sources(self, chat: Chat) -> dict[str, list[Any]]:
+        """Each modality's URLs and media, in order. Nothing is fetched."""
+        if not isinstance(chat.messages, list | tuple) or not chat.messages:
+            raise RequestError("messages must be a list of one or more messages")
+        media: dict[str, list[Any]] = {}
+        for number, message in enumerate(chat.messages, 1):
+            for kind, source in [part for part in self._parts(message, number) if part.kind != "text"]:
+                media.setdefault(kind, []).append(source)
+        return media
 
     def _encode(self, marked: str) -> list[int]:
         token_ids = encode_marked_chat(self._tokenizer, marked)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_mm.errors import RequestError
+from tpu_mm.inputs.truncation import is_cut_short
 
 File = bytes | os.PathLike[str]
 
@@ -29,6 +30,11 @@ def opened(file: File, kind: str) -> Iterator[Any]:
     import av  # on demand, since it takes a while
 
     with io.BytesIO(file) if isinstance(file, bytes) else Path(file).open("rb") as data:
+        if kind == "video" and (start := data.read(48))[8:12] == b"WEBP" and b"ANIM" in start:
+            raise ValueError("an animated WebP is not supported; convert it to MP4, WebM or GIF")
+        if is_cut_short(data):
+            raise ValueError("it is damaged or cut short")
+        data.seek(0)
         try:
             container = av.open(data, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore")
         except (av.FFmpegError, OSError) as error:

@@ -4,12 +4,19 @@ import io
 import os
 import struct
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tpu_mm.errors import RequestError
+from tpu_mm.inputs.limits import USUAL, MediaLimits
+
+pillow_heif.register_heif_opener()
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # it starts at half the limit
 
 # EXIF's orientation -> what undoes it
 UPRIGHT = {
@@ -23,23 +30,46 @@ UPRIGHT = {
 }
 
 
-def load_image(source: Any, name: str) -> Image.Image:
+def load_image(source: Any, name: str, limits: MediaLimits = USUAL) -> Image.Image:
     """`source` is a PIL image, an array, a file's bytes or a `Path`. `name` is for errors."""
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = _open(source)
-            if not image.width or not image.height:
-                raise ValueError("it has no pixels")
-            image.load()
-            plain = _opaque_rgb(_upright(image))
-            plain.info = {}  # or a second reader would rotate it again
-            return plain
+        image = _open(source, limits)
+        if not image.width or not image.height:
+            raise ValueError("it has no pixels")
+        image.load()
+        plain = _opaque_rgb(_upright(image))
+        plain.info = {}  # or a second reader would rotate it again
+        return plain
     except UnidentifiedImageError as error:
         raise RequestError(f"cannot read {name}: it is empty, or not in a known image format") from error
     except Exception as error:  # decoders raise errors of every type for a bad file
         closed = isinstance(source, Image.Image) and getattr(source, "fp", True) is None and not str(error)
         cause = "its file was closed before it was loaded" if closed else getattr(error, "strerror", None) or error
         raise RequestError(f"cannot read {name}: {cause}") from error
+
+
+def open_file(data: bytes, limits: MediaLimits) -> Image.Image:
+    """Only its header is read."""
+    if Image.MAX_IMAGE_PIXELS:  # Pillow refuses twice this, and has no setting for a single file
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, int(limits.most_pixels + 1) // 2)
+    try:
+        with _decoding():
+            image = Image.open(io.BytesIO(data))
+    except Image.DecompressionBombError as error:
+        raise limits.too_large("too large") from error
+    limits.check_size(*image.size)
+    return image
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    """Each decoder has its own words for the same fault, and not all of them name it."""
+    try:
+        yield
+    except (UnidentifiedImageError, Image.DecompressionBombError, MemoryError):
+        raise
+    except Exception as error:
+        raise ValueError(f"it is damaged or cut short ({str(error).strip()[:80]})") from error
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -51,14 +81,17 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _open(source: Any) -> Image.Image:
+def _open(source: Any, limits: MediaLimits) -> Image.Image:
     if isinstance(source, Image.Image):
         return source
     if isinstance(source, os.PathLike):
         with open(source, "rb") as file:
             source = file.read()
     if isinstance(source, bytes):
-        return Image.open(io.BytesIO(source))
+        image = open_file(source, limits)
+        with _decoding():
+            image.load()
+        return image
     if hasattr(source, "__array__"):
         return _from_array(np.asarray(source))
     raise ValueError(f"it is a {type(source).__name__}; pass a PIL image, an array, a file's bytes or a pathlib.Path")

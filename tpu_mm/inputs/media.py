@@ -3,16 +3,16 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from cachetools import LRUCache
-
 from precompile.accelerators import GIB
 from tpu_mm.config.options import Config
 from tpu_mm.errors import CheckpointError, OptionError, RequestError, suggest
 from tpu_mm.inputs.embeddings import Embeddings, are_embeddings, load_embeddings
 from tpu_mm.inputs.items.audio import AudioMaker
+from tpu_mm.inputs.items.cache import ItemCache
 from tpu_mm.inputs.items.image import ImageMaker
 from tpu_mm.inputs.items.maker import Maker
 from tpu_mm.inputs.items.video import VideoMaker
+from tpu_mm.inputs.limits import MediaLimits
 from tpu_mm.models.checkpoint import Checkpoint
 from tpu_mm.models.contract import Model
 from tpu_mm.models.encoders.encoder import Options, Room
@@ -27,16 +27,16 @@ RIVALS = {"fps": ("num_frames",), "num_frames": ("fps",), "size": ("min_pixels",
 class Media:
     def __init__(self, checkpoint: Checkpoint, model: Model, config: Config, room: Room) -> None:
         self._limits, self._given = config.limit_mm_per_prompt or {}, config.mm_processor_kwargs or {}
-        self._cache: LRUCache[bytes, Item] = LRUCache(int(config.mm_processor_cache_gb * GIB), lambda x: x.nbytes)
+        self.cache, limits = ItemCache(int(config.mm_processor_cache_gb * GIB)), MediaLimits.of(config)
         self._all = {
-            maker.modality: maker(checkpoint, model.encoders[maker.modality], room, self._cache)
+            maker.modality: maker(checkpoint, model.encoders[maker.modality], room, self.cache, limits)
             for maker in MAKERS
             if maker.modality in model.encoders
         }
         self.makers = {modality: each for modality, each in self._all.items() if self._limits.get(modality) != 0}
         self._ready = Ready(model.row_width) if config.enable_mm_embeds and "image" in self.makers else None
         try:
-            self.given = self._shares(self._given) if self.makers else {}
+            self.given = self.shares(self._given) if self.makers else {}
             self.buckets = self._share_graphs() | ({READY: (READY_ROWS,)} if self._ready else {})
             for modality, maker in self.makers.items():
                 if self.given[modality]:
@@ -50,11 +50,11 @@ class Media:
         """One at a time, so that the caller can stop when there are too many."""
         sources = {modality: _each(modality, given) for modality, given in sources.items()}
         for modality, each in sources.items():
-            self._check_count(modality, len(each))
+            self.check_count(modality, len(each))
         if not isinstance(overrides, Mapping | None):
             raise RequestError("mm_processor_kwargs must be a dict")
         try:
-            shares = self._shares(overrides) if overrides else {}
+            shares = self.shares(overrides) if overrides else {}
             for modality, each in sources.items():
                 givens = _for_each(_over(self.given[modality], shares.get(modality, {})), len(each))
                 for number, (source, given) in enumerate(zip(each, givens), 1):
@@ -65,7 +65,7 @@ class Media:
             raise RequestError(f"mm_processor_kwargs: {error}") from error
 
     def forget(self) -> None:
-        self._cache.clear()
+        self.cache.clear()
 
     def _make(self, maker: Maker, source: Any, name: str, given: Options, alone: bool) -> Item:
         if not isinstance(maker, ImageMaker):
@@ -76,7 +76,7 @@ class Media:
             raise RequestError(f"{name} is embeddings, and --enable-mm-embeds is off")
         return maker.from_embeddings(source, name, given, self._ready, alone)
 
-    def _check_count(self, modality: str, count: int) -> None:
+    def check_count(self, modality: str, count: int) -> None:
         if modality not in self._all:
             raise RequestError(f"the prompt has {refusal(modality, self._all)}")
         if count > (most := self._limits.get(modality, count)):
@@ -84,7 +84,7 @@ class Media:
         if count > (most := self._all[modality].encoder.most_items or count):
             raise RequestError(f"the prompt has {count} {modality}s, and this model takes {most}")
 
-    def _shares(self, given: Options) -> dict[str, dict[str, Any]]:
+    def shares(self, given: Options) -> dict[str, dict[str, Any]]:
         """As in transformers, an option goes to each modality that knows it. transformers would only warn of others."""
         groups = {GROUPS[modality]: [maker] for modality, maker in self._all.items()}
         shares: dict[str, dict[str, Any]] = {modality: {} for modality in self._all}

@@ -25,21 +25,26 @@ def read_part(part: Any, where: str) -> Part:
     if not isinstance(part, Mapping):
         raise RequestError(f"each part of {where} must be a dict with a type")
     kind = part.get("type") or next(iter(part), None)
-    if kind in ("text", "input_text"):
+    if kind == "refusal" and isinstance(part.get(kind), str):
+        return Part("text", part[kind])
+    if kind in ("text", "input_text", "output_text"):
         if not isinstance(part.get("text"), str):
             raise RequestError(f"a text part of {where} has no text")
         return Part("text", part["text"])
     if not (modality := next((modality for modality, types in TYPES.items() if kind in types), None)):
         raise RequestError(
-            f"{where} has a part of type {kind}; text, image_url, image_pil, image_embeds, video_url, audio_url "
-            "and input_audio are supported"
+            f"{where} has a part of type {str(kind)[:40]}; text, image_url, image_pil, image_embeds, video_url, "
+            "audio_url and input_audio are supported"
         )
     source = next((part[name] for name in (*TYPES[modality], "url") if name in part), None)
     if kind == EMBEDS and source is not None:
         return Part(modality, source if isinstance(source, Mapping) else {EMBEDS: source})
     if isinstance(source, Mapping):
         data = source.get("data")
-        source = f"data:;base64,{data}" if kind == "input_audio" and isinstance(data, str) else source.get("url")
+        if kind == "input_audio" and isinstance(data, str):
+            source = data if data.startswith("data:") else f"data:;base64,{data}"
+        else:
+            source = source.get("url")
     if source is None:
         raise RequestError(
             f"the {modality} part of {where} has no {'data' if kind == 'input_audio' else modality} or url"

@@ -42,6 +42,18 @@ class Prompts:
         except UnicodeError as error:
             raise RequestError(f"the prompt is not valid Unicode: {error}") from error
 
+    def tokenize(self, given: str | Chat, special: bool = True) -> list[int]:
+        """The ids that `prepare` gives. Text alone may have any length."""
+        if isinstance(given, str):
+            given.encode()  # as below
+            token_ids = self._encode(given) if special else self._encode(given, add_special_tokens=False)
+        elif self.chats.sources(given):
+            return self.prepare(given).token_ids
+        else:
+            text = self.chats.render(given)[1]
+            token_ids = text.encode(text.text)
+        return self._placeholders.frame(token_ids, 0) if special else token_ids
+
     def _from_fields(self, given: Any) -> Prompt:
         if not isinstance(given, Mapping):
             raise RequestError(f"a prompt must be a string or a dict, not {type(given).__name__}")

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import ipaddress
+import re
 import socket
 import threading
 import time
@@ -21,24 +22,30 @@ from tpu_mm.errors import RequestError
 DEADLINE = 30  # seconds
 MAX_BYTES = 256 * 2**20
 MAX_REDIRECTS = 5
+MAX_URL = 2**16
+NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
 
 
 def read_url(url: str, name: str, config: Config) -> bytes:
     try:
-        scheme = url.partition(":")[0].lower()
-        if scheme == "data":
+        url = url.strip()
+        if (scheme := url[:8].partition(":")[0].lower()) == "data":
             return _decode(url)
+        if len(url) > MAX_URL:
+            raise ValueError(f"its URL has over {MAX_URL} characters; base64 must follow data:;base64,")
         if scheme == "file":
             return _read_file(unquote(urlsplit(url).path), config.allowed_local_media_path)
         return _download(url, config.allowed_media_domains)
     except (OSError, ValueError, HTTPException, urllib3.exceptions.HTTPError) as error:
-        raise RequestError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+        raise RequestError(f"cannot read {name}: {str(getattr(error, 'strerror', None) or error)[:200]}") from error
 
 
 def _decode(url: str) -> bytes:
-    header, _, payload = url.partition(",")
+    # A recorder's type may have a comma, as in video/webm;codecs=vp8,opus;base64,
+    marked = re.match(r"(?is)(.{0,1000}?;\s*base64\s*),", url)
+    header, payload = (marked[1], url[marked.end() :]) if marked else url.partition(",")[::2]
     data = unquote_to_bytes(payload)
-    if not header.lower().endswith(";base64"):
+    if "base64" not in map(str.strip, header.lower().split(";")):
         return data
     data = b"".join(data.split()).rstrip(b"=")
     try:
@@ -68,7 +75,7 @@ def _download(url: str, allowed_hosts: tuple[str, ...]) -> bytes:
             data = bytearray()
             for chunk in response.stream():
                 data += chunk
-                if len(data) > MAX_BYTES:
+                if len(data) + (response.length_remaining or 0) > MAX_BYTES:
                     raise ValueError(f"its download is over the limit of {MAX_BYTES >> 20} MiB")
             return bytes(data)
     raise ValueError(f"its URL redirects more than {MAX_REDIRECTS} times")
@@ -107,8 +114,16 @@ def _connection(url: SplitResult, allowed_hosts: tuple[str, ...], timeout: float
         raise ValueError(f"{host} is not in --allowed-media-domains")
     found = sorted(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))  # IPv4 first
     address = ipaddress.ip_address(found[0][4][0])
-    if not listed and not (getattr(address, "ipv4_mapped", None) or address).is_global:
+    if not listed and not _is_public(address):
         raise ValueError(f"{host} is not a public address; name it in --allowed-media-domains")
     if url.scheme == "http":
         return HTTPConnection(str(address), url.port or 80, timeout=timeout)
     return HTTPSConnection(str(address), url.port or 443, timeout=timeout, server_hostname=host)
+
+
+def _is_public(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+    if isinstance(address, ipaddress.IPv6Address):  # it may lead to an IPv4 address
+        translated = ipaddress.IPv4Address(address.packed[-4:]) if address in NAT64 else None
+        if inner := address.ipv4_mapped or address.sixtofour or translated:
+            return _is_public(inner)
+    return address.is_global and not address.is_multicast

@@ -14,6 +14,7 @@ from PIL import Image
 from tpu_mm.errors import suggest
 from tpu_mm.inputs.containers import File, opened, reading
 from tpu_mm.inputs.images import load_image
+from tpu_mm.inputs.limits import USUAL, MediaLimits
 
 METADATA = ("fps", "duration", "total_num_frames", "frames_indices", "do_sample_frames")
 INCIDENTAL = ("width", "height", "video_backend")  # the rest of vLLM's and transformers' metadata
@@ -28,13 +29,13 @@ class Video:
     frames: Callable[[Sequence[int]], np.ndarray]  # ascending indices -> [frames, height, width, 3]
 
 
-def load_video(source: Any, name: str) -> Video:
+def load_video(source: Any, name: str, limits: MediaLimits = USUAL) -> Video:
     """`source` is frames, (frames, metadata), a file's bytes or a `Path`. `name` is for errors."""
     if isinstance(source, Video):
         return source
     with reading(name):
         if isinstance(source, bytes | os.PathLike):
-            return _from_file(source, name)
+            return _from_file(source, name, limits)
         frames, metadata = source if has_metadata(source) else (source, None)
         array = _stacked(frames, name)
         digest = hashlib.sha256(array.data).digest()
@@ -96,10 +97,11 @@ def _completed(known: dict[str, Any], count: int) -> dict[str, Any]:
     } | known
 
 
-def _from_file(file: File, name: str) -> Video:
+def _from_file(file: File, name: str, limits: MediaLimits) -> Video:
     """A header's count and rate may be missing or wrong, so both come from the packets. Nothing is decoded yet."""
     with opened(file, "video") as container:
         stream, digest, times = _stream(container), hashlib.sha256(), []
+        limits.check_size(stream.codec_context.width, stream.codec_context.height)
         digest.update(stream.codec_context.extradata or b"")
         for packet in container.demux(stream):
             if packet.is_corrupt:
@@ -110,12 +112,14 @@ def _from_file(file: File, name: str) -> Video:
         if not times:
             raise ValueError("it has no frames")
         fps, shown = _clock(times, stream)
+    limits.check_seconds(len(times) / fps)
     first = next(_decoded(file, [0]))
     digest.update(first.tobytes() + shown.tobytes())  # the first frame shows any rotation
 
     def frames(indices: Sequence[int]) -> np.ndarray:
         with reading(name):
-            return np.stack(list(_decoded(file, shown[indices].tolist())))
+            limits.check_frames(len(indices), *first.shape[:2])
+            return np.fromiter(_decoded(file, shown[indices].tolist()), (np.uint8, first.shape), len(indices))
 
     metadata = {"fps": fps, "duration": len(times) / fps, "do_sample_frames": True}
     return Video(len(times), first.shape[:2], digest.digest(), metadata, frames)

@@ -17,7 +17,7 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
-    finish_reason: str | None = None  # "stop" or "length"
+    finish_reason: str | None = None  # "stop" or "length"; "error" if structured output could not go on
     stop_reason: int | str | None = None  # the stop id or string; None for the end-of-sequence token
 
     def finished(self) -> bool:

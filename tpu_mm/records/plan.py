@@ -40,6 +40,8 @@ class Plan:
     slots: list[int] = field(default_factory=list)  # who runs, in the order of the batch
     counts: list[int] = field(default_factory=list)  # how many tokens each of them runs
     embeds: list[tuple[int, np.ndarray]] = field(default_factory=list)  # a place in the batch; pool rows or TEXT
+    # Requests with a grammar, by their row in `Sampled`. If there are any, sampling waits for their masks.
+    constrained: dict[int, str] = field(default_factory=dict)
 
 
 class Sampled(NamedTuple):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tpu_mm.errors import RequestError
+from tpu_mm.records.structured_outputs import StructuredOutputsParams
 from tpu_mm.records.unknown_fields import NamesUnknownFields
 
 MAX_LOGPROBS = 20
@@ -38,6 +39,7 @@ class SamplingParams(metaclass=NamesUnknownFields):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     detokenize: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         self.seed = None if self.seed == -1 else self.seed
@@ -54,6 +56,10 @@ class SamplingParams(metaclass=NamesUnknownFields):
             raise RequestError("stop strings need detokenize=True")
         if self.n > 1 and self.temperature == 0:
             raise RequestError(f"n must be 1 when temperature is 0, not {self.n}: the answers would all be the same")
+        if self.structured_outputs:
+            self.structured_outputs.__post_init__()
+            for name in [name for name in ("min_tokens", "ignore_eos", "allowed_token_ids") if getattr(self, name)]:
+                raise RequestError(f"{name} cannot be set beside structured output, which may leave only one token")
 
     def clone(self) -> Self:
         """A copy, checked again: the fields may have been assigned to."""
@@ -112,4 +118,5 @@ RULES: dict[str, tuple[str, Test]] = {
     "include_stop_str_in_output": SWITCH,
     "skip_special_tokens": SWITCH,
     "detokenize": SWITCH,
+    "structured_outputs": ("a StructuredOutputsParams", _optional(lambda v: isinstance(v, StructuredOutputsParams))),
 }

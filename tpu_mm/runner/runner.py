@@ -10,6 +10,7 @@ from precompile.target import Target
 from tpu_mm.models.contract import Model
 from tpu_mm.models.encoders.encoder import SEGMENT_IDS, Graphs
 from tpu_mm.records.plan import Encode, Plan, Result, Sampled
+from tpu_mm.records.tally import Padding
 from tpu_mm.runner import graphs
 from tpu_mm.runner.buckets import batches, fitting
 from tpu_mm.runner.settings import SlotSettings, all_allowed, empty_settings
@@ -35,6 +36,7 @@ class Runner:
     _pages: Any
     _pool: Any
     _slot_state: Any
+    _unsampled: tuple[jax.Array, Any, np.ndarray | None]  # `_sample`'s arguments, while they wait for masks
 
     def __init__(
         self, model: Model, shapes: Shapes, target: Target, executables: Mapping[str, Any], weights: Mapping[str, Any]
@@ -46,6 +48,7 @@ class Runner:
         self._all_allowed = {
             bucket: _everywhere(all_allowed(bucket, model.decoder.vocab), target) for bucket in shapes.request_buckets
         }
+        self.decoder_padding, self.encoder_padding = Padding(), Padding()
         self.reset()
 
     def reset(self) -> None:
@@ -80,18 +83,31 @@ class Runner:
             encodes = [encode for encode in plan.encodes if encode.encoder == encoder]
             sizes = [encode.piece.rows for encode in encodes]
             for part in batches(buckets, sizes):
-                self._encode(encoder, encodes[part], fitting(buckets, sum(sizes[part])))
+                self._encode(encoder, encodes[part], bucket := fitting(buckets, sum(sizes[part])))
+                self.encoder_padding.add(bucket, sum(sizes[part]))
         if not plan.slots:
             return Step(None, None)
 
         batch, slots, drawn = self._slots.advance(plan, fitting(self.shapes.token_buckets, sum(plan.counts)))
         hidden = self._decode(batch)
+        self.decoder_padding.add(len(batch.token_ids), sum(plan.counts))
         if not len(slots):
             return Step(None, hidden)
         if self._model.labels:
             return Step(self.executables[graphs.CLASSIFY](self._weights, hidden), hidden)
         inputs = self._settings.pack(slots, drawn, fitting(self.shapes.request_buckets, len(slots)))
+        if plan.constrained:
+            self._unsampled = hidden, *inputs
+            return Step(None, hidden)
         return Step(self._sample(hidden, *inputs), hidden)
+
+    def sample(self, masks: Mapping[int, np.ndarray]) -> Step:
+        """Finish a step whose plan has constrained rows, with the tokens that each may draw."""
+        hidden, settings, allowed = self._unsampled
+        allowed = all_allowed(len(settings.slot), self._model.decoder.vocab) if allowed is None else allowed
+        for row, mask in masks.items():
+            allowed[row] = mask[: allowed.shape[1]]
+        return Step(self._sample(hidden, settings, allowed), hidden)
 
     def _encode(self, encoder: str, encodes: Sequence[Encode], bucket: int) -> None:
         inputs = pack_pieces(self._model.graph_inputs(encoder), encodes, bucket, self.shapes.pool_rows)

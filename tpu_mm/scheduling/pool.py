@@ -29,6 +29,11 @@ class EmbeddingPool:
         """Pages that are empty or can be evicted."""
         return len(self._free) + sum(len(resident.pages) for resident in self._items.values())
 
+    def holds(self, item: Item) -> bool:
+        """Whether any of it is encoded, or planned to be."""
+        resident = self._pinned.get(item.key) or self._items.get(item.key)
+        return bool(resident and resident.encoded)
+
     def pin(self, item: Item) -> Resident | None:
         """The item's place in the pool, or None if the pinned items leave no room."""
         resident = self._pinned.get(item.key) or self._items.pop(item.key, None) or self._allocate(item.rows)

@@ -13,6 +13,7 @@ import numpy as np
 
 from tpu_mm.records.plan import Encode, Join, Plan, Token
 from tpu_mm.records.request import TEXT, Item, Request
+from tpu_mm.records.tally import Hits
 from tpu_mm.scheduling.kv_pages import KVPages
 from tpu_mm.scheduling.limits import Limits, pages_for
 from tpu_mm.scheduling.pool import EmbeddingPool, Resident
@@ -37,6 +38,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self.prefix_cache, self.encoder_cache = Hits(), Hits()  # in tokens, and in items
+        self.started: list[str] = []  # the requests that first joined in the latest plan
         self._live: dict[str, Sequence] = {}
         self._free_slots = list(reversed(range(limits.slots)))
         self._sampling: deque[list[Sequence]] = deque()  # for each plan in flight
@@ -57,7 +60,7 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """The next step. Each plan's tokens must reach `update` before the plan after next is asked for."""
-        draft = Draft(self.limits)
+        draft, self.started = Draft(self.limits), []
         for sequence in list(self.running):
             if sequence.slot is not None and sequence.wants_more and self._grow(sequence, draft):
                 self._advance(sequence, draft)
@@ -98,11 +101,19 @@ class Scheduler:
         sequence.pages, sequence.published, sequence.computed = pages, len(shared), len(shared) * size
         if sequence.cached is None:
             sequence.cached = sequence.computed
+            self._count_start(sequence)
         tokens, prompt = np.array(sequence.tokens, np.int32), request.prompt
         sampling = request.params, request.seed, request.eos_token_ids
         draft.plan.joins.append(Join(slot, tokens, prompt.positions, sequence.computed, *sampling, prompt.horizons))
         draft.plan.new_pages.append((slot, list(pages)))
         return True
+
+    def _count_start(self, sequence: Sequence) -> None:
+        self.started.append(sequence.request.id)
+        if self.limits.prefix_caching:
+            self.prefix_cache.add(len(sequence.tokens), sequence.computed)
+        needed = [each.item for each in sequence.request.prompt.placeholders if each.end > sequence.computed]
+        self.encoder_cache.add(len(needed), sum(map(self.pool.holds, needed)))
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         if not self.limits.prefix_caching:
@@ -142,6 +153,8 @@ class Scheduler:
             self._publish(sequence)
         if end == sequence.length:
             sequence.in_flight += 1
+            if sequence.request.params.structured_outputs:
+                draft.plan.constrained[len(draft.sampling)] = sequence.request.id
             draft.sampling.append(sequence)
         else:
             draft.open = False

@@ -1,5 +1,6 @@
 """Audio -> an item. A clip that is longer than the model's window becomes several windows, one after another."""
 
+import hashlib
 from collections.abc import Set
 from typing import Any
 
@@ -25,7 +26,7 @@ class AudioMaker(Maker):
         return {"sampling_rate": rate}
 
     def make(self, source: Any, name: str, given: Options) -> Item:
-        audio, options, extractor = load_audio(source, name), self.options(given), self.preprocessor
+        audio, options, extractor = load_audio(source, name, self.limits), self.options(given), self.preprocessor
         seconds = len(audio.samples) / (audio.rate or extractor.sampling_rate)
         row_samples = self.encoder.patches(1) * STRIDE * extractor.hop_length
         self._check_length(
@@ -36,7 +37,7 @@ class AudioMaker(Maker):
             clips = self.clips(audio)
             return self._checked(self._process(name, key, len(clips), audio=clips, audio_kwargs=options), name)
 
-        return self._cached(audio.samples.tobytes(), audio.rate, process)
+        return self._cached(hashlib.sha256(audio.samples.data).digest(), audio.rate, process)
 
     def sample(self) -> Any:
         return np.zeros(1600, np.float32)

@@ -16,6 +16,8 @@ from tpu_mm.models.encoders.ready import READY, Ready
 from tpu_mm.records.request import TEXT, Item
 
 MOST_ROW_PIXELS = 2**20  # no tower makes one row of more
+MOST_BLANK_PIXELS = 2**27
+STRIP_PIXELS = 2**20
 
 
 class ImageMaker(Maker):
@@ -23,14 +25,14 @@ class ImageMaker(Maker):
 
     def make(self, source: Any, name: str, given: Options, alone: bool = True) -> Item:
         """`alone` is whether it is the prompt's only image."""
-        image, options = load_image(source, name), self.options(given)
+        image, options = load_image(source, name, self.limits), self.options(given)
         name = f"{name} ({image.width}x{image.height})"
 
         def process(key: bytes) -> Item:
             return self._checked(self._process(name, key, image=image, options=options, alone=alone), name)
 
         alone = alone or not self.encoder.minds_company
-        return self._cached(image.tobytes(), [image.size, options, alone], process)
+        return self._cached(_digest(image), [image.size, options, alone], process)
 
     def sample(self) -> Any:
         return Image.new("RGB", (64, 64))
@@ -51,7 +53,7 @@ class ImageMaker(Maker):
             raise RequestError(f'the embeddings of {name} need {field}: pass {{"image_embeds": ..., "{field}": ...}}')
         extent, layout = stand_in
         described = f"{field} {embeddings.fields[field]}" if embeddings.fields else f"one tile, as there is no {field}"
-        if extent.height * extent.width > min(rows * MOST_ROW_PIXELS, Image.MAX_IMAGE_PIXELS or 2**27):
+        if extent.height * extent.width > min(rows * MOST_ROW_PIXELS, MOST_BLANK_PIXELS):
             raise RequestError(f"{name} has {rows} embeddings, too few for {described}")
         options, alone = self.options(given) | dict(layout), alone or not self.encoder.minds_company
 
@@ -72,3 +74,11 @@ class ImageMaker(Maker):
         # In company, every image has as many tokens as any other.
         both = super()._run(text * 2, images=[[image, self.sample()]], images_kwargs=options)
         return {field: value[: len(value) // 2] for field, value in both.items()}
+
+
+def _digest(image: Image.Image) -> bytes:
+    """A strip at a time: copying a huge photo whole would hold Python's lock, and so every stream, for a second."""
+    digest, rows = hashlib.sha256(), max(STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, rows):
+        digest.update(image.crop((0, top, image.width, min(top + rows, image.height))).tobytes())
+    return digest.digest()

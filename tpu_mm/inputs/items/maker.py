@@ -8,9 +8,10 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
-from cachetools import LRUCache
 
 from tpu_mm.errors import RequestError
+from tpu_mm.inputs.items.cache import ItemCache
+from tpu_mm.inputs.limits import MediaLimits
 from tpu_mm.models.checkpoint import Checkpoint
 from tpu_mm.models.encoders.encoder import Encoder, Options, Room
 from tpu_mm.records.request import Item
@@ -25,8 +26,10 @@ class Maker(ABC):
 
     modality: ClassVar[str]
 
-    def __init__(self, checkpoint: Checkpoint, encoder: Encoder, room: Room, cache: LRUCache[bytes, Item]) -> None:
-        self.checkpoint, self.encoder, self.room, self._cache = checkpoint, encoder, room, cache
+    def __init__(
+        self, checkpoint: Checkpoint, encoder: Encoder, room: Room, cache: ItemCache, limits: MediaLimits
+    ) -> None:
+        self.checkpoint, self.encoder, self.room, self.limits, self._cache = checkpoint, encoder, room, limits, cache
         self.graphs, self.largest_bucket = self.modality, 0  # set once all the modalities' buckets are known
 
     @abstractmethod
@@ -50,11 +53,7 @@ class Maker(ABC):
 
     def _cached(self, content: bytes, description: Any, process: Callable[[bytes], Item]) -> Item:
         key = hashlib.sha256(json.dumps([self.modality, description], sort_keys=True).encode() + content).digest()
-        if (item := self._cache.get(key)) is None:
-            item = process(key)
-            if item.nbytes <= self._cache.maxsize:
-                self._cache[key] = item
-        return item
+        return self._cache.get(key, process)
 
     def _process(self, name: str, key: bytes, count: int = 1, **arguments: Any) -> Item:
         """Runs the processor on `count` placeholders that make up one item."""

@@ -40,7 +40,7 @@ class VideoMaker(Maker):
         return super().options(rest, frames) | {"do_sample_frames": False}
 
     def make(self, source: Any, name: str, given: Options) -> Item:
-        video = load_video(source, name)
+        video = load_video(source, name, self.limits)
         self.options(given)  # refuse a bad one before it is used
 
         def process(key: bytes) -> Item:

@@ -1,0 +1,25 @@
+"""tpu-mm with slow steps, which fail or hang once the file named by FAULT says so."""
+
+import os
+import threading
+import time
+from pathlib import Path
+
+from tpu_mm.cli.main import main
+from tpu_mm.runner.runner import Runner
+
+FAULT, usual = Path(os.environ["FAULT"]), Runner.start
+
+
+def start(runner, plan):
+    time.sleep(0.05)
+    if FAULT.exists() and FAULT.read_text() == "hang":
+        threading.Event().wait()
+    if FAULT.exists() and FAULT.read_text() == "fail":
+        raise RuntimeError("the device is on fire")
+    return usual(runner, plan)
+
+
+if __name__ == "__main__":
+    Runner.start = start
+    main()

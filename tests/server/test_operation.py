@@ -1,0 +1,111 @@
+"""Load, clients that leave, signals and failure. A step takes 50 ms here, so that an answer can be caught under way."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.support.asking import run_command
+from tests.support.processes import free_port
+from tests.support.servers import FEW_GRAPHS, Server, serving, until
+
+FAULTY, SOAK = Path(__file__).with_name("faulty.py"), Path(__file__).parents[2] / "scripts/soak.py"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture
+def start(checkpoint_of, tmp_path):
+    return lambda *words: serving(checkpoint_of("SmolVLM2"), *words, command=[FAULTY], FAULT=str(tmp_path / "fault"))
+
+
+def ask(server, tokens=2000, **options):
+    return server.chat(HELLO, {"ignore_eos": True}, max_completion_tokens=tokens, **options)
+
+
+def running(server, count):
+    until(lambda: server.metrics()["vllm:num_requests_running"] == count)
+
+
+def test_a_full_queue_clients_that_leave_and_a_drain(start):
+    with start("--max-queued-requests=1") as server:
+        body = json.dumps({"messages": HELLO, "ignore_eos": True}).encode()
+        with socket.create_connection(("127.0.0.1", server.port)) as unstreamed:
+            unstreamed.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\n")
+            unstreamed.sendall(b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
+            running(server, 1)
+            streams = [ask(server, stream=True) for _ in range(16)]
+            with pytest.raises(openai.RateLimitError) as caught:
+                ask(server)
+            assert caught.value.response.headers["Retry-After"] == "1" and server.request("/health").status == 200
+        for stream in streams:
+            stream.close()
+        server.assert_idle()
+        assert server.metrics()["vllm:request_success_total"] == 0, "they were dropped, and did not run to their end"
+
+        stream = ask(server, 60, stream=True, stream_options={"include_usage": True})
+        server.host.process.send_signal(signal.SIGTERM)
+        until(lambda: server.request("/health").status == 503)
+        with pytest.raises(openai.InternalServerError, match="shutting down"):
+            ask(server)
+        assert list(stream)[-1].usage.completion_tokens == 60
+        server.host.exits(0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "option", "cause", "status"),
+    [
+        ("fail", "--seed=0", "the device is on fire", 1),
+        ("hang", "--step-timeout=5", "a step has taken over 5 s", 1),
+        pytest.param("signal", "--shutdown-timeout=1", "shutting down", 0, marks=pytest.mark.slow),
+    ],
+)
+def test_open_requests_fail_when_the_engine_ends(fault, option, cause, status, start, tmp_path):
+    with start(option) as server, ThreadPoolExecutor(1) as threads:
+        stream, whole = ask(server, stream=True), threads.submit(ask, server)
+        running(server, 2)
+        (tmp_path / "fault").write_text(fault)
+        if fault == "signal":
+            server.host.process.terminate()
+        with pytest.raises(openai.APIError, match=cause):
+            list(stream)
+        assert not status or server.request("/health").status == 503
+        assert whole.exception().status_code == 503
+        assert cause in server.host.exits(status).last_words
+
+
+def test_a_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = run_command("serve", "--port", taken.getsockname()[1])
+    assert done.returncode == 2 and "cannot listen on --host 127.0.0.1 --port" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ["drain", "loss"])
+def test_two_hosts(end, hosts, checkpoint_of, seer, tmp_path):
+    words = FAULTY, "serve", checkpoint_of("SmolVLM2"), f"--port={(port := free_port())}", *FEW_GRAPHS
+    driver, follower = hosts.all(2, *words, "--max-num-seqs=1", "--tensor-parallel-size=2", FAULT=str(tmp_path / "f"))
+    server, form = Server(driver, port).ready(), {"structured_outputs": {"regex": "[a-z]{9}"}}
+    ours, alone = (each.chat(HELLO, form, max_completion_tokens=12).choices[0] for each in (server, seer))
+    assert ours == alone and len(ours.message.content) == 9
+    stream = ask(server, 60 if end == "drain" else 2000, stream=True)
+    if end == "drain":
+        follower.process.terminate()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+    else:
+        follower.process.kill()
+        with pytest.raises(openai.APIError, match="host 1"):
+            list(stream)
+    driver.exits(0 if end == "drain" else 1)
+    follower.exits(0 if end == "drain" else -signal.SIGKILL)
+
+
+def test_a_short_soak(checkpoint_of):
+    command = [sys.executable, SOAK, "--requests=400", "--model", checkpoint_of("SmolVLM2")]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "passed" in done.stdout, done.stdout + done.stderr

@@ -1,0 +1,1 @@
+"""The bodies of OpenAI's requests and answers, apart from how they travel."""

@@ -1,0 +1,121 @@
+"""The body of a request for a completion -> its prompts, its sampling options and the form of its reply."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tpu_mm.api.fields import Fields
+from tpu_mm.inputs.chat import Chat
+from tpu_mm.records.sampling_params import MAX_LOGPROBS, SamplingParams
+from tpu_mm.records.structured_outputs import StructuredOutputsParams
+
+OTHERWISE = ("logprobs", "structured_outputs", "detokenize")  # a body spells these in its own way, or not at all
+SAMPLING = [field.name for field in fields(SamplingParams) if field.name not in OTHERWISE]
+
+# The step loop pays for these at every token, and every stream with it.
+MOST_ANSWERS, LONGEST_STOP = 256, 256
+MOST_ENTRIES = {"stop": 32, "stop_token_ids": 1024, "allowed_token_ids": 2**20, "logit_bias": 2**20}
+
+
+@dataclass(frozen=True)
+class Form:
+    chat: bool
+    stream: bool
+    usage: bool  # a stream ends with it
+    usage_always: bool  # each chunk has it
+    token_ids: bool
+    echo: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    prompts: list[Any]  # as `admit` takes them
+    params: SamplingParams
+    form: Form
+
+
+def chat_job(body: Fields, defaults: Mapping[str, Any]) -> Job:
+    chat, top = read_chat(body), body.take("top_logprobs", int, 0)
+    if not 0 <= top <= MAX_LOGPROBS:
+        raise body.fault("top_logprobs", f"must be from 0 to {MAX_LOGPROBS}")
+    if not (wanted := body.take("logprobs", bool)) and top:
+        raise body.fault("top_logprobs", "needs logprobs to be true")
+    own = {"logprobs": top if wanted else None}
+    if (most := body.take("max_completion_tokens", int)) is not None:
+        if most < 1:
+            raise body.fault("max_completion_tokens", "must be at least 1")
+        own["max_tokens"] = most
+    return _job(body, [chat], {"max_tokens": None, **defaults}, own, False)
+
+
+def completion_job(body: Fields, defaults: Mapping[str, Any]) -> Job:
+    given = body.need("prompt")
+    listed = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    if not all(isinstance(each, str | list) for each in listed):
+        raise body.fault("prompt", "must be a string, a list of token ids, or a list of either")
+    if not body.take("add_special_tokens", bool, True):
+        raise body.fault("add_special_tokens", "cannot be false; send the prompt's token ids")
+    logprobs, echo = body.take("logprobs"), body.take("echo", bool, False)
+    logprobs = None if logprobs is False else logprobs
+    if echo and logprobs is not None:
+        raise body.fault("echo", "is not supported beside logprobs: a prompt's tokens have none")
+    prompts = [{"prompt_token_ids": each} if isinstance(each, list) else each for each in listed]
+    return _job(body, prompts, {**defaults, "max_tokens": SamplingParams().max_tokens}, {"logprobs": logprobs}, echo)
+
+
+def read_chat(body: Fields) -> Chat:
+    messages, variables = body.need("messages", list), body.take("chat_template_kwargs", dict, {})
+    tools, choice = body.take("tools", list), body.take("tool_choice", default="auto")
+    if choice != "none" and (tools or choice != "auto"):
+        raise body.fault("tools" if tools else "tool_choice", 'is supported only with tool_choice "none"')
+    if body.take("add_special_tokens", bool):
+        raise body.fault("add_special_tokens", "cannot be true: the chat template adds them")
+    continues = body.take("continue_final_message", bool, False)
+    return Chat(
+        messages,
+        add_generation_prompt=body.take("add_generation_prompt", bool, not continues),
+        continue_final_message=continues,
+        template_kwargs=({"tools": tools} if tools else {}) | variables,
+        mm_processor_kwargs=body.take("mm_processor_kwargs", dict),
+    )
+
+
+def _job(body: Fields, prompts: list[Any], defaults: Mapping[str, Any], own: Mapping[str, Any], echo: bool) -> Job:
+    given = {name: value for name in SAMPLING if (value := body.take(name)) not in (None, "", [])}
+    for name, most in MOST_ENTRIES.items():
+        if isinstance(given.get(name), list | dict) and len(given[name]) > most:
+            raise body.fault(name, f"may have at most {most} entries")
+    params = SamplingParams(**{**defaults, **given, **own}, structured_outputs=_structure(body))
+    if any(len(stop) > LONGEST_STOP for stop in params.stop or ()):
+        raise body.fault("stop", f"may have strings of at most {LONGEST_STOP} characters")
+    if len(prompts) * params.n > MOST_ANSWERS:
+        raise body.fault("n", f"times the number of prompts may be at most {MOST_ANSWERS}")
+
+    options = Fields(body.take("stream_options", dict, {}), "stream_options")
+    usage, always = options.take("include_usage", bool, False), options.take("continuous_usage_stats", bool, False)
+    stream, token_ids = body.take("stream", bool, False), body.take("return_token_ids", bool, False)
+    options.finish()
+    body.finish()
+    return Job(prompts, params, Form(isinstance(prompts[0], Chat), stream, usage, usage and always, token_ids, echo))
+
+
+def _structure(body: Fields) -> StructuredOutputsParams | None:
+    vllms = body.take("structured_outputs", dict)
+    wanted = Fields(body.take("response_format", dict, {"type": "text"}), "response_format")
+    match wanted.need("type", str):
+        case "text":
+            openais = None
+        case "json_object":
+            openais = StructuredOutputsParams(json_object=True)
+        case "json_schema":
+            described = Fields(wanted.need("json_schema", dict), "response_format.json_schema")
+            openais = StructuredOutputsParams(json=described.need("schema", dict))
+            for label in ("name", "description", "strict"):  # every schema is kept strictly
+                described.take(label)
+            described.finish()
+        case _:
+            raise wanted.fault("type", "must be text, json_object or json_schema")
+    wanted.finish()
+    if vllms and openais:
+        raise body.fault("structured_outputs", "cannot be set beside response_format")
+    return StructuredOutputsParams(**vllms) if vllms else openais

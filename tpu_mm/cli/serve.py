@@ -1,0 +1,75 @@
+"""tpu-mm serve"""
+
+import logging
+import signal
+import threading
+from argparse import Namespace
+from asyncio import AbstractEventLoop
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tpu_mm.config.options import Config
+from tpu_mm.engine.together import current_slice, on_every_host
+from tpu_mm.errors import HostError, OptionError
+from tpu_mm.server.life import Life
+from tpu_mm.server.listener import listen
+
+if TYPE_CHECKING:
+    from tpu_mm.engine.loop import StepLoop
+
+log = logging.getLogger(__name__)
+
+MEDIA_SECONDS, VIDEO_PIXELS = 4 * 3600, 2**31  # the limits that only a server has
+
+
+def run(arguments: Namespace, config: Config) -> int:
+    config = replace(
+        config,
+        max_media_seconds=config.max_media_seconds or MEDIA_SECONDS,
+        max_video_pixels=config.max_video_pixels or VIDEO_PIXELS,
+    )
+    life, listening = Life(config), False
+
+    def on_signal(number: int, _: object) -> None:
+        hosts = current_slice()
+        if hosts and hosts.group.membership.host and not hosts.group.asked_to_stop:
+            hosts.group.asked_to_stop = True  # host 0 hears of it, and needs this host until it has drained
+        elif listening:
+            life.signals += 1
+        else:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+    with on_every_host(config):
+        events, listening = listen(life, config), True
+        loop = _warm_up(life, config, events)
+    log.info("serving on http://%s:%d", f"[{config.host}]" if ":" in config.host else config.host, config.port)
+    try:
+        loop.run()
+    except Exception as error:
+        if not isinstance(error, HostError):
+            log.exception("the step loop has failed")
+        life.fail(error)
+    threading.Event().wait()  # `Life.watch` ends the process
+    return 1
+
+
+def _warm_up(life: Life, config: Config, events: AbstractEventLoop) -> "StepLoop":
+    # Only now, so that /health answers while torch is imported.
+    from tpu_mm.api.service import Service
+    from tpu_mm.engine.engine import Engine
+    from tpu_mm.engine.loop import StepLoop
+    from tpu_mm.engine.setup import set_up
+    from tpu_mm.server.metrics import Metrics
+    from tpu_mm.server.routes import make_routes
+
+    setup = set_up(config)
+    if setup.model.labels:
+        raise OptionError(f"{config.model} is a classifier, which the server has no route for; use LLM.classify")
+    loop = StepLoop(Engine(setup), events)
+    metrics = Metrics(loop.engine, (config.served_model_name or (config.model,))[0])
+    service = Service(loop, metrics.watch)
+    life.serving = service, make_routes(service, metrics)
+    return loop

@@ -1,0 +1,80 @@
+"""Structured output: which tokens may come next, by llguidance."""
+
+import json
+import threading
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, grammar_from
+
+from tpu_mm.errors import RequestError
+from tpu_mm.models.checkpoint import Checkpoint
+from tpu_mm.records.structured_outputs import StructuredOutputsParams
+
+# Where white space is free, a model can write it until max_tokens.
+ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammar:
+    """How far one answer has come in its form."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    @property
+    def broken(self) -> bool:
+        """The parser has passed its limits on work, so no token is known to be right."""
+        return self._matcher.is_error()
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy())
+
+    def allowed(self) -> np.ndarray:
+        """A bit for each token, as the sampler takes them."""
+        return np.frombuffer(self._matcher.compute_bitmask(), "<u4")
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+
+class Grammars:
+    def __init__(self, checkpoint: Checkpoint, vocab: int) -> None:
+        self._checkpoint, self._vocab = checkpoint, vocab
+        self._lock, self._tokens = threading.Lock(), list[LLTokenizer]()
+
+    def tokens(self) -> LLTokenizer:
+        """Each token's bytes. On demand, since it takes a second or two for a large vocabulary."""
+        with self._lock:
+            if not self._tokens:
+                self._tokens.append(self._read_tokens())
+            return self._tokens[0]
+
+    def start(self, form: StructuredOutputsParams) -> Grammar:
+        tokens = self.tokens()
+        try:
+            matcher = LLMatcher(tokens, _source(form), log_level=0)
+            matcher.compute_bitmask()  # some faults show only now
+            fault = matcher.get_error()
+        except (TypeError, ValueError, RecursionError) as error:
+            fault = str(error)
+        if fault:
+            raise RequestError(f"the schema, regex or choice for structured output cannot be used: {fault[:300]}")
+        return Grammar(matcher)
+
+    def _read_tokens(self) -> LLTokenizer:
+        from llguidance.hf import from_tokenizer
+
+        tokenizer, ends = self._checkpoint.tokenizer, sorted(self._checkpoint.eos_token_ids)
+        try:
+            return from_tokenizer(tokenizer, max(self._vocab, len(tokenizer)), ends)
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"structured output cannot read this model's tokenizer: {error}") from error
+
+
+def _source(form: StructuredOutputsParams) -> str:
+    if form.regex is not None:
+        return grammar_from("regex", form.regex)
+    if form.choice is not None:
+        return grammar_from("choice", json.dumps(list(form.choice)))
+    schema = {"type": "object"} if form.json is None else form.json
+    return LLMatcher.grammar_from_json_schema(schema if isinstance(schema, str) else dict(schema), defaults=ONE_LINE)
