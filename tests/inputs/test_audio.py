@@ -81,3 +81,12 @@ def test_every_form_of_array():
 def test_bad_audio_is_named(source, message):
     with pytest.raises(ValueError, match=f"^cannot read audio 1: .*{message}"):
         heard(source)
+
+
+@pytest.mark.parametrize("length", [0, 0x7FFFF000, 0xFFFFFFFF])
+def test_a_recorder_that_could_not_write_the_length_has_not_cut_the_file(length):
+    whole = audio_file(tone(16000), 16000, "wav", "pcm_s16le")
+    place = whole.index(b"data") + 4
+    np.testing.assert_array_equal(
+        heard(whole[:place] + length.to_bytes(4, "little") + whole[place + 4 :]), heard(whole)
+    )

@@ -11,6 +11,7 @@ from transformers.video_utils import VideoMetadata
 
 from tests.support.asking import SPEECH, film
 from tests.support.media_files import LOSSLESS, video_file
+from tpu_mm.inputs.limits import MediaLimits
 from tpu_mm.inputs.video import load_video
 
 FRAMES = film("cat", 9, (96, 64))[0]
@@ -125,3 +126,24 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
 def test_bad_video_is_named(source, message):
     with pytest.raises(ValueError, match=f"^cannot read (frame 1 of )?video 1: .*{message}"):
         seen(source)
+
+
+def test_open_lengths_and_bytes_after_the_end_are_no_cut():
+    gif, live = video_file(FRAMES, 10, "gif", "gif", "rgb8"), video_file(FRAMES, 10, "webm", "libvpx-vp9", live="1")
+    for data in (gif[:-1], gif + b"\0" * 9, live, video_file(FRAMES) + b"\xff\xff\xff\xffSEFT"):
+        assert nearest(seen(data)[1]) == list(range(9))
+
+
+@pytest.mark.parametrize(
+    ("limits", "message"),
+    [
+        ({"pixels": 96 * 64 - 1}, "it is 96x64, over the limit of 6,143 pixels"),
+        ({"seconds": 8}, "over the limit of 8 s"),
+        ({"video_pixels": 3 * 96 * 64 - 1}, "3 frames of 96x64 are over the limit"),
+    ],
+)
+def test_a_file_over_a_limit_is_named(limits, message):
+    data = video_file(FRAMES, 1)
+    assert len(load_video(data, "video 1", MediaLimits(96 * 64, 9, 3 * 96 * 64)).frames([0, 4, 8])) == 3
+    with pytest.raises(ValueError, match=f"^cannot read video 1: .*{message}"):
+        load_video(data, "video 1", MediaLimits(**limits)).frames([0, 4, 8])

@@ -81,7 +81,9 @@ def read_chat(body: Fields) -> Chat:
 
 
 def _job(body: Fields, prompts: list[Any], defaults: Mapping[str, Any], own: Mapping[str, Any], echo: bool) -> Job:
-    given = {name: value for name in SAMPLING if (value := body.take(name)) not in (None, "", [])}
+    given = {name: value for name in SAMPLING if (value := body.take(name)) is not None}
+    if given.get("stop") == "":  # an empty box in a form
+        del given["stop"]
     for name, most in MOST_ENTRIES.items():
         if isinstance(given.get(name), list | dict) and len(given[name]) > most:
             raise body.fault(name, f"may have at most {most} entries")
