@@ -18,6 +18,7 @@ from tpu_mm.records.request import TEXT, Item
 MOST_ROW_PIXELS = 2**20  # no tower makes one row of more
 MOST_BLANK_PIXELS = 2**27
 STRIP_PIXELS = 2**20
+THINNEST, LONGEST_SLIVER = 16, 8192  # the ratio of sides that every processor takes; pixels
 
 
 class ImageMaker(Maker):
@@ -28,8 +29,13 @@ class ImageMaker(Maker):
         image, options = load_image(source, name, self.limits), self.options(given)
         name = f"{name} ({image.width}x{image.height})"
 
-        def process(key: bytes) -> Item:
-            return self._checked(self._process(name, key, image=image, options=options, alone=alone), name)
+        def process(key: bytes, shown: Image.Image = image) -> Item:
+            try:
+                return self._checked(self._process(name, key, image=shown, options=options, alone=alone), name)
+            except RequestError:
+                if max(shown.size) <= THINNEST * min(shown.size):
+                    raise
+                return process(key, _widened(shown))
 
         alone = alone or not self.encoder.minds_company
         return self._cached(_digest(image), [image.size, options, alone], process)
@@ -74,6 +80,15 @@ class ImageMaker(Maker):
         # In company, every image has as many tokens as any other.
         both = super()._run(text * 2, images=[[image, self.sample()]], images_kwargs=options)
         return {field: value[: len(value) // 2] for field, value in both.items()}
+
+
+def _widened(image: Image.Image) -> Image.Image:
+    """On white. Processors round a sliver's short side down to nothing, or up until it has too many patches."""
+    (sliver := image.copy()).thumbnail((LONGEST_SLIVER, LONGEST_SLIVER))
+    least = -(-max(sliver.size) // THINNEST)
+    canvas = Image.new("RGB", (max(sliver.width, least), max(sliver.height, least)), "white")
+    canvas.paste(sliver)
+    return canvas
 
 
 def _digest(image: Image.Image) -> bytes:
