@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import IO, Any
 
 from google.api_core import exceptions
 from google.auth import exceptions as auth_exceptions
@@ -53,6 +53,31 @@ class GcsFolder:
             blobs = _client().list_blobs(self._bucket, prefix=prefix, delimiter="/", **_patience())
             found = {blob.name.removeprefix(prefix): Listed(blob.size, blob.crc32c) for blob in blobs}
         return {name: listed for name, listed in found.items() if name and "/" not in name}
+
+    def walk(self) -> Iterator[str]:
+        """Every file below it, a page at a time."""
+        with self._asking("", of_bucket=True):
+            for blob in _client().list_blobs(self._bucket, prefix=self._prefix, **_patience()):
+                if not blob.name.endswith("/"):
+                    yield blob.name.removeprefix(self._prefix)
+
+    def generation(self, name: str) -> int:
+        """Of the file's present version, or 0 if there is none."""
+        with self._asking(name):
+            blob = _client().bucket(self._bucket).get_blob(self._prefix + name, **_patience())
+        return blob.generation if blob else 0
+
+    def replace(self, name: str, file: IO[bytes], generation: int) -> int:
+        """Uploads up to the file's position over that version. Returns the new one, or 0 if another writer's stands."""
+        blob, size = self._blob(name), file.tell()
+        with self._asking(name), suppress(exceptions.PreconditionFailed):
+            blob.upload_from_file(file, rewind=True, size=size, if_generation_match=generation, **_patience())
+            return blob.generation
+        return 0
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError), self._asking(name):
+            self._blob(name).delete(**_patience())
 
     def _blob(self, name: str) -> Any:
         return _client().bucket(self._bucket).blob(self._prefix + name)

@@ -13,9 +13,9 @@ import pytest
 
 from tests.support.asking import run_command
 from tests.support.processes import free_port
-from tests.support.servers import FEW_GRAPHS, Server, serving, until
+from tests.support.servers import FAULTY, FEW_GRAPHS, Server, serving, until
 
-FAULTY, SOAK = Path(__file__).with_name("faulty.py"), Path(__file__).parents[2] / "scripts/soak.py"
+SOAK = Path(__file__).parents[2] / "scripts/soak.py"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 

@@ -42,9 +42,9 @@ def parse_json(data: bytes | bytearray) -> Any:
 class Fields:
     """A null is the same as leaving a field out."""
 
-    def __init__(self, given: Any, within: str = "") -> None:
+    def __init__(self, given: Any, within: str = "", what: str = "the body") -> None:
         if not isinstance(given, Mapping):
-            raise ApiError(400, f"{within or 'the body'} must be a JSON object", param=within or None)
+            raise ApiError(400, f"{within or what} must be a JSON object", param=within or None)
         self._left = {name: value for name, value in given.items() if value is not None}
         self._prefix, self._asked = within and f"{within}.", list[str]()
 

@@ -13,9 +13,9 @@ from tpu_mm.errors import RequestError, UserError
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.inputs.images import open_file
 from tpu_mm.inputs.limits import MediaLimits
-from tpu_mm.inputs.urls import read_url
 
 T = TypeVar("T")
+Read = Callable[[str, str], bytes]  # from a URL, and its item's name for errors
 
 MOST_ITEMS = 256  # of a modality, where --limit-mm-per-prompt has none
 MOST_MEDIA_BYTES, MOST_TEXT_BYTES = 2**30, 2**23  # in a request
@@ -24,9 +24,9 @@ FETCHES_AT_ONCE = 4  # for a request
 
 
 class Intake:
-    def __init__(self, setup: Setup, requests: int) -> None:
+    def __init__(self, setup: Setup, requests: int, read: Read) -> None:
         """`requests` is the most that are open at once, each of which may be waiting for its URLs."""
-        self._setup, cores = setup, len(os.sched_getaffinity(0))
+        self._setup, self._read_source, cores = setup, read, len(os.sched_getaffinity(0))
         self._fetching = ThreadPoolExecutor(requests * FETCHES_AT_ONCE, "tpu-mm fetch")
         self._light = ThreadPoolExecutor(min(max(cores // 2, 2), 16), "tpu-mm input")
         self._heavy = ThreadPoolExecutor(min(max(cores // 8, 1), 4), "tpu-mm large input")  # each may take GiBs
@@ -72,7 +72,7 @@ class Intake:
         return listed
 
     def _read(self, kind: str, name: str, url: str) -> tuple[bytes, bool]:
-        data = read_url(url, name, self._setup.config)
+        data = self._read_source(url, name)
         if kind != "image":
             return data, kind == "video" or len(data) > LARGE_BYTES
         image = None

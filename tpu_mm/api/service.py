@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from tpu_mm.api.errors import ApiError
 from tpu_mm.api.fields import Fields
-from tpu_mm.api.intake import Intake
+from tpu_mm.api.intake import Intake, Read
 from tpu_mm.api.jobs import Form, Job, chat_job, completion_job, read_chat
 from tpu_mm.api.replies import Json, Reply
 from tpu_mm.engine.admission import Admitted, admit, model_defaults
 from tpu_mm.engine.loop import Delta, Order, StepLoop
-from tpu_mm.errors import RequestError
+from tpu_mm.engine.setup import Setup
+from tpu_mm.errors import OptionError, RequestError
 
 
 class Call(NamedTuple):
@@ -37,16 +38,23 @@ class Completion(NamedTuple):
 
 
 class Service:
-    def __init__(self, loop: StepLoop, watch: Watcher) -> None:
+    def __init__(self, loop: StepLoop, watch: Watcher, read: Read) -> None:
         self.loop, self._watch, self._setup = loop, watch, loop.engine.setup
         config = self._setup.config
         self.names, self._created = config.served_model_name or (config.model,), int(time.time())
         self.capacity = self._setup.limits.slots + config.max_queued_requests
-        self.intake, self._defaults = Intake(self._setup, self.capacity), model_defaults(self._setup)
+        self.intake, self._defaults = Intake(self._setup, self.capacity, read), model_defaults(self._setup)
         self._spell: Callable[[int], bytes] = lambda token: self._setup.checkpoint.tokenizer.decode([token]).encode()
         with suppress(RequestError):  # a request for structured output is told why
             tokens = self._setup.grammars.tokens()
             self._spell = lambda token: tokens.decode_bytes([token])
+
+    @staticmethod
+    def checked(setup: Setup) -> Setup:
+        """Before anything is compiled."""
+        if setup.model.labels:
+            raise OptionError(f"{setup.config.model} is a classifier, which the API has no route for; use LLM.classify")
+        return setup
 
     def models(self) -> list[Json]:
         common = {"object": "model", "created": self._created, "owned_by": "tpu-mm", "root": self._setup.config.model}

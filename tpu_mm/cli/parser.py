@@ -113,6 +113,28 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("served", nargs="?", metavar="MODEL", help="the same as --model")
 
 
+def _batch(parser: argparse.ArgumentParser) -> None:
+    place: Any = {"required": True, "type": _location}
+    parser.add_argument("-i", "--input-file", dest="input", help="JSON Lines, or a folder or pattern of media", **place)
+    parser.add_argument("-o", "--output-file", dest="output", help="the results; a job that is there resumes", **place)
+    parser.add_argument("--prompt", metavar="TEXT", help="what to ask about each file of media")
+    parser.add_argument("--retry-errors", action="store_true", help="run the rows that failed again")
+    parser.add_argument(
+        "--ray-address", metavar="ADDRESS", help="a Ray cluster's HOST:PORT, auto, or local to start one"
+    )
+    parser.add_argument("--replicas", type=int, metavar="N", help="the engines to run on Ray (default: 1)")
+    group = parser.add_argument_group("sampling options", "They go with --prompt.")
+    for name, settings in SAMPLING.items():
+        group.add_argument(flag(name), **settings).default = None  # to tell what was given
+
+
+def _location(given: str) -> str:
+    try:
+        return values.location(given)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{given!r} {error}") from error
+
+
 def _precompile(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help="cpu, or a Cloud TPU accelerator such as v5e-16 (default: this machine's)")
     parser.add_argument("--json", action="store_true", help="report as JSON")
@@ -133,10 +155,12 @@ def _bench(parser: argparse.ArgumentParser) -> None:
 USAGE = {
     "generate": "%(prog)s [--image FILE]... [--video FILE]... [--audio FILE]... [options] PROMPT",
     "serve": "%(prog)s [MODEL] [options]",
+    "batch": "%(prog)s -i IN -o OUT [--prompt TEXT] [options]",
 }
 COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "generate": ("stream one answer to standard output", _generate),
     "serve": ("answer OpenAI's API over HTTP", _serve),
+    "batch": ("answer a file of requests or a folder of media, and resume when run again", _batch),
     "precompile": ("build the bundle of compiled graphs, without the model's weights", _precompile),
     "warmup": ("fetch or build the bundle, and answer one request", lambda parser: None),
     "check": ("compare this device's logprobs with transformers' on the CPU", _check),

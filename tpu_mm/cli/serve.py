@@ -6,11 +6,13 @@ import threading
 from argparse import Namespace
 from asyncio import AbstractEventLoop
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tpu_mm.config.options import Config
 from tpu_mm.engine.together import current_slice, on_every_host
-from tpu_mm.errors import HostError, OptionError
+from tpu_mm.errors import HostError
+from tpu_mm.inputs.urls import read_url
 from tpu_mm.server.life import Life
 from tpu_mm.server.listener import listen
 
@@ -65,11 +67,8 @@ def _warm_up(life: Life, config: Config, events: AbstractEventLoop) -> "StepLoop
     from tpu_mm.server.metrics import Metrics
     from tpu_mm.server.routes import make_routes
 
-    setup = set_up(config)
-    if setup.model.labels:
-        raise OptionError(f"{config.model} is a classifier, which the server has no route for; use LLM.classify")
-    loop = StepLoop(Engine(setup), events)
+    loop = StepLoop(Engine(Service.checked(set_up(config))), events)
     metrics = Metrics(loop.engine, (config.served_model_name or (config.model,))[0])
-    service = Service(loop, metrics.watch)
+    service = Service(loop, metrics.watch, partial(read_url, config=config))
     life.serving = service, make_routes(service, metrics)
     return loop

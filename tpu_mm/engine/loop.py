@@ -5,7 +5,7 @@ import queue
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from tpu_mm.engine.admission import Admitted
 from tpu_mm.engine.engine import Engine
@@ -53,6 +53,7 @@ class StepLoop:
         self.engine, self._events = engine, events
         self.stepping_since: float | None = None
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._stopped = False
         self._orders: dict[str, Order] = {}
 
     def submit(self, order: Order) -> None:
@@ -62,8 +63,12 @@ class StepLoop:
         """Its pages are free before the next step. One that has finished is left alone."""
         self._work.put(partial(self._abort, order))
 
-    def run(self) -> NoReturn:
-        while True:
+    def stop(self) -> None:
+        """`run` returns after the step that it is in."""
+        self._stopped = True
+
+    def run(self) -> None:
+        while not self._stopped:
             self._take_work()
             if self.engine.busy:
                 self._step()

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.support.jobs import batch_words
+from tpu_mm.cli.main import run
+
+
+@pytest.fixture
+def batch(checkpoint_of, capsys):
+    """Runs the command in this process, and returns its status and all that it printed."""
+
+    def command(source, output, *more, model="SmolVLM2"):
+        capsys.readouterr()
+        return run(batch_words(checkpoint_of(model), source, output, *more)), "".join(capsys.readouterr())
+
+    return command

@@ -1,0 +1,91 @@
+"""Real processes that are killed."""
+
+import os
+import random
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.jobs import batch_words, many_rows, outcomes
+from tests.support.servers import FAULTY, until
+from tpu_mm.batch.replicas import Desk, chips_for
+from tpu_mm.batch.request_file import RequestFile
+from tpu_mm.batch.rows import Result
+
+
+def uninterrupted(batch, rows, folder):
+    (source := folder / "in.jsonl").write_text(many_rows(rows) + "{\n")
+    assert batch(source, folder / "whole")[0] == 0
+    expected = outcomes((folder / "whole").read_bytes())
+    assert len(set(map(str, expected.values()))) > rows / 2 and len(expected) == rows + 1
+    return source, expected
+
+
+@pytest.mark.parametrize("place", ["local", pytest.param("bucket", marks=pytest.mark.slow)])
+def test_every_row_is_answered_once_after_kills(place, batch, checkpoint_of, gcs, tmp_path):
+    source, expected = uninterrupted(batch, 200, tmp_path)
+    output = tmp_path / "out" if place == "local" else "gs://bucket/out"
+
+    def stored():
+        if place == "local":
+            return output.read_bytes() if output.exists() else b""
+        return b"".join(blob.download_as_bytes() for blob in gcs.bucket.list_blobs(prefix="out"))
+
+    command, draw = [sys.executable, FAULTY, *batch_words(checkpoint_of("SmolVLM2"), source, output)], random.Random(0)
+    for _ in range(3):
+        before = stored()
+        with subprocess.Popen(command, env=os.environ | {"FAULT": str(tmp_path / "none")}) as job:
+            until(lambda before=before: job.poll() is not None or time.sleep(0.2) or len(stored()) > len(before) + 999)
+            time.sleep(draw.uniform(0, 1.5))
+            job.kill()
+        assert job.returncode == -9 and stored().startswith(before)
+    assert batch(source, output)[0] == 0
+    assert outcomes(stored()) == expected and stored().startswith(before)
+    assert place == "local" or [blob.name for blob in gcs.bucket.list_blobs()] == ["out"]
+
+
+def test_a_join_that_was_cut_short_is_finished_and_each_byte_goes_up_twice(batch, gcs, tmp_path, monkeypatch):
+    source, expected = uninterrupted(batch, 20, tmp_path)
+    monkeypatch.setattr("tpu_mm.batch.outputs.SAVE_SECONDS", 0)
+    gcs.refuse = lambda method, path: 403 if method == "DELETE" else None
+    assert batch(source, "gs://bucket/out")[0] == 2
+    whole, *parts = (blob.size for blob in gcs.bucket.list_blobs())
+    assert whole == sum(parts) and len(parts) > 2
+    assert sum(method == "POST" for method, *_ in gcs.requests) == len(parts) + 1
+    gcs.refuse = lambda method, path: None
+    assert "added 0" in batch(source, "gs://bucket/out")[1]
+    (only,) = gcs.bucket.list_blobs()
+    assert outcomes(only.download_as_bytes()) == expected
+
+
+@pytest.mark.slow
+def test_a_lost_replicas_rows_are_redone(batch, checkpoint_of, tmp_path):
+    source, expected = uninterrupted(batch, 3000, tmp_path)
+    words = batch_words(checkpoint_of("SmolVLM2"), source, output := tmp_path / "out", "--require-bundle")
+    apart = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    command = [*apart, sys.executable, Path(__file__).with_name("on_ray.py"), output, *words]
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+    assert done.returncode == 0, done.stderr[-5000:]
+    assert int(re.search(r"killed at (\d+)", done.stdout)[1]) < 2800 and outcomes(output.read_bytes()) == expected
+
+
+def test_a_chunk_that_is_dealt_again_has_only_its_unanswered_rows(tmp_path):
+    (source := tmp_path / "in").write_text(many_rows(7))
+    rows = list((file := RequestFile(str(source), 999)).rows())
+    desk, result = Desk(file, {rows[0].key}, 3), Result(rows[4].key, "r4", None, None)
+    assert (desk.take(1), desk.take(0)) == (rows[4:], rows[1:4])
+    desk.give(1, [result])
+    desk.give(1, [result])
+    assert (desk.take(1), desk.collect(), desk.collect()) == (rows[5:], [result], [])
+
+
+def test_replicas_share_the_chips():
+    cases = [(2, [0, 0], None), (2, [4, 4, 0], None), (3, [4, 4], None), (1, [8], None), (2, [8], 1)]
+    assert [chips_for(*case) for case in cases] == [0, 4, 1, 8, 1]
+    with pytest.raises(ValueError, match="3 replicas need 4 TPU chip"):
+        chips_for(3, [4, 4], 4)

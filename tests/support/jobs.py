@@ -1,0 +1,33 @@
+"""Batch files, and their results."""
+
+import json
+
+from tests.support.servers import FEW_GRAPHS
+
+
+def row(custom_id, **body):
+    url = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+def many_rows(count):
+    """They draw at random, with no seed of their own."""
+    return "".join(row(f"r{n}", prompt=f"Row {n}", max_tokens=20 + n % 9, ignore_eos=True) + "\n" for n in range(count))
+
+
+def batch_words(model, source, output, *more):
+    return list(map(str, ["batch", "--model", model, "-i", source, "-o", output, *FEW_GRAPHS, *more]))
+
+
+def outcomes(data):
+    """Each id's text, or its error. An id that comes twice fails here."""
+    found = {}
+    for result in map(json.loads, data.splitlines()):
+        name = result["custom_id"] if result["custom_id"] is not None else result["error"]["line"]
+        assert name not in found
+        if result["error"]:
+            found[name] = result["error"]
+        else:
+            choice = result["response"]["body"]["choices"][0]
+            found[name] = choice["text"] if "text" in choice else choice["message"]["content"]
+    return found

@@ -1,0 +1,124 @@
+"""Which of a job's rows its output has. Each result's id says whose it is, so there is no other state to lose."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+from tpu_mm.batch.outputs import Filter, open_output
+from tpu_mm.batch.places import absolute, naming
+from tpu_mm.batch.rows import Result, Row, fingerprint
+from tpu_mm.config.options import Config
+from tpu_mm.errors import UserError
+
+ID = re.compile(r"batch_req_1_([0-9a-f]{8})_([0-9a-f]{8})_([0-9a-f]{24})")  # the version, the model, settings, the row
+START = b'{"id":"batch_req_1_'
+SETTINGS = ("dtype", "seed", "chat_template", "mm_processor_kwargs")  # these change the answers
+
+
+class Source(Protocol):
+    @property
+    def base(self) -> str:
+        """Where relative paths start."""
+
+    def rows(self) -> Iterator[Row]: ...
+
+
+class Ledger:
+    def __init__(self, location: str, source: Source, config: Config, retry_errors: bool) -> None:
+        """Reads the input and the output, and changes neither unless the output is this job's."""
+        model = absolute(config.model) if os.path.exists(config.model) else config.model.rstrip("/")
+        self._model = fingerprint([model, config.revision], 8)
+        self._settings = fingerprint([source.base, *(getattr(config, name) for name in SETTINGS)], 8)
+        self._location, self._untidy = location, False
+        self.finished: dict[str, bool] = {}  # each row's key -> whether it failed
+        if next(source.rows(), None) is None:
+            raise UserError("the input has no rows, or no files of media")
+        with naming("write", location):
+            self._output = open_output(location)
+            self._read()
+        self.total = self._compare(source.rows(), retry_errors)
+        if retry_errors and any(self.finished.values()):
+            self.finished, self._untidy = {key: False for key, bad in self.finished.items() if not bad}, True
+        self.errors = sum(self.finished.values())
+        if self._untidy:
+            with naming("write", location):
+                self._output.keep(self._once())
+
+    def record(self, results: Iterable[Result]) -> None:
+        lines = []
+        for result in results:
+            self.finished[result.key] = bool(result.error)
+            self.errors += bool(result.error)
+            name = f"batch_req_1_{self._model}_{self._settings}_{result.key}"
+            response = result.reply and {"status_code": 200, "request_id": result.reply["id"], "body": result.reply}
+            fields = {"id": name, "custom_id": result.custom_id, "response": response, "error": result.error}
+            lines.append(json.dumps(fields, separators=(",", ":")).encode() + b"\n")
+        with naming("write", self._location):
+            self._output.add(lines)
+
+    def save(self) -> None:
+        with naming("write", self._location):
+            self._output.save()
+
+    def finish(self) -> None:
+        with naming("write", self._location):
+            self._output.finish(self._once())
+
+    def _read(self) -> None:
+        for number, line in enumerate(self._output.lines(), 1):
+            self._untidy |= not line.endswith(b"\n")
+            if found := _identify(line):
+                (model, settings, key), bad = found
+                if model != self._model:
+                    raise self._foreign("it has another model's results")
+                if settings != self._settings:
+                    options = ", ".join(f"--{name.replace('_', '-')}" for name in SETTINGS)
+                    raise self._foreign(f"it is another job's: the input's folder differs, or one of {options}")
+                self.finished[key] = bad
+            elif not _is_torn(line):
+                raise self._foreign(f"its line {number} is not a result of tpu-mm batch")
+
+    def _compare(self, rows: Iterable[Row], retry_errors: bool) -> int:
+        """Counts the rows. An error may have lost its row, since a user mends the input and then retries."""
+        total, strays = 0, set(self.finished)
+        for row in rows:
+            total += 1
+            strays.discard(row.key)
+        if answers := sum(not self.finished[key] for key in strays):
+            raise self._foreign(f"it is another job's: {answers} of its answers are to requests that the input lacks")
+        if strays and not retry_errors:
+            raise self._foreign(
+                f"{len(strays)} of its errors are of rows that have changed, which needs --retry-errors"
+            )
+        return total
+
+    def _once(self) -> Filter:
+        """Passes the first line of each finished row."""
+        left = dict(self.finished)
+
+        def wanted(line: bytes) -> bool:
+            found = _identify(line)
+            return bool(found and left.get(found[0][2]) == found[1] and left.pop(found[0][2]) is not None)
+
+        return wanted
+
+    def _foreign(self, why: str) -> UserError:
+        return UserError(f"{self._location} is left as it is, since {why}; name another output, or remove it")
+
+
+def _identify(line: bytes) -> tuple[tuple[str, ...], bool] | None:
+    """The parts of its id, and whether it is an error."""
+    try:
+        fields = json.loads(line)
+        match = ID.fullmatch(fields["id"])
+        return match and (match.groups(), fields["error"] is not None)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+
+
+def _is_torn(line: bytes) -> bool:
+    """Blank, or a last line that a kill cut short. A machine that lost power may have left zeros in its place."""
+    start = line.rstrip(b"\0")[: len(START)]
+    return not line.strip() or (not line.endswith(b"\n") and START.startswith(start))

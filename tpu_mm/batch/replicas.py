@@ -1,0 +1,145 @@
+"""Spreads a job over a Ray cluster. Ray Data deals out chunks of rows, and deals a lost replica's again.
+
+Rows and results pass through a desk on this machine, since Ray Data would hand over a chunk's results only at its end.
+"""
+
+import itertools
+import logging
+import os
+import socket
+import time
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from precompile.errors import first_line
+from tpu_mm.batch.ledger import Source
+from tpu_mm.batch.places import absolute
+from tpu_mm.batch.rows import Result, Row
+from tpu_mm.config.options import Config
+from tpu_mm.errors import HostError, OptionError, UserError
+
+log = logging.getLogger(__name__)
+
+LARGEST_CHUNK = 256
+AT_ONCE = 2  # chunks in a replica, so that its engine is full while one ends
+POLL_SECONDS = 0.25
+
+
+class Desk:
+    """Holds the rows that are out, and takes each one's first result."""
+
+    def __init__(self, source: Source, finished: Collection[str], size: int) -> None:
+        self._rows, self._size = (row for row in source.rows() if row.key not in finished), size
+        self._out: dict[int, dict[str, Row]] = {}
+        self._cut, self._results = 0, list[Result]()
+
+    def take(self, chunk: int) -> list[Row]:
+        while self._cut <= chunk:
+            self._out[self._cut] = {row.key: row for row in itertools.islice(self._rows, self._size)}
+            self._cut += 1
+        return list(self._out.get(chunk, {}).values())
+
+    def give(self, chunk: int, results: list[Result]) -> None:
+        waiting = self._out.get(chunk, {})
+        self._results += [result for result in results if waiting.pop(result.key, None)]
+        if not waiting:
+            self._out.pop(chunk, None)
+
+    def collect(self) -> list[Result]:
+        results, self._results = self._results, []
+        return results
+
+
+class Replica:
+    def __init__(self, config: Config, base: str, desk: Any) -> None:
+        from tpu_mm.batch.worker import Worker  # Ray has set this process's chips by now
+
+        self._worker, self._desk = Worker(config, base), desk
+        log.info("a replica is ready on %s, as process %d", socket.gethostname(), os.getpid())
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        for chunk in batch["id"].tolist():
+            for results in filter(None, self._worker.answer(ray.get(self._desk.take.remote(chunk)))):
+                ray.get(self._desk.give.remote(chunk, results))
+        return batch
+
+
+def chips_for(replicas: int, nodes: list[int], asked: int | None) -> int:
+    """For each replica, from each node's count of TPU chips: as many as leave room for all the replicas."""
+    if not any(nodes):
+        return 0
+    for chips in [asked] if asked else [8, 4, 1]:
+        if sum(node // chips for node in nodes) >= replicas:
+            return chips
+    raise OptionError(f"{replicas} replicas need {asked or 1} TPU chip(s) each, on one node; Ray's nodes have {nodes}")
+
+
+def answer_on_ray(
+    address: str, replicas: int, config: Config, source: Source, finished: Collection[str], left: int
+) -> Iterator[list[Result]]:
+    """As `Worker.answer` does."""
+    _connect(address)
+    nodes = [int(node["Resources"].get("TPU", 0)) for node in ray.nodes() if node["Alive"]]
+    chips = chips_for(replicas, nodes, config.tensor_parallel_size)
+    # A replica takes less than a CPU, or the tasks that feed it might get none.
+    needs: dict[str, Any] = {"num_cpus": 0.25, "resources": {"TPU": chips} if chips else {}}
+    model = absolute(config.model) if os.path.exists(config.model) else config.model
+    config = replace(config, model=model, bundle_dir=absolute(config.bundle_location))
+    size = max(min(left // (4 * AT_ONCE * replicas), LARGEST_CHUNK), 1)
+    chunks, here = -(-left // size), NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
+    threads = ThreadPoolExecutor(1)
+    try:
+        if error := ray.get(ray.remote(max_calls=1)(_fill_bundle).options(**needs).remote(config)):
+            raise error
+        desk: Any = ray.remote(Desk).options(num_cpus=0, scheduling_strategy=here).remote(source, set(finished), size)
+        pool = ray.data.ActorPoolStrategy(
+            size=replicas, max_tasks_in_flight_per_actor=AT_ONCE, enable_true_multi_threading=True
+        )
+        work = ray.data.range(chunks, override_num_blocks=chunks).map_batches(
+            Replica,
+            fn_constructor_args=(config, source.base, desk),
+            batch_size=None,
+            compute=pool,
+            max_concurrency=AT_ONCE,
+            **needs,
+        )
+        running, ended = threads.submit(lambda: sum(1 for _ in work.iter_batches(batch_size=None))), False
+        while not ended:
+            time.sleep(POLL_SECONDS)
+            ended = running.done()
+            yield ray.get(desk.collect.remote())
+        running.result()
+    except ray.exceptions.RayError as error:
+        raise HostError(f"the job failed on Ray: {str(error).strip().splitlines()[-1]}") from error
+    finally:
+        ray.shutdown()
+        threads.shutdown(wait=False)
+
+
+def _connect(address: str) -> None:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        ray.init(address, logging_level=logging.WARNING, **({"include_dashboard": False} if address == "local" else {}))
+    except (OSError, ValueError, RuntimeError) as error:
+        raise HostError(f"cannot join Ray at {address}: {first_line(error)}") from error
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+
+
+def _fill_bundle(config: Config) -> Exception | None:
+    """Once, before the replicas would each compile. It returns a fault of the user's, which Ray would dress up."""
+    from tpu_mm.api.service import Service
+    from tpu_mm.engine.setup import set_up
+
+    try:
+        setup = Service.checked(set_up(config))
+        setup.builder().store(setup.graphs())
+    except UserError as error:
+        return error
+    return None

@@ -1,0 +1,82 @@
+"""The rows of a file in OpenAI's batch format."""
+
+import gzip
+import io
+import json
+import posixpath
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tpu_mm.api.errors import ApiError
+from tpu_mm.api.fields import Fields
+from tpu_mm.batch.places import absolute, naming, stream
+from tpu_mm.batch.rows import ROUTES, Row, faulty_row, request_row
+from tpu_mm.errors import UserError
+
+
+@dataclass(frozen=True)
+class RequestFile:
+    location: str
+    longest: int  # of a line
+
+    @property
+    def base(self) -> str:
+        return posixpath.dirname(absolute(self.location))
+
+    def rows(self) -> Iterator[Row]:
+        first_lines: dict[str, int] = {}  # of each custom_id
+        for number, text in self._lines():
+            if not first_lines and (text == "[" or text.startswith("[{")):
+                raise UserError(f"{self.location} is a JSON array; a batch has one JSON object on each line")
+            row = _parse(number, text) if len(text) <= self.longest else faulty_row(number, None, "", TOO_LONG)
+            if row.custom_id is not None and (first := first_lines.setdefault(str(row.custom_id), number)) != number:
+                # Without the id, so that a reader who looks results up by it finds the first row's.
+                row = faulty_row(number, None, text, f"the custom_id {row.custom_id!r:.100} is on line {first} too")
+            yield row
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        with naming("read", self.location), stream(self.location) as raw:
+            try:
+                data = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+                encoding = json.detect_encoding(data.peek(4)[:4])
+                text = io.TextIOWrapper(data, encoding, "surrogateescape" if "8" in encoding else "strict")
+                for number, line in enumerate(iter(lambda: text.readline(self.longest + 2), ""), 1):
+                    rest = line
+                    while rest and not rest.endswith("\n"):  # skip what is past the limit
+                        rest = text.readline(2**20)
+                    if number == 1 and "\0" in line:
+                        raise UserError(f"{self.location} is not text; for files of media, give --prompt")
+                    if line := line.lstrip("\ufeff").strip():  # files that were joined have a mark each
+                        yield number, line
+            except zlib.error as error:
+                raise OSError(0, "its gzip is damaged") from error
+
+
+TOO_LONG = "it is longer than --max-body-bytes"
+
+
+def _parse(number: int, text: str) -> Row:
+    custom_id = None
+    try:
+        text.encode()
+        fields = Fields(json.loads(text), what="a row")
+        if type(given := fields.need("custom_id")) not in (str, int):
+            raise fields.fault("custom_id", "must be a string")
+        custom_id, body = given, fields.need("body", dict)
+        url = fields.take("url", str, "/v1/completions" if "prompt" in body else "/v1/chat/completions")
+        if url not in ROUTES:
+            raise fields.fault("url", f"must be {' or '.join(ROUTES)}")
+        if fields.take("method", str, "POST").upper() != "POST":
+            raise fields.fault("method", "must be POST")
+        fields.finish()
+        return request_row(number, custom_id, ROUTES[url], body, len(text))
+    except UnicodeError:
+        fault = "it is not UTF-8; save the file as UTF-8"
+    except json.JSONDecodeError as error:
+        fault = f"it is not JSON: {error.msg}, at column {error.colno}"
+    except (ValueError, RecursionError):
+        fault = "it has too deep a nesting or too long a number"
+    except ApiError as error:
+        fault = str(error)
+    return faulty_row(number, custom_id, text, fault)

@@ -1,0 +1,100 @@
+"""Answers rows with one engine, through the server's own code."""
+
+import asyncio
+import itertools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+
+from precompile.errors import PrecompileError
+from tpu_mm.api.errors import ApiError, as_api_error
+from tpu_mm.api.service import Call, Service
+from tpu_mm.batch.places import read_media
+from tpu_mm.batch.rows import Result, Row, failed, fingerprint
+from tpu_mm.config.options import Config
+from tpu_mm.engine.admission import Admitted
+from tpu_mm.engine.engine import Engine
+from tpu_mm.engine.loop import Delta, StepLoop
+from tpu_mm.engine.setup import set_up
+
+log = logging.getLogger(__name__)
+
+PREPARING = 32  # rows whose files are being fetched and processed
+HELD_BYTES = 2**31  # of processed media, past which no more rows are begun
+TICK_SECONDS = 0.5
+
+
+class Worker:
+    def __init__(self, config: Config, base: str) -> None:
+        self._config, self._events, self._held = config, asyncio.new_event_loop(), 0
+        self._loop = StepLoop(Engine(Service.checked(set_up(config))), self._events)
+        self._service = Service(self._loop, self._hold, partial(read_media, base, config))
+        self._preparing, self._failure = asyncio.Semaphore(PREPARING), list[BaseException]()
+        self._ahead = 2 * self._loop.engine.setup.limits.slots + PREPARING
+        self._stepping = threading.Thread(target=self._step, name="tpu-mm steps", daemon=True)
+        self._stepping.start()
+        threading.Thread(target=self._events.run_forever, name="tpu-mm rows", daemon=True).start()
+
+    def answer(self, rows: Iterable[Row]) -> Iterator[list[Result]]:
+        """Results as they finish, and at least an empty list each tick. Several threads may call it at once."""
+        rows, done, begun = iter(rows), queue.SimpleQueue[Future[Result]](), 0
+        while True:
+            for row in itertools.islice(rows, self._ahead - begun):
+                asyncio.run_coroutine_threadsafe(self._answer(row), self._events).add_done_callback(done.put)
+                begun += 1
+            if not begun:
+                return
+            try:
+                ready = [done.get(timeout=TICK_SECONDS), *(done.get() for _ in range(done.qsize()))]
+            except queue.Empty:
+                ready = []
+            begun -= len(ready)
+            self._failure += filter(None, (each.exception() for each in ready))
+            yield [each.result() for each in ready if not each.exception()]
+            if self._failure:
+                raise self._failure[0]
+
+    def close(self) -> None:
+        """Python must not exit in the middle of a step."""
+        self._loop.stop()
+        self._stepping.join()
+
+    def _step(self) -> None:
+        try:
+            self._loop.run()
+        except BaseException as error:
+            self._failure.append(error)
+
+    async def _answer(self, row: Row) -> Result:
+        if row.fault:
+            return failed(row, ApiError(400, row.fault))
+        # A row's draw does not depend on which rows ran before it, or where.
+        seed = int(fingerprint([self._config.seed, row.custom_id], 15), 16)
+        body = row.body | {"stream": False} | ({"seed": seed} if row.body.get("seed") in (None, -1) else {})
+        try:
+            with ExitStack() as cleanup:
+                async with self._preparing:
+                    while self._held > HELD_BYTES:
+                        await asyncio.sleep(0.01)
+                    call = Call(body, row.size, time.monotonic(), lambda _: None, cleanup)
+                    completion = await self._service.complete(call, row.chat)
+                return Result(
+                    row.key, row.custom_id, completion.reply.whole([x async for x in completion.deltas]), None
+                )
+        except PrecompileError:  # Cloud Storage is down, which would fail every row
+            raise
+        except Exception as error:
+            if (fault := as_api_error(error)).status == 500:
+                log.exception("the row %r failed", row.custom_id)
+            return failed(row, fault)
+
+    def _hold(self, call: Call, admitted: Admitted) -> Callable[[Delta], None]:
+        size = sum(each.item.nbytes for each in admitted.prompt.placeholders)
+        self._held += size
+        call.cleanup.callback(lambda: setattr(self, "_held", self._held - size))
+        return lambda _: None

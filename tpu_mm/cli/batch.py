@@ -1,0 +1,102 @@
+"""tpu-mm batch"""
+
+import logging
+import os
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from importlib.util import find_spec
+
+from tqdm import tqdm
+
+from tpu_mm.batch.ledger import Ledger, Source
+from tpu_mm.batch.media_files import MediaFiles
+from tpu_mm.batch.places import absolute
+from tpu_mm.batch.request_file import RequestFile
+from tpu_mm.batch.rows import Result
+from tpu_mm.cli.parser import SAMPLING
+from tpu_mm.config.options import Config, flag
+from tpu_mm.engine.logs import show_logs
+from tpu_mm.engine.together import on_every_host
+from tpu_mm.errors import OptionError, UserError
+from tpu_mm.records.sampling_params import SamplingParams
+
+log = logging.getLogger(__name__)
+
+
+def run(arguments: Namespace, config: Config) -> int:
+    show_logs()
+    source, on_ray = _source(arguments, config), _wants_ray(arguments, config)
+    with nullcontext() if on_ray else on_every_host(config):
+        ledger = Ledger(arguments.output, source, config, arguments.retry_errors)
+        before, tokens, seconds = len(ledger.finished), 0, 0.0
+        if isinstance(source, MediaFiles) and source.skipped:
+            log.warning("%d file(s) are left out, since their names do not end as media's do", source.skipped)
+        if left := ledger.total - before:
+            if on_ray:
+                from tpu_mm.batch.replicas import answer_on_ray
+
+                address, replicas = arguments.ray_address or "local", arguments.replicas or 1
+                results = answer_on_ray(address, replicas, replace(config, num_hosts=1), source, ledger.finished, left)
+                tokens, seconds = _record(results, ledger)
+            else:
+                from tpu_mm.batch.worker import Worker
+
+                with closing(Worker(config, source.base)) as worker:
+                    rows = (row for row in source.rows() if row.key not in ledger.finished)
+                    tokens, seconds = _record(worker.answer(rows), ledger)
+        ledger.finish()
+    done, errors = len(ledger.finished), ledger.errors
+    print(f"{arguments.output} has {done} results: {done - errors} answered, {errors} failed")
+    print(f"this run added {done - before}, with {tokens} tokens in {seconds:.1f} s")
+    if done != ledger.total:
+        raise UserError(f"the input had {ledger.total} rows, and has changed; run the command again")
+    return 0
+
+
+def _source(arguments: Namespace, config: Config) -> Source:
+    given = {name: value for name in SAMPLING if (value := getattr(arguments, name)) is not None}
+    if arguments.prompt is None:
+        if os.path.isdir(arguments.input) or arguments.input.endswith("/") or "*" in arguments.input:
+            raise OptionError("a folder or a pattern of media needs --prompt")
+        for name in given:
+            raise OptionError(f"{flag(name)} goes with --prompt; a row of a file has its own sampling options")
+        return RequestFile(absolute(arguments.input), config.max_body_bytes)
+    if arguments.input.endswith((".jsonl", ".json", ".gz")):
+        raise OptionError(f"--prompt is for files of media, and {arguments.input} has its own requests")
+    sampling = {name: each["default"] for name, each in SAMPLING.items() if "default" in each} | given
+    SamplingParams(**sampling)  # or every row would fail
+    return MediaFiles.at(arguments.input, arguments.prompt, sampling)
+
+
+def _wants_ray(arguments: Namespace, config: Config) -> bool:
+    if arguments.ray_address is None and arguments.replicas is None:
+        return False
+    if arguments.replicas is not None and arguments.replicas < 1:
+        raise OptionError("--replicas must be at least 1")
+    if (config.num_hosts or 1) > 1:
+        raise OptionError("--num-hosts cannot be set with Ray, where each replica is on one host")
+    if not find_spec("ray"):
+        raise OptionError("--ray-address and --replicas need Ray; in a clone, run pip install '.[ray]'")
+    return True
+
+
+def _record(batches: Iterator[list[Result]], ledger: Ledger) -> tuple[int, float]:
+    """Returns the tokens generated, and the seconds."""
+    tokens, start, every = 0, time.monotonic(), 0.2 if sys.stderr.isatty() else 10  # a log needs fewer lines
+    with tqdm(
+        None, "Rows", ledger.total, unit="row", initial=len(ledger.finished), mininterval=every, miniters=0
+    ) as bar:
+        try:
+            for results in batches:
+                ledger.record(results)
+                tokens += sum(result.tokens for result in results)
+                rate = tokens / (time.monotonic() - start)
+                bar.set_postfix_str(f"{rate:.0f} tokens/s, {ledger.errors} errors", refresh=False)
+                bar.update(len(results))
+        finally:
+            ledger.save()
+    return tokens, time.monotonic() - start
