@@ -64,14 +64,14 @@ def test_a_join_that_was_cut_short_is_finished_and_each_byte_goes_up_twice(batch
 
 @pytest.mark.slow
 def test_a_lost_replicas_rows_are_redone(batch, checkpoint_of, tmp_path):
-    source, expected = uninterrupted(batch, 3000, tmp_path)
+    source, expected = uninterrupted(batch, 1500, tmp_path)
     words = batch_words(checkpoint_of("SmolVLM2"), source, output := tmp_path / "out", "--require-bundle")
     apart = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
     command = [*apart, sys.executable, Path(__file__).with_name("on_ray.py"), output, *words]
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     assert done.returncode == 0, done.stderr[-5000:]
-    assert int(re.search(r"killed at (\d+)", done.stdout)[1]) < 2800 and outcomes(output.read_bytes()) == expected
+    assert int(re.search(r"killed at (\d+)", done.stdout)[1]) < 1400 and outcomes(output.read_bytes()) == expected
 
 
 def test_a_chunk_that_is_dealt_again_has_only_its_unanswered_rows(tmp_path):

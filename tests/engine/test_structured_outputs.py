@@ -40,6 +40,12 @@ def test_each_of_n_answers_has_its_own_place_in_the_form(llm_of):
     assert [(bool(re.fullmatch(PATTERN, x.text)), x.finish_reason) for x in answers] == [(True, "stop")] * 3
 
 
+@pytest.mark.parametrize("choices", [[f"SKU-{n:05}" for n in range(5000)], ['"\\\n🙂', '"\\\n🙂 2'], [""], ["", "a"]])
+def test_any_list_of_choices(choices, llm_of):
+    (answer,) = llm_of("Llama").generate("Hi", formed(choice=choices))[0].outputs
+    assert answer.text in choices and answer.finish_reason == "stop"
+
+
 @pytest.mark.parametrize(
     ("form", "message"),
     [

@@ -90,3 +90,18 @@ def test_a_recorder_that_could_not_write_the_length_has_not_cut_the_file(length)
     np.testing.assert_array_equal(
         heard(whole[:place] + length.to_bytes(4, "little") + whole[place + 4 :]), heard(whole)
     )
+
+
+def test_stray_bytes_and_tags_after_or_between_mp3s_are_skipped():
+    whole = audio_file(tone(16000, 1), 16000, "mp3", "libmp3lame")
+    for tail in (b"\0", b"\0" * 2000, b"LYRICSBEGIN000011LYRICS200TAG" + b" " * 125, whole):
+        np.testing.assert_array_equal(heard(whole + tail)[:15000], heard(whole)[:15000])
+    assert len(heard(whole + whole)) > 31000
+
+
+@pytest.mark.parametrize("form", [("aiff", "pcm_s16be"), ("wav", "pcm_s16le")])
+def test_a_cut_aiff_or_rf64_is_named(form):
+    whole = audio_file(tone(16000), 16000, *form, **({"rf64": "always"} if form[0] == "wav" else {}))
+    assert len(heard(whole)) == 8000
+    with pytest.raises(ValueError, match="cut short"):
+        heard(whole[:9000])

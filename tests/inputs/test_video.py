@@ -3,6 +3,7 @@
 import io
 import tracemalloc
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -147,3 +148,11 @@ def test_a_file_over_a_limit_is_named(limits, message):
     assert len(load_video(data, "video 1", MediaLimits(96 * 64, 9, 3 * 96 * 64)).frames([0, 4, 8])) == 3
     with pytest.raises(ValueError, match=f"^cannot read video 1: .*{message}"):
         load_video(data, "video 1", MediaLimits(**limits)).frames([0, 4, 8])
+
+
+def test_a_recording_that_begins_between_key_frames_starts_at_the_next():
+    with av.open(data := io.BytesIO(), "w", "matroska") as file:
+        stream = file.add_stream("libx264", 10, {"x264-params": "keyint=4:scenecut=0:bframes=0"}, width=96, height=64)
+        packets = [packet for x in FRAMES for packet in stream.encode(av.VideoFrame.from_ndarray(x, "rgb24"))]
+        file.mux([*packets, *stream.encode()][1:])
+    assert nearest(seen(data.getvalue())[1]) == [4, 5, 6, 7, 8]

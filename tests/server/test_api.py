@@ -104,8 +104,12 @@ def test_a_streamed_answer_equals_the_whole(options, extra, expected, seer):
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     assert chunks[0].choices[0].delta.role == "assistant" and len({each.id for each in chunks}) == 1
 
-    streamed = [x for chunk in chunks for each in chunk.choices if each.index == 0 for x in each.logprobs.content]
-    assert [x.bytes for x in streamed] == [x.bytes for x in whole.choices[0].logprobs.content]
+    options = {"model": "tiny", "temperature": 0, "extra_body": extra} | options
+    with seer.client.chat.completions.stream(messages=HELLO, **options) as stream:
+        for _ in stream:
+            streamed = stream.current_completion_snapshot.choices[-1].logprobs
+    streamed = streamed.content
+    assert [x.bytes for x in streamed] == [x.bytes for x in whole.choices[-1].logprobs.content]
     assert all(len(x.top_logprobs) == 2 for x in streamed)
     assert b"".join(bytes(x.bytes) for x in streamed).startswith((expected or "").encode())
 
@@ -164,6 +168,13 @@ def test_structured_output_beside_free_answers(seed, seer):
         ({"messages": says(part("audio", b"a"))}, "has audio, but this model takes only"),
         ({"messages": says({"type": "image_embeds", "image_embeds": "AAAA"})}, "image 1 must be a URL or base64"),
         ({"messages": says(*[CAT] * 257)}, "has 257 images"),
+        ({"messages": [{"role": "user", "contnet": "a"}]}, "messages[0].contnet is unknown or not supported; did you"),
+        ({"messages": [{"role": "user", "content": 0}]}, "content must be a string or a list"),
+        ({"messages": says(CAT | {"max_pixels": 9})}, "messages[0].content[0].max_pixels is unknown"),
+        ({"metadata": [0] * 2**20}, "over 524,288 values"),
+        ({"messages": says(CLIP), "mm_processor_kwargs": {"do_sample_frames": "no"}}, "must be true or false"),
+        ({"messages": says(CLIP), "mm_processor_kwargs": {"num_frames": 0}}, "must be above 0"),
+        ({"mm_processor_kwargs": {"bogus": 1}}, "no option bogus"),
         ({"temperature": "hot"}, "temperature must be"),
         ({"temperatur": 1}, "temperatur is unknown or not supported; did you mean temperature"),
         ({"stream": "yes"}, "stream must be true or false"),
@@ -205,5 +216,5 @@ def test_a_bad_body_is_a_400(body, seer):
 
 def test_a_request_may_take_fewer_tiles(seer):
     large = says(part("image", image_file(photo("cat"))))
-    fewer = seer.chat(large, {"mm_processor_kwargs": {"do_image_splitting": False}})
+    fewer = seer.chat(large, {"mm_processor_kwargs": {"do_image_splitting": False, "size": None}})
     assert fewer.usage.prompt_tokens < seer.chat(large).usage.prompt_tokens

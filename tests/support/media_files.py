@@ -14,11 +14,11 @@ def image_file(image, kind="PNG", **options):
     return data.getvalue()
 
 
-def audio_file(samples, rate, container="wav", codec="pcm_f32le"):
+def audio_file(samples, rate, container="wav", codec="pcm_f32le", **options):
     """`samples` is [samples] or [channels, samples]."""
     samples, data = np.atleast_2d(samples).astype(np.float32), io.BytesIO()
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(samples)]
-    with av.open(data, "w", container) as file:
+    with av.open(data, "w", container, container_options=options) as file:
         stream = file.add_stream(codec, rate, layout=layout)
         stream.bit_rate = 256_000
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", layout)

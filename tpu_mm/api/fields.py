@@ -1,12 +1,13 @@
 """A JSON object from a client. Each field is taken, or known to change nothing, or refused by name."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tpu_mm.api.errors import ApiError
 from tpu_mm.errors import suggest
 
+MOST_COMMAS = 2**19
 KINDS = {bool: "true or false", int: "a whole number", str: "a string", list: "a list", dict: "an object"}
 
 # These describe the caller or its account, or tune tools that are not there.
@@ -31,6 +32,9 @@ NEUTRAL: dict[str, Any] = {
 
 
 def parse_json(data: bytes | bytearray) -> Any:
+    # The parser holds Python's lock, and so every stream, for a time that follows the values. Base64 has no commas.
+    if sum(data.count(b",", start, start + 2**20) for start in range(0, len(data), 2**20)) > MOST_COMMAS:
+        raise ApiError(400, f"the body has over {MOST_COMMAS:,} values or commas")
     try:
         return json.loads(data)
     except json.JSONDecodeError as error:
@@ -62,6 +66,12 @@ class Fields:
     def fault(self, name: str, what: str) -> ApiError:
         name = self._prefix + name[:60]
         return ApiError(400, f"the field {name} {what}", param=name)
+
+    def allow(self, names: Iterable[str]) -> None:
+        """Finish, with these taken too."""
+        for name in names:
+            self.take(name)
+        self.finish()
 
     def finish(self) -> None:
         for name, value in self._left.items():

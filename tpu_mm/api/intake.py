@@ -11,6 +11,7 @@ from tpu_mm.api.processor_options import check_processor_options
 from tpu_mm.engine.setup import Setup
 from tpu_mm.errors import RequestError, UserError
 from tpu_mm.inputs.chat import Chat
+from tpu_mm.inputs.containers import opened
 from tpu_mm.inputs.images import open_file
 from tpu_mm.inputs.limits import MediaLimits
 
@@ -19,7 +20,9 @@ Read = Callable[[str, str], bytes]  # from a URL, and its item's name for errors
 
 MOST_ITEMS = 256  # of a modality, where --limit-mm-per-prompt has none
 MOST_MEDIA_BYTES, MOST_TEXT_BYTES = 2**30, 2**23  # in a request
-LARGE_PIXELS, LARGE_BYTES = 2**24, 2**19  # beyond these, an image, and audio or text, take a good part of a second
+# A request with more than this of any, or a mix of them, takes a good part of a second. So does any video.
+LIGHT_PIXELS, LIGHT_SECONDS, LIGHT_TEXT_BYTES, LIGHT_ITEMS = 2**24, 120, 2**16, 32
+POSTSCRIPT = (b"%!PS", b"\xc5\xd0\xd3\xc6")  # Pillow would run it in Ghostscript
 FETCHES_AT_ONCE = 4  # for a request
 
 
@@ -45,16 +48,16 @@ class Intake:
         if (text := size - sum(len(url) for _, _, url in sources) * 9 // 8) > MOST_TEXT_BYTES:  # JSON's escapes add
             raise RequestError(f"the request has over {MOST_TEXT_BYTES >> 20} MiB of text")
         urls = list({url: (kind, name, url) for kind, name, url in reversed(sources)}.values())[::-1]
-        heavy, total, events = text > LARGE_BYTES, 0, asyncio.get_running_loop()
+        costs, total, events = dict[str, float](), 0, asyncio.get_running_loop()
         for start in range(0, len(urls), FETCHES_AT_ONCE):
             batch = urls[start : start + FETCHES_AT_ONCE]
             reads = await asyncio.gather(*(events.run_in_executor(self._fetching, self._read, *x) for x in batch))
-            for (_, _, url), (data, large) in zip(batch, reads):
-                prompt.downloads[url], heavy, total = data, heavy or large, total + len(data)
+            for (_, _, url), (data, cost) in zip(batch, reads):
+                prompt.downloads[url], costs[url], total = data, cost, total + len(data)
                 if total > MOST_MEDIA_BYTES:
                     raise RequestError(f"the request has over {MOST_MEDIA_BYTES >> 30} GiB of media")
                 hold(len(data))
-        return heavy or len(sources) > 16
+        return max(text, 0) / LIGHT_TEXT_BYTES + sum(costs[url] for _, _, url in sources) > 1
 
     def _sources(self, chat: Chat) -> list[tuple[str, str, str]]:
         """Each item's modality, name and URL. All that can be refused without fetching is refused here."""
@@ -71,13 +74,16 @@ class Intake:
         check_processor_options(setup.media, chat.mm_processor_kwargs, sources)
         return listed
 
-    def _read(self, kind: str, name: str, url: str) -> tuple[bytes, bool]:
-        data = self._read_source(url, name)
-        if kind != "image":
-            return data, kind == "video" or len(data) > LARGE_BYTES
-        image = None
-        with suppress(Exception):  # the decoder names the fault
-            image = open_file(data, MediaLimits.of(self._setup.config))
-        if image and image.format == "EPS":  # Pillow would run it in Ghostscript
+    def _read(self, kind: str, name: str, url: str) -> tuple[bytes, float]:
+        """With its cost by its header, where 1 is the most that is light."""
+        data, cost = self._read_source(url, name), 1.0 if kind == "video" else 0.0
+        if kind == "image" and data.startswith(POSTSCRIPT):
             raise RequestError(f"cannot read {name}: PostScript is not supported")
-        return data, bool(image and image.width * image.height > LARGE_PIXELS)
+        with suppress(OSError, ValueError):  # the decoder names the fault
+            if kind == "image":
+                image = open_file(data, MediaLimits.of(self._setup.config))
+                cost = image.width * image.height / LIGHT_PIXELS
+            elif kind == "audio":
+                with opened(data, kind) as container:
+                    cost = (container.duration or 1000 * len(data)) / 1e6 / LIGHT_SECONDS  # else as if at 8 kbit/s
+        return data, cost + 1 / LIGHT_ITEMS

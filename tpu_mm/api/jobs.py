@@ -4,17 +4,33 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from tpu_mm.api.errors import ApiError
 from tpu_mm.api.fields import Fields
+from tpu_mm.errors import RequestError
 from tpu_mm.inputs.chat import Chat
-from tpu_mm.records.sampling_params import MAX_LOGPROBS, SamplingParams
+from tpu_mm.inputs.parts import TYPES
+from tpu_mm.records.sampling_params import MAX_LOGPROBS, RULES, SamplingParams
 from tpu_mm.records.structured_outputs import StructuredOutputsParams
 
 OTHERWISE = ("logprobs", "structured_outputs", "detokenize")  # a body spells these in its own way, or not at all
 SAMPLING = [field.name for field in fields(SamplingParams) if field.name not in OTHERWISE]
 
+# With what clients send back of an earlier reply, and their hints to other servers' caches.
+MESSAGE_KEYS = ["role", "name", "tool_calls", "tool_call_id", "function_call", "refusal", "annotations", "parsed"]
+MESSAGE_KEYS += ["reasoning", "reasoning_content", "provider_specific_fields", "cache_control"]
+PART_KEYS = [
+    "type",
+    "text",
+    "url",
+    "detail",
+    "uuid",
+    "cache_control",
+    *(key for each in TYPES.values() for key in each),
+]
+
 # The step loop pays for these at every token, and every stream with it.
 MOST_ANSWERS, LONGEST_STOP = 256, 256
-MOST_ENTRIES = {"stop": 32, "stop_token_ids": 1024, "allowed_token_ids": 2**20, "logit_bias": 2**20}
+MOST_ENTRIES = {"stop": 32, "stop_token_ids": 1024, "allowed_token_ids": 2**19, "logit_bias": 2**19}
 
 
 @dataclass(frozen=True)
@@ -51,7 +67,7 @@ def chat_job(body: Fields, defaults: Mapping[str, Any]) -> Job:
 def completion_job(body: Fields, defaults: Mapping[str, Any]) -> Job:
     given = body.need("prompt")
     listed = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-    if not all(isinstance(each, str | list) for each in listed):
+    if not all(type(each) is str or (type(each) is list and set(map(type, each)) <= {int}) for each in listed):
         raise body.fault("prompt", "must be a string, a list of token ids, or a list of either")
     if not body.take("add_special_tokens", bool, True):
         raise body.fault("add_special_tokens", "cannot be false; send the prompt's token ids")
@@ -65,6 +81,7 @@ def completion_job(body: Fields, defaults: Mapping[str, Any]) -> Job:
 
 def read_chat(body: Fields) -> Chat:
     messages, variables = body.need("messages", list), body.take("chat_template_kwargs", dict, {})
+    _check_keys(messages)
     tools, choice = body.take("tools", list), body.take("tool_choice", default="auto")
     if choice != "none" and (tools or choice != "auto"):
         raise body.fault("tools" if tools else "tool_choice", 'is supported only with tool_choice "none"')
@@ -76,8 +93,28 @@ def read_chat(body: Fields) -> Chat:
         add_generation_prompt=body.take("add_generation_prompt", bool, not continues),
         continue_final_message=continues,
         template_kwargs=({"tools": tools} if tools else {}) | variables,
-        mm_processor_kwargs=body.take("mm_processor_kwargs", dict),
+        mm_processor_kwargs=_without_nulls(body.take("mm_processor_kwargs", dict)),
     )
+
+
+def _check_keys(messages: list[Any]) -> None:
+    """The library passes any key on to the template, which would ignore a misspelt one."""
+    for number, message in enumerate(messages):
+        if not isinstance(message, dict):
+            continue  # the renderer names it
+        own = Fields(message, f"messages[{number}]")
+        if not isinstance(content := own.take("content"), str | list | None):
+            raise own.fault("content", "must be a string or a list of parts")
+        own.allow(MESSAGE_KEYS)
+        for place, part in enumerate(content if isinstance(content, list) else ()):
+            if isinstance(part, dict):
+                Fields(part, f"messages[{number}].content[{place}]").allow([*PART_KEYS, str(part.get("type"))])
+
+
+def _without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {name: _without_nulls(each) for name, each in value.items() if each is not None}
 
 
 def _job(body: Fields, prompts: list[Any], defaults: Mapping[str, Any], own: Mapping[str, Any], echo: bool) -> Job:
@@ -87,11 +124,14 @@ def _job(body: Fields, prompts: list[Any], defaults: Mapping[str, Any], own: Map
     for name, most in MOST_ENTRIES.items():
         if isinstance(given.get(name), list | dict) and len(given[name]) > most:
             raise body.fault(name, f"may have at most {most} entries")
-    params = SamplingParams(**{**defaults, **given, **own}, structured_outputs=_structure(body))
+    if type(n := given.get("n", 1)) is not int or n < 1 or len(prompts) * n > MOST_ANSWERS:
+        raise body.fault("n", f"must be a whole number above 0; times the prompts, it may be at most {MOST_ANSWERS}")
+    try:
+        params = SamplingParams(**{**defaults, **given, **own}, structured_outputs=_structure(body))
+    except RequestError as error:
+        raise ApiError(400, str(error), param=name if (name := str(error).split()[0]) in RULES else None) from error
     if any(len(stop) > LONGEST_STOP for stop in params.stop or ()):
         raise body.fault("stop", f"may have strings of at most {LONGEST_STOP} characters")
-    if len(prompts) * params.n > MOST_ANSWERS:
-        raise body.fault("n", f"times the number of prompts may be at most {MOST_ANSWERS}")
 
     options = Fields(body.take("stream_options", dict, {}), "stream_options")
     usage, always = options.take("include_usage", bool, False), options.take("continuous_usage_stats", bool, False)
@@ -112,9 +152,7 @@ def _structure(body: Fields) -> StructuredOutputsParams | None:
         case "json_schema":
             described = Fields(wanted.need("json_schema", dict), "response_format.json_schema")
             openais = StructuredOutputsParams(json=described.need("schema", dict))
-            for label in ("name", "description", "strict"):  # every schema is kept strictly
-                described.take(label)
-            described.finish()
+            described.allow(["name", "description", "strict"])  # every schema is kept strictly
         case _:
             raise wanted.fault("type", "must be text, json_object or json_schema")
     wanted.finish()

@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tpu_mm.api.jobs import Form
@@ -41,15 +41,17 @@ class Reply:
         self.unfinished -= delta.finish_reason is not None
         return delta
 
-    def chunk(self, delta: Delta) -> Json | None:
-        first = delta.answer not in self._offsets
-        if not (first or delta.text or delta.finish_reason or delta.logprobs or self._form.token_ids):
-            return None
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        first, form = delta.answer not in self._offsets, self._form
+        usage = {"usage": self._usage() if form.usage_always else None} if form.usage else {}
+        if first and form.chat:  # by itself, or OpenAI's client counts the first logprobs of a later answer twice
+            opening = {"index": delta.answer, "delta": {"role": "assistant", "content": ""}}
+            yield self._wrap([opening | {"logprobs": None, "finish_reason": None}], True) | usage
         choice = self._choice(delta)
-        if self._form.chat:
-            choice["delta"] = ({"role": "assistant"} if first else {}) | {"content": choice.pop("text")}
-        usage = {"usage": self._usage() if self._form.usage_always else None} if self._form.usage else {}
-        return self._wrap([choice], first) | usage
+        if choice["text"] or delta.finish_reason or delta.logprobs or form.token_ids:
+            if form.chat:
+                choice["delta"] = {"content": choice.pop("text")}
+            yield self._wrap([choice], False) | usage
 
     def closing_chunk(self) -> Json:
         return self._wrap([], False) | {"usage": self._usage()}

@@ -54,7 +54,7 @@ class Grammars:
         try:
             matcher = LLMatcher(tokens, _source(form), log_level=0)
             matcher.compute_bitmask()  # some faults show only now
-            fault = matcher.get_error()
+            fault = matcher.get_error().partition("<state>")[0]  # the rest is a dump of the parser
         except (TypeError, ValueError, RecursionError) as error:
             fault = str(error)
         if fault:
@@ -75,6 +75,9 @@ def _source(form: StructuredOutputsParams) -> str:
     if form.regex is not None:
         return grammar_from("regex", form.regex)
     if form.choice is not None:
-        return grammar_from("choice", json.dumps(list(form.choice)))
+        # As one terminal. As a rule's alternatives, a few thousand would pass the parser's limits.
+        return grammar_from(
+            "lark", "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(x, ensure_ascii=False) for x in form.choice)
+        )
     schema = {"type": "object"} if form.json is None else form.json
     return LLMatcher.grammar_from_json_schema(schema if isinstance(schema, str) else dict(schema), defaults=ONE_LINE)

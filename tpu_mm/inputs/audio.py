@@ -2,6 +2,7 @@
 
 import numbers
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from tpu_mm.inputs.limits import USUAL, MediaLimits
 
 MOST_SAMPLES = 2**28  # of a file: 93 minutes at 48 kHz, and 1 GiB
 MOST_CHANNELS = 64
+BARE = ("mp3", "aac", "wav")
 LOUDEST = 100  # a mix may pass 1, but not as PCM that was cast to floats does
 
 
@@ -58,7 +60,7 @@ def _decode(file: File, limits: MediaLimits) -> tuple[np.ndarray, int]:
     with opened(file, "audio") as container:
         stream, count, seconds = container.streams.best("audio"), 0, 0.0
         limits.check_seconds(stated := float((stream.duration or 0) * (stream.time_base or 0)))
-        for frame in container.decode(stream):
+        for frame in _frames(container, stream):
             limits.check_seconds(seconds := seconds + frame.samples / frame.sample_rate)  # the header may be wrong
             if (count := count + frame.samples) > MOST_SAMPLES:
                 raise ValueError(f"it has over {MOST_SAMPLES} samples")
@@ -73,6 +75,23 @@ def _decode(file: File, limits: MediaLimits) -> tuple[np.ndarray, int]:
         raise ValueError("it has no samples")
     rate = runs[0][0]
     return np.concatenate([Audio(np.concatenate(parts), own).at(rate) for own, parts in runs]), rate
+
+
+def _frames(container: Any, stream: Any) -> Iterator[Any]:
+    """A bare stream has no index, so a tag or a stray byte in it reaches the decoder as a packet. Players skip it."""
+    import av
+
+    good = bad = 0
+    for packet in container.demux(stream):
+        try:
+            yield from packet.decode()
+            good += 1
+        except av.InvalidDataError:
+            if container.format.name not in BARE:
+                raise
+            bad += 1
+    if bad > 2 + good / 10:
+        raise ValueError("it is damaged or cut short")
 
 
 def _scaled(array: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ A recorder that cannot seek leaves its lengths open, and such a file counts as w
 import io
 from typing import BinaryIO
 
-OPEN_RIFF = 0x7FFF0000  # in place of a length, recorders write 0 or a number from here up
+OPEN_RIFF = 0x7F000000  # in place of a length, recorders write 0 or a number from here up
 SEGMENT = b"\x18\x53\x80\x67"  # Matroska's
 
 
@@ -15,6 +15,10 @@ def is_cut_short(file: BinaryIO) -> bool:
     start = view.read(0, 12)
     if start.startswith(b"RIFF"):
         return _riff(view)
+    if start.startswith(b"RF64"):
+        return int.from_bytes(view.read(28, 8), "little") > view.size  # the samples' length
+    if start.startswith(b"FORM"):  # AIFF
+        return view.size < view.number(4, 4) < OPEN_RIFF
     if start[4:8] == b"ftyp":
         return _boxes(view)
     if start.startswith(b"\x1a\x45\xdf\xa3"):

@@ -57,9 +57,9 @@ def _decode(url: str) -> bytes:
 def _read_file(path: str, allowed: str | None) -> bytes:
     file = Path(path).resolve()
     if not allowed or not file.is_relative_to(Path(allowed).resolve()):
-        raise ValueError(f"{path} is not under --allowed-local-media-path")
+        raise ValueError(f"{path:.120} is not under --allowed-local-media-path")
     if not file.is_file() or file.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is not a file of at most {MAX_BYTES >> 20} MiB")
+        raise ValueError(f"{path:.120} is not a file of at most {MAX_BYTES >> 20} MiB")
     return file.read_bytes()
 
 

@@ -1,6 +1,7 @@
 """Any video, as a count of evenly spaced frames and a way to get some of them, upright and in 8-bit RGB."""
 
 import hashlib
+import itertools
 import math
 import numbers
 import os
@@ -100,10 +101,13 @@ def _completed(known: dict[str, Any], count: int) -> dict[str, Any]:
 def _from_file(file: File, name: str, limits: MediaLimits) -> Video:
     """A header's count and rate may be missing or wrong, so both come from the packets. Nothing is decoded yet."""
     with opened(file, "video") as container:
-        stream, digest, times = _stream(container), hashlib.sha256(), []
+        stream, digest, times = _stream(container), hashlib.sha256(), list[int | None]()
         limits.check_size(stream.codec_context.width, stream.codec_context.height)
         digest.update(stream.codec_context.extradata or b"")
-        for packet in container.demux(stream):
+        start = None  # the first key frame: a recording may begin between two
+        for number, packet in enumerate(container.demux(stream)):
+            if start is None and packet.is_keyframe:
+                start, times = number, []
             if packet.is_corrupt:
                 raise ValueError("it is damaged or cut short")
             digest.update(packet)
@@ -113,13 +117,15 @@ def _from_file(file: File, name: str, limits: MediaLimits) -> Video:
             raise ValueError("it has no frames")
         fps, shown = _clock(times, stream)
     limits.check_seconds(len(times) / fps)
-    first = next(_decoded(file, [0]))
+    first = next(_decoded(file, start or 0, [0]))
     digest.update(first.tobytes() + shown.tobytes())  # the first frame shows any rotation
 
     def frames(indices: Sequence[int]) -> np.ndarray:
         with reading(name):
             limits.check_frames(len(indices), *first.shape[:2])
-            return np.fromiter(_decoded(file, shown[indices].tolist()), (np.uint8, first.shape), len(indices))
+            return np.fromiter(
+                _decoded(file, start or 0, shown[indices].tolist()), (np.uint8, first.shape), len(indices)
+            )
 
     metadata = {"fps": fps, "duration": len(times) / fps, "do_sample_frames": True}
     return Video(len(times), first.shape[:2], digest.digest(), metadata, frames)
@@ -145,17 +151,18 @@ def _clock(times: list[int | None], stream: Any) -> tuple[float, np.ndarray]:
     return stated if steady else 1 / float(step), shown
 
 
-def _decoded(file: File, wanted: list[int]) -> Iterator[np.ndarray]:
+def _decoded(file: File, start: int, wanted: list[int]) -> Iterator[np.ndarray]:
     """One at a time, so that only the wanted frames take memory. They all get the first one's size."""
     with opened(file, "video") as container:
         stream, size = _stream(container), dict[str, int]()
         stream.thread_type = "AUTO"
-        frames, frame, passed = container.decode(stream), None, 0
+        packets = itertools.islice(container.demux(stream), start, None)
+        frames, frame, passed = (each for packet in packets for each in packet.decode()), None, 0
         for index in wanted:
             while passed <= index and (following := next(frames, None)):
                 frame, passed = following, passed + 1
                 size = size or {"width": frame.width, "height": frame.height}
-            # A few packets, such as those before a cut's first key frame, give no picture.
+            # A few packets, such as those that refer to frames before the first key frame, give no picture.
             if frame is None or passed < 0.9 * index:
                 raise ValueError("it is damaged or cut short")
             yield _upright_rgb(frame, size)

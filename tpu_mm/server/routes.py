@@ -55,6 +55,7 @@ def make_routes(service: Service, metrics: Metrics) -> FastAPI:
         return json_response(await service.detokenize(await call_of(request)))
 
     @app.get("/v1/models")
+    @app.get("/v1/models/")
     async def models() -> Response:
         return json_response({"object": "list", "data": service.models()})
 
@@ -84,7 +85,7 @@ def make_routes(service: Service, metrics: Metrics) -> FastAPI:
 
 async def _events(completion: Completion) -> AsyncIterator[bytes]:
     async for delta in completion.deltas:
-        if chunk := completion.reply.chunk(delta):
+        for chunk in completion.reply.chunks(delta):
             yield event(chunk)
     if completion.form.usage:
         yield event(completion.reply.closing_chunk())

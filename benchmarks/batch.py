@@ -1,0 +1,78 @@
+"""How tpu-mm batch scales with the rows, and what it costs beside LLM.generate. It needs the dev extra."""
+
+import argparse
+import contextlib
+import io
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.checkpoints import BUILDERS
+from tests.support.jobs import batch_words, row
+from tpu_mm import LLM, SamplingParams
+from tpu_mm.cli.main import run
+from tpu_mm.cli.workloads import photos
+
+ROOT = Path(__file__).parents[1]
+QUESTION, PHOTOS, TOKENS, REPEATS = "Describe this picture.", 16, 32, 3
+
+
+def rows_seconds(summary: str) -> float:
+    """Without the start."""
+    return float(re.findall(r"in ([\d.]+) s", summary)[-1])
+
+
+def scaling(folder: Path) -> None:
+    (model := folder / "model").mkdir()
+    BUILDERS["SmolVLM2"](model)
+    for count in (1, 2000, 20000):  # the first fills the bundle
+        source = folder / f"{count}.jsonl"
+        source.write_text(
+            "".join(row(str(n), prompt=f"{n:05}", max_tokens=8, ignore_eos=True) + "\n" for n in range(count))
+        )
+        command = [sys.executable, "-m", "tpu_mm", *batch_words(model, source, folder / f"{count}.out")]
+        start, job = time.monotonic(), subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        summary, peak = job.stdout.read(), high_water(job.pid)
+        if count > 1:
+            times = f"{time.monotonic() - start:.1f} s, {rows_seconds(summary)} s of it for the rows"
+            print(f"{count} rows: {times}; peak memory {peak:.0f} MiB", flush=True)
+
+
+def high_water(pid: int) -> float:
+    return os.wait4(pid, 0)[2].ru_maxrss / 1024
+
+
+def overhead(folder: Path) -> None:
+    images, config = photos(PHOTOS), str(ROOT / "configs/smolvlm-fast.yaml")
+    (media := folder / "media").mkdir()
+    for number, image in enumerate(images):
+        image.save(media / f"{number}.png")
+    llm = LLM(config=config, max_num_seqs=PHOTOS, max_num_batched_tokens=128)
+    text = f"<|im_start|>User:<image>{QUESTION}<end_of_utterance>\nAssistant:"
+    prompts = [{"prompt": text, "multi_modal_data": {"image": image}} for image in images]
+    words = ["batch", "-i", str(media), "--prompt", QUESTION, f"--max-tokens={TOKENS}", "--ignore-eos"]
+    words += ["--config", config, f"--max-num-seqs={PHOTOS}", "--max-num-batched-tokens=128"]
+    library, job = [], []
+    for repeat in range(REPEATS):
+        llm.reset_mm_cache()
+        llm.reset_prefix_cache()
+        start = time.monotonic()
+        llm.generate(prompts, SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True), use_tqdm=False)
+        library.append(round(time.monotonic() - start, 1))
+        with contextlib.redirect_stdout(summary := io.StringIO()):
+            run([*words, "-o", str(folder / f"{repeat}.out")])
+        job.append(rows_seconds(summary.getvalue()))
+    ratio = statistics.median(job) / statistics.median(library)
+    print(f"LLM.generate {library} s, batch {job} s: {ratio:.2f}x as long, by the medians")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=(workloads := {"scaling": scaling, "overhead": overhead}))
+    with tempfile.TemporaryDirectory() as scratch:
+        workloads[parser.parse_args().workload](Path(scratch))
