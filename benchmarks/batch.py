@@ -52,18 +52,17 @@ def overhead(folder: Path) -> None:
     (media := folder / "media").mkdir()
     for number, image in enumerate(images):
         image.save(media / f"{number}.png")
-    llm = LLM(config=config, max_num_seqs=PHOTOS, max_num_batched_tokens=128)
     text = f"<|im_start|>User:<image>{QUESTION}<end_of_utterance>\nAssistant:"
     prompts = [{"prompt": text, "multi_modal_data": {"image": image}} for image in images]
     words = ["batch", "-i", str(media), "--prompt", QUESTION, f"--max-tokens={TOKENS}", "--ignore-eos"]
     words += ["--config", config, f"--max-num-seqs={PHOTOS}", "--max-num-batched-tokens=128"]
     library, job = [], []
     for repeat in range(REPEATS):
-        llm.reset_mm_cache()
-        llm.reset_prefix_cache()
+        llm = LLM(config=config, max_num_seqs=PHOTOS, max_num_batched_tokens=128)  # new, as the job's engine is
         start = time.monotonic()
         llm.generate(prompts, SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True), use_tqdm=False)
         library.append(round(time.monotonic() - start, 1))
+        del llm
         with contextlib.redirect_stdout(summary := io.StringIO()):
             run([*words, "-o", str(folder / f"{repeat}.out")])
         job.append(rows_seconds(summary.getvalue()))
