@@ -60,7 +60,16 @@ def test_a_torn_line_is_redone_and_a_foreign_output_is_left_alone(batch, tmp_pat
     (source := tmp_path / "in.jsonl").write_text(many_rows(4))
     batch(source, output := tmp_path / "out.jsonl")
     whole, start = output.read_bytes(), b"".join(output.read_bytes().splitlines(True)[:2])
-    for left, added in [(whole[: len(start) + 99], 2), (start + b'{"i', 2), (start + b"\0" * 99, 2), (whole[:-1], 0)]:
+    for left, added in [
+        (whole[: len(start) + 99], 2),
+        (start + b'{"i', 2),
+        (start + b"\0" * 99, 2),
+        (whole[:-1], 0),
+        (whole[:-40] + b"\n", 1),
+        (start + b"\0" * 99 + whole[len(start) + 99 :], 1),
+        (whole + whole, 0),
+        (whole + whole.replace(b'"error":null', b'"error":{}'), 0),
+    ]:
         output.write_bytes(left)
         assert f"added {added}" in batch(source, output)[1]
         assert outcomes(output.read_bytes()) == outcomes(whole) and output.read_bytes().endswith(b"\n")
@@ -123,12 +132,22 @@ def test_what_cannot_be_read_is_named(tmp_path):
         return list(RequestFile(str(path), longest).rows())
 
     assert rows(row("é", prompt="a").encode("cp1252"))[0].fault.startswith("it is not UTF-8")
+    good = row("b", prompt="x")
+    for data in (
+        f"[{{}}]\n{good}".encode(),
+        f"abcd\0\n{good}".encode(),
+        f"\ud800\n{good}".encode("utf-16", "surrogatepass"),
+    ):
+        assert [(each.custom_id, bool(each.fault)) for each in rows(data)] == [(None, True), ("b", False)]
+    assert rows(b'{"custom_id": "a"}')[0].custom_id == "a"
+    assert len({each.key for each in rows(b"{\n{") + rows(b"\n\n{\n{")}) == 2, "a key must not follow the line"
     long, short = rows(f"{row('a', prompt='x' * 999)}\n{row('b', prompt='x')}".encode(), 200)
     assert ("--max-body-bytes" in long.fault, short.line, short.fault) == (True, 2, None)
     for data, cause in [
         (gzip.compress(TEXT.encode())[:-20], "cannot read"),
         (b"[\n{}]", "array"),
-        (CLIP, "not text|decode"),
+        (CLIP, "not text"),
+        (CAT, "media needs --prompt"),
     ]:
         with pytest.raises(ValueError, match=cause):
             rows(data)
@@ -141,6 +160,7 @@ def test_a_folder_or_a_pattern_of_media(batch, gcs, tmp_path):
         path.write_bytes(data)
         gcs.put(f"media/{name}", data)
     os.symlink(tmp_path / "media", tmp_path / "media/loop")
+    os.symlink("self", tmp_path / "media/self")
     assert batch(tmp_path / "media", tmp_path / "out", "--prompt=What?", "--max-tokens=6")[0] == 0
     assert batch("gs://bucket/media/", "gs://bucket/out", "--prompt=What?", "--max-tokens=6")[0] == 0
     found = outcomes((tmp_path / "out").read_bytes())
@@ -153,6 +173,7 @@ def test_a_folder_or_a_pattern_of_media(batch, gcs, tmp_path):
         "**/*.mp4": ["in [1]/clip.mp4"],
         "in*/*.jpg": ["in [1]/é b.jpg"],
         "a.PNG": ["a.PNG"],
+        "in [1]/*.mp4": ["clip.mp4"],
     }
     for base in (tmp_path, "gs://bucket"):
         for pattern, names in patterns.items():

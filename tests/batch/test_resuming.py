@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.jobs import batch_words, many_rows, outcomes
 from tests.support.servers import FAULTY, until
+from tpu_mm.batch.outputs import BucketOutput
 from tpu_mm.batch.replicas import Desk, chips_for
 from tpu_mm.batch.request_file import RequestFile
 from tpu_mm.batch.rows import Result
@@ -89,3 +90,21 @@ def test_replicas_share_the_chips():
     assert [chips_for(*case) for case in cases] == [0, 4, 1, 8, 1]
     with pytest.raises(ValueError, match="3 replicas need 4 TPU chip"):
         chips_for(3, [4, 4], 4)
+
+
+def test_a_bucket_has_one_writer_and_other_objects_are_left_alone(gcs):
+    gcs.put("out.parts/_SUCCESS", b"")
+    first, second = BucketOutput("gs://bucket/out"), BucketOutput("gs://bucket/out")
+    first.add([b"first\n"])
+    first.finish(lambda _: True)
+    second.add([b"second\n"])
+    with pytest.raises(OSError, match="another job is writing it"):
+        second.finish(lambda _: True)
+    assert {blob.name: blob.size for blob in gcs.bucket.list_blobs()} == {"out": 6, "out.parts/_SUCCESS": 0}
+
+
+def test_a_login_that_fails_stops_the_job_and_fails_no_row(batch, gcs, tmp_path):
+    gcs.put("media/a.jpg", b"")
+    gcs.refuse = lambda method, path: 401 if "a.jpg" in path else None
+    status, said = batch("gs://bucket/media", tmp_path / "out", "--prompt=What?")
+    assert (status, (tmp_path / "out").read_bytes()) == (1, b"") and "credentials" in said

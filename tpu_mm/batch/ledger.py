@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
+from precompile.storage.folder import GCS
 from tpu_mm.batch.outputs import Filter, open_output
-from tpu_mm.batch.places import absolute, naming
+from tpu_mm.batch.places import naming
 from tpu_mm.batch.rows import Result, Row, fingerprint
 from tpu_mm.config.options import Config
 from tpu_mm.errors import UserError
 
 ID = re.compile(r"batch_req_1_([0-9a-f]{8})_([0-9a-f]{8})_([0-9a-f]{24})")  # the version, the model, settings, the row
-START = b'{"id":"batch_req_1_'
 SETTINGS = ("dtype", "seed", "chat_template", "mm_processor_kwargs")  # these change the answers
 
 
@@ -28,13 +28,15 @@ class Source(Protocol):
 class Ledger:
     def __init__(self, location: str, source: Source, config: Config, retry_errors: bool) -> None:
         """Reads the input and the output, and changes neither unless the output is this job's."""
-        model = absolute(config.model) if os.path.exists(config.model) else config.model.rstrip("/")
+        model = _real(config.model) if os.path.exists(config.model) else config.model.rstrip("/")
         self._model = fingerprint([model, config.revision], 8)
-        self._settings = fingerprint([source.base, *(getattr(config, name) for name in SETTINGS)], 8)
+        self._settings = fingerprint([_real(source.base), *(getattr(config, name) for name in SETTINGS)], 8)
+        self._prefix = f"batch_req_1_{self._model}_{self._settings}_"
+        self.first_error: str | None = None  # of this run
         self._location, self._untidy = location, False
         self.finished: dict[str, bool] = {}  # each row's key -> whether it failed
         if next(source.rows(), None) is None:
-            raise UserError("the input has no rows, or no files of media")
+            raise UserError(f"the input in {source.base} has no rows, or no files of media that match")
         with naming("write", location):
             self._output = open_output(location)
             self._read()
@@ -51,7 +53,8 @@ class Ledger:
         for result in results:
             self.finished[result.key] = bool(result.error)
             self.errors += bool(result.error)
-            name = f"batch_req_1_{self._model}_{self._settings}_{result.key}"
+            self.first_error = self.first_error or (result.error or {}).get("message")
+            name = self._prefix + result.key
             response = result.reply and {"status_code": 200, "request_id": result.reply["id"], "body": result.reply}
             fields = {"id": name, "custom_id": result.custom_id, "response": response, "error": result.error}
             lines.append(json.dumps(fields, separators=(",", ":")).encode() + b"\n")
@@ -76,9 +79,17 @@ class Ledger:
                 if settings != self._settings:
                     options = ", ".join(f"--{name.replace('_', '-')}" for name in SETTINGS)
                     raise self._foreign(f"it is another job's: the input's folder differs, or one of {options}")
-                self.finished[key] = bad
-            elif not _is_torn(line):
+                self._untidy |= key in self.finished
+                self.finished[key] = bad and self.finished.get(key, True)  # an answer beats an error
+            elif self._is_damaged(line):
+                self._untidy = True
+            else:
                 raise self._foreign(f"its line {number} is not a result of tpu-mm batch")
+
+    def _is_damaged(self, line: bytes) -> bool:
+        """Blank, or one of this job's that was cut short. A machine that lost power may have left zeros in it."""
+        start, text = f'{{"id":"{self._prefix}'.encode(), line.rstrip(b"\0\r\n ")
+        return start.startswith(text[: len(start)]) or (text.startswith(b"\0") and bool(self.finished))
 
     def _compare(self, rows: Iterable[Row], retry_errors: bool) -> int:
         """Counts the rows. An error may have lost its row, since a user mends the input and then retries."""
@@ -86,8 +97,14 @@ class Ledger:
         for row in rows:
             total += 1
             strays.discard(row.key)
-        if answers := sum(not self.finished[key] for key in strays):
-            raise self._foreign(f"it is another job's: {answers} of its answers are to requests that the input lacks")
+        if answers := {key for key in strays if not self.finished[key]}:
+            found = (
+                json.loads(x)["custom_id"] for x in self._output.lines() if (y := _identify(x)) and y[0][2] in answers
+            )
+            raise self._foreign(
+                f"it is another job's: {len(answers)} of its answers are to requests that the input lacks, such as "
+                f"{next(found)!r}, whose row, file, --prompt or sampling flags differ"
+            )
         if strays and not retry_errors:
             raise self._foreign(
                 f"{len(strays)} of its errors are of rows that have changed, which needs --retry-errors"
@@ -105,7 +122,12 @@ class Ledger:
         return wanted
 
     def _foreign(self, why: str) -> UserError:
-        return UserError(f"{self._location} is left as it is, since {why}; name another output, or remove it")
+        parts = f", with any parts in {self._location}.parts/," * self._location.startswith(GCS)
+        return UserError(f"{self._location}{parts} is left as it is, since {why}")
+
+
+def _real(location: str) -> str:
+    return location if location.startswith(GCS) else os.path.realpath(location)
 
 
 def _identify(line: bytes) -> tuple[tuple[str, ...], bool] | None:
@@ -116,9 +138,3 @@ def _identify(line: bytes) -> tuple[tuple[str, ...], bool] | None:
         return match and (match.groups(), fields["error"] is not None)
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
-
-
-def _is_torn(line: bytes) -> bool:
-    """Blank, or a last line that a kill cut short. A machine that lost power may have left zeros in its place."""
-    start = line.rstrip(b"\0")[: len(START)]
-    return not line.strip() or (not line.endswith(b"\n") and START.startswith(start))

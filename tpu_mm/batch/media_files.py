@@ -28,6 +28,7 @@ class MediaFiles:
     prompt: str
     sampling: Mapping[str, Any]
     skipped: int = 0  # files whose names are not those of media, in the latest reading
+    last_skipped: str = ""
 
     @classmethod
     def at(cls, location: str, prompt: str, sampling: Mapping[str, Any]) -> "MediaFiles":
@@ -46,7 +47,7 @@ class MediaFiles:
                 if any(each.startswith(".") for each in name.split("/")) or not _matches(name.split("/"), self.pattern):
                     continue
                 if not (kind := _modality(name)):
-                    self.skipped += 1
+                    self.skipped, self.last_skipped = self.skipped + 1, name
                     continue
                 media = {"type": f"{kind}_url", f"{kind}_url": {"url": f"./{name}"}}
                 messages = [{"role": "user", "content": [media, {"type": "text", "text": self.prompt}]}]
@@ -59,23 +60,28 @@ class MediaFiles:
 
 
 def _exists(names: Sequence[str]) -> bool:
-    return os.path.exists("/".join(names))
+    if not (location := "/".join(names)).startswith(GCS):
+        return os.path.exists(location)
+    bucket: Any = open_folder("/".join(names[:-1]))
+    inside: Any = open_folder(location)
+    with naming("list", location):
+        return len(names) > 3 and bool(bucket.generation(names[-1]) or next(inside.walk(), None))
 
 
 def _modality(name: str) -> str | None:
     return MODALITY.get(posixpath.splitext(name)[1].lower())
 
 
-def _walk(folder: str, prefix: str, depth: int) -> Iterator[str]:
+def _walk(folder: str, prefix: str, depth: int, above: Sequence[str] = ()) -> Iterator[str]:
     """Unsorted, since a folder may hold millions. A link back to a folder above is not followed."""
+    if any(f"{each}/".startswith(f"{os.path.realpath(folder)}/") for each in above):
+        return
     with os.scandir(folder) as entries:
         for entry in entries:
-            if not entry.is_dir():
+            if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
                 yield prefix + entry.name
             elif depth and not entry.name.startswith("."):
-                above = os.path.realpath(entry.path) + "/"
-                if not (os.path.realpath(folder) + "/").startswith(above):
-                    yield from _walk(entry.path, f"{prefix}{entry.name}/", depth - 1)
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", depth - 1, [*above, os.path.realpath(folder)])
 
 
 def _matches(names: Sequence[str], pattern: Sequence[str]) -> bool:

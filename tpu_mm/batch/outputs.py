@@ -4,6 +4,7 @@ import fcntl
 import io
 import itertools
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -46,7 +47,7 @@ def open_output(location: str) -> Output:
 
 class LocalOutput:
     def __init__(self, location: str) -> None:
-        if location == "-" or (os.path.exists(location) and not os.path.isfile(location)):
+        if location == "-" or location.endswith("/") or (os.path.exists(location) and not os.path.isfile(location)):
             raise OSError(0, "it is not a plain file, which a job needs in order to resume")
         self._path, self._saved = Path(location).resolve(), time.monotonic()
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -97,7 +98,8 @@ class BucketOutput:
     def __init__(self, location: str) -> None:
         self._folder: Any
         (self._folder, self._name), self._location = split(location), location
-        self._parts = [f"{self._name}.parts/{name}" for name in sorted(self._folder.list(f"{self._name}.parts"))]
+        listed = sorted(self._folder.list(f"{self._name}.parts"))
+        self._parts = [f"{self._name}.parts/{name}" for name in listed if re.fullmatch(r"[0-9]{8}\.jsonl", name)]
         self._generation = self._folder.generation(self._name)
         self._waiting, self._saved = list[bytes](), time.monotonic()
 
@@ -113,7 +115,9 @@ class BucketOutput:
     def keep(self, wanted: Filter) -> None:
         with tempfile.TemporaryFile() as joined:
             joined.writelines(line.rstrip() + b"\n" for line in self.lines() if wanted(line))
-            self._generation = self._upload(self._name, joined, self._generation)
+            if not (written := self._folder.replace(self._name, joined, self._generation)):
+                raise OSError(0, BUSY)
+        self._generation = written
         with ThreadPoolExecutor(THREADS) as threads:
             list(threads.map(self._folder.delete, self._parts))
         self._parts = []
@@ -125,9 +129,14 @@ class BucketOutput:
 
     def save(self) -> None:
         if self._waiting:
+            if self._folder.generation(self._name) != self._generation:
+                raise OSError(0, BUSY)
             number = int(Path(self._parts[-1]).stem) + 1 if self._parts else 1
             (part := io.BytesIO()).writelines(self._waiting)
-            self._upload(name := f"{self._name}.parts/{number:08}.jsonl", part, 0)
+            name = f"{self._name}.parts/{number:08}.jsonl"
+            # An upload that was tried again, because its reply was lost, finds itself there.
+            if not self._folder.replace(name, part, 0) and self._folder.read(name) != part.getvalue():
+                raise OSError(0, BUSY)
             self._parts.append(name)
         self._waiting, self._saved = [], time.monotonic()
 
@@ -135,8 +144,3 @@ class BucketOutput:
         self.save()
         if self._parts:
             self.keep(wanted)
-
-    def _upload(self, name: str, file: IO[bytes], generation: int) -> int:
-        if not (written := self._folder.replace(name, file, generation)):
-            raise OSError(0, BUSY)
-        return written

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
-from precompile.storage.folder import GCS, Folder
+from precompile.errors import PrecompileError
+from precompile.storage.folder import GCS, Denied, Folder
 from precompile.storage.locations import open_folder
 from tpu_mm.config.options import Config
 from tpu_mm.errors import RequestError, UserError
@@ -49,7 +50,7 @@ def naming(verb: str, location: str) -> Iterator[None]:
 def read_media(base: str, config: Config, source: str, name: str) -> bytes:
     """`source` is a URL, a gs:// address, or a path, which starts at `base` if it is relative."""
     if source[:7].lower() == "file://":
-        source = unquote(urlsplit(source).path)
+        source = unquote(source[7:].removeprefix("localhost"))
     elif re.match(r"(?i)\s*(data:|(?!gs:)\w+://)", source):
         return read_url(source, name, config)
     location = source if source.startswith((GCS, "/")) else f"{base}/{source}"
@@ -57,7 +58,8 @@ def read_media(base: str, config: Config, source: str, name: str) -> bytes:
         if len(source) > 4096:
             raise ValueError("it is too long for a path; base64 must follow data:;base64,")
         if location.startswith(GCS):
-            location = GCS + posixpath.normpath(location.removeprefix(GCS))
+            path = location.removeprefix(GCS).replace("/./", "/")  # an object's name may have two slashes in a row
+            location = GCS + (posixpath.normpath(path) if "/../" in path else path)
         elif (only := config.allowed_local_media_path) and not Path(location).resolve().is_relative_to(
             Path(only).resolve()
         ):
@@ -69,6 +71,8 @@ def read_media(base: str, config: Config, source: str, name: str) -> bytes:
             raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
         return data
     except (OSError, ValueError) as error:
+        if isinstance(error, Denied) and "credentials" in str(error):  # every row would fail
+            raise PrecompileError(f"cannot read {location}: {error.strerror}") from error
         where = f" at {location}" * (len(source) <= 300)
         raise RequestError(f"cannot read {name}{where}: {getattr(error, 'strerror', None) or error}") from error
 

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 LARGEST_CHUNK = 256
 AT_ONCE = 2  # chunks in a replica, so that its engine is full while one ends
 POLL_SECONDS = 0.25
+PATHS = ("model", "chat_template", "download_dir", "allowed_local_media_path")
 
 
 class Desk:
@@ -88,8 +89,9 @@ def answer_on_ray(
     chips = chips_for(replicas, nodes, config.tensor_parallel_size)
     # A replica takes less than a CPU, or the tasks that feed it might get none.
     needs: dict[str, Any] = {"num_cpus": 0.25, "resources": {"TPU": chips} if chips else {}}
-    model = absolute(config.model) if os.path.exists(config.model) else config.model
-    config = replace(config, model=model, bundle_dir=absolute(config.bundle_location))
+    # A replica starts in another folder.
+    paths = {name: absolute(path) for name in PATHS if os.path.exists(path := getattr(config, name) or "")}
+    config = replace(config, bundle_dir=absolute(config.bundle_location), **paths)  # type: ignore[arg-type]
     size = max(min(left // (4 * AT_ONCE * replicas), LARGEST_CHUNK), 1)
     chunks, here = -(-left // size), NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
     threads = ThreadPoolExecutor(1)

@@ -40,7 +40,7 @@ def request_row(line: int | None, custom_id: str | int, chat: bool, body: Any, s
 
 
 def faulty_row(line: int, custom_id: str | int | None, text: str, fault: str) -> Row:
-    return Row(fingerprint([line, text], 24), line, custom_id, fault=fault)
+    return Row(fingerprint(text, 24), line, custom_id, fault=fault)
 
 
 def failed(row: Row, error: ApiError) -> Result:

@@ -34,7 +34,9 @@ def run(arguments: Namespace, config: Config) -> int:
         ledger = Ledger(arguments.output, source, config, arguments.retry_errors)
         before, tokens, seconds = len(ledger.finished), 0, 0.0
         if isinstance(source, MediaFiles) and source.skipped:
-            log.warning("%d file(s) are left out, since their names do not end as media's do", source.skipped)
+            log.warning(
+                "%d file(s) are not named as media, and are left out: %s is one", source.skipped, source.last_skipped
+            )
         if left := ledger.total - before:
             if on_ray:
                 from tpu_mm.batch.replicas import answer_on_ray
@@ -52,7 +54,11 @@ def run(arguments: Namespace, config: Config) -> int:
     done, errors = len(ledger.finished), ledger.errors
     print(f"{arguments.output} has {done} results: {done - errors} answered, {errors} failed")
     print(f"this run added {done - before}, with {tokens} tokens in {seconds:.1f} s")
-    if done != ledger.total:
+    if ledger.first_error:
+        print(f"its first error: {ledger.first_error}")
+    if errors:
+        print("--retry-errors runs the failed rows again")
+    if done < ledger.total:
         raise UserError(f"the input had {ledger.total} rows, and has changed; run the command again")
     return 0
 
@@ -65,7 +71,7 @@ def _source(arguments: Namespace, config: Config) -> Source:
         for name in given:
             raise OptionError(f"{flag(name)} goes with --prompt; a row of a file has its own sampling options")
         return RequestFile(absolute(arguments.input), config.max_body_bytes)
-    if arguments.input.endswith((".jsonl", ".json", ".gz")):
+    if arguments.input.endswith((".jsonl", ".ndjson", ".json", ".gz")):
         raise OptionError(f"--prompt is for files of media, and {arguments.input} has its own requests")
     sampling = {name: each["default"] for name, each in SAMPLING.items() if "default" in each} | given
     SamplingParams(**sampling)  # or every row would fail
