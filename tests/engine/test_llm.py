@@ -53,12 +53,11 @@ def test_odd_sizes_run(family, size, llm_of, transformers_of):
     reference.assert_matches(llm_of(family).chat(messages, greedy(2))[0], reference.inputs(messages))
 
 
-def test_a_thin_image_that_the_processor_leaves_too_large_is_refused_by_name(llm_of):
+def test_a_thin_image_that_the_processor_leaves_too_large_is_widened_with_white(llm_of):
     """It keeps the short side at one token, whatever the bound on the area."""
-    with pytest.raises(
-        ValueError, match=r"300x3\) becomes 77 tokens, and the encoder is compiled for 64; .*max_pixels"
-    ):
-        llm_of("Glm4v").chat(chat(photo("coffee", (300, 3)), "Hi"), greedy(2))
+    thin, widened = photo("coffee", (300, 3)), Image.new("RGB", (300, 19), "white")
+    widened.paste(thin)
+    assert_same(*(llm_of("Glm4v").chat(chat(image, "Hi"), greedy(2)) for image in (thin, widened)))
 
 
 def test_cache_keys_cover_content_size_mode_and_processor_options(llm):
