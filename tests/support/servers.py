@@ -56,7 +56,7 @@ class Server:
     def ready(self):
         def healthy():
             assert self.host.process.poll() is None, self.host.err
-            with suppress(urllib3.exceptions.NewConnectionError):
+            with suppress(urllib3.exceptions.HTTPError):  # if it has died, the next look says why
                 self.statuses.append(self.request("/health").status)
             return self.statuses[-1:] == [200]
 
