@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tpu_mm.api.jobs import Form
+from tpu_mm.config.values import MODALITIES
 from tpu_mm.engine.admission import Admitted
 from tpu_mm.engine.loop import Delta
 from tpu_mm.records.outputs import Logprob
@@ -115,7 +116,7 @@ class Reply:
 
     def _usage(self) -> Json:
         prompt = sum(map(len, self._token_ids))
-        details = {f"{modality}_tokens": self._media[modality] for modality in ("image", "video", "audio")}
+        details = {f"{modality}_tokens": self._media[modality] for modality in MODALITIES}
         details |= {"text_tokens": prompt - self._media.total(), "cached_tokens": sum(self._cached)}
         return {
             "prompt_tokens": prompt,

@@ -10,7 +10,7 @@ from precompile.storage.folder import GCS
 from tpu_mm.batch.outputs import Filter, open_output
 from tpu_mm.batch.places import naming
 from tpu_mm.batch.rows import Result, Row, fingerprint
-from tpu_mm.config.options import Config
+from tpu_mm.config.options import Config, flag
 from tpu_mm.errors import UserError
 
 ID = re.compile(r"batch_req_1_([0-9a-f]{8})_([0-9a-f]{8})_([0-9a-f]{24})")  # the version, the model, settings, the row
@@ -77,7 +77,7 @@ class Ledger:
                 if model != self._model:
                     raise self._foreign("it has another model's results")
                 if settings != self._settings:
-                    options = ", ".join(f"--{name.replace('_', '-')}" for name in SETTINGS)
+                    options = ", ".join(map(flag, SETTINGS))
                     raise self._foreign(f"it is another job's: the input's folder differs, or one of {options}")
                 self._untidy |= key in self.finished
                 self.finished[key] = bad and self.finished.get(key, True)  # an answer beats an error

@@ -74,14 +74,15 @@ def _modality(name: str) -> str | None:
 
 def _walk(folder: str, prefix: str, depth: int, above: Sequence[str] = ()) -> Iterator[str]:
     """Unsorted, since a folder may hold millions. A link back to a folder above is not followed."""
-    if any(f"{each}/".startswith(f"{os.path.realpath(folder)}/") for each in above):
+    real = os.path.realpath(folder)
+    if any(f"{each}/".startswith(f"{real}/") for each in above):
         return
     with os.scandir(folder) as entries:
         for entry in entries:
             if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
                 yield prefix + entry.name
             elif depth and not entry.name.startswith("."):
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", depth - 1, [*above, os.path.realpath(folder)])
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", depth - 1, [*above, real])
 
 
 def _matches(names: Sequence[str], pattern: Sequence[str]) -> bool:

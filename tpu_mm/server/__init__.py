@@ -1,1 +1,1 @@
-"""The API over HTTP. /health answers while the model loads, so only `metrics` and `routes` import the engine."""
+"""The API over HTTP. /health answers while the model loads, so only `metrics` and `routes` import torch."""
