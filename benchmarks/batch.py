@@ -15,8 +15,8 @@ from pathlib import Path
 from tests.support.checkpoints import BUILDERS
 from tests.support.jobs import batch_words, row
 from tpu_mm import LLM, SamplingParams
+from tpu_mm.cli.bench.workloads import photos
 from tpu_mm.cli.main import run
-from tpu_mm.cli.workloads import photos
 
 ROOT = Path(__file__).parents[1]
 QUESTION, PHOTOS, TOKENS, REPEATS = "Describe this picture.", 16, 32, 3

@@ -38,7 +38,11 @@ class Report:
     compile_seconds: float
     temporary_bytes: int
     code_bytes: int
+    # For a TPU only:
     estimated_step_seconds: float | None
+    flops: int | None
+    weight_bytes: int | None
+    roofline_seconds: float | None
 
 
 class Miss(NamedTuple):

@@ -23,3 +23,5 @@ class Graph:
     results: Any = field(default_factory=PartitionSpec)  # how they are split: a prefix of their pytree
     kernels: Kernels = field(default_factory=dict)
     compiler_options: Mapping[str, Any] = field(default_factory=dict)
+    # The first of `args` is a dict, and the executable takes only the arrays that it reads. Each slows a call.
+    weighted: bool = False

@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from tpu_mm.collector import collector_paused
 from tpu_mm.records.outputs import ClassificationOutput, ClassificationRequestOutput, CompletionOutput, RequestOutput
 from tpu_mm.records.pooling_params import PoolingParams
 from tpu_mm.records.prompt_dicts import TextPrompt, TokensPrompt
@@ -31,7 +32,8 @@ os.environ.setdefault("USE_TORCH_XLA", "0")
 
 def __getattr__(name: str) -> Any:
     if name == "LLM":  # on demand: it imports torch and jax, which takes seconds
-        from tpu_mm.engine.llm import LLM
+        with collector_paused():
+            from tpu_mm.engine.llm import LLM
 
         return LLM
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -80,6 +80,7 @@ def test_a_torn_line_is_redone_and_a_foreign_output_is_left_alone(batch, tmp_pat
     for (status, said), cause in [
         (batch(source, output, model="Llama"), "another model's"),
         (batch(source, output, "--seed=1"), "another job's"),
+        (batch(source, output, "--quantization=int8"), "another job's"),
         (batch(other, output, "--retry-errors"), "4 of its answers are to requests that the input lacks"),
         (batch(source, source), "line 1 is not a result"),
         (batch(source, notes), "line 1 is not a result"),

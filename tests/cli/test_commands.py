@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+from jax.profiler import ProfileData
 
 from tests.support.asking import EXAMPLES, PHOTOS, SPEECH, chat, flags, imported, photo, run_command
 from tests.support.fixtures import SMALL, buckets_of
@@ -132,12 +133,27 @@ def test_check_fails_past_its_bound(tiny, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_bench_reports_every_workload(checkpoint_of):
-    done = run_command(
-        "bench", "--json", "--repeats=1", *flags(SMALL | {"model": checkpoint_of("Llava"), "max_model_len": 512})
-    )
+def test_bench_reports_every_workload(checkpoint_of, tmp_path):
+    options = flags(SMALL | {"model": checkpoint_of("Llava"), "max_model_len": 512, "output": tmp_path})
+    done = run_command("bench", "--repeats=1", *options, "--profile", tmp_path / "trace")
     assert done.returncode == 0, done.stderr
-    results = json.loads(done.stdout)["results"]
-    kinds = {result["workload"].partition(",")[0] for result in results}
-    assert kinds == {"start", "caption", "first token", "later token", "revisit", "step"}
-    assert all(result["seconds"] > 0 and result["peer_seconds"] > 0 for result in results)
+    report = json.loads((tmp_path / "bench.json").read_text())
+    results, chart = {each["workload"]: each for each in report["results"]}, (tmp_path / "bench.svg").read_text()
+    kinds = {name.partition(",")[0] for name in results}
+    assert kinds == {"start", "caption", "first token", "later token", "revisit", "text", "step"}
+    for name, result in results.items():
+        ratio = f"{result['peer_seconds'] / result['seconds']:.2f}x"
+        assert name in done.stdout and name in chart and ratio in done.stdout and ratio in chart
+    assert report["limits"]["flops_per_second"].keys() == {"XLA", "NumPy", "PyTorch"}
+    assert 0 < results["first token"]["details"]["share_of_matrix_rate"] < 1
+    assert 0 < results["later token"]["details"]["share_of_bandwidth"] < 1
+    assert 0 < results["caption"]["details"]["host_seconds_per_step"] < results["caption, by the server"]["seconds"]
+    (trace,) = (tmp_path / "trace").glob("plugins/profile/*/*.xplane.pb")
+    lines = [line for plane in ProfileData.from_file(str(trace)).planes for line in plane.lines]
+    assert {"preprocess", "step"} <= {event.name for line in lines for event in line.events}
+
+
+@pytest.mark.parametrize("flag", ["--output", "--profile"])
+def test_bench_refuses_a_bad_folder_before_it_measures(flag, capsys):
+    assert run(["bench", "--model=/no/such/model", flag, __file__]) == 2
+    assert f"{flag} is {__file__}, which cannot be a folder" in capsys.readouterr().err

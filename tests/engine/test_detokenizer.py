@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.checkpoints.parts import byte_tokenizer, sentencepiece_tokenizer
@@ -43,3 +43,18 @@ def test_a_prompt_that_ends_in_bytes_does_not_reach_the_answer(tokenizer, prompt
 @given(st.lists(st.integers(0, len(BYTES) - 1), max_size=30))
 def test_any_tokens_end_as_the_tokenizer_decodes_them(tokens):
     assert stream(BYTES, BYTES.encode("x"), tokens)[1] == BYTES.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, sentencepiece_tokenizer()], ids=["bytes", "sentencepiece"])
+@settings(max_examples=300)
+@given(data=st.data(), stop=st.sampled_from([None, "a猫", "é t"]))
+def test_tokens_added_at_once_give_the_text_of_tokens_added_in_turn(tokenizer, data, stop):
+    encoded = texts.map(lambda text: tokenizer.encode(text, add_special_tokens=False))
+    runs = data.draw(st.lists(encoded | st.lists(st.integers(0, len(tokenizer) - 1), max_size=3), max_size=5))
+    start = tokenizer.encode("x")
+    detokenizer = Detokenizer(tokenizer, start, SamplingParams(stop=stop))
+    for run in runs:
+        if not detokenizer.add_at_once(run) and any(detokenizer.add(token, True) for token in run):
+            break
+    detokenizer.finish()
+    assert detokenizer.text == stream(tokenizer, start, [token for run in runs for token in run], stop=stop)[1]

@@ -22,7 +22,11 @@ def test_a_one_device_bundle_runs_on_any_device(number, checkpoint_of, llm_of, r
         llm = LLM(checkpoint_of("Llava"), **SMALL, require_bundle=True)
     assert_same(llm.chat(questions(), greedy()), expected)
     runner = llm._engine.runner
-    assert {each for array in jax.tree.leaves((runner._weights, runner._pages)) for each in array.devices()} == {device}
+    assert {
+        each
+        for array in jax.tree.leaves((runner.executables["decode-16"].args, runner._pages))
+        for each in array.devices()
+    } == {device}
     assert compiles == []
 
 

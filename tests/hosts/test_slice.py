@@ -201,3 +201,10 @@ def test_real_weights_give_the_same_tokens_however_they_are_split(hosts, tmp_pat
     driver, follower = (host.exits(0) for host in hosts.all(2, *script(options), **variables))
     assert assert_answers(driver, expected)["process_index"] == 1
     assert_compiled_nothing(driver, follower)
+
+
+@slow
+def test_hosts_quantise_their_shares_as_one_device_does_the_whole(checkpoint_of, hosts):
+    options = FEW_GRAPHS | {"model": checkpoint_of("Qwen2VL"), "quantization": "int8"}
+    driver, _ = hosts.all(2, *script(options | {"tensor_parallel_size": 4}))
+    assert_answers(driver.exits(0), LLM(**options).chat(questions(), greedy(12)))

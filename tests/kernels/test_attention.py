@@ -9,6 +9,7 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_pa
 
 from tpu_mm.kernels import paged_attention
 from tpu_mm.kernels.flash_attention import flash_attention
+from tpu_mm.kernels.page_types import page_dtype
 from tpu_mm.kernels.portable_attention import ragged_paged_attention
 from tpu_mm.kernels.row_attention import row_attention
 from tpu_mm.kernels.tower_attention import packed_attention, tile_attention
@@ -125,3 +126,19 @@ def test_the_pallas_paged_wrapper_matches_torch_through_the_kernels_reference(he
     shared = [x[None, :27].repeat(heads // x.shape[1], axis=2) for x in (q, k, v)]
     expected = torch_attention(*shared, torch.ones(27, 27, dtype=torch.bool).tril())[0]
     np.testing.assert_allclose(np.concatenate(chunks), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("tpu", [False, True], ids=["portable", "row, in interpret mode"])
+def test_an_fp8_cache_holds_the_nearest_values_and_saturates(tpu):
+    q, (k, v) = normal(16, 4, 8), normal(2, 16, 2, 8)
+    v[3, 0, 0] = 1000
+    pages = np.zeros(
+        (2, *paged_attention.page_shape(8, 2, 8, tpu, bidirectional=True)), page_dtype("float32", True, tpu)
+    )
+    layout = [np.array(each, np.int32) for each in (range(16), [16], [[0, 1]], [0, 16], [1], [0] * 16)]
+    options = {"scale": 0.3, "window": None, "soft_cap": None, "tpu": tpu}
+    ours, _ = interpreted(paged_attention.paged_attention, q, k, v, pages, *layout, **options)
+    near = (torch.from_numpy(x).clamp(max=448).to(torch.float8_e4m3fn).float().numpy() for x in (k, v))
+    mask = torch.ones(16, 16, dtype=torch.bool).tril()
+    expected = torch_attention(q[None], *(x[None].repeat(2, axis=2) for x in near), mask)[0]
+    np.testing.assert_allclose(ours, expected, atol=1e-5, rtol=1e-5)

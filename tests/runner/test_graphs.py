@@ -31,11 +31,16 @@ def test_keys_follow_the_config_and_each_graphs_own_shapes(checkpoint_of, tmp_pa
     assert keys(copy)["decode-1"] != usual["decode-1"]
 
 
-def test_a_steps_work_does_not_grow_with_the_cache_or_the_length_limit(checkpoint_of):
+@pytest.mark.parametrize(
+    ("tokens", "more"), [(1, {}), (16, {}), (4, {"dtype": "bfloat16"}), (4, {"kv_cache_dtype": "fp8"})]
+)
+def test_a_steps_work_does_not_grow_with_the_cache_or_the_length_limit(tokens, more, checkpoint_of):
     """The compiler's account. `tpu-mm bench --workload step-cost` has the clock's."""
 
     def account(**options):
-        setup = Setup(load_config({"model": checkpoint_of("Llama"), "max_num_batched_tokens": 16, **options}))
+        setup = Setup(
+            load_config({"model": checkpoint_of("Llama"), "max_num_batched_tokens": tokens, **more, **options})
+        )
         (executable,) = setup.builder().load(setup.graphs()[:1]).values()
         return executable.memory_analysis().temp_size_in_bytes, executable.cost_analysis()["flops"]
 

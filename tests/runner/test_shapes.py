@@ -8,10 +8,10 @@ from precompile.accelerators import accelerator
 from precompile.target import Target, attached
 from tpu_mm.config.sources import load_config
 from tpu_mm.models.families.text import LanguageModel
-from tpu_mm.runner.buckets import batches, ladder
 from tpu_mm.runner.layout import Layout
 from tpu_mm.runner.memory import plan_memory
 from tpu_mm.runner.sizing import choose_shapes
+from tpu_mm.scheduling.buckets import ladder
 
 
 def stand_in(name):
@@ -42,11 +42,6 @@ def test_token_buckets_double_and_then_step_by_the_gap(gap, expected, monkeypatc
 
 def test_the_largest_bucket_is_the_limit_however_small():
     assert [ladder((1, 4, 16), largest) for largest in (1, 3, 16, 17)] == [(1,), (1, 3), (1, 4, 16), (1, 4, 16, 17)]
-
-
-def test_pieces_are_batched_to_fill_buckets():
-    assert [part.stop for part in batches((1, 2, 4, 8), [1] * 13)] == [8, 12, 13]
-    assert [part.stop for part in batches((64, 128), [30, 30, 100, 20, 70])] == [2, 4, 5]
 
 
 def test_defaults_follow_the_target():
@@ -90,10 +85,13 @@ def test_impossible_options_are_refused(options, message):
 @pytest.mark.parametrize(
     ("options", "offered"),
     [
-        ({"layers": 40}, ["target"]),
-        ({"layers": 32, "max_model_len": 4096}, ["target", "max-model-len", "gpu-memory-utilization"]),
-        ({"layers": 24, "dtype": "float32"}, ["target", "dtype"]),
-        ({"num_gpu_blocks_override": 10**4}, ["target", "num-gpu-blocks-override"]),
+        ({"layers": 40}, ["target", "quantization"]),
+        (
+            {"layers": 32, "max_model_len": 4096},
+            ["target", "quantization", "kv-cache-dtype", "max-model-len", "gpu-memory-utilization"],
+        ),
+        ({"layers": 24, "dtype": "float32"}, ["target", "dtype", "quantization"]),
+        ({"num_gpu_blocks_override": 10**4}, ["target", "kv-cache-dtype", "num-gpu-blocks-override"]),
     ],
 )
 def test_each_option_that_a_refusal_offers_makes_the_model_fit(options, offered):

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -77,11 +78,12 @@ class Simulation:
             self.plans.append(plan)
             self.in_flight.append(self.run(plan))
         if earlier:
-            for token in self.scheduler.update(self.in_flight.popleft()):
-                assert token.request_id not in self.finished
-                self.answers.setdefault(token.request_id, []).append(token.id)
-                if token.finish_reason:
-                    self.finished.add(token.request_id)
+            drawn = self.scheduler.update(self.in_flight.popleft())
+            for name, token in zip(drawn.names, drawn.ids, strict=True):
+                if name:
+                    assert name not in self.finished
+                    self.answers.setdefault(name, []).append(token)
+            self.finished |= drawn.ends.keys()
 
     def drain(self):
         for _ in range(3000):
@@ -93,7 +95,11 @@ class Simulation:
     def run(self, plan):
         limits = self.limits
         assert sum(plan.counts) <= limits.step_tokens
-        assert len(plan.encodes) <= 1 or sum(encode.piece.rows for encode in plan.encodes) <= limits.step_rows
+        batches = [[each.piece.rows for each in run] for _, run in groupby(plan.encodes, lambda each: each.batch)]
+        if buckets := limits.encoder_buckets.get("image"):
+            assert all(sum(batch) <= buckets[-1] for batch in batches)
+        else:
+            assert len(batches) <= 1 or sum(map(sum, batches)) <= limits.step_rows
         for join in plan.joins:
             assert 0 <= join.slot < limits.slots
             self.slots[join.slot] = {"tokens": join.token_ids.tolist(), "done": join.cached, "pages": []}
@@ -136,7 +142,10 @@ any_limits = st.builds(
     step_rows=st.sampled_from([1, 8, 64]),
     page_size=st.sampled_from([2, 4]),
     kv_pages=st.integers(10, 30),
-    pool_pages=st.sampled_from([1, 1, 2, 4]),
+    pool_pages=st.sampled_from([1, 1, 2, 4, 9]),
+    token_buckets=st.sampled_from([(), (1, 4, 8, 16, 32, 80)]),
+    encoder_buckets=st.sampled_from([{}, {"image": (8, 16, 32)}]),
+    step_cost=st.sampled_from([0, 4]),
     prefix_caching=st.booleans(),
     chunk_prompts=st.sampled_from([True, True, False]),
     chunk_items=st.sampled_from([True, True, False]),
@@ -242,3 +251,21 @@ def test_a_cache_hit_does_not_split_a_span_that_the_model_needs_whole():
 def test_a_request_that_could_never_finish_is_refused(limits, prompt, message):
     with pytest.raises(RequestError, match=message):
         Scheduler(replace(LIMITS, **limits)).add(request("r", prompt, 1))
+
+
+def test_a_waiting_requests_piece_fills_the_padding_and_is_no_cache_hit():
+    simulation = Simulation(replace(LIMITS, slots=1, encoder_buckets={"image": (10, 32)}))
+    for name, each in zip("xy", ITEMS):
+        simulation.scheduler.add(request(name, [each], 1))
+    simulation.drain()
+    assert [encoded([plan]) for plan in simulation.plans] == [[("a", 0), ("b", 0)], []]
+    assert simulation.scheduler.encoder_cache.hits == 0
+
+
+def test_an_answers_pages_serve_the_next_turn():
+    simulation = Simulation(LIMITS)
+    simulation.scheduler.add(replace(request("x", [[3, 4, 5]], 10), eos_token_ids=frozenset()))
+    simulation.drain()
+    simulation.scheduler.add(request("y", [[3, 4, 5], simulation.answers["x"], [6]], 1))
+    simulation.drain()
+    assert simulation.plans[-1].joins[0].cached == 12

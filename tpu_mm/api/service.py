@@ -81,7 +81,9 @@ class Service:
 
         async def deltas() -> AsyncIterator[Delta]:
             while reply.unfinished:
-                yield reply.count(await arrivals.get())
+                delta = await arrivals.get()
+                self.loop.engine.way.give()
+                yield reply.count(delta)
 
         for number, admitted in enumerate(prompts):
             order = Order(admitted, number * job.params.n, partial(listen, self._watch(call, admitted)))

@@ -15,6 +15,7 @@ from tpu_mm.errors import UserError
 
 ID = re.compile(r"batch_req_1_([0-9a-f]{8})_([0-9a-f]{8})_([0-9a-f]{24})")  # the version, the model, settings, the row
 SETTINGS = ("dtype", "seed", "chat_template", "mm_processor_kwargs")  # these change the answers
+PRECISION = ("quantization", "kv_cache_dtype")  # so do these. Format 1 counts them only where they are set
 
 
 class Source(Protocol):
@@ -30,7 +31,8 @@ class Ledger:
         """Reads the input and the output, and changes neither unless the output is this job's."""
         model = _real(config.model) if os.path.exists(config.model) else config.model.rstrip("/")
         self._model = fingerprint([model, config.revision], 8)
-        self._settings = fingerprint([_real(source.base), *(getattr(config, name) for name in SETTINGS)], 8)
+        lowered = [value for name in PRECISION if (value := getattr(config, name)) != getattr(Config, name)]
+        self._settings = fingerprint([_real(source.base), *(getattr(config, name) for name in SETTINGS), *lowered], 8)
         self._prefix = f"batch_req_1_{self._model}_{self._settings}_"
         self.first_error: str | None = None  # of this run
         self._location, self._untidy = location, False
@@ -77,7 +79,7 @@ class Ledger:
                 if model != self._model:
                     raise self._foreign("it has another model's results")
                 if settings != self._settings:
-                    options = ", ".join(map(flag, SETTINGS))
+                    options = ", ".join(map(flag, SETTINGS + PRECISION))
                     raise self._foreign(f"it is another job's: the input's folder differs, or one of {options}")
                 self._untidy |= key in self.finished
                 self.finished[key] = bad and self.finished.get(key, True)  # an answer beats an error

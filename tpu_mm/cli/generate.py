@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from tpu_mm.cli.files import load_files
 from tpu_mm.cli.parser import SAMPLING
+from tpu_mm.collector import collector_paused
 from tpu_mm.config.options import Config
 from tpu_mm.engine.together import on_every_host
 from tpu_mm.errors import RequestError
@@ -23,10 +24,11 @@ def _generate(arguments: Namespace, config: Config) -> int:
         raise RequestError("the prompt is empty")
 
     # After the checks above, which should not wait for torch to import.
-    from tpu_mm.engine.admission import admit
-    from tpu_mm.engine.engine import Engine
-    from tpu_mm.engine.setup import set_up
-    from tpu_mm.inputs.chat import Chat, question
+    with collector_paused():
+        from tpu_mm.engine.admission import admit
+        from tpu_mm.engine.engine import Engine
+        from tpu_mm.engine.setup import set_up
+        from tpu_mm.inputs.chat import Chat, question
 
     setup = set_up(config)
     # A base model has no chat template, and continues the text as it is.

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from precompile.errors import PrecompileError
 from tpu_mm.cli.parser import engine_options, parse
+from tpu_mm.collector import collector_paused
 from tpu_mm.config.options import flag
 from tpu_mm.config.sources import load_config
 from tpu_mm.errors import HostError, UserError
@@ -18,7 +19,9 @@ def run(argv: list[str]) -> int:
         arguments = parse(argv)
         config = load_config(engine_options(arguments), flag)
         # Only now, since a command's imports take seconds.
-        return importlib.import_module(f"tpu_mm.cli.{arguments.command}").run(arguments, config)
+        with collector_paused():
+            command = importlib.import_module(f"tpu_mm.cli.{arguments.command}")
+        return command.run(arguments, config)
     except (UserError, PrecompileError, HostError) as error:
         print(f"tpu-mm: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1

@@ -10,7 +10,7 @@ from tpu_mm.config import values
 from tpu_mm.config.options import OPTIONS, Config, flag
 from tpu_mm.errors import OptionError, suggest
 
-WORKLOADS = ("caption", "latency", "revisit", "start", "step-cost")
+WORKLOADS = ("caption", "latency", "revisit", "text", "start", "step-cost")
 
 SAMPLING: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "default": 512, "help": "the longest answer (default: 512)"},
@@ -149,6 +149,8 @@ def _check(parser: argparse.ArgumentParser) -> None:
 def _bench(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="run only this; may be repeated")
     parser.add_argument("--repeats", type=int, default=3, help="runs to take the median of (default: 3)")
+    parser.add_argument("--output", metavar="DIR", help="write the report there as bench.json, with a chart, bench.svg")
+    parser.add_argument("--profile", metavar="DIR", help="write a trace of a short caption run there, for XProf")
     parser.add_argument("--json", action="store_true", help="report as JSON")
 
 

@@ -11,15 +11,16 @@ from tpu_mm.errors import OptionError
 from tpu_mm.inputs.chat import Chat, question
 from tpu_mm.inputs.items.audio import AudioMaker
 from tpu_mm.inputs.items.video import VideoMaker
+from tpu_mm.models.checkpoint import Checkpoint
 from tpu_mm.records.outputs import RequestOutput
 from tpu_mm.records.sampling_params import SamplingParams
 
 ASKS = {"image": "Describe this picture.", "video": "Describe this video.", "audio": "What is said here?"}
 
 
-def require_reference(setup: Setup) -> None:
-    if not setup.checkpoint.reader.in_transformers:
-        raise OptionError(f"transformers lacks {type(setup.model).__name__}, so there is nothing to compare with")
+def require_reference(checkpoint: Checkpoint) -> None:
+    if not checkpoint.reader.in_transformers:
+        raise OptionError(f"transformers lacks {checkpoint.family.__name__}, so there is nothing to compare with")
 
 
 def reference_for(setup: Setup) -> Reference:
@@ -44,4 +45,6 @@ def as_prompt(setup: Setup, asked: Question) -> Chat | str:
 def ask(engine: Engine, questions: Sequence[Question], tokens: int, logprobs: int | None = None) -> list[RequestOutput]:
     """Queue greedy answers of exactly so many tokens."""
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=logprobs)
-    return [engine.add(admit(engine.setup, as_prompt(engine.setup, each), params)) for each in questions]
+    return [
+        engine.add(admit(engine.setup, as_prompt(engine.setup, each), params), streamed=False) for each in questions
+    ]

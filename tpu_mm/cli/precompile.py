@@ -70,6 +70,10 @@ def _precompile(config: Config, target: Target | None, as_json: bool) -> int:
     return 0
 
 
+def _figure(value: float | None, unit: float) -> str:
+    return f"{value * unit:.2f}" if value else "-"
+
+
 def _print_report(summary: dict[str, Any], reports: Sequence[Report], memory: dict[str, int]) -> None:
     print_table(
         [
@@ -78,9 +82,10 @@ def _print_report(summary: dict[str, Any], reports: Sequence[Report], memory: di
                 "status": "compiled" if each.compiled else "in bundle",
                 "compile, s": f"{each.compile_seconds:.1f}",
                 "temporaries, MiB (estimate)": f"{each.temporary_bytes / MIB:.1f}",
-                "step, ms (estimate)": f"{each.estimated_step_seconds * 1e3:.2f}"
-                if each.estimated_step_seconds
-                else "-",
+                "step, ms (estimate)": _figure(each.estimated_step_seconds, 1e3),
+                "roofline, ms (estimate)": _figure(each.roofline_seconds, 1e3),
+                "weights read, MiB": _figure(each.weight_bytes, 1 / MIB),
+                "GFLOP": _figure(each.flops, 1e-9),
             }
             for each in reports
         ]

@@ -1,20 +1,20 @@
 """tpu-mm serve"""
 
+import gc
 import logging
 import signal
 import threading
 from argparse import Namespace
 from asyncio import AbstractEventLoop
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
+from tpu_mm.collector import collector_paused
 from tpu_mm.config.options import Config
 from tpu_mm.engine.together import current_slice, on_every_host
 from tpu_mm.errors import HostError
-from tpu_mm.inputs.urls import read_url
 from tpu_mm.server.life import Life
-from tpu_mm.server.listener import listen
+from tpu_mm.server.listener import bind, listen
 
 if TYPE_CHECKING:
     from tpu_mm.engine.loop import StepLoop
@@ -45,7 +45,7 @@ def run(arguments: Namespace, config: Config) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)
     with on_every_host(config):
-        events, listening = listen(life, config), True
+        events, listening = listen(life, config, bind(config)), True
         loop = _warm_up(life, config, events)
     log.info("serving on http://%s:%d", f"[{config.host}]" if ":" in config.host else config.host, config.port)
     try:
@@ -60,15 +60,13 @@ def run(arguments: Namespace, config: Config) -> int:
 
 def _warm_up(life: Life, config: Config, events: AbstractEventLoop) -> "StepLoop":
     # Only now, so that /health answers while torch is imported.
-    from tpu_mm.api.service import Service
-    from tpu_mm.engine.engine import Engine
-    from tpu_mm.engine.loop import StepLoop
-    from tpu_mm.engine.setup import set_up
-    from tpu_mm.server.metrics import Metrics
-    from tpu_mm.server.routes import make_routes
+    with collector_paused():
+        from tpu_mm.api.service import Service
+        from tpu_mm.engine.engine import Engine
+        from tpu_mm.engine.setup import set_up
+        from tpu_mm.server.opening import open_for_requests
 
-    loop = StepLoop(Engine(Service.checked(set_up(config))), events)
-    metrics = Metrics(loop.engine, (config.served_model_name or (config.model,))[0])
-    service = Service(loop, metrics.watch, partial(read_url, config=config))
-    life.serving = service, make_routes(service, metrics)
-    return loop
+    engine = Engine(Service.checked(set_up(config)))
+    gc.collect()
+    gc.freeze()  # or each full collection would stop the step loop while it walks the libraries' objects
+    return open_for_requests(life, engine, events)

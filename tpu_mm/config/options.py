@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_mm.config import values
-from tpu_mm.config.values import Reader, boolean, integer, local_path, location, number, one_of, only, text
+from tpu_mm.config.values import Reader, boolean, integer, local_path, location, number, one_of, text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -31,6 +31,8 @@ class Config:
     revision: str | None = option(None, text, "the branch, tag or commit of a Hugging Face model")
     download_dir: str | None = option(None, local_path, "where downloads are kept, in place of Hugging Face's cache")
     dtype: str = option("auto", values.dtype, "float32 or bfloat16; auto is bfloat16 on a TPU, else float32")
+    quantization: str | None = option(None, values.quantization, "int8 quantises the matrices per channel as they load")
+    kv_cache_dtype: str = option("auto", values.cache_dtype, "fp8 keeps a byte for each value; auto follows --dtype")
     seed: int = option(0, integer(0), "seeds the requests that have no seed of their own")
     chat_template: str | None = option(None, text, "a Jinja template, or its file, in place of the model's")
     task: str = option("auto", one_of("auto", "generate", "classify"), "generate or classify; it must fit the model")
@@ -110,8 +112,6 @@ class Config:
     host_timeout: int = option(30, integer(2), "seconds of silence after which a host counts as lost")
     join_timeout: int = option(600, integer(1), "seconds that the hosts wait for each other to start")
 
-    quantization: str | None = option(None, only(None, "weights are float32 or bfloat16"), "not supported")
-    kv_cache_dtype: str = option("auto", only("auto", "the cache has the model's dtype"), "only auto is supported")
     trust_remote_code: bool = option(False, boolean, "no effect: a checkpoint's code is never run")
     enforce_eager: bool = option(False, boolean, "no effect: graphs are always compiled")
     disable_log_stats: bool = option(False, boolean, "no effect: no statistics are logged")

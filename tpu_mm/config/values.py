@@ -13,6 +13,7 @@ Reader = Callable[[Any], Any]
 SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as in vLLM
 BOOLEANS = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
 DTYPES = {"auto": "auto", "float32": "float32", "float": "float32", "bfloat16": "bfloat16"}
+QUANTIZATIONS = {"none": None, "int8": "int8", "tpu_int8": "int8"}  # the last is vLLM's name on a TPU
 MODALITIES = ("image", "video", "audio")
 
 
@@ -136,12 +137,11 @@ def one_of(*choices: str) -> Reader:
     return read
 
 
-def only(supported: Any, why: str) -> Reader:
-    """For an option of which one value is honoured."""
+def quantization(value: Any) -> str | None:
+    if (name := str(value).strip().lower()) not in QUANTIZATIONS:
+        raise ValueError("is not supported: int8 is")
+    return QUANTIZATIONS[name]
 
-    def read(value: Any) -> Any:
-        if str(value).strip().lower() != str(supported).lower():
-            raise ValueError(f"is not supported: {why}")
-        return supported
 
-    return read
+def cache_dtype(value: Any) -> str:
+    return one_of("auto", "fp8", "fp8_e4m3")(value).removesuffix("_e4m3")

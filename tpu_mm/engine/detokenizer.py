@@ -39,6 +39,19 @@ class Detokenizer:
             self._settled, self._taken = len(self._window), len(self._decode(self._window))
         return self._cut(len(new)) if may_stop and new else None
 
+    def add_at_once(self, tokens: list[int]) -> bool:
+        """A few decodes for them all. False, and no change, where adding them in turn could give another text."""
+        ends = [self._decode([token]) for token in tokens[-2:]]  # if both are whole, the window ends as the last alone
+        if len(ends) < 2 or not all(ends) or INCOMPLETE in "".join(ends):
+            return False
+        decoded = self._decode(self._window + tokens)
+        new = decoded[self._taken :]
+        if INCOMPLETE in decoded or any(stop in self._text[-len(stop) :] + new for stop in self._stops):
+            return False
+        self._text += new
+        self._window, self._settled, self._taken = tokens[-1:], 1, len(ends[-1])
+        return True
+
     def finish(self) -> None:
         """Bytes that never became a character come out as U+FFFD, as they do when the whole answer is decoded."""
         if not self._finished:

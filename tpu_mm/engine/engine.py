@@ -2,22 +2,25 @@
 
 import itertools
 import random
+import time
 from collections.abc import Mapping
-
-import numpy as np
 
 from precompile.guard import CompileGuard
 from tpu_mm.engine.admission import Admitted, ToClassify
 from tpu_mm.engine.answer import Answer
+from tpu_mm.engine.masks import Masks
+from tpu_mm.engine.right_of_way import RightOfWay
 from tpu_mm.engine.setup import Setup
 from tpu_mm.engine.start import start_runner
 from tpu_mm.engine.together import current_slice
 from tpu_mm.engine.verdict import Verdict
+from tpu_mm.engine.writer import News, Writer
 from tpu_mm.hosts.relay import LeadStep
 from tpu_mm.records.outputs import ClassificationOutput, ClassificationRequestOutput, Output, RequestOutput
-from tpu_mm.records.plan import Result
+from tpu_mm.records.plan import Drawn, Result
 from tpu_mm.records.request import Request
 from tpu_mm.records.sampling_params import SamplingParams
+from tpu_mm.records.tally import Pace
 from tpu_mm.runner.runner import Step
 from tpu_mm.scheduling.scheduler import Scheduler
 
@@ -31,20 +34,21 @@ class Engine:
         self.scheduler = Scheduler(setup.limits)
         self.guard = CompileGuard(setup.config.check_recompilation)
         self._running: Step | LeadStep | None = None
-        self._answers: dict[str, Answer | Verdict] = {}
+        self.writer, self.pace, self.way, self._masks = Writer(), Pace(), RightOfWay(), Masks()
+        self._queued = 0.0  # when the device was last known to have work
         self._numbers = itertools.count()
         self._seeds = random.Random(setup.config.seed)
 
     @property
     def busy(self) -> bool:
-        return bool(self._answers or self._running)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._running)
 
     @property
     def waiting(self) -> int:
         return len(self.scheduler.waiting)
 
-    def add(self, admitted: Admitted) -> RequestOutput:
-        """The request's output, which later steps fill in."""
+    def add(self, admitted: Admitted, streamed: bool = True) -> RequestOutput:
+        """The request's output, which the writer fills in. Unless it is streamed, its text may wait for its end."""
         (prompt, params, max_tokens, grammar), checkpoint = admitted, self.setup.checkpoint
         output = RequestOutput(str(next(self._numbers)), prompt.text, list(prompt.token_ids), [])
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
@@ -52,33 +56,39 @@ class Engine:
             name = f"{output.request_id}.{index}"
             request = Request(name, prompt, params, seed + index, max_tokens, checkpoint.eos_token_ids)
             self.scheduler.add(request)
-            self._answers[name] = Answer(request, output, checkpoint.tokenizer, grammar and grammar.copy())
+            self.writer.answers[name] = Answer(request, output, checkpoint.tokenizer, streamed)
+            if grammar:
+                self._masks.grammars[name] = grammar.copy()
         return output
 
     def add_to_classify(self, admitted: ToClassify) -> ClassificationRequestOutput:
         output = ClassificationRequestOutput(str(next(self._numbers)), ClassificationOutput([]), admitted.token_ids)
         name = f"{output.request_id}.0"
         self.scheduler.add(Request(name, admitted.prompt, SamplingParams(), 0, 1))
-        self._answers[name] = Verdict(output, admitted.params, self.setup.checkpoint.config)
+        self.writer.answers[name] = Verdict(output, admitted.params, self.setup.checkpoint.config)
         return output
 
     def abort(self, output: Output) -> None:
         for index in range(len(output.outputs) if isinstance(output, RequestOutput) else 1):
-            self._end(f"{output.request_id}.{index}")
+            self._end(name := f"{output.request_id}.{index}")
+            self.writer.answers.pop(name, None)
 
     def step(self) -> list[Output]:
-        """Start the next step, then collect the one before it. Returns an output for each token that arrived."""
+        """Advance and write, for a caller with few requests. Returns the outputs that have grown."""
+        self.advance()
+        return self.writer.write()
+
+    def advance(self) -> None:
+        """Start the next step, then collect the one before it, for the writer."""
         try:
             with self.guard:
-                plan = self.scheduler.plan()
-                previous, self._running = self._running, self.runner.start(plan) if plan else None
-                outputs = self._collect(previous.result()) if previous else []
-                if plan and plan.constrained:  # a mask follows from the token that has just arrived
-                    self._running = self.runner.sample(self._masks(plan.constrained))
-                return outputs
+                self._advance()
         except BaseException:
             self._reset()
             raise
+        finally:
+            if not self.busy:
+                self.way.release()
 
     def forget_prefixes(self) -> None:
         self.scheduler.kv.forget()
@@ -88,27 +98,50 @@ class Engine:
         self.scheduler.pool.forget()
         self.setup.media.forget()
 
-    def _collect(self, sampled: Result | None) -> list[Output]:
-        outputs: list[Output] = []
-        for token in self.scheduler.update(sampled.token.tolist() if sampled else []):
-            assert sampled
-            answer = self._answers[token.request_id]
-            answer.add(token, sampled)
-            if answer.done:
-                self._end(token.request_id)
-            outputs.append(answer.parent)
-        return outputs
+    def _advance(self) -> None:
+        began = time.monotonic()
+        self.way.take()
+        while self.writer.stopped:
+            self._end(self.writer.stopped.popleft())
+        plan = self.scheduler.plan()
+        previous, self._running = self._running, self.runner.start(plan) if plan else None
+        queued = time.monotonic()
+        if plan and (not previous or previous.done()):
+            self.pace.device_idle += queued - (self._queued if previous else began)
+        self.way.release()
+        sampled = previous.result() if previous else None
+        self.way.take()
+        self._queued = time.monotonic()
+        waited = self._queued - queued
+        drawn = self._collect(sampled) if previous else None
+        if plan and plan.constrained:  # a mask follows from the token that has just arrived
+            waited += self._sample(plan.constrained)
+        self.writer.backlog.append(News(began, self.scheduler.started, drawn, sampled))
+        self.pace.add(time.monotonic() - began, waited)
 
-    def _masks(self, constrained: Mapping[int, str]) -> dict[int, np.ndarray]:
-        answers = {row: self._answers.get(name) for row, name in constrained.items()}
-        return {row: x.grammar.allowed() for row, x in answers.items() if isinstance(x, Answer) and x.grammar}
+    def _collect(self, sampled: Result | None) -> Drawn:
+        drawn = self.scheduler.update(sampled.token.tolist() if sampled else [])
+        drawn.ends.update(dict.fromkeys(self._masks.follow(drawn), "error"))
+        for name in drawn.ends:
+            self._end(name)
+        return drawn
+
+    def _sample(self, constrained: Mapping[int, str]) -> float:
+        """Finish the running step. Returns how long it waited for masks."""
+        assert self._running
+        start, masks = time.monotonic(), self._masks.wait(constrained, self._running.done)
+        waited = time.monotonic() - start
+        self.scheduler.put_off(row for row, mask in masks.items() if mask is None)
+        self._running = self.runner.sample(masks)
+        return waited
 
     def _end(self, name: str) -> None:
         self.scheduler.remove(name)
-        self._answers.pop(name, None)
+        self._masks.grammars.pop(name, None)
 
     def _reset(self) -> None:
         """A step cut short, as by Ctrl-C, leaves the accounts ahead of the device. Drop every request and cache."""
         self.scheduler, self._running = Scheduler(self.scheduler.limits), None
-        self._answers.clear()
+        self.writer.answers.clear()
+        self._masks.grammars.clear()
         self.runner.reset()

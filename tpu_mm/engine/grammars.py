@@ -18,23 +18,20 @@ ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_sepa
 class Grammar:
     """How far one answer has come in its form."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, allowed: np.ndarray) -> None:
         self._matcher = matcher
-
-    @property
-    def broken(self) -> bool:
-        """The parser has passed its limits on work, so no token is known to be right."""
-        return self._matcher.is_error()
+        self.allowed: np.ndarray | None = allowed  # a bit for each token, as the sampler takes them; None until known
+        self.broken = False  # the parser has passed its limits on work, so no token is known to be right
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
-
-    def allowed(self) -> np.ndarray:
-        """A bit for each token, as the sampler takes them."""
-        return np.frombuffer(self._matcher.compute_bitmask(), "<u4")
+        assert self.allowed is not None
+        return Grammar(self._matcher.deep_copy(), self.allowed)
 
     def accept(self, token: int) -> None:
+        """Find what may follow it. llguidance lets other threads run meanwhile."""
         self._matcher.consume_token(token)
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), "<u4")
+        self.broken, self.allowed = self._matcher.is_error(), allowed
 
 
 class Grammars:
@@ -53,13 +50,13 @@ class Grammars:
         tokens = self.tokens()
         try:
             matcher = LLMatcher(tokens, _source(form), log_level=0)
-            matcher.compute_bitmask()  # some faults show only now
+            allowed = np.frombuffer(matcher.compute_bitmask(), "<u4")  # some faults show only now
             fault = matcher.get_error().partition("<state>")[0]  # the rest is a dump of the parser
         except (TypeError, ValueError, RecursionError) as error:
             fault = str(error)
         if fault:
             raise RequestError(f"the schema, regex or choice for structured output cannot be used: {fault[:300]}")
-        return Grammar(matcher)
+        return Grammar(matcher, allowed)
 
     def _read_tokens(self) -> LLTokenizer:
         from llguidance.hf import from_tokenizer

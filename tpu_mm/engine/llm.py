@@ -2,8 +2,11 @@
 
 import numbers
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
@@ -12,6 +15,7 @@ from tpu_mm.config.sources import load_config
 from tpu_mm.engine.admission import Admitted, ToClassify, admit, admit_to_classify, model_defaults
 from tpu_mm.engine.engine import Engine
 from tpu_mm.engine.progress import Progress
+from tpu_mm.engine.right_of_way import quick_switches
 from tpu_mm.engine.setup import set_up
 from tpu_mm.engine.together import join_hosts
 from tpu_mm.errors import RequestError
@@ -25,6 +29,7 @@ Pairs = Sequence[tuple[Any, Any]]  # each prompt, with its params
 A = TypeVar("A", Admitted, ToClassify)
 T = TypeVar("T", bound=Output)
 
+WRITE_SECONDS = 0.02  # between two turns of the writer, which only the bar and stop strings wait for
 HELD_MEDIA_BYTES = 2**31  # processed media that a call keeps ahead of need; the rest is processed again in its turn
 
 
@@ -116,19 +121,31 @@ class LLM:
 
     def _answer(self, prompts: Sequence[Any], params: Params, use_tqdm: Any) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
-        return self._run(_paired(prompts, params, "sampling_params"), admit, self._engine.add, use_tqdm)
+        add = partial(self._engine.add, streamed=False)
+        return self._run(_paired(prompts, params, "sampling_params"), admit, add, use_tqdm)
 
     def _run(self, prompts: Pairs, check: Callable[..., A], add: Callable[[A], T], use_tqdm: Any) -> list[T]:
         engine = self._engine
         outputs: list[T] = []
         with self._lock:
             queue = self._admit_all(prompts, check, bool(use_tqdm))
+            before, progress = engine.writer.tokens, Progress(len(prompts), use_tqdm)
+
+            def write() -> None:
+                progress.update(engine.writer.write(engine.way.give), engine.writer.tokens - before)
+
             try:
-                with Progress(len(prompts), use_tqdm) as progress:
+                with progress, quick_switches(), ThreadPoolExecutor(1) as thread:
+                    writing, due = thread.submit(write), 0.0
                     while len(outputs) < len(prompts) or engine.busy:
                         while len(outputs) < len(prompts) and engine.waiting < engine.setup.limits.slots:
                             outputs.append(add(next(queue)))
-                        progress.update(engine.step())
+                        engine.advance()
+                        if time.monotonic() > due and writing.done():
+                            writing.result()
+                            writing, due = thread.submit(write), time.monotonic() + WRITE_SECONDS
+                    writing.result()
+                    write()
             finally:
                 for output in outputs:
                     engine.abort(output)

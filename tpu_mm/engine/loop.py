@@ -1,4 +1,4 @@
-"""The step loop on a thread of its own, for callers on an event loop."""
+"""The step loop on a thread of its own, for callers on an event loop. Their text is written on the event loop."""
 
 import asyncio
 import queue
@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 from tpu_mm.engine.admission import Admitted
 from tpu_mm.engine.engine import Engine
+from tpu_mm.engine.right_of_way import quick_switches
 from tpu_mm.records.outputs import Logprob, RequestOutput
 
+REST = 3  # after writing, the event loop has so many times as long to send, and to take new requests
 IDLE_SECONDS = 0.2  # a signal that another thread took is handled only when this one wakes
 
 
 class Delta(NamedTuple):
-    """What a step added to one answer."""
+    """What one step or several added to one answer."""
 
     answer: int
     text: str
@@ -53,7 +55,7 @@ class StepLoop:
         self.engine, self._events = engine, events
         self.stepping_since: float | None = None
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._stopped = False
+        self._stopped = self._writing = False
         self._orders: dict[str, Order] = {}
 
     def submit(self, order: Order) -> None:
@@ -68,10 +70,11 @@ class StepLoop:
         self._stopped = True
 
     def run(self) -> None:
-        while not self._stopped:
-            self._take_work()
-            if self.engine.busy:
-                self._step()
+        with quick_switches():
+            while not self._stopped:
+                self._take_work()
+                if self.engine.busy:
+                    self._step()
 
     def _take_work(self) -> None:
         try:
@@ -81,18 +84,34 @@ class StepLoop:
             pass
 
     def _step(self) -> None:
-        self.stepping_since = start = time.monotonic()
-        grown = {output.request_id: output.finished for output in self.engine.step()}
-        self.stepping_since, now = None, time.monotonic()
-        for name in self.engine.scheduler.started:
-            order = self._orders[name.partition(".")[0]]
-            order.scheduled = order.scheduled or start
-        news = []
-        for name, finished in grown.items():
-            order = self._orders.pop(name) if finished else self._orders[name]
-            news += [(order.listen, delta) for delta in order.news(now)]
-        if news:
-            self._events.call_soon_threadsafe(_tell, news)  # once a step, however many streams there are
+        self.stepping_since = time.monotonic()
+        self.engine.advance()
+        self.stepping_since = None
+        if not self._writing:  # while the event loop is busy, steps pile up and then share a delta
+            self._writing = True
+            self._events.call_soon_threadsafe(self._write)
+
+    def _write(self) -> None:
+        if not self.engine.writer.backlog:
+            self._writing = False
+            if not self.engine.writer.backlog:  # else a step has ended meanwhile, and may have seen the flag set
+                return
+            self._writing = True
+        start = time.thread_time()
+        try:
+            grown, now = self.engine.writer.write(self.engine.way.give), time.monotonic()
+            for name, began in self.engine.writer.began.items():
+                if order := self._orders.get(name):
+                    order.scheduled = began
+            for output in grown:
+                self.engine.way.give()
+                find = self._orders.pop if output.finished else self._orders.get
+                if order := find(output.request_id, None):
+                    for delta in order.news(now):
+                        order.listen(delta)
+        except Exception as error:
+            self._work.put(partial(_raise, error))  # the event loop would only log it, and callers would wait for ever
+        self._events.call_later(REST * (time.thread_time() - start), self._write)
 
     def _add(self, order: Order) -> None:
         order.output = self.engine.add(order.admitted)
@@ -103,6 +122,5 @@ class StepLoop:
             self.engine.abort(order.output)
 
 
-def _tell(news: list[tuple[Callable[[Delta], None], Delta]]) -> None:
-    for listen, delta in news:
-        listen(delta)
+def _raise(error: Exception) -> None:
+    raise error

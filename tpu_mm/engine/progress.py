@@ -12,7 +12,7 @@ class Progress:
     def __init__(self, prompts: int, use_tqdm: Any) -> None:
         make = use_tqdm if callable(use_tqdm) else tqdm
         self._bar = make(total=prompts, desc="Prompts", unit="prompt", miniters=0) if use_tqdm else None
-        self._start, self._tokens = time.perf_counter(), 0
+        self._start = time.perf_counter()
 
     def __enter__(self) -> Self:
         return self
@@ -21,10 +21,9 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
 
-    def update(self, arrived: list[Output]) -> None:
-        """`arrived` has an output for each new token."""
-        if self._bar is not None and arrived:
-            self._tokens += len(arrived)
-            rate = self._tokens / (time.perf_counter() - self._start)
+    def update(self, grown: list[Output], tokens: int) -> None:
+        """`tokens` counts from the call's start."""
+        if self._bar is not None and grown:
+            rate = tokens / (time.perf_counter() - self._start)
             self._bar.set_postfix_str(f"output: {rate:.1f} tokens/s", refresh=False)
-            self._bar.update(len({output.request_id for output in arrived if output.finished}))
+            self._bar.update(sum(output.finished for output in grown))

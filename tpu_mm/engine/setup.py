@@ -43,7 +43,8 @@ class Setup:
             self.model.drop_towers()
         self.shapes = choose_shapes(config, self.model, self.target, self.media.buckets)
         self.limits = self.shapes.limits(config)
-        self.layout = Layout(self.model, len(self.target.devices), self.target.chip is not None)
+        int8 = config.quantization == "int8"
+        self.layout = Layout(self.model, len(self.target.devices), self.target.chip is not None, int8)
         self.grammars = Grammars(self.checkpoint, self.model.decoder.vocab)
 
     @cached_property
@@ -71,6 +72,10 @@ class Setup:
             "kv-pages": shapes.kv_pages,
             "tensor-parallel-size": self.layout.ways,
         }
+        if self.layout.int8:
+            chosen["quantization"] = "int8"
+        if shapes.fp8:
+            chosen["kv-cache-dtype"] = "fp8"
         if self.media.makers:
             chosen["encoder-cache-size"] = shapes.pool_rows
         if images := self.media.makers.get("image"):

@@ -1,8 +1,10 @@
 """From a setup to a runner that is ready: the weights, the graphs and the warm-up. Every host does the same."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from precompile.executable import weights_of
 from precompile.key import key_of
 from tpu_mm.engine.setup import Setup
 from tpu_mm.hosts.agreement import agree
@@ -24,14 +26,17 @@ def start_runner(setup: Setup, group: Group | None = None) -> Runner:
         _agree_on_weights(weights, group)
     with out_of_memory_explained():
         placed = place_weights(weights, layout, shapes.dtype, target)
-    executables: Mapping[str, Any] = setup.builder(group).load(setup.graphs())
+    graphs = setup.graphs()
+    executables: Mapping[str, Any] = setup.builder(group).load(graphs)
+    taken = {graph.name: weights_of(executables[graph.name]) for graph in graphs if graph.weighted}
     if group:
         executables = {name: group.progress.counted(each) for name, each in executables.items()}
 
     def on_devices() -> Runner:
         with out_of_memory_explained():
             regroup(placed, layout, target, executables)
-            runner = Runner(setup.model, shapes, target, executables, placed)
+            bound = {name: partial(executables[name], {x: placed[x] for x in names}) for name, names in taken.items()}
+            runner = Runner(setup.model, shapes, target, {**executables, **bound})
             if target.chip:
                 runner.warm_up()
         return runner

@@ -5,20 +5,21 @@ from typing import Any
 import numpy as np
 
 from tpu_mm.records.outputs import ClassificationRequestOutput
-from tpu_mm.records.plan import Result, Scored, Token
+from tpu_mm.records.plan import Result, Scored
 from tpu_mm.records.pooling_params import PoolingParams
 
 
 class Verdict:
-    done = True  # after its first token
-
     def __init__(self, parent: ClassificationRequestOutput, params: PoolingParams, config: Any) -> None:
         self.parent, self._problem = parent, "regression" if params.use_activation is False else config.problem_type
 
-    def add(self, token: Token, result: Result) -> None:
+    def take(self, token: int, result: Result, row: int) -> None:
         assert isinstance(result, Scored)
-        self.parent.outputs.probs = self._activated(result.logits[token.row].astype(np.float64)).tolist()
-        self.parent.num_cached_tokens, self.parent.finished = token.cached, True
+        self.parent.outputs.probs = self._activated(result.logits[row].astype(np.float64)).tolist()
+
+    def settle(self, reason: str | None) -> bool:
+        self.parent.finished = True
+        return True
 
     def _activated(self, logits: np.ndarray) -> np.ndarray:
         """As in vLLM: nothing, a sigmoid for each label, or a softmax over them."""

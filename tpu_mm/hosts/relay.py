@@ -71,6 +71,9 @@ class LeadStep:
     def __init__(self, driver: Driver, step: Step) -> None:
         self._driver, self._step = driver, step
 
+    def done(self) -> bool:
+        return self._step.done()
+
     def result(self) -> Result | None:
         return self._driver.call(self._step.result)
 

@@ -1,27 +1,33 @@
 """Ragged paged attention for any XLA device, with the Pallas kernel's signature.
 
-The loops run over live requests and live context only, so a larger cache or length limit costs nothing.
+The loops run over live requests and live context only, so a larger cache or length limit costs nothing. What
+they need is worked out before them, where XLA shares it between the layers: a graph then compiles and loads faster.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from tpu_mm.kernels.page_types import from_stored
 from tpu_mm.kernels.softmax import Block, blockwise_attention
 
 CHUNK_ROWS = 64  # queries of one prefill that attend together
-DECODE_GROUP = 4  # one-token requests that attend together
+DECODE_GROUP = 8  # one-token requests that attend together
 CONTEXT_BLOCK = 64  # keys read at a time
 
 
-class Ahead(NamedTuple):
-    """The ends of spans, as positions of one request."""
+class Work(NamedTuple):
+    """A loop's turns, along the first axis. In a turn, some rows of some requests attend together."""
 
-    of_queries: jax.Array
-    of_keys: Callable[[jax.Array], jax.Array]  # from their positions
+    requests: jax.Array  # [turns, requests]
+    places: jax.Array  # [turns, requests, rows] in q; past its end for padding
+    positions: jax.Array  # [turns, requests, rows]; -1 for padding
+    # For one request a turn, in a model with bidirectional spans:
+    ends: jax.Array | None = None  # [turns, rows] the position where a row's span ends, or 0
+    shifts: jax.Array | None = None  # [turns] from a position to its place
 
 
 def ragged_paged_attention(
@@ -37,77 +43,112 @@ def ragged_paged_attention(
     sliding_window: int | None = None,
     soft_cap: float | None = None,
 ) -> jax.Array:
-    tokens = len(q)
-    attend = partial(_attend, pages, scale=sm_scale, window=sliding_window, soft_cap=soft_cap)
+    tokens, span = len(q), max(CONTEXT_BLOCK // pages.shape[1], 1) * pages.shape[1]
+    attend = partial(
+        _attend, q, pages, page_table, horizons, span=span, scale=sm_scale, window=sliding_window, soft_cap=soft_cap
+    )
     lengths = jnp.where(jnp.arange(len(kv_lens)) < count[0], jnp.diff(starts), 0)
-    rows, group = min(tokens, CHUNK_ROWS), min(tokens, DECODE_GROUP)
 
-    # Each prefill is cut into tiles of `rows` queries, and the tiles of all of them are numbered in a row.
-    tiles = jnp.where(lengths > 1, -(-lengths // rows), 0)
-    tile_ends = jnp.cumsum(tiles)
+    def loop(work: Work, turns: jax.Array, out: jax.Array) -> jax.Array:
+        tables = work, _blocks(work, span, sliding_window)
 
-    def prefill(tile: jax.Array, out: jax.Array) -> jax.Array:
-        request = jnp.sum(tile_ends <= tile)
-        offsets = (tile - tile_ends[request] + tiles[request]) * rows + jnp.arange(rows)
-        live, places = offsets < lengths[request], starts[request] + offsets
-        positions = jnp.where(live, kv_lens[request] - lengths[request] + offsets, -1)
-        ahead = None
-        if horizons is not None:
-            shift, own = starts[request + 1] - kv_lens[request], horizons.at[places].get(mode="clip")
-            ahead = Ahead(jnp.where(live & (own > 0), own - shift, 0), lambda keys: _horizons(horizons, keys, shift))
-        mixed = attend(q.at[places].get(mode="clip")[None], positions[None], page_table[request][None], ahead)
-        return out.at[jnp.where(live, places, tokens)].set(mixed[0], mode="drop")
+        def turn(index: jax.Array, out: jax.Array) -> jax.Array:
+            own, blocks = jax.tree.map(lambda table: table[index], tables)
+            return out.at[own.places].set(attend(own, blocks), mode="drop")
 
-    def decode(index: jax.Array, out: jax.Array) -> jax.Array:
-        requests = index * group + jnp.arange(group)
-        live = (requests < count[0]) & (lengths.at[requests].get(mode="clip") == 1)
-        requests = jnp.where(live, requests, 0)
-        places, positions = starts[requests], jnp.where(live, kv_lens[requests] - 1, -1)
-        mixed = attend(q[places][:, None], positions[:, None], page_table[requests])
-        return out.at[jnp.where(live, places, tokens)].set(mixed[:, 0], mode="drop")
+        return jax.lax.fori_loop(jnp.uint32(0), _unsigned(turns), turn, out)
 
+    decodes, turns = _decodes(tokens, lengths, kv_lens, starts)
     if tokens == 1:
-        return attend(q[None], kv_lens[None, :1] - 1, page_table[:1])[0]
-    out = jax.lax.fori_loop(0, tile_ends[-1], prefill, jnp.zeros_like(q))
-    return jax.lax.fori_loop(0, -(-count[0] // group), decode, out)
+        return attend(jax.tree.map(lambda table: table[0], decodes), _blocks(decodes, span, sliding_window)[0])[0]
+    return loop(decodes, turns, loop(*_prefills(tokens, lengths, kv_lens, starts, horizons), jnp.zeros_like(q)))
 
 
-def _horizons(horizons: jax.Array, keys: jax.Array, shift: jax.Array) -> jax.Array:
-    """Right for the keys in flight. Those that a query may see ahead always are."""
-    return horizons.at[keys + shift].get(mode="fill", fill_value=0) - shift
+def _prefills(
+    tokens: int, lengths: jax.Array, kv_lens: jax.Array, starts: jax.Array, horizons: jax.Array | None
+) -> tuple[Work, jax.Array]:
+    """Each prefill is cut into tiles of queries, and a turn is a tile. Also returns how many there are."""
+    rows = min(tokens, CHUNK_ROWS)
+    tiles = jnp.where(lengths > 1, -(-lengths // rows), 0)
+    tile, tile_ends = jnp.arange(tokens // rows + min(len(lengths), tokens // 2))[:, None], jnp.cumsum(tiles)
+    request = jnp.minimum((tile_ends <= tile).sum(1, keepdims=True), len(lengths) - 1)
+    offsets = (tile - tile_ends[request] + tiles[request]) * rows + jnp.arange(rows)
+    live, places = offsets < lengths[request], starts[request] + offsets
+    positions = jnp.where(live, kv_lens[request] - lengths[request] + offsets, -1)
+    work = Work(_unsigned(request), _unsigned(jnp.where(live, places, tokens))[:, None], positions[:, None])
+    if horizons is not None:
+        shifts, own = starts[request + 1] - kv_lens[request], horizons.at[places].get(mode="clip")
+        work = work._replace(ends=jnp.where(live & (own > 0), own - shifts, 0), shifts=shifts[:, 0])
+    return work, tile_ends[-1]
+
+
+def _decodes(tokens: int, lengths: jax.Array, kv_lens: jax.Array, starts: jax.Array) -> tuple[Work, jax.Array]:
+    """A turn is a group of one-token requests."""
+    group, most = min(tokens, DECODE_GROUP), min(tokens, len(lengths))
+    requests = jnp.arange(-(-most // group) * group).reshape(-1, group)
+    live = lengths.at[requests].get(mode="fill", fill_value=0) == 1
+    turns, requests = -(-jnp.where(live, requests + 1, 0).max() // group), jnp.where(live, requests, 0)
+    places, positions = jnp.where(live, starts[requests], tokens), jnp.where(live, kv_lens[requests] - 1, -1)
+    return Work(_unsigned(requests), _unsigned(places)[..., None], positions[..., None]), turns
+
+
+def _blocks(work: Work, span: int, window: int | None) -> jax.Array:
+    """[turns, 2]: the first block of keys that a turn reads, and the one after its last."""
+    positions = work.positions.reshape(len(work.positions), -1)
+    last = positions.max(1)
+    lowest = jnp.where(positions < 0, last[:, None], positions).min(1)
+    first = jnp.maximum(lowest - window + 1, 0) // span if window else jnp.zeros_like(last)
+    last = last if work.ends is None else jnp.maximum(last, work.ends.max(1) - 1)
+    return _unsigned(jnp.stack([first, last // span + 1], axis=1))
 
 
 def _attend(
+    q: jax.Array,
     pages: jax.Array,
-    q: jax.Array,  # [requests, rows, heads, dim]
-    positions: jax.Array,  # [requests, rows], -1 for padding
-    page_table: jax.Array,  # [requests, pages a request]
-    ahead: Ahead | None = None,
+    page_table: jax.Array,
+    horizons: jax.Array | None,
+    turn: Work,
+    blocks: jax.Array,
     *,
+    span: int,
     scale: float,
     window: int | None,
     soft_cap: float | None,
 ) -> jax.Array:
-    requests, rows, heads, dim = q.shape
-    page_size, kv_heads = pages.shape[1], pages.shape[2] // 2
-    block_pages = max(CONTEXT_BLOCK // page_size, 1)
-    span, sharing = block_pages * page_size, heads // kv_heads
+    (requests, rows), (_, heads, dim) = turn.places.shape, q.shape
+    kv_heads, block_pages = pages.shape[2] // 2, span // pages.shape[1]
+    sharing = heads // kv_heads
     # The heads that share a KV head become more queries of it.
-    queries = q.reshape(requests, rows, kv_heads, sharing, dim).swapaxes(1, 2).reshape(requests, kv_heads, -1, dim)
-    own = jnp.repeat(positions, sharing, axis=1)[:, None, :, None]
+    queries = _take(q, turn.places).reshape(requests, rows, kv_heads, sharing, dim).swapaxes(1, 2)
+    own = jnp.repeat(turn.positions, sharing, axis=1)[:, None, :, None]
 
     def block(index: jax.Array) -> Block:
-        numbers = page_table.at[:, index * block_pages + jnp.arange(block_pages)].get(mode="clip")
-        both = pages.at[numbers].get(mode="clip").reshape(requests, span, kv_heads, 2, dim)
-        keys = index * span + jnp.arange(span)
+        columns = index * block_pages + jnp.arange(block_pages, dtype=jnp.uint32)
+        numbers = _unsigned(_take(page_table, (turn.requests[:, None], columns)))
+        keys = index.astype(jnp.int32) * span + jnp.arange(span)
         visible = (own >= keys) & (own - keys < window) if window else own >= keys
-        if ahead:
-            ends = jnp.repeat(ahead.of_queries, sharing)[:, None]
-            visible |= (own < keys) & (keys < ends) & (ahead.of_keys(keys) == ends)
-        return both[:, :, :, 0].swapaxes(1, 2), both[:, :, :, 1].swapaxes(1, 2), visible
+        if horizons is not None and turn.ends is not None and turn.shifts is not None:
+            # Right for the keys in flight. Those that a query may see ahead always are.
+            theirs = horizons.at[keys + turn.shifts].get(mode="fill", fill_value=0) - turn.shifts
+            ends = jnp.repeat(turn.ends, sharing)[:, None]
+            visible |= (own < keys) & (keys < ends) & (theirs == ends)
+        # Head by head, straight into the order that the products take. Whole pages would be copied twice.
+        parts = 2 * np.arange(kv_heads, dtype=np.uint32)[:, None]
+        stored = (_take(pages, (numbers[:, None], slice(None), parts + part)) for part in (0, 1))
+        k, v = (from_stored(each, q.dtype).reshape(requests, kv_heads, span, dim) for each in stored)
+        return k, v, visible
 
-    last = positions.max()
-    first = jnp.maximum(jnp.where(positions < 0, last, positions).min() - window + 1, 0) // span if window else 0
-    last = jnp.maximum(last, ahead.of_queries.max() - 1) if ahead else last
-    mixed = blockwise_attention(queries, block, first, last // span + 1, scale, soft_cap)
-    return mixed.reshape(requests, kv_heads, rows, sharing, dim).swapaxes(1, 2).reshape(q.shape)
+    mixed = blockwise_attention(
+        queries.reshape(requests, kv_heads, -1, dim), block, blocks[0], blocks[1], scale, soft_cap
+    )
+    return mixed.reshape(queries.shape).swapaxes(1, 2).reshape(requests, rows, heads, dim)
+
+
+def _take(array: jax.Array, index: Any) -> jax.Array:
+    """XLA clamps an index that is past the end, so JAX need not."""
+    return array.at[index].get(mode="promise_in_bounds")
+
+
+def _unsigned(indices: jax.Array) -> jax.Array:
+    """JAX would wrap a signed one around at each use."""
+    return indices.astype(jnp.uint32)

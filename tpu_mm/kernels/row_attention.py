@@ -104,7 +104,7 @@ def _kernel(*groups: list[Any], scale: float, window: int | None, soft_cap: floa
 
         def part(index: int) -> jax.Array:
             stored = buffers[block % 2, :, :, index * dim : (index + 1) * dim].astype(jnp.float32)
-            return jnp.where(written, stored.reshape(span, dim), 0).astype(pages.dtype)
+            return jnp.where(written, stored.reshape(span, dim), 0).astype(queries.dtype)
 
         add(part, visible)
 
@@ -115,7 +115,7 @@ def _kernel(*groups: list[Any], scale: float, window: int | None, soft_cap: floa
             scores = jnp.where(visible, soft_cap * jnp.tanh(scores / soft_cap) if soft_cap else scores, FAR_BELOW)
             top = jnp.maximum(largest[head], scores.max(1, keepdims=True))
             weights, kept = jnp.where(visible, jnp.exp(scores - top), 0), jnp.exp(largest[head] - top)
-            added = jnp.dot(weights.astype(pages.dtype), part(2 * head + 1), preferred_element_type=jnp.float32)
+            added = jnp.dot(weights.astype(queries.dtype), part(2 * head + 1), preferred_element_type=jnp.float32)
             largest[head], total[head] = top, kept * total[head] + weights.sum(1, keepdims=True)
             mixed[head] = kept * mixed[head] + added
 

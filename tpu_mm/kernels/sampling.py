@@ -63,7 +63,7 @@ def _adjust(logits: jax.Array, state: SlotState, settings: Settings) -> jax.Arra
     scores, count, repetition = logits + bias, seen >> 1, settings.repetition_penalty[:, None]
     scores = jnp.where(seen > 0, jnp.where(scores > 0, scores / repetition, scores * repetition), scores)
     scores -= count * settings.frequency_penalty[:, None] + (count > 0) * settings.presence_penalty[:, None]
-    return jnp.where(settings.adjusted[:, None], jnp.clip(scores, -LARGEST, LARGEST), logits)
+    return jnp.where(settings.adjusted[:, None] != 0, jnp.clip(scores, -LARGEST, LARGEST), logits)
 
 
 def _draw(scores: jax.Array, settings: Settings, random: jax.Array) -> jax.Array:

@@ -27,19 +27,20 @@ def kernels(mesh: Mesh, tpu: bool) -> Kernels:
         axes = [queries, keys, keys, ()][: len(operands)]
         return per_device(mesh, partial(kernel, scale=scale), axes, queries)(*operands)
 
-    def product(x: jax.Array, weight: jax.Array, *, axes: Axes, whole: int | None, float32: bool) -> jax.Array:
-        """With `whole`, every device gets the first so many outputs, which leaves out the padding."""
+    def product(x: jax.Array, *weight: jax.Array, axes: Axes, whole: int | None, float32: bool) -> jax.Array:
+        """The matrix, and its scales if it has any. With `whole`, every device gets the outputs, less the padding."""
         outputs, inputs = axes
 
-        def share(x: jax.Array, weight: jax.Array) -> jax.Array:
-            y = linear(x, weight, float32=float32, tpu=tpu)
+        def share(x: jax.Array, *weight: jax.Array) -> jax.Array:
+            y = linear(x, *weight, float32=float32, tpu=tpu)
             if mesh.size > 1 and (over := MESH_AXES[inputs]):
                 y = jax.lax.psum(y, over)
             if mesh.size > 1 and whole and (over := MESH_AXES[outputs]):
                 y = jax.lax.all_gather(y, over, axis=1, tiled=True)
             return y[:, :whole]
 
-        return per_device(mesh, share, [(None, inputs), axes], (None, None if whole else outputs))(x, weight)
+        operands = [(None, inputs), *[axes] * len(weight)]
+        return per_device(mesh, share, operands, (None, None if whole else outputs))(x, *weight)
 
     return {
         "paged_attention": paged,

@@ -15,12 +15,14 @@ def tile_attention(q: jax.Array, k: jax.Array, v: jax.Array, *, scale: float) ->
 
     def attend(operands: Block) -> jax.Array:
         queries, keys, values = operands
-        scores = matmul("...qd,...kd->...qk", queries, keys) * scale
+        scores = matmul("...qd,...kd->...qk", queries, keys) * (scale if narrow else 1)
         weights = jnp.exp(scores - scores.max(-1, keepdims=True))
         mixed = matmul("...qk,...kd->...qd", weights.astype(values.dtype), values)
         return (mixed / weights.sum(-1, keepdims=True)).astype(values.dtype)
 
     tiles, patches, heads, dim = q.shape
+    if not (narrow := q.dtype != jnp.float32):  # there are fewer queries than scores, but bfloat16 would round them
+        q = q * scale
     # A head at a time, so that the scores stay in a CPU's cache.
     mixed = jax.lax.map(attend, tuple(x.swapaxes(1, 2).reshape(-1, patches, dim) for x in (q, k, v)))
     return mixed.reshape(tiles, heads, patches, dim).swapaxes(1, 2)

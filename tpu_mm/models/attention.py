@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from precompile.marker import mark
-from tpu_mm.models.layers import Linear
+from tpu_mm.models.layers import Linear, together
 from tpu_mm.models.parameters import Heads
 from tpu_mm.models.rotary import Angles, rotate
 
@@ -17,6 +17,8 @@ MOST_SUBSEGMENTS = 2**15  # in a piece
 
 
 class Attention(nn.Module):
+    joinable = ("q_proj", "k_proj", "v_proj")
+
     def __init__(
         self,
         width: int,
@@ -43,8 +45,11 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, angles: Angles | None, attend: Attend, source: Tensor | None = None) -> Tensor:
         """`x` attends over `source`, or else over itself."""
-        source = x if source is None else source
-        q, k, v = (y.unflatten(-1, (-1, self.dim)) for y in (self.q_proj(x), self.k_proj(source), self.v_proj(source)))
+        if source is None:
+            projected = together(x, self.q_proj, self.k_proj, self.v_proj)
+        else:
+            projected = [self.q_proj(x), self.k_proj(source), self.v_proj(source)]
+        q, k, v = (y.unflatten(-1, (-1, self.dim)) for y in projected)
         q, k = self.q_norm(q), self.k_norm(k)
         if angles:
             q, k = rotate(q, angles), rotate(k, angles)

@@ -32,13 +32,16 @@ def activation(name: str) -> Callable[[Tensor], Tensor]:
     return ACTIVATIONS[name]
 
 
-def linear(x: Tensor, weight: Tensor, axes: Axes, whole: int | None = None, float32: bool = False) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, axes: Axes, whole: int | None = None, float32: bool = False, scales: Tensor | None = None
+) -> Tensor:
     """[rows, in] and [out, in] -> [rows, out]. A marker, since its form depends on the target.
 
     The outputs are padded and split as the weight's rows are. With `whole`, they are exactly so many, and joined.
     """
     result = (len(x), whole or len(weight)), torch.float32 if float32 else x.dtype
-    return mark("linear", [x, weight], [result], axes=axes, whole=whole, float32=float32)[0]
+    operands = [x, weight] if scales is None else [x, weight, scales]
+    return mark("linear", operands, [result], axes=axes, whole=whole, float32=float32)[0]
 
 
 class Linear(nn.Module):
@@ -46,6 +49,11 @@ class Linear(nn.Module):
 
     `axes` names the outputs and the inputs of a product that is half of a pair. Without them, it stands alone.
     """
+
+    # The layout may hold one of these in place of `weight`, which then keeps only its shape.
+    int8: Tensor | None = None
+    scales: Tensor | None = None  # of the int8 rows
+    joined: Tensor | None = None  # its rows, and then those of the products that it runs `together` with
 
     def __init__(
         self,
@@ -63,8 +71,21 @@ class Linear(nn.Module):
         self.bias = parameter(outputs, order=order, axes=axes[:1] if axes else (), heads=heads) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = linear(x.flatten(0, -2), self.weight, self.axes, self.whole).unflatten(0, x.shape[:-1])
+        return self.biased(self.product(x.flatten(0, -2), self.whole).unflatten(0, x.shape[:-1]))
+
+    def product(self, x: Tensor, whole: int | None, float32: bool = False) -> Tensor:
+        return linear(x, self.weight if self.int8 is None else self.int8, self.axes, whole, float32, self.scales)
+
+    def biased(self, y: Tensor) -> Tensor:
         return y if self.bias is None else y + self.bias
+
+
+def together(x: Tensor, *parts: Linear) -> list[Tensor]:
+    """Several products of one input. A module that calls this lists them in `joinable`."""
+    if parts[0].joined is None:
+        return [part(x) for part in parts]
+    y = linear(x.flatten(0, -2), parts[0].joined, parts[0].axes).unflatten(0, x.shape[:-1])
+    return [part.biased(each) for part, each in zip(parts, y.split([len(part.weight) for part in parts], -1))]
 
 
 class Embedding(nn.Module):
@@ -87,13 +108,16 @@ class MLP(nn.Module):
 
 
 class GatedMLP(nn.Module):
+    joinable = ("gate_proj", "up_proj")
+
     def __init__(self, inputs: int, hidden: int, outputs: int, act: str, bias: bool = False) -> None:
         super().__init__()
         self.gate_proj, self.up_proj = Linear(inputs, hidden, bias, UP), Linear(inputs, hidden, bias, UP)
         self.down_proj, self.act = Linear(hidden, outputs, bias, DOWN), activation(act)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.act(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = together(x, self.gate_proj, self.up_proj)
+        return self.down_proj(self.act(gate) * up)
 
 
 def llava_projector(config: Any, features: int) -> MLP:

@@ -28,6 +28,7 @@ class Encode:
     encoder: str
     piece: Piece
     pool_rows: np.ndarray  # [piece.rows] where its embeddings go
+    batch: int = 0  # neighbours in a plan that have the same number run together
 
 
 @dataclass(eq=False)
@@ -68,12 +69,9 @@ class Scored(NamedTuple):
 Result = Sampled | Scored
 
 
-class Token(NamedTuple):
-    """One token of one answer."""
+class Drawn(NamedTuple):
+    """One step's tokens, by their rows in `Sampled`."""
 
-    request_id: str
-    id: int
-    row: int  # in the step's Sampled
-    cached: int  # prompt tokens that came from the prefix cache
-    finish_reason: str | None
-    stop_token: int | None  # set if the token is one of the request's stop_token_ids
+    names: list[str | None]  # of the requests; None where the token is dropped
+    ids: list[int]
+    ends: dict[str, str]  # the finish reason of each request that its token ends

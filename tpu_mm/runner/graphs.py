@@ -20,14 +20,14 @@ from tpu_mm.kernels.table import kernels
 from tpu_mm.models.contract import Model
 from tpu_mm.models.encoders.ready import READY
 from tpu_mm.models.registry import Blueprint
-from tpu_mm.records.plan import Sampled, Scored
+from tpu_mm.records.plan import Scored
 from tpu_mm.records.request import TEXT
-from tpu_mm.runner import traces
+from tpu_mm.runner import traces, transfers
 from tpu_mm.runner.layout import Layout
 from tpu_mm.runner.placement import regroup_graphs
-from tpu_mm.runner.settings import all_allowed, empty_settings
+from tpu_mm.runner.settings import all_allowed, settings_packing
 from tpu_mm.runner.shapes import Shapes
-from tpu_mm.runner.slots import ON_DEVICE, Batch, empty_batch
+from tpu_mm.runner.slots import ON_DEVICE, Batch, batch_packing
 from tpu_mm.runner.state import State, state_shapes
 
 SOURCE = tuple(Path(__file__).parents[1] / part for part in ("kernels", "models", "records", "runner"))
@@ -37,6 +37,7 @@ WHOLE, PAGES = PartitionSpec(), spec(PAGE_AXES)
 # By itself the TPU's compiler shares code between a decoder's layers, but not a tower's. That takes up to 300 MB a
 # graph, and several times as long to compile.
 SHARED_CODE = {"xla_tpu_enable_deduplicated_calls": "ENABLED"}
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # XLA would use half of an AVX-512 register
 
 
 def encode_name(encoder: str, rows: int) -> str:
@@ -57,11 +58,20 @@ def encode(run: Callable[..., Any], weights: Any, pool: jax.Array, kwargs: Any, 
 
 
 def decode(
-    run: Callable[..., Any], weights: Any, pages: Any, pool: jax.Array | None, last_token: jax.Array, batch: Batch
+    run: Callable[..., Any],
+    weights: Any,
+    pages: Any,
+    pool: jax.Array | None,
+    last_token: jax.Array,
+    packed: jax.Array,
+    page_table: jax.Array,
+    *,
+    packing: transfers.Packing[Batch],
 ) -> tuple[jax.Array, Any]:
+    batch = packing.fields(packed)
     token_ids = jnp.where(batch.token_ids == ON_DEVICE, last_token[batch.slots], batch.token_ids)
     media = None if pool is None else (pool[jnp.maximum(batch.pool_rows, 0)], batch.pool_rows != TEXT)
-    layout: tuple[Any, ...] = batch.kv_slots, batch.kv_lens, batch.page_table, batch.starts, batch.count
+    layout: tuple[Any, ...] = batch.kv_slots, batch.kv_lens, page_table, batch.starts, batch.count
     layout += () if batch.horizons is None else (batch.horizons,)
     hidden, pages = run(traces.decode, weights, token_ids, batch.positions, media, pages, layout)
     return hidden[batch.sample_places], pages
@@ -72,10 +82,12 @@ def sample(
     weights: Any,
     slots: sampling.SlotState,
     hidden: jax.Array,
-    settings: sampling.Settings,
+    packed: jax.Array,
     allowed: jax.Array,
-) -> tuple[Sampled, sampling.SlotState]:
-    return sampling.sample(run(traces.logits, weights, hidden[: len(allowed)]), slots, settings, allowed)
+) -> tuple[jax.Array, sampling.SlotState]:
+    settings = settings_packing(len(allowed), 0).fields(packed)
+    sampled, slots = sampling.sample(run(traces.logits, weights, hidden[: len(allowed)]), slots, settings, allowed)
+    return transfers.pack_sampled(sampled), slots
 
 
 def classify(run: Callable[..., Any], weights: Any, hidden: jax.Array) -> Scored:
@@ -101,32 +113,45 @@ def list_graphs(
     """The slowest to compile come first."""
     dtype, vocab = jnp.dtype(shapes.dtype), model.decoder.vocab
     weights = {
-        name: Spec(recipe.shape, dtype, sharding=target.sharding(spec(recipe.axes)))
-        for name, recipe in layout.recipes.items()
+        name: Spec(held.shape, jnp.dtype(held.dtype or dtype), sharding=target.sharding(spec(held.axes)))
+        for name, held in layout.held.items()
     }
     state = state_shapes(model, shapes)
     pages = [each.update(sharding=target.sharding(PAGES)) for each in state.pages]
     ours = {"dtype": shapes.dtype, "source": source_digest(*SOURCE, *blueprint.sources)}
     common = {"model": model_fields, "towers": blueprint.towers, **ours, "transformers": version("transformers")}
+    common["quantization"] = "int8" if layout.int8 else None
     slots_key = {"max_num_seqs": shapes.slots}
     pool_key = {"encoder_cache_size": shapes.pool_rows}
-    state_key = slots_key | pool_key | {"block_size": shapes.page_size, "kv_pages": shapes.kv_pages}
+    state_key: dict[str, Any] = slots_key | pool_key | {"block_size": shapes.page_size, "kv_pages": shapes.kv_pages}
+    state_key["kv_cache_dtype"] = "fp8" if shapes.fp8 else "auto"
 
-    def graph(name: str, function: Callable[..., Any], key: dict[str, Any], *args: Any) -> Graph:
+    def graph(name: str, function: Callable[..., Any], key: dict[str, Any], *args: Any, **fixed: Any) -> Graph:
         def with_model(call: TorchCall, *values: Any) -> Any:
-            return function(lambda trace, *rest: call(partial(traces.with_model, blueprint, trace), *rest), *values)
+            def run(trace: Callable[..., Any], *rest: Any) -> Any:
+                return call(partial(traces.with_model, blueprint, trace), *rest)
+
+            return function(run, *values, **fixed)
 
         specs = jax.tree.map(lambda x: x if isinstance(x, Spec) else Spec(x.shape, x.dtype), (weights, *args))
         results = (WHOLE, PAGES) if function is decode else WHOLE
         donated = () if function is classify else (1,)
-        options = SHARED_CODE if function is encode and target.platform == "tpu" else {}
-        return Graph(name, with_model, specs, key | common, donated, results, kernels(target.mesh, layout.tpu), options)
+        options: Any = {"tpu": SHARED_CODE if function is encode else {}, "cpu": WIDE_VECTORS}.get(target.platform, {})
+        linked = kernels(target.mesh, layout.tpu)
+        return Graph(name, with_model, specs, key | common, donated, results, linked, options, weighted=True)
 
     graphs = []
     for tokens in reversed(shapes.token_buckets):
-        batch = empty_batch(shapes, model.position_axes, tokens)
+        packing = batch_packing(shapes, model.position_axes, tokens)
         key = {"max_model_len_in_pages": shapes.request_pages} | state_key
-        graphs.append(graph(decode_name(tokens), decode, key, pages, state.pool, state.slots.last_token, batch))
+        args = (
+            pages,
+            state.pool,
+            state.slots.last_token,
+            packing.usual,
+            Spec((shapes.slots, shapes.request_pages), jnp.int32),
+        )
+        graphs.append(graph(decode_name(tokens), decode, key, *args, packing=packing))
     for encoder, buckets in shapes.encoder_buckets.items():
         for rows in reversed(buckets):
             kwargs = {name: Spec(*each) for name, each in model.graph_inputs(encoder).shapes(rows).items()}
@@ -134,7 +159,7 @@ def list_graphs(
             graphs.append(graph(encode_name(encoder, rows), encode, pool_key, state.pool, kwargs, pool_rows))
     hidden = Spec((shapes.slots, model.decoder.width), dtype)
     for requests in shapes.request_buckets:
-        inputs = empty_settings(requests, shapes.slots), all_allowed(requests, vocab)
+        inputs = settings_packing(requests, shapes.slots).usual, all_allowed(requests, vocab)
         graphs.append(graph(sample_name(requests), sample, slots_key, state.slots, hidden, *inputs))
 
     seat_args = state.slots, Spec((), jnp.int32), Spec((vocab,), jnp.int32), Spec((vocab,), jnp.float32)

@@ -7,7 +7,6 @@ from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from precompile.accelerators import GIB
 from precompile.build import Report
@@ -40,7 +39,7 @@ class MemoryPlan:
 def plan_memory(model: Model, layout: Layout, shapes: Shapes) -> MemoryPlan:
     state = state_shapes(model, shapes)
     return MemoryPlan(
-        weights=layout.values_per_device * jnp.dtype(shapes.dtype).itemsize,
+        weights=layout.bytes_per_device(shapes.dtype),
         kv_pages=_bytes(state.pages) // layout.ways,
         embedding_pool=_bytes(state.pool),
         sampler=_bytes(state.slots),

@@ -1,6 +1,7 @@
 """Runs plans on the device. Starting a step only queues its work."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import jax
@@ -9,40 +10,46 @@ import numpy as np
 from precompile.target import Target
 from tpu_mm.models.contract import Model
 from tpu_mm.models.encoders.encoder import SEGMENT_IDS, Graphs
-from tpu_mm.records.plan import Encode, Plan, Result, Sampled
+from tpu_mm.records.plan import Encode, Plan, Result, Scored
 from tpu_mm.records.tally import Padding
-from tpu_mm.runner import graphs
-from tpu_mm.runner.buckets import batches, fitting
-from tpu_mm.runner.settings import SlotSettings, all_allowed, empty_settings
+from tpu_mm.runner import graphs, transfers
+from tpu_mm.runner.settings import SlotSettings, all_allowed, settings_packing
 from tpu_mm.runner.shapes import Shapes
-from tpu_mm.runner.slots import Batch, Slots, empty_batch
+from tpu_mm.runner.slots import Slots
+from tpu_mm.scheduling.buckets import fitting
 
 
 class Step:
     """A step that may still be running."""
 
-    def __init__(self, sampled: Result | None, last_written: Any) -> None:
-        self._sampled, self._last_written = sampled, last_written
+    def __init__(self, last_written: jax.Array | None, sampled: bool = False, scored: bool = False) -> None:
+        self._array, self._sampled, self._scored = last_written, sampled, scored
+
+    def done(self) -> bool:
+        return self._awaited is None or self._awaited.is_ready()
 
     def result(self) -> Result | None:
-        if self._sampled is None:
-            # Wait all the same, or the host would queue a long prefill far ahead of the device.
-            jax.block_until_ready(self._last_written)
-            return None
-        return jax.device_get(self._sampled)
+        if self._sampled or self._scored:
+            return (transfers.unpack_sampled if self._sampled else Scored)(np.asarray(self._array))
+        # Wait all the same, or the host would queue a long prefill far ahead of the device.
+        jax.block_until_ready(self._awaited)
+        return None
+
+    @property
+    def _awaited(self) -> Any:
+        """The pool is gone once a later step has taken it over."""
+        return None if self._array is None or self._array.is_deleted() else self._array
 
 
 class Runner:
     _pages: Any
     _pool: Any
     _slot_state: Any
-    _unsampled: tuple[jax.Array, Any, np.ndarray | None]  # `_sample`'s arguments, while they wait for masks
+    _unsampled: tuple[jax.Array, np.ndarray, np.ndarray | None]  # `_sample`'s arguments, while they wait for masks
 
-    def __init__(
-        self, model: Model, shapes: Shapes, target: Target, executables: Mapping[str, Any], weights: Mapping[str, Any]
-    ) -> None:
-        self.shapes, self.executables = shapes, executables
-        self._model, self._weights = model, weights
+    def __init__(self, model: Model, shapes: Shapes, target: Target, executables: Mapping[str, Any]) -> None:
+        """The executables have their weights bound."""
+        self.shapes, self.executables, self._model = shapes, executables, model
         self._slots = Slots(shapes, model.position_axes)
         self._settings = SlotSettings(shapes.slots, model.decoder.vocab)
         self._all_allowed = {
@@ -63,13 +70,13 @@ class Runner:
             for bucket in buckets:
                 self._encode(encoder, [], bucket)
         for bucket in shapes.token_buckets:
-            batch = empty_batch(shapes, self._model.position_axes, bucket)
+            batch = self._slots.packings[bucket].fields(packed := self._slots.packings[bucket].usual.copy())
             batch.count[0] = batch.kv_lens[0] = batch.starts[1:] = 1  # the Pallas kernel needs a request
-            hidden = self._decode(batch)
+            hidden = self._decode(bucket, packed, np.zeros((shapes.slots, shapes.request_pages), np.int32))
         for bucket in shapes.request_buckets:
-            self._sample(hidden, empty_settings(bucket, shapes.slots), None)
+            self._sample(hidden, settings_packing(bucket, shapes.slots).usual, None)
         if self._model.labels:
-            jax.block_until_ready(self.executables[graphs.CLASSIFY](self._weights, hidden))
+            jax.block_until_ready(self.executables[graphs.CLASSIFY](hidden))
         jax.block_until_ready((self._pool, self._slot_state))
 
     def start(self, plan: Plan) -> Step:
@@ -79,51 +86,55 @@ class Runner:
                 self._slot_state = self.executables[graphs.SEAT](self._slot_state, np.int32(join.slot), *rows)
         for slot, pages in plan.new_pages:
             self._slots.add_pages(slot, pages)
-        for encoder, buckets in self.shapes.encoder_buckets.items():
-            encodes = [encode for encode in plan.encodes if encode.encoder == encoder]
-            sizes = [encode.piece.rows for encode in encodes]
-            for part in batches(buckets, sizes):
-                self._encode(encoder, encodes[part], bucket := fitting(buckets, sum(sizes[part])))
-                self.encoder_padding.add(bucket, sum(sizes[part]))
+        for (encoder, _), run in groupby(plan.encodes, lambda each: (each.encoder, each.batch)):
+            encodes = list(run)
+            size = sum(encode.piece.rows for encode in encodes)
+            self._encode(encoder, encodes, bucket := fitting(self.shapes.encoder_buckets[encoder], size))
+            self.encoder_padding.add(bucket, size)
         if not plan.slots:
-            return Step(None, None)
+            return Step(self._pool if plan.encodes else None)
 
-        batch, slots, drawn = self._slots.advance(plan, fitting(self.shapes.token_buckets, sum(plan.counts)))
-        hidden = self._decode(batch)
-        self.decoder_padding.add(len(batch.token_ids), sum(plan.counts))
+        tokens = sum(plan.counts)
+        batch, slots, drawn = self._slots.advance(plan, bucket := fitting(self.shapes.token_buckets, tokens))
+        hidden = self._decode(bucket, *batch)
+        self.decoder_padding.add(bucket, tokens)
         if not len(slots):
-            return Step(None, hidden)
+            return Step(hidden)
         if self._model.labels:
-            return Step(self.executables[graphs.CLASSIFY](self._weights, hidden), hidden)
+            return Step(self.executables[graphs.CLASSIFY](hidden).logits, scored=True)
         inputs = self._settings.pack(slots, drawn, fitting(self.shapes.request_buckets, len(slots)))
         if plan.constrained:
             self._unsampled = hidden, *inputs
-            return Step(None, hidden)
-        return Step(self._sample(hidden, *inputs), hidden)
+            return Step(hidden)
+        return self._sample(hidden, *inputs)
 
-    def sample(self, masks: Mapping[int, np.ndarray]) -> Step:
-        """Finish a step whose plan has constrained rows, with the tokens that each may draw."""
+    def sample(self, masks: Mapping[int, np.ndarray | None]) -> Step:
+        """Finish a step whose plan has constrained rows, with the tokens that each may draw. None draws nothing."""
         hidden, settings, allowed = self._unsampled
-        allowed = all_allowed(len(settings.slot), self._model.decoder.vocab) if allowed is None else allowed
+        allowed = all_allowed(len(settings), self._model.decoder.vocab) if allowed is None else allowed
         for row, mask in masks.items():
-            allowed[row] = mask[: allowed.shape[1]]
-        return Step(self._sample(hidden, settings, allowed), hidden)
+            if mask is None:
+                self._slots.rewind(self._settings.withdraw(settings, row))
+            else:
+                allowed[row] = mask[: allowed.shape[1]]
+        return self._sample(hidden, settings, allowed)
 
     def _encode(self, encoder: str, encodes: Sequence[Encode], bucket: int) -> None:
         inputs = pack_pieces(self._model.graph_inputs(encoder), encodes, bucket, self.shapes.pool_rows)
-        self._pool = self.executables[graphs.encode_name(encoder, bucket)](self._weights, self._pool, *inputs)
+        self._pool = self.executables[graphs.encode_name(encoder, bucket)](self._pool, *inputs)
 
-    def _decode(self, batch: Batch) -> jax.Array:
-        executable = self.executables[graphs.decode_name(len(batch.token_ids))]
-        hidden, self._pages = executable(self._weights, self._pages, self._pool, self._slot_state.last_token, batch)
+    def _decode(self, bucket: int, *inputs: np.ndarray) -> jax.Array:
+        executable = self.executables[graphs.decode_name(bucket)]
+        hidden, self._pages = executable(self._pages, self._pool, self._slot_state.last_token, *inputs)
         return hidden
 
-    def _sample(self, hidden: jax.Array, settings: Any, allowed: np.ndarray | None) -> Sampled:
-        bucket = len(settings.slot)
+    def _sample(self, hidden: jax.Array, settings: np.ndarray, allowed: np.ndarray | None) -> Step:
+        bucket = len(settings)
         mask = self._all_allowed[bucket] if allowed is None else allowed
         executable = self.executables[graphs.sample_name(bucket)]
-        sampled, self._slot_state = executable(self._weights, self._slot_state, hidden, settings, mask)
-        return sampled
+        sampled, self._slot_state = executable(self._slot_state, hidden, settings, mask)
+        sampled.copy_to_host_async()  # so that it is there when it is asked for
+        return Step(sampled, sampled=True)
 
 
 def _everywhere(array: np.ndarray, target: Target) -> jax.Array:

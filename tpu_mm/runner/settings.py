@@ -6,6 +6,7 @@ import numpy as np
 
 from tpu_mm.kernels.sampling import LARGEST, Settings
 from tpu_mm.records.plan import Join
+from tpu_mm.runner.transfers import Packing
 
 
 def empty_settings(rows: int, slots: int) -> Settings:
@@ -19,12 +20,16 @@ def empty_settings(rows: int, slots: int) -> Settings:
         top_k=np.zeros(rows, whole),
         top_p=np.ones(rows, real),
         min_p=np.zeros(rows, real),
-        adjusted=np.zeros(rows, bool),
+        adjusted=np.zeros(rows, whole),
         repetition_penalty=np.ones(rows, real),
         presence_penalty=np.zeros(rows, real),
         frequency_penalty=np.zeros(rows, real),
         logprobs=np.full(rows, -1, whole),
     )
+
+
+def settings_packing(rows: int, slots: int) -> Packing[Settings]:
+    return Packing(empty_settings(rows, slots), (rows,))
 
 
 def all_allowed(rows: int, vocab: int) -> np.ndarray:
@@ -34,7 +39,8 @@ def all_allowed(rows: int, vocab: int) -> np.ndarray:
 class SlotSettings:
     def __init__(self, slots: int, vocab: int) -> None:
         self._slots, self._vocab = slots, vocab
-        self._table = empty_settings(slots, slots)
+        packing = settings_packing(slots + 1, slots)  # the last row stays padding
+        self._packed, self._table = packing.usual, packing.fields(packing.usual)
         self._min_tokens = np.zeros(slots, np.int64)
         self._restricted = np.zeros(slots, bool)
         self._allowed, self._allowed_early = all_allowed(slots, vocab), all_allowed(slots, vocab)
@@ -66,12 +72,12 @@ class SlotSettings:
             self._allowed_early[slot] = self._allowed[slot] & ~stops
         return self._adjustments(join) if row.adjusted else None
 
-    def pack(self, slots: np.ndarray, drawn: np.ndarray, bucket: int) -> tuple[Settings, np.ndarray | None]:
-        """The settings, and the bitmask of allowed tokens unless it is all ones."""
-        settings = empty_settings(bucket, self._slots)
-        for packed, column in zip(settings, self._table):
-            packed[: len(slots)] = column[slots]
-        settings.drawn[: len(slots)] = drawn
+    def pack(self, slots: np.ndarray, drawn: np.ndarray, bucket: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The packed settings, and the bitmask of allowed tokens unless it is all ones."""
+        self._table.drawn[slots] = drawn
+        rows = np.full(bucket, self._slots)
+        rows[: len(slots)] = slots
+        settings = self._packed[rows]
         early, restricted = drawn < self._min_tokens[slots], self._restricted[slots]
         if not (early | restricted).any():
             return settings, None
@@ -79,6 +85,11 @@ class SlotSettings:
         allowed[np.flatnonzero(restricted)] = self._allowed[slots[restricted]]
         allowed[np.flatnonzero(early)] = self._allowed_early[slots[early]]
         return settings, allowed
+
+    def withdraw(self, settings: np.ndarray, row: int) -> int:
+        """Make a row of packed settings padding. Returns its slot."""
+        slot, settings[row] = int(settings[row, 0]), self._packed[-1]
+        return slot
 
     def _bits(self, tokens: Collection[int]) -> np.ndarray:
         flags = np.zeros(self._allowed.shape[1] * 32, bool)

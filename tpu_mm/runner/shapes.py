@@ -18,10 +18,11 @@ class Defaults:
     small_request_buckets: tuple[int, ...]
     image_rows: int  # the most for an image whose size is free
     encoder_batch_rows: int  # a CPU gains nothing from batching tiles
+    step_cost: int  # tokens whose products take as long as reading the weights does
 
 
-CPU = Defaults("float32", 8192, 256, 32, 16, (1, 4, 16), (1, 4, 16), 1024, 1)
-TPU = Defaults("bfloat16", 8192, 2048, 128, 32, (16,), (8,), 2048, 2048)
+CPU = Defaults("float32", 8192, 256, 32, 16, (1, 4, 16), (1, 4, 16), 1024, 1, 16)
+TPU = Defaults("bfloat16", 8192, 2048, 128, 32, (16,), (8,), 2048, 2048, 256)
 
 
 def defaults(chip: Chip | None) -> Defaults:
@@ -40,6 +41,9 @@ class Shapes:
     request_buckets: tuple[int, ...]
     encoder_buckets: dict[str, tuple[int, ...]]  # in rows
     bidirectional: bool = False
+    fp8: bool = False  # the KV pages
+    page_dtype: str = "float32"
+    step_cost: int = 0
 
     @property
     def page_size(self) -> int:
@@ -50,14 +54,18 @@ class Shapes:
         return pages_for(self.max_length, self.page_size)
 
     def limits(self, config: Config) -> Limits:
+        largest = max(buckets[-1] for buckets in (self.token_buckets, *self.encoder_buckets.values()))
         return Limits(
             slots=self.slots,
             step_tokens=self.token_buckets[-1],
-            step_rows=config.max_num_encoder_input_tokens or self.token_buckets[-1],
+            step_rows=config.max_num_encoder_input_tokens or largest,
             page_size=self.page_size,
             kv_pages=self.kv_pages,
             pool_pages=self.pool_rows // POOL_PAGE,
             prefix_caching=config.prefix_caching,
             chunk_prompts=config.chunked_prefill,
             chunk_items=not config.disable_chunked_mm_input,
+            token_buckets=self.token_buckets,
+            encoder_buckets=self.encoder_buckets,
+            step_cost=self.step_cost,
         )

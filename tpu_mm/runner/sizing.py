@@ -10,12 +10,13 @@ from precompile.accelerators import GIB, Chip, slices_of
 from precompile.target import Target
 from tpu_mm.config.options import Config, flag
 from tpu_mm.errors import OptionError
-from tpu_mm.kernels.paged_attention import page_shape
+from tpu_mm.kernels.page_types import page_dtype
+from tpu_mm.kernels.paged_attention import packs_fp8, page_shape
 from tpu_mm.models.contract import Model
-from tpu_mm.runner.buckets import ladder
 from tpu_mm.runner.layout import Layout
 from tpu_mm.runner.memory import REMEDY, MemoryPlan, capacity, gib, plan_memory
 from tpu_mm.runner.shapes import Defaults, Shapes, defaults
+from tpu_mm.scheduling.buckets import ladder
 from tpu_mm.scheduling.limits import POOL_PAGE, pages_for
 
 PAGE_TABLE_ENTRIES = 2**17  # the Pallas kernel keeps the table in 512 KiB of scalar memory
@@ -67,10 +68,11 @@ class Sizing:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(self.model, self.ways, self.chip is not None)
+        return Layout(self.model, self.ways, self.chip is not None, self.config.quantization == "int8")
 
     def shapes(self) -> Shapes:
         config, draft = self.config, self._draft()
+        self._check_fp8(draft)
         kv_pages = self._kv_pages(draft)
         if kv_pages * draft.page_size >= 2**31:
             raise OptionError(
@@ -101,6 +103,8 @@ class Sizing:
                 break
         trials: dict[str, Iterable[Any]] = {
             "dtype": ["bfloat16"],
+            "quantization": ["int8"],
+            "kv_cache_dtype": ["fp8"],
             "num_gpu_blocks_override": _halves(config.num_gpu_blocks_override or 0, 1),
             "max_model_len": _halves(draft.max_length, 256),
             "gpu_memory_utilization": [each / 100 for each in range(int(config.gpu_memory_utilization * 100) + 1, 99)],
@@ -112,6 +116,17 @@ class Sizing:
             fitting = (value for value in values if replace(self, config=replace(config, **{name: value}))._fits())
             if value := next(fitting, None):
                 yield f"{flag(name)} {value}"
+
+    def _check_fp8(self, draft: Shapes) -> None:
+        heads = self.layout.kv_heads // self.ways
+        if draft.fp8 and self.chip and len(draft.page) == 3 and not packs_fp8(heads):
+            padded = next(count for count in range(heads, heads + 16) if packs_fp8(count))
+            saving = "nothing" if padded >= 2 * heads else "little"
+            raise OptionError(
+                f"--kv-cache-dtype fp8 would save {saving} here: each device holds {heads} of the KV heads, and the "
+                f"TPU's attention kernel needs that padded to {padded} in fp8; leave it out, or change "
+                "--tensor-parallel-size"
+            )
 
     def _fits(self) -> bool:
         try:
@@ -129,8 +144,9 @@ class Sizing:
         pool_rows = max([2 * length, *(buckets[-1] + length for buckets in self.encoder_buckets.values())])
         pool_pages = pages_for(config.encoder_cache_size or pool_rows, POOL_PAGE) if self.encoder_buckets else 0
         bidirectional = self.model.longest_span > 0
+        dtype, fp8 = usual.dtype if config.dtype == "auto" else config.dtype, config.kv_cache_dtype == "fp8"
         return Shapes(
-            dtype=usual.dtype if config.dtype == "auto" else config.dtype,
+            dtype=dtype,
             max_length=length,
             slots=slots,
             page=page_shape(page_size, self.layout.kv_heads, self.model.decoder.heads.dim, tpu, bidirectional),
@@ -140,6 +156,9 @@ class Sizing:
             request_buckets=() if self.model.labels else ladder(usual.small_request_buckets, slots),
             encoder_buckets=self.encoder_buckets,
             bidirectional=bidirectional,
+            fp8=fp8,
+            page_dtype=page_dtype(dtype, fp8, tpu),
+            step_cost=usual.step_cost,
         )
 
     def _token_buckets(self, slots: int, length: int) -> tuple[int, ...]:

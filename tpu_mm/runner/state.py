@@ -19,7 +19,7 @@ class State(NamedTuple):
 def state_shapes(model: Model, shapes: Shapes) -> State:
     dtype, table = jnp.dtype(shapes.dtype), (shapes.slots, 1 if model.labels else model.decoder.vocab)
     return State(
-        pages=[Spec((shapes.kv_pages, *shapes.page), dtype) for _ in model.decoder.layers],
+        pages=[Spec((shapes.kv_pages, *shapes.page), jnp.dtype(shapes.page_dtype)) for _ in model.decoder.layers],
         pool=Spec((shapes.pool_rows, model.row_width), dtype) if shapes.pool_rows else None,
         slots=SlotState(Spec(table[:1], jnp.int32), Spec(table, jnp.int32), Spec(table, jnp.float32)),
     )

@@ -21,8 +21,12 @@ class _Bound(nn.Module):
 
 
 def with_model(blueprint: Blueprint, function: Callable[..., Any], weights: dict[str, Tensor], *args: Any) -> Any:
-    parameters = {f"model.{name}": weight for name, weight in weights.items()}
-    return torch.func.functional_call(_Bound(blueprint.build(), function), parameters, args, strict=True)
+    bound = _Bound(blueprint.build(), function)
+    parameters, named = dict(bound.named_parameters()), {f"model.{name}": weight for name, weight in weights.items()}
+    for name in named.keys() - parameters.keys():  # the layout's own forms of a matrix
+        owner, _, form = name.rpartition(".")
+        setattr(bound.get_submodule(owner), form, named.pop(name))
+    return torch.func.functional_call(bound, named, args)
 
 
 def encode(model: MultiModalModel, kwargs: dict[str, Tensor]) -> Tensor:

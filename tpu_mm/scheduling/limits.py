@@ -1,6 +1,7 @@
-"""What the scheduler may use. None of it is a graph's shape, so any of it can shrink without a compile."""
+"""What the scheduler may use. Any of its budgets can shrink without a compile."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tpu_mm.errors import RequestError
 from tpu_mm.records.request import Prompt, Span
@@ -23,6 +24,10 @@ class Limits:
     prefix_caching: bool = True
     chunk_prompts: bool = True
     chunk_items: bool = True
+    # The sizes that the runner pads to, which plans try to fill.
+    token_buckets: tuple[int, ...] = ()
+    encoder_buckets: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    step_cost: int = 0  # what a step costs whatever its size, in tokens
 
     def unsplittable(self, prompt: Prompt) -> list[Span]:
         """The spans that no chunk may end inside, merged and in order."""

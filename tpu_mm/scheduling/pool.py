@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tpu_mm.records.plan import Encode
 from tpu_mm.records.request import Item
 from tpu_mm.scheduling.limits import POOL_PAGE, pages_for
 
@@ -14,6 +15,13 @@ class Resident:
     pages: list[int]
     rows: np.ndarray  # the pool row of each of the item's rows
     encoded: set[int] = field(default_factory=set)  # pieces
+    read: bool = False  # by a prefill; until then it was only encoded early
+
+    def encode(self, item: Item, index: int) -> Encode:
+        """Book one of its pieces."""
+        self.encoded.add(index)
+        piece, first = item.pieces[index], item.piece_starts[index]
+        return Encode(item.encoder, piece, self.rows[first : first + piece.rows])
 
 
 class EmbeddingPool:
@@ -30,9 +38,14 @@ class EmbeddingPool:
         return len(self._free) + sum(len(resident.pages) for resident in self._items.values())
 
     def holds(self, item: Item) -> bool:
-        """Whether any of it is encoded, or planned to be."""
-        resident = self._pinned.get(item.key) or self._items.get(item.key)
-        return bool(resident and resident.encoded)
+        """Whether an earlier prefill has left any of it."""
+        resident = self._find(item)
+        return bool(resident and resident.encoded and resident.read)
+
+    def missing(self, item: Item) -> list[int]:
+        """Its pieces that are neither encoded nor planned to be."""
+        resident = self._find(item)
+        return [index for index in range(len(item.pieces)) if not resident or index not in resident.encoded]
 
     def pin(self, item: Item) -> Resident | None:
         """The item's place in the pool, or None if the pinned items leave no room."""
@@ -48,6 +61,9 @@ class EmbeddingPool:
     def forget(self) -> None:
         while self._items:
             self._evict()
+
+    def _find(self, item: Item) -> Resident | None:
+        return self._pinned.get(item.key) or self._items.get(item.key)
 
     def _allocate(self, rows: int) -> Resident | None:
         count = pages_for(rows, POOL_PAGE)

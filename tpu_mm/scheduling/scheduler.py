@@ -8,12 +8,16 @@ in order, so a page or a pool row may be reused or shared as soon as the plan th
 """
 
 from collections import deque
+from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 
-from tpu_mm.records.plan import Encode, Join, Plan, Token
+from tpu_mm.records.plan import Drawn, Join, Plan
 from tpu_mm.records.request import TEXT, Item, Request
 from tpu_mm.records.tally import Hits
+from tpu_mm.scheduling.buckets import cut
+from tpu_mm.scheduling.encodes import in_batches
 from tpu_mm.scheduling.kv_pages import KVPages
 from tpu_mm.scheduling.limits import Limits, pages_for
 from tpu_mm.scheduling.pool import EmbeddingPool, Resident
@@ -25,9 +29,14 @@ class Draft:
 
     def __init__(self, limits: Limits) -> None:
         self.plan = Plan()
-        self.sampling: list[Sequence] = []
-        self.tokens_left, self.rows_left = limits.step_tokens, limits.step_rows
+        self.sampling: list[Sequence | None] = []
+        self.rows_left = limits.step_rows
         self.open = True  # whether a waiting request may join
+        self.beyond_one = 0  # tokens, summed over the requests
+
+    @property
+    def tokens(self) -> int:
+        return len(self.plan.slots) + self.beyond_one
 
 
 class Scheduler:
@@ -39,10 +48,10 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self.prefix_cache, self.encoder_cache = Hits(), Hits()  # in tokens, and in items
-        self.started: list[str] = []  # the requests that first joined in the latest plan
+        self.started: dict[str, int] = {}  # who first joined in the latest plan, and with how many cached tokens
         self._live: dict[str, Sequence] = {}
         self._free_slots = list(reversed(range(limits.slots)))
-        self._sampling: deque[list[Sequence]] = deque()  # for each plan in flight
+        self._sampling: deque[list[Sequence | None]] = deque()  # for each plan in flight
 
     def add(self, request: Request) -> None:
         self.limits.check(request.prompt, request.max_tokens)
@@ -53,6 +62,7 @@ class Scheduler:
     def remove(self, request_id: str) -> None:
         """End a request wherever it is. A token that is in flight for it is dropped."""
         if sequence := self._live.pop(request_id, None):
+            sequence.ended = True
             if sequence.slot is None:
                 self.waiting.remove(sequence)
             else:
@@ -60,37 +70,56 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """The next step. Each plan's tokens must reach `update` before the plan after next is asked for."""
-        draft, self.started = Draft(self.limits), []
+        draft, self.started = Draft(self.limits), {}
+        plan, sampling = draft.plan, draft.sampling
+        slots, counts = plan.slots, plan.counts
         for sequence in list(self.running):
-            if sequence.slot is not None and sequence.wants_more and self._grow(sequence, draft):
+            if sequence.computed < sequence.coast:  # nearly all of them, so this makes no call of ours
+                sequence.computed += 1
+                sequence.in_flight += 1
+                slots.append(sequence.slot)  # type: ignore[arg-type]
+                counts.append(1)
+                sampling.append(sequence)
+            elif sequence.slot is not None and sequence.length < sequence.longest and self._grow(sequence, draft):
                 self._advance(sequence, draft)
-        while draft.open and draft.tokens_left and self.waiting and self._join(self.waiting[0], draft):
+        while draft.open and draft.tokens < self.limits.step_tokens and self._join(draft):
             self._advance(self.running[-1], draft)
+        if plan.encodes:
+            plan.encodes = in_batches(plan.encodes, chain(self.running[-1:], self.waiting), self.pool, self.limits)
         self.pool.unpin_all()
-        plan = draft.plan
         if not (plan.slots or plan.encodes or plan.joins or plan.new_pages):
             return None
         self._sampling.append(draft.sampling)
         return plan
 
-    def update(self, sampled: list[int]) -> list[Token]:
-        """Take the tokens of the oldest plan in flight."""
-        tokens = []
-        for row, sequence in enumerate(self._sampling.popleft()):
-            request = sequence.request
-            if self._live.get(request.id) is not sequence:
-                continue
+    def put_off(self, rows: Iterable[int]) -> None:
+        """These rows of the latest plan draw no token. Each runs its last token again in the next."""
+        for row in rows:
+            sequence, self._sampling[-1][row] = self._sampling[-1][row], None
+            assert sequence
             sequence.in_flight -= 1
-            sequence.tokens.append(token := sampled[row])
-            if reason := sequence.finish_reason():
-                self.remove(request.id)
-            stop_token = token if token in (request.params.stop_token_ids or ()) else None
-            tokens.append(Token(request.id, token, row, sequence.cached or 0, reason, stop_token))
-        return tokens
+            sequence.computed -= 1
 
-    def _join(self, sequence: Sequence, draft: Draft) -> bool:
-        if not self._free_slots:
+    def update(self, sampled: list[int]) -> Drawn:
+        """Take the tokens of the oldest plan in flight."""
+        names: list[str | None] = []
+        ends = {}
+        for sequence, token in zip(self._sampling.popleft(), sampled):
+            if sequence is None or sequence.ended:
+                names.append(None)
+                continue
+            names.append(name := sequence.name)
+            sequence.in_flight -= 1
+            sequence.tokens.append(token)
+            if token in sequence.stops or len(sequence.tokens) >= sequence.longest:
+                ends[name] = "stop" if token in sequence.stops else "length"
+                self.remove(name)
+        return Drawn(names, sampled, ends)
+
+    def _join(self, draft: Draft) -> bool:
+        if not (self.waiting and self._free_slots):
             return False
+        sequence = self.waiting[0]
         size, request = self.limits.page_size, sequence.request
         shared = self._cached_prefix(sequence)
         pages = self.kv.take(pages_for(sequence.length, size) - len(shared), shared)
@@ -109,7 +138,7 @@ class Scheduler:
         return True
 
     def _count_start(self, sequence: Sequence) -> None:
-        self.started.append(sequence.request.id)
+        self.started[sequence.request.id] = sequence.computed
         if self.limits.prefix_caching:
             self.prefix_cache.add(len(sequence.tokens), sequence.computed)
         needed = [each.item for each in sequence.request.prompt.placeholders if each.end > sequence.computed]
@@ -142,22 +171,35 @@ class Scheduler:
         """Run as many of its tokens as the budgets and the pool allow."""
         assert sequence.slot is not None
         start = sequence.computed
-        end = min(sequence.length, start + draft.tokens_left)
+        end = min(sequence.length, start + self.limits.step_tokens - draft.tokens)
         if start < len(sequence.request.prompt.token_ids):
-            end = self._prefill(sequence, end, draft)
+            end = self._prefill(sequence, self._filling(sequence, end, draft), draft)
         if end > start:
             draft.plan.slots.append(sequence.slot)
             draft.plan.counts.append(end - start)
-            draft.tokens_left -= end - start
+            draft.beyond_one += end - start - 1
             sequence.computed = end
-            self._publish(sequence)
+            if start < len(sequence.request.prompt.token_ids):  # an answer's pages are offered when it leaves
+                self._publish(sequence)
         if end == sequence.length:
             sequence.in_flight += 1
             if sequence.request.params.structured_outputs:
                 draft.plan.constrained[len(draft.sampling)] = sequence.request.id
+            else:
+                sequence.coast = min(len(sequence.pages) * self.limits.page_size, sequence.longest - 1)
             draft.sampling.append(sequence)
         else:
             draft.open = False
+
+    def _filling(self, sequence: Sequence, end: int, draft: Draft) -> int:
+        """`end`, moved back to where the step fills a bucket, if no other prompt would fill the larger one."""
+        limits, before = self.limits, draft.tokens
+        follows = self.waiting and self._free_slots and self.kv.free * limits.page_size >= self.waiting[0].length
+        if not limits.token_buckets or (follows and end == sequence.length):
+            return end
+        tokens = cut(limits.token_buckets, before + end - sequence.computed, before, limits.step_cost, not before)
+        shorter = sequence.computed + tokens - before
+        return shorter if outside(sequence.unsplittable, shorter) == shorter else end
 
     def _prefill(self, sequence: Sequence, end: int, draft: Draft) -> int:
         """Plan the embeddings of a chunk of the prompt, and return where the chunk must end."""
@@ -173,7 +215,7 @@ class Scheduler:
                     end = outside(sequence.unsplittable, first + len(ready))
         end = max(start, end)
         if (rows[: end - start] != TEXT).any():
-            draft.plan.embeds.append((self.limits.step_tokens - draft.tokens_left, rows[: end - start]))
+            draft.plan.embeds.append((draft.tokens, rows[: end - start]))
         return end
 
     def _pool_rows(self, item: Item, gather: np.ndarray, draft: Draft) -> np.ndarray:
@@ -182,6 +224,7 @@ class Scheduler:
             return gather
         if not (resident := self.pool.pin(item)):
             return gather[: embedded[0]]
+        resident.read = True
         pieces = np.searchsorted(item.piece_starts, gather[embedded], side="right") - 1
         for first_use in np.sort(np.unique(pieces, return_index=True)[1]):
             if not self._encode(item, int(pieces[first_use]), resident, draft):
@@ -191,12 +234,10 @@ class Scheduler:
 
     def _encode(self, item: Item, index: int, resident: Resident, draft: Draft) -> bool:
         if index not in resident.encoded:
-            piece, first = item.pieces[index], item.piece_starts[index]
-            if draft.plan.encodes and piece.rows > draft.rows_left:
+            if draft.plan.encodes and item.pieces[index].rows > draft.rows_left:
                 return False
-            draft.plan.encodes.append(Encode(item.encoder, piece, resident.rows[first : first + piece.rows]))
-            draft.rows_left -= piece.rows
-            resident.encoded.add(index)
+            draft.plan.encodes.append(resident.encode(item, index))
+            draft.rows_left -= item.pieces[index].rows
         return True
 
     def _publish(self, sequence: Sequence) -> None:
@@ -212,4 +253,4 @@ class Scheduler:
         self.kv.release(sequence.pages)
         self.running.remove(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.pages = None, []
+        sequence.slot, sequence.pages, sequence.coast = None, [], 0

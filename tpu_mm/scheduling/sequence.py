@@ -9,6 +9,7 @@ from tpu_mm.records.request import Request, Span
 
 class Sequence:
     def __init__(self, request: Request, page_size: int, unsplittable: list[Span]) -> None:
+        self.name = request.id
         self.request, self.page_size, self.unsplittable = request, page_size, unsplittable
         self.tokens = list(request.prompt.token_ids)  # and the answer, as far as the host has seen it
         self.in_flight = 0  # tokens that are planned to be sampled, but not seen yet
@@ -17,19 +18,19 @@ class Sequence:
         self.pages: list[int] = []
         self.published = 0  # pages offered to the prefix cache
         self.cached: int | None = None  # prompt tokens that the prefix cache held when it first joined
+        # While `computed` is below this, a step is one more token and nothing else: no page, no limit, no grammar.
+        self.coast = 0
+        self.ended = False
+        self.longest = len(self.tokens) + request.max_tokens
+        params = request.params
+        self.stops = frozenset(params.stop_token_ids or ()) | (
+            frozenset() if params.ignore_eos else request.eos_token_ids
+        )
         self._hashes: list[bytes] = []
 
     @property
     def length(self) -> int:
         return len(self.tokens) + self.in_flight
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt.token_ids)
-
-    @property
-    def wants_more(self) -> bool:
-        return self.generated + self.in_flight < self.request.max_tokens
 
     def page_hash(self, index: int) -> bytes:
         """Names all that a full page's KV depends on: the tokens up to its end, and the items among them."""
@@ -47,14 +48,6 @@ class Sequence:
                     state.update(array("i", [first, last, *self.tokens[first:last]]).tobytes() + b"".join(ahead))
             self._hashes.append(state.digest())
         return self._hashes[index]
-
-    def finish_reason(self) -> str | None:
-        request, last = self.request, self.tokens[-1]
-        if last in (request.params.stop_token_ids or ()):
-            return "stop"
-        if last in request.eos_token_ids and not request.params.ignore_eos:
-            return "stop"
-        return "length" if self.generated >= request.max_tokens else None
 
 
 def outside(spans: Iterable[Span], edge: int) -> int:

@@ -15,8 +15,7 @@ BACKLOG = 2048
 KEEP_ALIVE_SECONDS = 620  # longer than Google's load balancer keeps a connection, so that it closes first
 
 
-def listen(life: Life, config: Config) -> asyncio.AbstractEventLoop:
-    bound = _bind(config)
+def listen(life: Life, config: Config, bound: socket.socket) -> asyncio.AbstractEventLoop:
     settings = uvicorn.Config(
         Gate(life, config),
         lifespan="off",
@@ -35,7 +34,7 @@ def listen(life: Life, config: Config) -> asyncio.AbstractEventLoop:
     return events
 
 
-def _bind(config: Config) -> socket.socket:
+def bind(config: Config) -> socket.socket:
     try:
         family, *_, address = min(socket.getaddrinfo(config.host.strip("[]"), config.port, type=socket.SOCK_STREAM))
         bound = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=address[0] == "::")

@@ -47,9 +47,9 @@ class Metrics:
 
         def note(delta: Delta) -> None:
             first, latest, tokens = seen.get(delta.answer, (delta.time, delta.time, 0))
-            if tokens:
-                observe["inter_token_latency_seconds"](delta.time - latest)
-            else:
+            for _ in range(len(delta.token_ids) - (not tokens)):  # tokens that come together share the wait
+                observe["inter_token_latency_seconds"]((delta.time - latest) / len(delta.token_ids))
+            if not tokens:
                 self._prompt_tokens += prompt
                 observe["time_to_first_token_seconds"](first - arrived)
             self._generated += len(delta.token_ids)
@@ -93,6 +93,10 @@ class Metrics:
             ("tpu_mm:decoder_padding_tokens", "Those that were padding.", decoder.wasted),
             ("tpu_mm:encoder_tokens", "Tokens in the encoders' buckets that have run.", encoder.rows),
             ("tpu_mm:encoder_padding_tokens", "Those that were padding.", encoder.wasted),
+            ("tpu_mm:steps", "Turns of the step loop.", engine.pace.steps),
+            ("tpu_mm:step_host_seconds", "Their time, less the waits for the device.", engine.pace.host),
+            ("tpu_mm:step_wait_seconds", "Those waits.", engine.pace.waiting),
+            ("tpu_mm:device_idle_seconds", "The most that the device waited for the host.", engine.pace.device_idle),
         ]
         for family, listed in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, meaning, value in listed:

@@ -55,7 +55,9 @@ class Decoder(nn.Module):
         return self.project_out(self.norm(x))
 
     def logits(self, x: Tensor) -> Tensor:
-        return linear(x, (self.lm_head or self.embed_tokens).weight, TABLE, whole=self.vocab, float32=True)
+        if self.lm_head:
+            return self.lm_head.product(x, self.vocab, float32=True)
+        return linear(x, self.embed_tokens.weight, TABLE, whole=self.vocab, float32=True)
 
     def capped(self, logits: Tensor) -> Tensor:
         """For the families that apply the config's cap. In transformers, most multimodal ones do not."""

@@ -15,6 +15,7 @@ Shapes = dict[str, tuple[tuple[int, ...], str]]  # each kwarg's shape and dtype
 SEGMENT_IDS = "segment_ids"  # a kwarg that the runner fills in, if it is declared: a number for each piece in the batch
 SUBSEGMENTS = "subsegments"  # a kwarg that numbers, from 0 upwards, the runs of a piece that attend apart
 SMALLEST_PACK = 64  # rows
+BETWEEN_PACKS = 768  # photos of the usual sizes would leave a third of 1,024 empty, too little for another
 
 
 class Room(NamedTuple):
@@ -102,4 +103,4 @@ def packs(rows: int) -> list[int]:
     """Buckets for pieces of any size up to `rows`."""
     largest = max(-(-rows // SMALLEST_PACK), 1) * SMALLEST_PACK
     doubling = (SMALLEST_PACK << power for power in range(largest.bit_length()))
-    return [*(each for each in doubling if each < largest), largest]
+    return [*(each for each in sorted([*doubling, BETWEEN_PACKS]) if each < largest), largest]

@@ -7,7 +7,7 @@ from torch import Tensor
 from tpu_mm.errors import CheckpointError
 from tpu_mm.models.contract import Model
 from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.layers import Linear, linear
+from tpu_mm.models.layers import Linear
 from tpu_mm.models.names import DECODER, Names
 
 STEMS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "OPT", "Persimmon")
@@ -42,4 +42,4 @@ class Classifier(TextOnly):
         self.score = Linear(self.decoder.width, self.labels, bias=False)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        return linear(hidden_states, self.score.weight, self.score.axes, self.labels, float32=True)
+        return self.score.product(hidden_states, self.labels, float32=True)

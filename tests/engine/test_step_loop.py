@@ -1,0 +1,55 @@
+"""What does not hold up the step loop, and does not change an answer by being late."""
+
+import threading
+from dataclasses import replace
+
+from tests.engine.test_structured_outputs import PATTERN, formed
+from tests.support.asking import assert_same, greedy
+from tpu_mm.engine.admission import admit
+from tpu_mm.engine.grammars import Grammar
+
+
+def test_steps_go_on_without_the_writer_and_its_outputs_are_the_same(llm_of):
+    llm = llm_of("Llama")
+    engine, letters = llm._engine, llm.get_tokenizer().convert_tokens_to_ids(list("abcdefgh"))
+    usual = greedy(30, temperature=1, seed=0, allowed_token_ids=letters)
+    stop = llm.generate("Hi", usual)[0].outputs[0].text[15:18]
+    params = [usual, replace(usual, stop=stop), replace(usual, stop=stop, include_stop_str_in_output=True)]
+
+    def answers(step):
+        llm.reset_prefix_cache()
+        outputs = [engine.add(admit(engine.setup, "Hi", each)) for each in params]
+        while engine.busy:
+            step()
+        return outputs
+
+    in_turn, late = answers(engine.step), answers(engine.advance)
+    assert not any(output.outputs[0].token_ids for output in late)
+    engine.writer.write()
+    assert_same(late, in_turn)
+    for ours, expected in zip(late, in_turn):
+        plain = (replace(x.outputs[0], logprobs=None, cumulative_logprob=None) for x in (ours, expected))
+        assert ours.finished and next(plain) == next(plain)
+    assert [output.outputs[0].finish_reason for output in late] == ["length", "stop", "stop"]
+    assert len(late[1].outputs[0].token_ids) < 30 and not engine.writer.answers
+
+
+def test_a_stuck_grammar_holds_up_only_its_own_answer(llm_of, monkeypatch):
+    llm = llm_of("Llama")
+    engine, params = llm._engine, [greedy(30), replace(formed(regex=PATTERN), repetition_penalty=1.5)]
+    expected, go, accept = llm.generate(["Hi"] * 2, params), threading.Event(), Grammar.accept
+    monkeypatch.setattr(Grammar, "accept", lambda *args: go.wait(60) and accept(*args))
+    free, stuck = outputs = [engine.add(admit(engine.setup, "Hi", each)) for each in params]
+    while not free.finished:
+        engine.step()
+    assert len(stuck.outputs[0].token_ids) == 1
+    go.set()
+    while engine.busy:
+        engine.step()
+    assert_same(outputs, expected)
+
+
+def test_a_graph_is_passed_only_the_weights_that_it_reads(llm_of):
+    taken = {name: each.args[0] for name, each in llm_of("Llava")._engine.runner.executables.items() if "-" in name}
+    assert len(taken["sample-1"]) == 1
+    assert all(name.startswith("decoder.") for name in taken["decode-1"])

@@ -1,0 +1,81 @@
+"""int8 weights and the fp8 cache."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from transformers import DynamicCache
+
+from tests.support.asking import flags, greedy, questions
+from tests.support.fixtures import few_quick_graphs
+from tests.support.transformers_side import Transformers
+from tpu_mm import LLM
+from tpu_mm.cli.check import divergence
+from tpu_mm.cli.main import run
+from tpu_mm.models.quantization import quantize
+from tpu_mm.records.outputs import Logprob
+
+FEW_GRAPHS = {"max_model_len": 256, "max_num_batched_tokens": 16, "max_num_seqs": 2}
+
+
+def rounded(checkpoint):
+    """transformers, with each product's weights moved to the nearest of 255 levels of their row."""
+    reference = Transformers(checkpoint)
+    model = reference.model
+    for module in model.modules():
+        product = isinstance(module, torch.nn.Linear | torch.nn.Conv2d | torch.nn.Conv3d)
+        if product and module.weight is not model.get_input_embeddings().weight:
+            rows = module.weight.data.flatten(1)
+            step = rows.abs().amax(1, keepdim=True) / 127
+            rows.copy_((rows / step).round() * step)
+    return reference
+
+
+@pytest.mark.parametrize(("family", "ways"), [("Llava", 1), ("Qwen2VL", 4)])
+def test_int8_is_transformers_on_rounded_weights(family, ways, checkpoint_of):
+    with few_quick_graphs():
+        llm = LLM(checkpoint_of(family), **FEW_GRAPHS, quantization="int8", tensor_parallel_size=ways)
+    reference = rounded(checkpoint_of(family))
+    for output, messages in zip(llm.chat(questions(), greedy()), questions(), strict=True):
+        reference.assert_matches(output, reference.inputs(messages))
+    held = llm._engine.runner.executables["decode-16"].args[0]
+    assert {
+        each.dtype.name
+        for name, each in held.items()
+        if each.ndim == 2 and "proj.scales" not in name and "layers" in name
+    } == {"int8"}
+
+
+def test_a_row_of_zeros_and_a_row_of_one_sign_are_quantised():
+    matrix, scales = quantize(np.array([[0, 0], [-254, -2], [1e-3, 2.5e-4]], np.float32))
+    assert matrix.tolist() == [[0, 0], [-127, -1], [127, 32]]
+    np.testing.assert_allclose(scales[:, 0], [0, 2, 1e-3 / 127], rtol=1e-6)
+
+
+def test_fp8_is_transformers_on_a_rounded_cache(checkpoint_of, transformers_of, monkeypatch):
+    with few_quick_graphs():
+        llm = LLM(checkpoint_of("Llama"), **FEW_GRAPHS, kv_cache_dtype="fp8_e4m3", tensor_parallel_size=2)
+    assert {each.dtype.itemsize for each in llm._engine.runner._pages} == {1}
+
+    def update(cache, keys, values, *rest, usual=DynamicCache.update, **more):
+        return usual(cache, *(x.to(torch.float8_e4m3fn).float() for x in (keys, values)), *rest, **more)
+
+    monkeypatch.setattr(DynamicCache, "update", update)
+    messages, reference = [{"role": "user", "content": "Hi"}], transformers_of("Llama")
+    reference.assert_matches(llm.chat(messages, greedy(4))[0], reference.inputs(messages))
+
+
+def test_kl_is_that_of_the_reported_tokens_and_the_rest():
+    ours = {2: Logprob(np.log(0.4), 1, None), 0: Logprob(np.log(0.35), 2, None)}
+    expected = 0.5 * np.log(0.5 / 0.4) + 0.2 * np.log(0.2 / 0.35) + 0.3 * np.log(0.3 / 0.25)
+    assert divergence(np.log([0.2, 0.1, 0.5, 0.2]), ours) == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_check_gives_the_cost_on_real_weights(capsys):
+    options = FEW_GRAPHS | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_num_batched_tokens": 4}
+    with few_quick_graphs():
+        assert run(["check", "--json", "--quantization=int8", "--kv-cache-dtype=fp8", *flags(options)]) == 0
+    (case,) = json.loads(capsys.readouterr().out)["cases"]
+    assert 1e-4 < case["kl"] < 0.05 and case["same_top_token"] > 0.8
