@@ -63,7 +63,7 @@ def test_an_interrupted_run_for_a_slice_resumes_and_reports(checkpoint_of, tmp_p
 
     table = run_command("precompile", *options, "--require-bundle").stdout
     assert re.search(r"compile, s +temporaries, MiB \(estimate\) +step, ms \(estimate\)", table)
-    assert re.search(r"decode-16 +in bundle( +[\d.]+){3}\n", table) and re.search(r"memory +15.75 +100%", table)
+    assert re.search(r"decode-16 +in bundle( +[\d.]+){6}\n", table) and re.search(r"memory +15.75 +100%", table)
 
 
 def test_a_model_that_does_not_fit_is_refused_before_any_compile(tmp_path):

@@ -1,5 +1,6 @@
 """What does not hold up the step loop, and does not change an answer by being late."""
 
+import sys
 import threading
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ from tests.engine.test_structured_outputs import PATTERN, formed
 from tests.support.asking import assert_same, greedy
 from tpu_mm.engine.admission import admit
 from tpu_mm.engine.grammars import Grammar
+from tpu_mm.engine.right_of_way import quick_switches
 
 
 def test_steps_go_on_without_the_writer_and_its_outputs_are_the_same(llm_of):
@@ -53,3 +55,23 @@ def test_a_graph_is_passed_only_the_weights_that_it_reads(llm_of):
     taken = {name: each.args[0] for name, each in llm_of("Llava")._engine.runner.executables.items() if "-" in name}
     assert len(taken["sample-1"]) == 1
     assert all(name.startswith("decoder.") for name in taken["decode-1"])
+
+
+def test_a_write_that_is_out_of_time_leaves_the_other_steps_for_the_next(llm_of):
+    engine = llm_of("Llama")._engine
+    output = engine.add(admit(engine.setup, "Hi", greedy(9)))
+    while engine.busy:
+        engine.advance()
+    steps = len(engine.writer.backlog)
+    engine.writer.write(seconds=0)
+    assert len(engine.writer.backlog) == steps - 1
+    engine.writer.write()
+    assert output.finished and len(output.outputs[0].token_ids) == 9
+
+
+def test_overlapping_calls_restore_the_switch_interval():
+    usual, first, second = sys.getswitchinterval(), quick_switches(), quick_switches()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert sys.getswitchinterval() < 1e-3
+    second.__exit__(None, None, None)
+    assert sys.getswitchinterval() == usual

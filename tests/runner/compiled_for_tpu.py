@@ -22,6 +22,7 @@ from tpu_mm.runner.memory import plan_memory
 
 INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)$", re.MULTILINE)
 COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
+TYPES = {"bfloat16": "bf16", "int8": "s8", "float8_e4m3fn": "f8e4m3fn"}
 READS = re.compile(r" (convolution|dot|gather|scatter|dynamic-slice|dynamic-update-slice)\(")
 
 
@@ -34,7 +35,8 @@ def resident(graph):
     weights, state = graph.args[:2]
     arrays = [each for name, each in weights.items() if "position" not in name] + jax.tree.leaves(state)
     shapes = [(each.sharding.shard_shape(each.shape) if each.sharding else each.shape) for each in arrays]
-    return tuple(f"bf16[{','.join(map(str, shape))}]" for shape in shapes if len(shape) > 1)
+    typed = [(TYPES.get(each.dtype.name), shape) for each, shape in zip(arrays, shapes)]
+    return tuple(f"{kind}[{','.join(map(str, shape))}]" for kind, shape in typed if kind and len(shape) > 1)
 
 
 def copies(text, shapes):

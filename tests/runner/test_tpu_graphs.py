@@ -82,3 +82,14 @@ def test_the_kernels_compile_for_any_heads_on_every_generation():
     """After each target come the dtype, and the stride through the shapes."""
     targets = "v5e-1:bfloat16:1", "v6e-1:float32:4", "v4-2:bfloat16:4", "v5p-2:bfloat16:4", "tpu7x-2:bfloat16:4"
     assert output_of("kernels_for_tpu.py", *targets) == "29 of 29\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{}, {"quantization": "int8", "kv_cache_dtype": "fp8"}], ids=["bfloat16", "int8, fp8"]
+)
+def test_decode_copies_no_weight_and_its_temporaries_are_a_twentieth_of_them(options, tmp_path):
+    job = "v5e-1", shallow("llava-1.5-7b", tmp_path / "model") | options, ["decode-16"]
+    ((name, facts),) = json.loads(output_of("compiled_for_tpu.py", json.dumps([job]))).items()
+    assert facts["copies"] == [], name
+    assert facts["temporary_bytes"] < 0.05 * facts["weight_bytes"]

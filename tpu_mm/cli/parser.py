@@ -84,7 +84,8 @@ def _engine_flags(parser: argparse.ArgumentParser) -> None:
             listed: Any = {}
             if option.read is values.names:  # vLLM's server takes several words, which would swallow generate's prompt
                 listed = {"action": "extend", "nargs": "+"} if parser.prog.endswith("serve") else {"action": "append"}
-            group.add_argument(flag(name), metavar="VALUE", help=option.help + shown, **listed)
+            short = ["-q"] if name == "quantization" else []  # as in vLLM
+            group.add_argument(flag(name), *short, metavar="VALUE", help=option.help + shown, **listed)
 
 
 def _media(parser: argparse.ArgumentParser) -> None:

@@ -144,4 +144,6 @@ def quantization(value: Any) -> str | None:
 
 
 def cache_dtype(value: Any) -> str:
-    return one_of("auto", "fp8", "fp8_e4m3")(value).removesuffix("_e4m3")
+    if (name := str(value).strip().lower()) not in ("auto", "fp8", "fp8_e4m3"):
+        raise ValueError("is not supported: fp8 is, and auto, which follows the dtype")
+    return name.removesuffix("_e4m3")

@@ -1,5 +1,6 @@
 """One answer. Tokens are taken as they come, and turned into text as many at a time as have come."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,11 @@ from tpu_mm.records.request import Request
 
 
 class Answer:
-    def __init__(self, request: Request, parent: RequestOutput, tokenizer: Any, streamed: bool) -> None:
+    def __init__(
+        self, request: Request, parent: RequestOutput, tokenizer: Any, spell: Callable[[int], str], streamed: bool
+    ) -> None:
+        """`spell` gives one token's text."""
+        self._spell = spell
         self.parent, self._params, self._tokenizer = parent, request.params, tokenizer
         self._eager, self._settled = streamed or bool(request.params.stop), 0
         wanted = request.params.logprobs is not None
@@ -65,6 +70,6 @@ class Answer:
         top = zip(sampled.top_tokens[row, :count].tolist(), sampled.top_logprobs[row, :count].tolist())
         found |= {each: (logprob, rank) for rank, (each, logprob) in enumerate(top, 1)}
         return {
-            each: Logprob(logprob, rank, self._tokenizer.decode([each]) if self._params.detokenize else None)
+            each: Logprob(logprob, rank, self._spell(each) if self._params.detokenize else None)
             for each, (logprob, rank) in found.items()
         }

@@ -4,6 +4,7 @@ import itertools
 import random
 import time
 from collections.abc import Mapping
+from functools import cache
 
 from precompile.guard import CompileGuard
 from tpu_mm.engine.admission import Admitted, ToClassify
@@ -36,6 +37,7 @@ class Engine:
         self._running: Step | LeadStep | None = None
         self.writer, self.pace, self.way, self._masks = Writer(), Pace(), RightOfWay(), Masks()
         self._queued = 0.0  # when the device was last known to have work
+        self._spell = cache(lambda token: setup.checkpoint.tokenizer.decode([token]))
         self._numbers = itertools.count()
         self._seeds = random.Random(setup.config.seed)
 
@@ -56,7 +58,7 @@ class Engine:
             name = f"{output.request_id}.{index}"
             request = Request(name, prompt, params, seed + index, max_tokens, checkpoint.eos_token_ids)
             self.scheduler.add(request)
-            self.writer.answers[name] = Answer(request, output, checkpoint.tokenizer, streamed)
+            self.writer.answers[name] = Answer(request, output, checkpoint.tokenizer, self._spell, streamed)
             if grammar:
                 self._masks.grammars[name] = grammar.copy()
         return output

@@ -13,6 +13,7 @@ from tpu_mm.engine.right_of_way import quick_switches
 from tpu_mm.records.outputs import Logprob, RequestOutput
 
 REST = 3  # after writing, the event loop has so many times as long to send, and to take new requests
+TURN_SECONDS = 0.05  # the longest that it takes steps for, and half the longest rest
 IDLE_SECONDS = 0.2  # a signal that another thread took is handled only when this one wakes
 
 
@@ -97,9 +98,9 @@ class StepLoop:
             if not self.engine.writer.backlog:  # else a step has ended meanwhile, and may have seen the flag set
                 return
             self._writing = True
-        start = time.thread_time()
+        start, began_at = time.thread_time(), time.monotonic()
         try:
-            grown, now = self.engine.writer.write(self.engine.way.give), time.monotonic()
+            grown, now = self.engine.writer.write(self.engine.way.give, TURN_SECONDS), time.monotonic()
             for name, began in self.engine.writer.began.items():
                 if order := self._orders.get(name):
                     order.scheduled = began
@@ -111,7 +112,10 @@ class StepLoop:
                         order.listen(delta)
         except Exception as error:
             self._work.put(partial(_raise, error))  # the event loop would only log it, and callers would wait for ever
-        self._events.call_later(REST * (time.thread_time() - start), self._write)
+        backlog = self.engine.writer.backlog
+        behind = bool(backlog) and backlog[0].began < began_at - TURN_SECONDS  # resting would only add to that
+        rest = 0 if behind else min(REST * (time.thread_time() - start), 2 * TURN_SECONDS)
+        self._events.call_later(rest, self._write)
 
     def _add(self, order: Order) -> None:
         order.output = self.engine.add(order.admitted)

@@ -29,12 +29,17 @@ class RightOfWay:
             self._turn_ends = time.monotonic() + LEAST_TURN
 
 
+_lock, _usual = threading.Lock(), list[float]()  # the interval that each caller found, the outermost's first
+
+
 @contextmanager
 def quick_switches() -> Iterator[None]:
     """Python lets a thread keep the interpreter for 5 ms while another waits, which is a whole step on a TPU."""
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(min(usual, SWITCH_SECONDS))
+    with _lock:
+        _usual.append(sys.getswitchinterval())
+        sys.setswitchinterval(min(_usual[0], SWITCH_SECONDS))
     try:
         yield
     finally:
-        sys.setswitchinterval(usual)
+        with _lock:
+            sys.setswitchinterval(_usual.pop())

@@ -1,8 +1,10 @@
 """Turns what steps yield into outputs. It may run on another thread than the step loop, and any number of steps behind.
 
-The further behind it is, the more tokens share each decode, so it catches up. Its outputs do not depend on that.
+The further behind it is, the more tokens share each decode. Its outputs do not depend on that.
 """
 
+import math
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -30,10 +32,10 @@ class Writer:
         self.tokens = 0  # taken so far
         self.began: dict[str, float] = {}  # when each request that started in the latest `write` first ran
 
-    def write(self, give_way: Callable[[], None] = lambda: None) -> list[Output]:
-        """Take the backlog. Returns the outputs that have grown."""
+    def write(self, give_way: Callable[[], None] = lambda: None, seconds: float = math.inf) -> list[Output]:
+        """Take the backlog, or as many steps of it as take `seconds`. Returns the outputs that have grown."""
         answers, grown, ends = self.answers, dict[str, Answer | Verdict](), dict[str, str]()
-        self.began = {}
+        self.began, deadline = {}, time.monotonic() + seconds
         for _ in range(len(self.backlog)):
             give_way()
             began, started, drawn, sampled = self.backlog.popleft()
@@ -47,6 +49,8 @@ class Writer:
                         answer.take(drawn.ids[row], sampled, row)
                         grown[owner] = answer
                         self.tokens += 1
+            if time.monotonic() > deadline:
+                break
         for name, answer in grown.items():
             give_way()
             if answer.settle(ends.get(name)):

@@ -1,6 +1,7 @@
 """What a workload reports."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
@@ -34,8 +35,8 @@ def tallied(engine: "Engine", details: dict[str, float]) -> Iterator[None]:
     def totals() -> tuple[float, ...]:
         return *astuple(engine.pace), *astuple(engine.runner.decoder_padding), *astuple(engine.runner.encoder_padding)
 
-    before = totals()
+    before, start = totals(), time.monotonic()
     yield
-    steps, host, waiting, idle, tokens, padding, rows, empty = (b - a for a, b in zip(before, totals()))
-    details |= {"host_seconds_per_step": host / steps, "device_idle_share": idle / (host + waiting)}
+    steps, host, _, idle, tokens, padding, rows, empty = (b - a for a, b in zip(before, totals()))
+    details |= {"host_seconds_per_step": host / steps, "device_idle_share": idle / (time.monotonic() - start)}
     details |= {"decoder_padding_share": padding / tokens} | ({"encoder_padding_share": empty / rows} if rows else {})

@@ -5,6 +5,7 @@ import io
 import secrets
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -42,7 +43,8 @@ class Server:
 
     @contextmanager
     def serving(self, engine: Engine) -> Iterator[None]:
-        loop = open_for_requests(self._life, engine, self._events)
+        # FastAPI keeps its routes for ever, and must not keep the engine's memory with them.
+        loop = open_for_requests(self._life, weakref.proxy(engine), self._events)
 
         def step() -> None:
             try:

@@ -1,0 +1,28 @@
+"""The bench's parts. test_commands.py runs the whole."""
+
+import weakref
+
+from tests.support.fixtures import SMALL
+from tpu_mm.cli.bench.limits import encoder_flops
+from tpu_mm.cli.bench.served import Server
+from tpu_mm.cli.bench.workloads import Bench
+from tpu_mm.config.sources import load_config
+
+
+def test_an_engine_that_has_served_gives_its_memory_back(checkpoint_of, engines):
+    engines("Llama")  # fills the bundle
+    bench = Bench(load_config({"model": checkpoint_of("Llama"), **SMALL}), 1)
+    Server(bench.setup.config).seconds(bench.engine, [("Hi", [])], 2)
+    runner = weakref.ref(bench.engine.runner)
+    bench._let_go()
+    assert runner() is None
+
+
+def test_the_encoders_flops_are_those_of_its_products_and_attention(checkpoint_of):
+    bench = Bench(load_config({"model": checkpoint_of("Llava"), **SMALL}), 1)
+    config = bench.setup.checkpoint.config
+    tower, text = config.vision_config, config.text_config.hidden_size
+    width, patches = tower.hidden_size, (tower.image_size // tower.patch_size) ** 2
+    layer = (patches + 1) * (4 * width**2 + 2 * width * tower.intermediate_size + 2 * (patches + 1) * width)
+    outside = patches * (3 * tower.patch_size**2 * width + width * text + text**2)
+    assert encoder_flops(bench.reference, bench._questions(1)[0]) == 2 * (tower.num_hidden_layers * layer + outside)
