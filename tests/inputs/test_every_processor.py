@@ -26,7 +26,7 @@ def test_odd_sizes_threads_forms_and_hostile_options(family, checkpoint_of):
     alone = [setup.prompts.prepare(each).token_ids for each in chats]
     with ThreadPoolExecutor(4) as threads:
         assert [each.token_ids for each in threads.map(setup.prompts.prepare, chats * 4)] == alone * 4
-    assert setup.grammars.start(StructuredOutputsParams(regex="[a-z]")).allowed().any()
+    assert setup.grammars.start(StructuredOutputsParams(regex="[a-z]")).allowed.any()
 
     for options in ({"size": {"shortest_edge": 10**10}}, {"min_pixels": 1e10}, {"max_patches": 10**6}, {"pad_size": 9}):
         with pytest.raises(ValueError, match=f"mm_processor_kwargs: .*{next(iter(options))}"):

@@ -25,6 +25,7 @@ from tpu_mm.models.encoders.encoder import SEGMENT_IDS
 from tpu_mm.models.registry import FAMILIES
 from tpu_mm.records.request import TEXT
 from tpu_mm.runner.shapes import TPU
+from tpu_mm.scheduling.buckets import fitting
 from tpu_mm.scheduling.limits import POOL_PAGE, pages_for
 
 FEW_GRAPHS = SMALL | {"max_num_batched_tokens": 16, "max_num_seqs": 4}
@@ -186,7 +187,10 @@ def test_chunked_equals_whole(family, llm_of):
     with limited(llm, step_tokens=(step := least_step(llm, chats)), step_rows=1) as plans:
         assert_same(llm.chat(chats, greedy()), whole)
     assert max(sum(plan.counts) for plan in plans) == step
-    assert all(len(plan.encodes) <= 1 for plan in plans)
+    for first, *early in (plan.encodes for plan in plans if plan.encodes):  # they may only fill the first's padding
+        bucket = fitting(llm._engine.setup.shapes.encoder_buckets[first.encoder], first.piece.rows)
+        assert sum(each.piece.rows for each in early) <= bucket - first.piece.rows
+        assert all(each.batch == first.batch for each in early)
     if family in MULTIMODAL and family not in BIDIRECTIONAL:
         assert any(rows[0] != TEXT and rows[0] % 16 for plan in plans for _, rows in plan.embeds), (
             "none began in an item"

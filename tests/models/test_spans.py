@@ -30,7 +30,7 @@ def test_a_span_moves_across_a_chunk_edge(family, llm_of, transformers_of):
     reference.assert_matches(whole, reference.inputs(messages))
     step, prompt = end + 2, {"prompt_token_ids": whole.prompt_token_ids, "multi_modal_data": {"image": CAT}}
     for edge in range(max(start - 1, 1), end + 2):
-        with limited(llm, step_tokens=step, prefix_caching=False) as plans:
+        with limited(llm, step_tokens=step, prefix_caching=False, token_buckets=()) as plans:
             _, output = llm.generate([{"prompt_token_ids": [7] * (step - edge)}, prompt], [greedy(1), greedy(3)])
         assert_same([output], [whole])
         slot = [join.slot for plan in plans for join in plan.joins][1]
