@@ -6,7 +6,7 @@ from jax.lax import optimization_barrier as barrier
 
 from tpu_mm.kernels.softmax import matmul
 
-FEW_ROWS = range(2, 65)
+FEW_ROWS = 128
 
 
 def linear(x: jax.Array, weight: jax.Array, scales: jax.Array | None = None, *, float32: bool, tpu: bool) -> jax.Array:
@@ -14,19 +14,19 @@ def linear(x: jax.Array, weight: jax.Array, scales: jax.Array | None = None, *, 
 
     An int8 weight's scales, [out, 1], go onto the result, so that no scaled weight is ever made.
     """
-    if scales is not None:
-        weight = weight.astype(x.dtype) if tpu else _widened(weight, x)
-    if tpu or len(x) not in FEW_ROWS:
-        y = matmul("ri,oi->ro", x, weight)
-        # On a CPU, XLA would push a later slice of the result into the weight, and copy that.
-        y = y if tpu or len(x) > 1 else barrier(y)
-    else:
-        # XLA's CPU device repacks a product's right side on every call, so the weight goes on the left. That takes
-        # about half the time for 4 to 16 rows. Without the barrier, XLA swaps the sides back.
-        y = barrier(matmul("oi,ir->or", weight, x.T)).T
+    y = matmul("ri,oi->ro", x, weight.astype(x.dtype)) if tpu else _on_cpu(x, weight)
     return (y if scales is None else y * scales.T).astype(jnp.float32 if float32 else x.dtype)
 
 
-def _widened(weight: jax.Array, x: jax.Array) -> jax.Array:
-    """A CPU's products take no int8. Depending on `x` keeps XLA from widening every layer's weights at the start."""
-    return weight.astype(x.dtype) + jnp.isnan(x[0, 0]).astype(x.dtype)
+def _on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """The barriers keep XLA from undoing each form, or from pushing a later slice into the weight and copying that."""
+    if len(x) == 1:  # XLA multiplies one row only in float32
+        x = x.astype(jnp.float32)
+    if weight.dtype != x.dtype:  # depending on `x` keeps XLA from widening every layer's weights at the start
+        weight = weight.astype(x.dtype) + jnp.isnan(x[0, 0]).astype(x.dtype)
+    if len(x) > FEW_ROWS or x.dtype != jnp.float32:  # a bfloat16 weight on the left would be widened
+        return matmul("ri,oi->ro", x, weight)
+    if len(x) == 1 and len(weight) % 2 == 0:  # a batch of products gets a faster routine, so the halves make one
+        return barrier(matmul("hoi,hri->hor", weight.reshape(2, -1, weight.shape[1]), jnp.stack([x, x]))).reshape(1, -1)
+    # A product's right side is repacked on every call, so the weight goes on the left.
+    return barrier(matmul("oi,ir->or", weight, x.T)).T

@@ -43,12 +43,18 @@ def seat(state: SlotState, slot: jax.Array, seen: jax.Array, bias: jax.Array) ->
 
 def sample(logits: jax.Array, state: SlotState, settings: Settings, allowed: jax.Array) -> tuple[Sampled, SlotState]:
     """`logits` is [rows, vocab] float32, and `allowed` has a bit for each of them in little-endian uint32 words."""
-    scores = jax.lax.cond(settings.adjusted.any(), lambda: _adjust(logits, state, settings), lambda: logits)
-    bits = (allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
-    scores = jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, scores, -jnp.inf)
+    adjusted, random = settings.adjusted.any(), settings.temperature >= GREEDY_BELOW
 
-    random = settings.temperature >= GREEDY_BELOW
-    token = jax.lax.cond(random.any(), lambda: _draw(scores, settings, random), lambda: scores.argmax(-1))
+    def masked(scores: jax.Array) -> jax.Array:
+        bits = (allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+        return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, scores, -jnp.inf)
+
+    def with_options() -> jax.Array:
+        scores = jax.lax.cond(adjusted, lambda: masked(_adjust(logits, state, settings)), lambda: masked(logits))
+        return jax.lax.cond(random.any(), lambda: _draw(scores, settings, random), lambda: scores.argmax(-1))
+
+    # Whatever passes between branches is written to memory, so the plain case has a branch of its own.
+    token = jax.lax.cond(adjusted | random.any(), with_options, lambda: masked(logits).argmax(-1))
     sampled = jax.lax.cond(
         settings.logprobs.max() >= 0, lambda: _report(logits, token, settings.logprobs.max()), lambda: _bare(token)
     )

@@ -1,0 +1,36 @@
+"""Each form that a product takes on the CPU."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tpu_mm.kernels.linear import FEW_ROWS, linear
+
+product = partial(linear, float32=True, tpu=False)
+TYPES = [("float32", "float32"), ("bfloat16", "bfloat16"), ("float32", "int8"), ("bfloat16", "int8")]
+
+
+@pytest.mark.parametrize(("dtype", "held"), TYPES)
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 10), (1, 7), (4, 10), (FEW_ROWS + 1, 7)])
+def test_every_form_gives_the_product(rows, outputs, dtype, held):
+    """Small whole numbers are exact in every type."""
+    draw = np.random.default_rng(0)
+    x, weight = draw.integers(-9, 10, (rows, 24)), draw.integers(-127, 128, (outputs, 24))
+    scales = [draw.integers(1, 5, (outputs, 1)).astype(np.float32)] if held == "int8" else []
+    result = jax.jit(product)(jnp.asarray(x, dtype), jnp.asarray(weight, held), *scales)
+    np.testing.assert_array_equal(result, x @ (weight * scales[0] if scales else weight).T)
+
+
+@pytest.mark.parametrize(("dtype", "held"), TYPES)
+def test_one_row_never_holds_a_copy_of_every_weight(dtype, held):
+    def layers(x, weights):
+        for weight in weights:
+            x = jnp.tanh(product(x, weight)).astype(dtype)
+        return x
+
+    x, weight = jax.ShapeDtypeStruct((1, 256), dtype), jax.ShapeDtypeStruct((256, 256), held)
+    memory = jax.jit(layers).lower(x, [weight] * 12).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 3 * 4 * weight.size
