@@ -18,10 +18,17 @@ TOKENS = (1, 4, 16, 32, 64, 128, 256)
         (100, 8, 16, 64),  # the rest joins the others' next step
         (100, 64, 16, 100),  # the others alone fill the smaller bucket
         (125, 8, 16, 125),
+        (24, 15, 16, 24),  # the smaller bucket has room for one token a step
     ],
 )
 def test_a_chunk_is_cut_to_a_bucket_where_that_saves_work(tokens, others, step_cost, expected):
     assert cut(TOKENS, tokens, others, step_cost, not others) == expected
+
+
+def test_a_cut_runs_at_least_half_of_a_chunk():
+    for others in range(33):
+        for chunk in range(1, TOKENS[-1] - others + 1):
+            assert cut(TOKENS, others + chunk, others, 16, not others) - others >= chunk / 2, (others, chunk)
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,8 @@ def cut(buckets: Sequence[int], tokens: int, least: int, step_cost: int, alone: 
     if not index or buckets[index - 1] <= least or tokens >= FULL_ENOUGH * buckets[index]:
         return tokens
     full, rest = buckets[index - 1], tokens - buckets[index - 1]
+    if rest > full - least:  # it would creep along beside the others, as little as a token a step
+        return tokens
     cost = fitting(buckets, rest) + step_cost if alone else rest + step_cost / 8
     return full if full + cost < buckets[index] else tokens
 
