@@ -1,18 +1,24 @@
 """int8 weights and the fp8 cache."""
 
 import json
+import re
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 from transformers import DynamicCache
 
+from precompile.child import LoweringProcess
+from precompile.executable import lower_graph
 from tests.support.asking import flags, greedy, questions
 from tests.support.fixtures import few_quick_graphs
 from tests.support.transformers_side import Transformers
 from tpu_mm import LLM
 from tpu_mm.cli.check import divergence
 from tpu_mm.cli.main import run
+from tpu_mm.config.sources import load_config
+from tpu_mm.engine.setup import Setup
 from tpu_mm.models.quantization import quantize
 from tpu_mm.records.outputs import Logprob
 
@@ -45,6 +51,17 @@ def test_int8_is_transformers_on_rounded_weights(family, ways, checkpoint_of):
         for name, each in held.items()
         if each.ndim == 2 and "proj.scales" not in name and "layers" in name
     } == {"int8"}
+
+
+@pytest.mark.parametrize("family", ["Qwen2VL", "Qwen2Audio", "Fuyu"])
+def test_int8_leaves_a_tower_in_the_models_dtype(family, checkpoint_of):
+    """These cast their input to the type of their first matrix."""
+    options = {"model": checkpoint_of(family), "dtype": "bfloat16", "quantization": "int8"}
+    setup = Setup(load_config(FEW_GRAPHS | options))
+    graph = next(each for each in setup.graphs() if each.name.startswith(("encode-image", "encode-audio")))
+    with closing(LoweringProcess()) as lowering:
+        text = lower_graph(graph, setup.target, lowering).as_text()
+    assert set(re.findall(r"convert .*xi8>\) -> tensor<[\dx]+(\w+)>", text)) == {"bf16"}
 
 
 def test_a_row_of_zeros_and_a_row_of_one_sign_are_quantised():

@@ -50,7 +50,7 @@ class Linear(nn.Module):
     `axes` names the outputs and the inputs of a product that is half of a pair. Without them, it stands alone.
     """
 
-    # The layout may hold one of these in place of `weight`, which then keeps only its shape.
+    # The layout may hold one of these in place of `weight`, which then keeps only its shape and type.
     int8: Tensor | None = None
     scales: Tensor | None = None  # of the int8 rows
     joined: Tensor | None = None  # its rows, and then those of the products that it runs `together` with

@@ -26,6 +26,9 @@ def with_model(blueprint: Blueprint, function: Callable[..., Any], weights: dict
     for name in named.keys() - parameters.keys():  # the layout's own forms of a matrix
         owner, _, form = name.rpartition(".")
         setattr(bound.get_submodule(owner), form, named.pop(name))
+    dtype = next(iter(named.values())).dtype
+    for name in parameters.keys() - named.keys():  # what those replace: a model may still ask one for its type
+        parameters[name].data = parameters[name].data.to(dtype)
     return torch.func.functional_call(bound, named, args)
 
 
