@@ -172,7 +172,7 @@ def measure(llm: LLM, step_seconds: float) -> Sequence[dict[str, object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--step-ms", type=float, default=10, help="the stand-in device's step (default: 10)")
+    parser.add_argument("--step-ms", type=float, default=5, help="the stand-in device's step (default: 5)")
     step_seconds = parser.parse_args().step_ms / 1e3
     target = Target("v5e-1", attached().devices, CHIPS["v5e"])
     builder = SimpleNamespace(load=lambda graphs: {graph.name: hollow(graph) for graph in graphs})
