@@ -105,6 +105,7 @@ def test_an_unknown_variable_is_refused_but_kubernetes_links_are_not(monkeypatch
         ({"max_model_len": True}, "max_model_len is 'True', which must be a whole number"),
         ({"max_model_len": float("inf")}, "must be a whole number"),
         ({"dtype": "float16"}, "must be auto, float32 or bfloat16"),
+        ({"dtype": "int8"}, "for 8 bits, see --quantization and --kv-cache-dtype"),
         ({"gpu_memory_utilization": 90}, "above 0 and at most 1"),
         ({"block_size": 24}, "power of two"),
         ({"max_num_seqs": 9, "max_num_batched_tokens": 8}, "less than --max-num-seqs"),

@@ -92,7 +92,7 @@ def names(value: Any) -> tuple[str, ...]:
 
 def dtype(value: Any) -> str:
     if (name := DTYPES.get(str(value).strip().lower().removeprefix("torch."))) is None:
-        raise ValueError("must be auto, float32 or bfloat16")
+        raise ValueError("must be auto, float32 or bfloat16; for 8 bits, see --quantization and --kv-cache-dtype")
     return name
 
 
