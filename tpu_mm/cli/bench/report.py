@@ -57,7 +57,7 @@ def draw_chart(report: dict[str, Any], path: Path) -> None:
     ratios = [result["speed_ratio"] for result in results]
     labels = [f"{result['workload']}\nagainst {result['peer']}" for result in results]
     bars = axes.barh(labels, ratios, color=["#2a6fb0" if ratio >= 1 else "#9aa5b1" for ratio in ratios])
-    axes.bar_label(bars, fmt="%.2fx", padding=3, backgroundcolor="white")
+    axes.bar_label(bars, fmt="%.2fx", padding=7, backgroundcolor="white")
     axes.axvline(1, color="#444444", linewidth=1, linestyle="--", zorder=0)
     axes.set(xlabel="the peer's time over tpu-mm's; above 1, tpu-mm is faster", xlim=(0, 1.15 * max(1, *ratios)))
     axes.tick_params(axis="y", length=0, labelsize=9)
