@@ -19,12 +19,12 @@ def fitting(buckets: Sequence[int], size: int) -> int:
 
 
 def cut(buckets: Sequence[int], tokens: int, least: int, step_cost: int, alone: bool) -> int:
-    """How many of a step's tokens to run now: all, or as many as fill a bucket, if that is over `least`.
+    """How many of a step's tokens to run now: all, or a full bucket that keeps at least half of those over `least`.
 
     What is cut off needs a step of its own if the request is alone, and else fills the padding of the others' next.
     """
     index = bisect_left(buckets, tokens)
-    if not index or buckets[index - 1] <= least or tokens >= FULL_ENOUGH * buckets[index]:
+    if not index or tokens >= FULL_ENOUGH * buckets[index]:
         return tokens
     full, rest = buckets[index - 1], tokens - buckets[index - 1]
     if rest > full - least:  # it would creep along beside the others, as little as a token a step
