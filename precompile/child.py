@@ -12,6 +12,10 @@ from multiprocessing.connection import Connection
 from precompile.errors import PrecompileError
 from precompile.lowered import Job, Lowered
 
+# torch_xla and its own, older XLA read variables with these prefixes. Some change what it traces, as XLA_USE_BF16
+# does, and it aborts on a flag in XLA_FLAGS that only JAX knows.
+XLA_PREFIXES = ("XLA_", "PT_XLA_", "PJRT_", "LIBTPU_", "TPU_")
+
 
 class LoweringProcess:
     """Starts on the first job, and takes one at a time."""
@@ -43,20 +47,11 @@ class LoweringProcess:
     @cached_property
     def _connection(self) -> Connection:
         ours, theirs = multiprocessing.Pipe()
-        environment = os.environ | {
-            "PJRT_DEVICE": "CPU",  # the TPU, if there is one, belongs to the parent
-            "JAX_PLATFORMS": "cpu",
-            "TPU_SKIP_MDS_QUERY": "1",
-            "USE_TORCH_XLA": "0",
-            "PYTHONPATH": os.pathsep.join(sys.path),
-        }
-        for rewrites_dtypes in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_SPMD"):
-            environment.pop(rewrites_dtypes, None)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "precompile.lower", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
-                env=environment,
+                env=_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -69,3 +64,18 @@ class LoweringProcess:
         self._log.seek(0)
         last_words = self._log.read().decode(errors="replace").split("*** Begin stack trace")[0].strip()[-300:]
         return f"the lowering process died with status {status}. {last_words}"
+
+
+def _environment() -> dict[str, str]:
+    """The same on every machine, so that a graph does not depend on where it was lowered."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(XLA_PREFIXES)}
+    return inherited | {
+        "PJRT_DEVICE": "CPU",  # the TPU, if there is one, belongs to the parent
+        "JAX_PLATFORMS": "cpu",
+        # If the PCI bus has chips, importing torch_xla asks for their type: from the metadata server, or else from
+        # this variable. The answer only picks flags for libtpu, which the child never loads, so any type will do.
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+        "USE_TORCH_XLA": "0",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
