@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
 import transformers
 
@@ -92,8 +93,7 @@ class Checkpoint:
 
     def fetch_weights(self) -> None:
         """Into `folder`, for transformers."""
-        for file in self._files_of(self._origin):
-            self._origin.fetch(file)
+        self._origin.fetch(self._files_of(self._origin))
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -119,16 +119,18 @@ class Checkpoint:
             raise CheckpointError(f"config.json of {self.name} names another checkpoint, but {error}") from error
 
     def _files_of(self, origin: Origin) -> list[TensorFile]:
+        """By transformers' rule: in each format, a whole file comes before shards."""
         for whole, kind in FORMATS.items():
-            index = origin.folder / f"{whole}.index.json"
-            if index.exists() and not (origin.folder / whole).exists():
-                with self.reading(index.name):
-                    names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-                return [kind(**vars(origin.weight_file(name) or _missing(origin, name))) for name in names]
-            if file := origin.weight_file(whole):
-                return [kind(**vars(file))]
-        _missing(origin, " or ".join(FORMATS))
+            names = [whole] if origin.has(whole) else self._shards(origin.folder / f"{whole}.index.json")
+            for name in names:
+                if not origin.has(name):
+                    raise origin.lacking(name)
+            if names:
+                return [kind(**vars(file)) for file in origin.weight_files(names)]
+        raise origin.lacking(" or ".join(FORMATS))
 
-
-def _missing(origin: Origin, name: str) -> NoReturn:
-    raise CheckpointError(f"{origin.name} has no {name}")
+    def _shards(self, index: Path) -> list[str]:
+        if not index.exists():
+            return []
+        with self.reading(index.name):
+            return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))

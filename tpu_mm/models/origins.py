@@ -1,9 +1,12 @@
 """Where a model's files are: a folder, the Hugging Face hub or Cloud Storage. Weights are fetched only on demand."""
 
+import glob
+import logging
 import posixpath
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -20,8 +23,13 @@ from tpu_mm.config.options import cache_folder
 from tpu_mm.errors import CheckpointError, OptionError
 from tpu_mm.models.tensor_files import TensorFile
 
+log = logging.getLogger(__name__)
+
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
-FETCH_BYTES = 2**27  # at a time
+# A model starts without these, with defaults in their place.
+SETTINGS = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
+DOWNLOADS = 8  # files at a time
+FETCH_BYTES = 2**26  # of a file in a bucket, at a time
 
 
 class Origin:
@@ -37,45 +45,102 @@ class Origin:
         scheme = GCS if self.name.startswith(GCS) else ""
         return scheme + posixpath.normpath(posixpath.join(self.name.removeprefix(scheme), other))
 
-    def weight_file(self, name: str) -> TensorFile | None:
-        path = self.folder / name
-        return (
-            TensorFile(LocalFolder(str(self.folder)), name, Listed(path.stat().st_size, None))
-            if path.is_file()
-            else None
-        )
+    def has(self, name: str) -> bool:
+        """Whether the file is here, or can be fetched."""
+        return (self.folder / name).is_file()
 
-    def fetch(self, file: TensorFile) -> None:
-        """Put a weight file beside the small ones."""
+    def lacking(self, name: str) -> CheckpointError:
+        return CheckpointError(f"{self.name} has no {name}")
+
+    def weight_files(self, names: Sequence[str]) -> list[TensorFile]:
+        """Each is one that the origin `has`."""
+        folder = LocalFolder(str(self.folder))
+        return [TensorFile(folder, name, Listed((self.folder / name).stat().st_size, None)) for name in names]
+
+    def fetch(self, files: Sequence[TensorFile]) -> None:
+        """Put weight files beside the small ones."""
 
 
 class Hub(Origin):
+    """When the hub does not answer, the model is whatever the cache holds of it, as in transformers."""
+
     def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
-        self.name, self._download_dir = name, download_dir
-        with self._downloading("the model"), disable_progress_bars():
-            folder = huggingface_hub.snapshot_download(
-                name, revision=revision, cache_dir=download_dir, allow_patterns=SMALL_FILES, ignore_patterns="*/*"
-            )
-        super().__init__(name, Path(folder))
-
-    def weight_file(self, name: str) -> TensorFile | None:
-        with self._downloading(f"{name} of"), suppress(hub_errors.RemoteEntryNotFoundError):
-            commit = self.folder.name  # the weights must be this config's
-            huggingface_hub.hf_hub_download(self.name, name, revision=commit, cache_dir=self._download_dir)
-        return super().weight_file(name)
-
-    @contextmanager
-    def _downloading(self, what: str) -> Iterator[None]:
+        self.name = name
+        self._download_dir = download_dir
+        self._on_hub: set[str] = set()
+        self._outage: Exception | None = None
         try:
-            yield
-        except hub_errors.GatedRepoError as error:
-            raise CheckpointError(
-                f"{self.name} is gated: accept its terms on Hugging Face, and set HF_TOKEN"
-            ) from error
-        except Exception as error:
-            raise CheckpointError(
-                f"{what} {self.name} is not on this machine, and cannot be downloaded: {first_line(error)}"
-            ) from error
+            self.folder = self._download_small_files(revision)
+        except hub_errors.RevisionNotFoundError as error:
+            raise self._cannot_download("the model", error) from error
+        except Exception as error:  # the client raises its own errors, and those of the library under it
+            self._outage = error
+            self.folder = self._cached_folder(revision, error)
+
+    def has(self, name: str) -> bool:
+        return name in self._on_hub or super().has(name)
+
+    def lacking(self, name: str) -> CheckpointError:
+        return self._cannot_download(f"{name} of", self._outage) if self._outage else super().lacking(name)
+
+    def weight_files(self, names: Sequence[str]) -> list[TensorFile]:
+        absent = [name for name in names if not (self.folder / name).is_file()]
+        if absent:
+            try:
+                huggingface_hub.snapshot_download(
+                    self.name,
+                    revision=self.folder.name,  # the commit, since the weights must be this config's
+                    cache_dir=self._download_dir,
+                    allow_patterns=[glob.escape(name) for name in absent],
+                    max_workers=DOWNLOADS,
+                )
+            except Exception as error:
+                failed = next((name for name in absent if not (self.folder / name).is_file()), absent[0])
+                raise self._cannot_download(f"{failed} of", error) from error
+        return super().weight_files(names)
+
+    def _download_small_files(self, revision: str | None) -> Path:
+        # snapshot_download would wait for ever on a hub that is silent, and does not say when it uses the cache.
+        timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+        listing = huggingface_hub.HfApi().model_info(self.name, revision=revision, timeout=timeout)
+        with disable_progress_bars():
+            folder = huggingface_hub.snapshot_download(
+                self.name,
+                revision=revision,
+                cache_dir=self._download_dir,
+                allow_patterns=SMALL_FILES,
+                ignore_patterns="*/*",
+            )
+        self._on_hub = {file.rfilename for file in listing.siblings or ()}
+        return Path(folder)
+
+    def _cached_folder(self, revision: str | None, outage: Exception) -> Path:
+        config = None
+        with suppress(hub_errors.HFValidationError):  # no hub could have this name, and `outage` says why
+            config = huggingface_hub.try_to_load_from_cache(self.name, "config.json", self._download_dir, revision)
+        if not isinstance(config, str):
+            raise self._cannot_download("the model", outage) from outage
+        folder = Path(config).parent
+        if not isinstance(outage, hub_errors.OfflineModeIsEnabled):
+            log.warning("%s cannot be downloaded, so its cached files are used: %s", self.name, first_line(outage))
+        self._warn_of_uncached_settings(folder)
+        return folder
+
+    def _warn_of_uncached_settings(self, folder: Path) -> None:
+        """`hf download` leaves the list of the model's files in the cache. transformers leaves none."""
+        with suppress(hub_errors.CachedRepoTreeNotFoundError):
+            listing = huggingface_hub.get_cached_repo_tree(
+                self.name, revision=folder.name, cache_dir=self._download_dir
+            )
+            absent = [file.path for file in listing if file.path in SETTINGS and not (folder / file.path).exists()]
+            if absent:
+                log.warning("the cache lacks %s of %s, which can change its answers", ", ".join(absent), self.name)
+
+    def _cannot_download(self, what: str, error: Exception) -> CheckpointError:
+        if isinstance(error, hub_errors.GatedRepoError):
+            return CheckpointError(f"{self.name} is gated: accept its terms on Hugging Face, and set HF_TOKEN")
+        cause = "HF_HUB_OFFLINE is set" if isinstance(error, hub_errors.OfflineModeIsEnabled) else first_line(error)
+        return CheckpointError(f"{what} {self.name} is not on this machine, and cannot be downloaded: {cause}")
 
 
 class Bucket(Origin):
@@ -91,14 +156,20 @@ class Bucket(Origin):
             raise CheckpointError(f"cannot read {self._remote.location}/config.json: no such object")
         version = digest(str((self._remote.location, sorted(self._listing.items()))))
         super().__init__(location, Path(download_dir or cache_folder() / "models", version))
-        for name, listed in self._listing.items():
-            if any(fnmatch(name, pattern) for pattern in SMALL_FILES):
-                self.fetch(TensorFile(self._remote, name, listed))
+        small = [name for name in self._listing if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
+        self.fetch(self.weight_files(small))
 
-    def weight_file(self, name: str) -> TensorFile | None:
-        return TensorFile(self._remote, name, self._listing[name]) if name in self._listing else None
+    def has(self, name: str) -> bool:
+        return name in self._listing
 
-    def fetch(self, file: TensorFile) -> None:
+    def weight_files(self, names: Sequence[str]) -> list[TensorFile]:
+        return [TensorFile(self._remote, name, self._listing[name]) for name in names]
+
+    def fetch(self, files: Sequence[TensorFile]) -> None:
+        with ThreadPoolExecutor(DOWNLOADS) as threads:
+            list(threads.map(self._copy, files))
+
+    def _copy(self, file: TensorFile) -> None:
         path, size = self.folder / file.name, file.listed.size
         if path.is_file() and path.stat().st_size == size:
             return
