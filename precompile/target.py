@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from precompile.accelerators import CHIPS, Chip, accelerator
 from precompile.errors import BadTarget, PrecompileError, first_line
+from precompile.extras import require_extra
 
 AXIS = "model"  # the mesh has only this one
 
@@ -52,9 +52,12 @@ def tpu_chips() -> int:
 def attached(ways: int | None = None) -> Target:
     """So many of the TPU devices, or of the CPU's if there is no TPU. JAX_PLATFORMS overrides the choice."""
     chips = tpu_chips()
+    # A platform that is named must start, so a broken TPU is an error. One that is not named never loads.
+    platforms = os.environ.get("JAX_PLATFORMS") or ("tpu,cpu" if chips else "cpu")
+    if "tpu" in platforms:
+        require_extra("tpu", "running on this machine's TPU" if chips else f"JAX_PLATFORMS={platforms}")
     if not os.environ.get("JAX_PLATFORMS"):
-        # A platform that is named must start, so a broken TPU is an error. One that is not named never loads.
-        jax.config.update("jax_platforms", "tpu,cpu" if chips else "cpu")
+        jax.config.update("jax_platforms", platforms)
     _divide_the_cpu(ways)
     try:
         with _keeping_sigterm():
@@ -73,8 +76,7 @@ def named(name: str, ways: int | None = None) -> Target:
     if wanted is None:
         _divide_the_cpu(ways)
         return _choose(jax.devices(), ways)
-    if not find_spec("libtpu"):
-        raise PrecompileError(f"compiling for {name} needs libtpu; pip install 'jax[tpu]=={jax.__version__}'")
+    require_extra("tpu", f"compiling for {name}")
     # Without these, libtpu asks the cloud's metadata server about a TPU that is not there.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-4", TPU_WORKER_HOSTNAMES="localhost")
     barrier = "--xla_tpu_use_enhanced_launch_barrier"  # JAX turns this on where there is a TPU

@@ -2,6 +2,7 @@
 
 import errno
 
+from precompile.extras import require_extra
 from precompile.storage.folder import GCS, Folder
 from precompile.storage.local import LocalFolder
 
@@ -9,6 +10,7 @@ from precompile.storage.local import LocalFolder
 def open_folder(location: str) -> Folder:
     if not location.startswith(GCS):
         return LocalFolder(location)
+    require_extra("gcs", "a gs:// address")
     from precompile.storage.gcs import GcsFolder  # on demand: Google's client takes half a second to import
 
     return GcsFolder(location)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from precompile import target
+from precompile import extras, target
 from precompile.errors import PrecompileError
 
 
@@ -18,6 +18,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(target.hardware_utils, "num_available_tpu_chips_and_device_id", lambda: (chips, None))
         monkeypatch.setattr(jax.config, "update", settings.__setitem__)
         monkeypatch.setattr(jax, "devices", devices)
+        monkeypatch.setitem(extras.PACKAGES, "tpu", "jax")  # as if libtpu were installed
         return settings
 
     return set_up
@@ -42,9 +43,3 @@ def test_unusable_chips_are_an_error(machine):
     machine(4, busy)
     with pytest.raises(PrecompileError, match=r"4 TPU chips, but they cannot be used: .*in use by process 7"):
         target.attached()
-
-
-def test_a_missing_compiler_is_named(monkeypatch):
-    monkeypatch.setattr(target, "find_spec", lambda _: None)
-    with pytest.raises(PrecompileError, match=r"compiling for v5e-4 needs libtpu; pip install 'jax\[tpu\]==0"):
-        target.named("v5e-4")

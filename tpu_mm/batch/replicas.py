@@ -16,7 +16,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from precompile.errors import first_line
+from precompile.errors import PrecompileError, first_line
 from tpu_mm.batch.ledger import Source
 from tpu_mm.batch.places import absolute
 from tpu_mm.batch.rows import Result, Row
@@ -142,6 +142,6 @@ def _fill_bundle(config: Config) -> Exception | None:
     try:
         setup = Service.checked(set_up(config))
         setup.builder().store(setup.graphs())
-    except UserError as error:
+    except (UserError, PrecompileError) as error:
         return error
     return None

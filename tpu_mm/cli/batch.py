@@ -8,10 +8,10 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
 from dataclasses import replace
-from importlib.util import find_spec
 
 from tqdm import tqdm
 
+from precompile.extras import require_extra
 from tpu_mm.batch.ledger import Ledger, Source
 from tpu_mm.batch.media_files import MediaFiles
 from tpu_mm.batch.places import absolute
@@ -85,8 +85,7 @@ def _wants_ray(arguments: Namespace, config: Config) -> bool:
         raise OptionError("--replicas must be at least 1")
     if (config.num_hosts or 1) > 1:
         raise OptionError("--num-hosts cannot be set with Ray, where each replica is on one host")
-    if not find_spec("ray"):
-        raise OptionError("--ray-address and --replicas need Ray; in a clone, run pip install '.[ray]'")
+    require_extra("ray", "a job with --ray-address or --replicas")
     return True
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from precompile.extras import require_extra
 from tpu_mm.cli.bench.report import draw_chart, print_report
 from tpu_mm.cli.bench.starts import start
 from tpu_mm.cli.bench.workloads import Bench
@@ -36,6 +37,8 @@ def run(arguments: Namespace, config: Config) -> int:
 def _bench(arguments: Namespace, config: Config) -> int:
     if arguments.repeats < 1:
         raise OptionError(f"--repeats is {arguments.repeats}, which must be at least 1")
+    if arguments.output is not None:
+        require_extra("bench", "the chart that --output writes")
     output, profile = _folder("--output", arguments.output), _folder("--profile", arguments.profile)
     if config.model == DEFAULT_MODEL and config.mm_processor_kwargs is None:
         config = replace(config, mm_processor_kwargs=ONE_TILE)
