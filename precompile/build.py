@@ -10,6 +10,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import jax
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.stages import Compiled
 from tqdm import tqdm
 
@@ -105,7 +107,7 @@ class Builder:
         """Lowering runs ahead of the compiles, so that its process has ended by the time they need the memory."""
         if not graphs:
             return {}
-        with closing(LoweringProcess()) as lowering, _threads(1) as ahead:
+        with _without_jax_cache(), closing(LoweringProcess()) as lowering, _threads(1) as ahead:
             lowered = {graph.name: ahead.submit(lower_graph, graph, self.target, lowering) for graph in graphs}
             ahead.submit(lowering.close)
 
@@ -178,6 +180,19 @@ def _threads(most: int) -> Iterator[ThreadPoolExecutor]:
         raise
     finally:
         threads.shutdown(wait, cancel_futures=True)
+
+
+@contextmanager
+def _without_jax_cache() -> Iterator[None]:
+    """A CPU executable from JAX_COMPILATION_CACHE_DIR would be stored without its machine code, and fail when run."""
+    enabled = jax.config.values["jax_enable_compilation_cache"]
+    jax.config.update("jax_enable_compilation_cache", False)
+    reset_cache()  # JAX reads the setting only once
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", enabled)
+        reset_cache()
 
 
 def _report(graph: Graph, entry: Entry, compiled: bool) -> Report:

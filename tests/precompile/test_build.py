@@ -1,6 +1,9 @@
 """The compile path by itself, on small functions."""
 
+import os
 import pickle
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -20,6 +23,8 @@ from precompile.guard import CompileGuard
 from precompile.key import key_of
 from precompile.target import Target, attached
 from tests.precompile import functions
+
+pytestmark = [pytest.mark.features, pytest.mark.usefixtures("real_compiles")]
 
 X, W = np.ones((2, 4), np.float32), np.arange(12, dtype=np.float32).reshape(4, 3) / 10 - 0.6
 SPEC = jax.ShapeDtypeStruct(X.shape, X.dtype)
@@ -73,6 +78,23 @@ def test_an_entry_that_does_not_load_is_compiled_on_the_device(tmp_path, log):
     Bundle(str(tmp_path)).write("double", key_of(DOUBLE, attached()), Entry({}, pickle.dumps((b"", None, None))))
     np.testing.assert_array_equal(load(tmp_path)(X), 2 * X)
     assert "does not load on this device" in log.text
+
+
+def test_jaxs_own_cache_puts_no_broken_entry_in_a_bundle(tmp_path):
+    """It goes on serving the program's own functions."""
+    program = f"""
+import jax
+from tests.precompile.test_build import X, load
+jax.jit(lambda x: x + 1)(X)
+for bundle in ("first", "second", "second"):
+    assert load({str(tmp_path)!r} + "/" + bundle)(X).tolist() == (2 * X).tolist()
+    jax.clear_caches()
+jax.jit(lambda x: x + 2)(X)
+"""
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ | cache, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(list((tmp_path / "jax").iterdir())) == 2
 
 
 def test_a_one_device_entry_loads_on_any_device(tmp_path, compiles):
