@@ -16,7 +16,7 @@ jax.config.update("jax_num_cpu_devices", 4)  # for tensor parallelism in this pr
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.without_libtpu"]
+pytest_plugins = [f"tests.support.{name}" for name in ("tiers", "programs", "without_libtpu", "fixtures")]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,6 +7,8 @@ import pytest
 from tests.support.asking import EXAMPLES
 from tests.support.fixtures import SMALL, buckets_of
 
+pytestmark = pytest.mark.features
+
 
 @pytest.mark.parametrize(("script", "family"), [("image", "Idefics3"), ("audio", "Qwen2Audio"), ("video", "Qwen3VL")])
 def test_an_example_answers_the_same_in_both_modes(script, family, checkpoint_of, monkeypatch, capsys):

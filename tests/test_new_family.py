@@ -45,6 +45,7 @@ def site(tmp_path_factory):
     return site
 
 
+@pytest.mark.slow
 def test_the_pages_family_matches_transformers(model, site):
     with pytest.raises(ValueError, match="VipLlavaForConditionalGeneration, which is not supported"):
         LLM(model)
@@ -53,6 +54,7 @@ def test_the_pages_family_matches_transformers(model, site):
     assert [case["case"] for case in json.loads(done.stdout)["cases"]] == ["text", "one image", "two images"]
 
 
+@pytest.mark.slow
 def test_an_edit_to_its_source_changes_the_graphs_keys(model, site, monkeypatch):
     monkeypatch.syspath_prepend(site)
     setup = Setup(load_config({"model": model}))

@@ -5,7 +5,7 @@ from tpu_mm.cli.main import run
 
 
 @pytest.fixture
-def batch(checkpoint_of, capsys):
+def real_batch(checkpoint_of, capsys):
     """Runs the command in this process, and returns its status and all that it printed."""
 
     def command(source, output, *more, model="SmolVLM2"):
@@ -13,3 +13,8 @@ def batch(checkpoint_of, capsys):
         return run(batch_words(checkpoint_of(model), source, output, *more)), "".join(capsys.readouterr())
 
     return command
+
+
+@pytest.fixture
+def batch(real_batch, scripted):
+    return real_batch

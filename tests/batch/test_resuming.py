@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.chips import unshare
 from tests.support.jobs import batch_words, many_rows, outcomes
 from tests.support.servers import FAULTY, until
+from tests.support.tiers import slow_unless
 from tpu_mm.batch.outputs import BucketOutput
 from tpu_mm.batch.replicas import Desk, chips_for
 from tpu_mm.batch.request_file import RequestFile
@@ -26,8 +28,8 @@ def uninterrupted(batch, rows, folder):
     return source, expected
 
 
-@pytest.mark.parametrize("place", ["local", pytest.param("bucket", marks=pytest.mark.slow)])
-def test_every_row_is_answered_once_after_kills(place, batch, checkpoint_of, gcs, tmp_path):
+@pytest.mark.parametrize(("place", "kills"), slow_unless([("local", 1)], [("local", 1), ("local", 3), ("bucket", 3)]))
+def test_every_row_is_answered_once_after_kills(place, kills, batch, checkpoint_of, gcs, tmp_path):
     source, expected = uninterrupted(batch, 200, tmp_path)
     output = tmp_path / "out" if place == "local" else "gs://bucket/out"
 
@@ -36,8 +38,8 @@ def test_every_row_is_answered_once_after_kills(place, batch, checkpoint_of, gcs
             return output.read_bytes() if output.exists() else b""
         return b"".join(blob.download_as_bytes() for blob in gcs.bucket.list_blobs(prefix="out"))
 
-    command, draw = [sys.executable, FAULTY, *batch_words(checkpoint_of("SmolVLM2"), source, output)], random.Random(0)
-    for _ in range(3):
+    command, draw = [sys.executable, *FAULTY, *batch_words(checkpoint_of("SmolVLM2"), source, output)], random.Random(0)
+    for _ in range(kills):
         before = stored()
         with subprocess.Popen(command, env=os.environ | {"FAULT": str(tmp_path / "none")}) as job:
             until(lambda before=before: job.poll() is not None or time.sleep(0.2) or len(stored()) > len(before) + 999)
@@ -64,11 +66,10 @@ def test_a_join_that_was_cut_short_is_finished_and_each_byte_goes_up_twice(batch
 
 
 @pytest.mark.slow
-def test_a_lost_replicas_rows_are_redone(batch, checkpoint_of, tmp_path):
-    source, expected = uninterrupted(batch, 1500, tmp_path)
+def test_a_lost_replicas_rows_are_redone(real_batch, checkpoint_of, tmp_path):
+    source, expected = uninterrupted(real_batch, 1500, tmp_path)
     words = batch_words(checkpoint_of("SmolVLM2"), source, output := tmp_path / "out", "--require-bundle")
-    apart = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    command = [*apart, sys.executable, Path(__file__).with_name("on_ray.py"), output, *words]
+    command = [*unshare("--net"), sys.executable, Path(__file__).with_name("on_ray.py"), output, *words]
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     assert done.returncode == 0, done.stderr[-5000:]

@@ -28,6 +28,7 @@ def test_help_answers_without_torch(words):
     assert "tpu_mm" in imported(done) and not imported(done) & {"torch", "jax", "transformers"}
 
 
+@pytest.mark.features
 def test_precompile_needs_no_weights_and_the_next_start_compiles_nothing(checkpoint_of, tmp_path):
     folder = shutil.copytree(
         checkpoint_of("Idefics3"), tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors")
@@ -99,6 +100,7 @@ def test_generate_reads_a_file_as_the_library_does(family, modality, path, check
     assert capsys.readouterr().out == expected.lstrip() + "\n" and expected.strip()
 
 
+@pytest.mark.families
 @pytest.mark.parametrize(
     ("family", "cases"),
     [
@@ -126,6 +128,7 @@ def test_check_refuses_a_family_that_transformers_lacks(checkpoint_of, capsys):
     assert "transformers lacks Ultravox" in capsys.readouterr().err
 
 
+@pytest.mark.features
 def test_check_fails_past_its_bound(tiny, monkeypatch, capsys):
     monkeypatch.setattr("tpu_mm.models.families.idefics3.position_order", lambda side: None)  # a subtly wrong tower
     assert run(["check", *tiny]) == 1

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.support.asking import PHOTOS, assert_same, chat, greedy, limited, photo, sound
-from tests.support.fixtures import SMALL, two_buckets
+from tests.support.fixtures import SMALL
 from tpu_mm import LLM, SamplingParams, TextPrompt
 from tpu_mm.inputs.urls import read_url
 
@@ -232,9 +232,8 @@ def test_a_request_cannot_outgrow_the_compiled_encoder(llm_of):
         llm_of("Qwen2VL").generate(larger)
 
 
-def test_limits_on_items(checkpoint_of):
-    with two_buckets():
-        llm = LLM(checkpoint_of("Idefics3"), **SMALL, encoder_cache_size=16, limit_mm_per_prompt={"image": 1})
+def test_limits_on_items(checkpoint_of, scripted):
+    llm = LLM(checkpoint_of("Idefics3"), **SMALL, encoder_cache_size=16, limit_mm_per_prompt={"image": 1})
     with pytest.raises(ValueError, match="image 1 needs 20 rows of the embedding pool, which has 16"):
         llm.generate(with_image(photo("cat")))
     with pytest.raises(ValueError, match=r"2 image\(s\); --limit-mm-per-prompt allows 1"):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.tiers import slow_unless
+
 BARE = Path(__file__).with_name("bare_host.py")
 QUICK = {"TPU_MM_HOST_TIMEOUT": "2"}
 DEADLINE = 30  # far less than the hosts would wait if they missed it, which is for ever
@@ -19,7 +21,7 @@ def met(hosts, count=3, *words, **variables):
     return started
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("how", slow_unless([signal.SIGKILL], [signal.SIGKILL, signal.SIGSTOP]))
 def test_a_follower_that_dies_or_freezes_is_named_by_the_others(how, hosts):
     driver, other, victim = met(hosts, **QUICK)
     driver.tell("wait in a collective")
@@ -29,14 +31,14 @@ def test_a_follower_that_dies_or_freezes_is_named_by_the_others(how, hosts):
     assert "the call failed: host 2" in driver.out
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("how", slow_unless([signal.SIGSTOP], [signal.SIGKILL, signal.SIGSTOP]))
 def test_a_driver_that_dies_or_freezes_is_named(how, hosts):
     driver, follower = met(hosts, 2, **QUICK)
     driver.process.send_signal(how)
     assert "host 0 (127.0.0.1) has died" in follower.exits(1, DEADLINE).last_words
 
 
-@pytest.mark.parametrize("stuck", [0, 2])
+@pytest.mark.parametrize("stuck", slow_unless([2], [0, 2]))
 def test_a_live_host_that_holds_up_a_step_is_named(stuck, hosts):
     started = met(hosts, **QUICK)
     for number, host in enumerate(started):
@@ -46,6 +48,7 @@ def test_a_live_host_that_holds_up_a_step_is_named(stuck, hosts):
         assert host.last_words.count("host ") == 1
 
 
+@pytest.mark.slow
 def test_an_idle_slice_outlives_every_timeout_a_latecomer_and_a_stray_connection(hosts):
     started = met(hosts, 2, **QUICK)
     for host in started:
@@ -74,7 +77,11 @@ def test_a_signal_on_host_0_stops_them_all_in_the_middle_of_a_step(how, words, h
 
 @pytest.mark.parametrize(
     ("host", "action", "status", "said"),
-    [(0, "exit", 0, "host 0 has stopped"), (0, "crash", 1, "failed: division by zero"), (1, "fail", 1, "on fire")],
+    [
+        (0, "exit", 0, "host 0 has stopped"),
+        pytest.param(0, "crash", 1, "failed: division by zero", marks=pytest.mark.slow),
+        (1, "fail", 1, "on fire"),
+    ],
 )
 def test_the_others_share_a_hosts_outcome(host, action, status, said, hosts):
     started = met(hosts, 2)
@@ -83,6 +90,7 @@ def test_the_others_share_a_hosts_outcome(host, action, status, said, hosts):
     assert said in started[1 - host].exits(status, DEADLINE).last_words
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", [signal.SIGCONT, signal.SIGSTOP], ids=["refusing", "silent"])
 def test_the_next_run_meets_though_its_follower_first_reached_the_old_host_0(state, hosts):
     old, _ = met(hosts, 2)

@@ -19,7 +19,8 @@ from tpu_mm import LLM
 SCRIPT, COMMAND = Path(__file__).with_name("script.py"), ("-m", "tpu_mm")
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FEW_GRAPHS = {"max_model_len": 256, "max_num_batched_tokens": 4, "max_num_seqs": 1}
-slow = pytest.mark.slow
+
+pytestmark = pytest.mark.slow
 
 
 def script(options, *more):
@@ -86,7 +87,6 @@ def test_the_bundle_reloads_and_a_follower_killed_mid_request_ends_the_driver(op
     assert re.search(r"the request failed: host 1 \(.*\) has died", driver.exits(1, within=30).out)
 
 
-@slow
 def test_what_one_host_cannot_load_all_compile(options, own_bundle, expected, hosts):
     """With JAX's process indices permuted, too."""
     rewrite(own_bundle, "sample-1", lambda entry: Entry(entry.facts, pickle.dumps((b"", None, None))))
@@ -98,7 +98,6 @@ def test_what_one_host_cannot_load_all_compile(options, own_bundle, expected, ho
     assert assert_answers(started[0], expected)["process_index"] == 1
 
 
-@slow
 def test_a_refused_engine_costs_nothing_and_the_next_has_its_own_bundle(options, own_bundle, expected, hosts):
     shutil.rmtree(own_bundle / "seat")
     words = script(options, "--another", json.dumps({"bundle_dir": str(own_bundle), "seed": 1}))
@@ -108,7 +107,6 @@ def test_a_refused_engine_costs_nothing_and_the_next_has_its_own_bundle(options,
     assert_answers(driver, expected)
 
 
-@slow
 def test_ctrl_c_in_a_scripts_compile_stops_the_follower(options, own_bundle, hosts):
     shutil.rmtree(own_bundle / "decode-4")
     driver, follower = hosts.all(2, *script(options | {"bundle_dir": own_bundle}))
@@ -140,7 +138,6 @@ def test_hosts_whose_weights_differ_refuse_to_start(options, hosts, tmp_path):
         assert "the hosts' weights differ: the tensor model.layers.1.mlp.up_proj.weight is" in words
 
 
-@slow
 def test_hosts_whose_model_configs_differ_refuse_to_start(options, hosts, tmp_path):
     file = shutil.copytree(options["model"], tmp_path / "other") / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"rms_norm_eps": 0.5}))
@@ -148,14 +145,12 @@ def test_hosts_whose_model_configs_differ_refuse_to_start(options, hosts, tmp_pa
         assert re.search(r"the hosts' models differ: \S*rms_norm_eps is 0.5 on host 1", words)
 
 
-@slow
 def test_hosts_whose_bundles_differ_refuse_to_start(options, own_bundle, hosts):
     rewrite(own_bundle, "decode-4", lambda entry: Entry(entry.facts | {"program": "another"}, entry.payload))
     for words in refusal(hosts, options, bundle_dir=own_bundle):
         assert "the hosts' bundles differ: graph decode-4 on host 1" in words
 
 
-@slow
 @pytest.mark.parametrize(
     ("words", "said"),
     [(["check"], "passed: in float32"), (["precompile", "--target=cpu"], "devices: 4, hosts: 2")],
@@ -166,7 +161,6 @@ def test_other_commands_run_on_every_host(words, said, options, hosts):
     assert said in driver.exits(0).out and follower.exits(0).out == ""
 
 
-@slow
 def test_sigterm_stops_a_slice_that_is_generating_from_a_bucket(options, gcs, hosts):
     remote = options | {"model": gcs.put_folder("model", options["model"])}
     words = "generate", *flags(remote), "--image", PHOTOS / "cat.jpg", "--ignore-eos", '--logit-bias={"64": 99}', "Hi"
@@ -177,7 +171,6 @@ def test_sigterm_stops_a_slice_that_is_generating_from_a_bucket(options, gcs, ho
     follower.exits(0, within=30)
 
 
-@slow
 def test_real_weights_give_the_same_tokens_however_they_are_split(hosts, tmp_path):
     """SmolVLM has 9 query heads, 3 KV heads and a tower of 12. Four devices divide only the tower's."""
     options = {"model": SMOLVLM, "max_model_len": 512, "max_num_batched_tokens": 4, "max_num_seqs": 1}
@@ -203,7 +196,6 @@ def test_real_weights_give_the_same_tokens_however_they_are_split(hosts, tmp_pat
     assert_compiled_nothing(driver, follower)
 
 
-@slow
 def test_hosts_quantise_their_shares_as_one_device_does_the_whole(checkpoint_of, hosts):
     options = FEW_GRAPHS | {"model": checkpoint_of("Qwen2VL"), "quantization": "int8"}
     driver, _ = hosts.all(2, *script(options | {"tensor_parallel_size": 4}))

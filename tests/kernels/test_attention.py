@@ -7,12 +7,15 @@ import torch
 from jax.experimental.pallas import tpu as pallas_tpu
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
+from tests.support.tiers import slow_unless
 from tpu_mm.kernels import paged_attention
 from tpu_mm.kernels.flash_attention import flash_attention
 from tpu_mm.kernels.page_types import page_dtype
 from tpu_mm.kernels.portable_attention import ragged_paged_attention
 from tpu_mm.kernels.row_attention import row_attention
 from tpu_mm.kernels.tower_attention import packed_attention, tile_attention
+
+pytestmark = pytest.mark.features
 
 
 def normal(*shape):
@@ -34,7 +37,7 @@ def interpreted(function, *operands, **options):
         (256, 4, [(1, 9), (130, 190), (1, 33), (64, 64)]),
     ],
 )
-@pytest.mark.parametrize("kernel", ["portable", "row, in interpret mode"])
+@pytest.mark.parametrize("kernel", slow_unless(["portable"], ["portable", "row, in interpret mode"]))
 def test_our_paged_kernels_match_the_reference_of_jaxs(kernel, tokens, page_size, requests, options):
     slots, pages_each = 7, -(-200 // page_size)
     pages = normal(slots * pages_each, page_size, 4, 8)
@@ -53,7 +56,7 @@ def test_our_paged_kernels_match_the_reference_of_jaxs(kernel, tokens, page_size
 
 
 @pytest.mark.parametrize("window", [None, 20])
-@pytest.mark.parametrize("tpu", [False, True], ids=["portable", "row, in interpret mode"])
+@pytest.mark.parametrize("tpu", slow_unless([False], [False, True]), ids=["portable", "row, in interpret mode"])
 def test_spans_see_ahead_and_nothing_else_does(tpu, window):
     """Three requests' chunks: one crosses a block of the step, and one has causal tokens inside its span."""
     counts, tokens, page = [7, 150, 23], 192, 8
@@ -92,6 +95,7 @@ def test_packed_attention_stays_within_segments():
     np.testing.assert_allclose(jax.jit(partial(packed_attention, scale=0.3))(q, k, v, segments), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "lengths"),  # tiles, patches, heads and head size; the segments
     [((2, 37, 2, 72), None), ((1, 128, 1, 160), None), ((1, 700, 1, 80), [4, 400, 196, 100])],
@@ -104,6 +108,7 @@ def test_the_pallas_flash_kernel_matches_torch_in_interpret_mode(shape, lengths)
     np.testing.assert_allclose(ours, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(3, 1, 64), (14, 2, 80), (4, 2, 160)])
 def test_the_pallas_paged_wrapper_matches_torch_through_the_kernels_reference(heads, kv_heads, dim, monkeypatch):
     """One request in two chunks, on scattered pages, ending in padding. The widest head takes our own kernel."""
@@ -128,7 +133,7 @@ def test_the_pallas_paged_wrapper_matches_torch_through_the_kernels_reference(he
     np.testing.assert_allclose(np.concatenate(chunks), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("tpu", [False, True], ids=["portable", "row, in interpret mode"])
+@pytest.mark.parametrize("tpu", slow_unless([False], [False, True]), ids=["portable", "row, in interpret mode"])
 def test_an_fp8_cache_holds_the_nearest_values_and_saturates(tpu):
     q, (k, v) = normal(16, 4, 8), normal(2, 16, 2, 8)
     v[3, 0, 0] = 1000

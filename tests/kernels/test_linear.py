@@ -9,6 +9,8 @@ import pytest
 
 from tpu_mm.kernels.linear import FEW_ROWS, linear
 
+pytestmark = pytest.mark.features
+
 product = partial(linear, float32=True, tpu=False)
 TYPES = [("float32", "float32"), ("bfloat16", "bfloat16"), ("float32", "int8"), ("bfloat16", "int8")]
 

@@ -9,6 +9,8 @@ import transformers as hf
 from tpu_mm.kernels.sampling import SlotState, sample
 from tpu_mm.runner.settings import all_allowed, empty_settings
 
+pytestmark = pytest.mark.features
+
 ROWS, VOCAB = 20000, 40
 LOGITS = np.random.default_rng(0).standard_normal(VOCAB, np.float32) * 1.5
 

@@ -12,8 +12,11 @@ from tests.support.asking import NOISE, flags, limited, photo
 from tests.support.checkpoints import CLASSIFIERS
 from tests.support.checkpoints.text import text_model
 from tests.support.fixtures import SMALL, few_quick_graphs
+from tests.support.tiers import slow_unless
 from tpu_mm import LLM, PoolingParams
 from tpu_mm.cli.main import run
+
+pytestmark = pytest.mark.features
 
 TEXTS = ["Hi", "What is the weather like there at this time of the year, in the hills?", "Ünïcödé 猫"]
 ONE_BUCKET = SMALL | {"max_num_batched_tokens": 16}
@@ -36,7 +39,8 @@ def assert_scores(outputs, expected):
     np.testing.assert_allclose([output.outputs.probs for output in outputs], expected, atol=NOISE, rtol=0)
 
 
-@pytest.mark.parametrize("family", CLASSIFIERS)
+@pytest.mark.families
+@pytest.mark.parametrize("family", slow_unless([QWEN, "GPT2-classifier"], CLASSIFIERS))
 def test_matches_transformers(family, checkpoint_of, compiles):
     llm = start(checkpoint_of(family))
     compiles.clear()

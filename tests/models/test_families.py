@@ -1,96 +1,23 @@
 """One suite over every registered family."""
 
 import inspect
-from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 import torch
-from jax.experimental.pallas.ops.tpu.flash_attention import mha_reference_no_custom_vjp
-from jax.experimental.pallas.ops.tpu.ragged_paged_attention.kernel import get_min_heads_per_blk, static_validate_inputs
 
-from precompile.accelerators import CHIPS
-from precompile.target import Target
-from tests.support.asking import assert_same, chat, chosen_logprobs, film, greedy, limited, photo, sound
-from tests.support.checkpoints import BIDIRECTIONAL, BUILDERS, CLASSIFIERS, MODALITIES, ONE_IMAGE, SIBLINGS
-from tests.support.fixtures import SMALL, few_quick_graphs
-from tpu_mm import LLM, SamplingParams
-from tpu_mm.cli.check import BOUNDS
-from tpu_mm.inputs.chat import Chat
-from tpu_mm.kernels import flash_attention, paged_attention
-from tpu_mm.kernels.portable_attention import ragged_paged_attention
+from tests.support.asking import assert_same, chat, chosen_logprobs, greedy, limited, photo
+from tests.support.checkpoints import BUILDERS, CLASSIFIERS, MODALITIES, ONE_IMAGE
+from tests.support.conversations import MULTIMODAL, alike, conversations, least_pool, samples
 from tpu_mm.models.checkpoint import Checkpoint
 from tpu_mm.models.encoders.encoder import SEGMENT_IDS
 from tpu_mm.models.registry import FAMILIES
 from tpu_mm.records.request import TEXT
-from tpu_mm.runner.shapes import TPU
-from tpu_mm.scheduling.buckets import fitting
-from tpu_mm.scheduling.limits import POOL_PAGE, pages_for
 
-FEW_GRAPHS = SMALL | {"max_num_batched_tokens": 16, "max_num_seqs": 4}
-MULTIMODAL = [family for family in BUILDERS if MODALITIES[family]]
+pytestmark = pytest.mark.families
 every_family = pytest.mark.parametrize("family", BUILDERS)
 multimodal = pytest.mark.parametrize("family", MULTIMODAL)
 each_modality = pytest.mark.parametrize(("family", "modality"), [(f, m) for f in BUILDERS for m in MODALITIES[f]])
-
-
-def samples(modality):
-    """A large, a middling and a small one. Two videos have an odd count of frames, and one clip is over a window."""
-    if modality == "image":
-        return photo("cat"), photo("coffee", (90, 200)), photo("rocket", (60, 40))
-    if modality == "video":
-        return film("cat", 3, (140, 90)), film("coffee", 4, (56, 90), fps=0.7), film("rocket", 2, (60, 40), fps=30)
-    return sound(2.53), sound(1.01, start=0.5), sound(0.25, start=1)
-
-
-def of_any_size(modality, random):
-    size = tuple(random.integers(20, 400, 2))
-    if modality == "video":
-        return film("cat", random.integers(1, 4), size)
-    return photo("cat", size) if modality == "image" else sound(random.uniform(0.001, 4.5))
-
-
-def alike(modality):
-    """Two of one size."""
-    if modality == "audio":
-        return sound(1), sound(1, start=1)
-    return [photo(name, (80, 80)) if modality == "image" else film(name, 2, (80, 80)) for name in ("cat", "coffee")]
-
-
-def conversations(family):
-    family = family.partition("-")[0]
-    texts = ["Hi", "What is the weather like there at this time of the year, in the hills?", "Ünïcödé 猫"]
-    if family not in MULTIMODAL:
-        return [[{"role": "user", "content": text}] for text in [*texts, texts[1] * 2]]
-    large, middling, small = samples(MODALITIES[family][0])
-    several = chat("First ", middling, *([] if family in ONE_IMAGE else [" then ", small, middling]), "Compare.")
-    chats = [chat(texts[1]), chat(large, texts[1]), several, chat(small, texts[2]), chat(large, texts[0])]
-    if "video" in MODALITIES[family]:
-        long, tall, short = samples("video")
-        chats += [chat(long, texts[0]), chat("See ", tall, "Go")]
-        short = film("rocket", 4, (60, 40), fps=30) if family.startswith(("Llava", "InternVL")) else short  # it stacks
-        # transformers takes no image beside a video for these two.
-        chats += [chat(short, small, " and ", tall, "?")] * (family not in ("SmolVLM2", "Molmo2"))
-    return chats
-
-
-def least_step(llm, chats):
-    """7 tokens, unless a span needs more."""
-    prompts = [llm._engine.prompts.prepare(Chat(each)) for each in chats]
-    return max([7, *(end - start for prompt in prompts for start, end in prompt.unsplittable)])
-
-
-def least_pool(llm, chats):
-    """In pages: what the largest item needs, or all the items of a prompt if a span may hold them."""
-    together = sum if llm._engine.setup.model.longest_span else max
-    prompts = [llm._engine.prompts.prepare(Chat(each)) for each in chats]
-    return max(together([0, *(pages_for(p.item.rows, POOL_PAGE) for p in prompt.placeholders)]) for prompt in prompts)
-
-
-def alone(llm, chats, params):
-    with limited(llm, prefix_caching=False):
-        return [llm.chat(each, params)[0] for each in chats]
 
 
 @every_family
@@ -104,159 +31,6 @@ def test_every_architecture_has_a_checkpoint_here(checkpoint_of):
     found = [Checkpoint(str(checkpoint_of(family))) for family in BUILDERS | CLASSIFIERS]
     covered = {(each.family, each.reader.fields["architectures"][0]) for each in found}
     assert covered == {(family, architecture) for family in FAMILIES for architecture in family.architectures}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["Idefics3", "Glm4v", "Qwen2Audio"])
-def test_matches_transformers_over_three_devices(family, checkpoint_of, transformers_of):
-    """Three divides neither the towers' heads, nor an MLP's width, nor the vocabulary. The next test has four."""
-    with few_quick_graphs():
-        llm = LLM(checkpoint_of(family), **FEW_GRAPHS, tensor_parallel_size=3)
-    reference, chats = transformers_of(family), conversations(family)
-    for output, messages in zip(llm.chat(chats, greedy(12)), chats, strict=True):
-        reference.assert_matches(output, reference.inputs(messages))
-
-
-@pytest.mark.parametrize(
-    ("family", "dtype", "ways"),
-    [(family, "float32", 4) for family in BUILDERS | SIBLINGS]
-    + [(family, "bfloat16", 1) for family in ("Llava", "Qwen3VL", "Ultravox", "Gemma3")],
-)
-def test_matches_transformers_in_the_tpu_layout(family, dtype, ways, checkpoint_of, transformers_of, monkeypatch):
-    layouts = set()
-
-    def kernel(q, pages, *layout, num_kv_pages_per_block, num_queries_per_block, **options):
-        static_validate_inputs(q, pages, *layout, num_kv_pages_per_block=num_kv_pages_per_block, **options)
-        get_min_heads_per_blk(q.shape[1], pages.shape[2], q.dtype, pages.dtype)  # raises for heads it cannot tile
-        layouts.add((q.shape[1:], pages.shape[2:]))
-        return ragged_paged_attention(q, pages, *layout, **options)
-
-    def our_kernel(q, pages, *layout, num_kv_pages_per_block, ahead, **options):
-        """It has tests of its own, in Pallas's interpreter."""
-        pages = pages.reshape(*pages.shape[:2], -1, q.shape[-1])
-        layouts.add((q.shape[1:], pages.shape[2:]))
-        return ragged_paged_attention(q, pages, *layout, ahead[1], **options)
-
-    def tower_kernel(*operands, block_sizes, **options):
-        assert operands[0].shape[2] % block_sizes.block_q == 0
-        return mha_reference_no_custom_vjp(*(x.astype("float32") for x in operands), **options).astype(dtype)
-
-    monkeypatch.setattr(paged_attention, "pallas_attention", kernel)
-    monkeypatch.setattr(paged_attention, "row_attention", our_kernel)
-    monkeypatch.setattr(flash_attention, "pallas_attention", tower_kernel)
-    monkeypatch.setattr(
-        "tpu_mm.engine.setup.attached", lambda _: Target("v5e", tuple(jax.devices()[:ways]), CHIPS["v5e"])
-    )
-    monkeypatch.setattr("precompile.bundle.Bundle.read", lambda *_: None)  # so that the kernel above is traced
-    monkeypatch.setattr("tpu_mm.runner.shapes.TPU", replace(TPU, encoder_batch_rows=8))  # two tile buckets at most
-    step = {"max_num_batched_tokens": 128} if family.startswith(BIDIRECTIONAL) else {}
-    with few_quick_graphs(), monkeypatch.context() as patch:
-        patch.setattr("tpu_mm.runner.sizing.ladder", lambda _, largest, gap=0: (largest,))
-        llm = LLM(checkpoint_of(family), **FEW_GRAPHS | step, dtype=dtype, enable_mm_embeds=False)
-    # 3 KV heads, each with 2 queries, become 4. Without groups, 6 become 8.
-    grouped = llm._engine.setup.model.decoder.heads.kv == 3
-    assert layouts == {((8 // ways, 128), ((8 if grouped else 16) // ways, 128))}
-
-    reference, chats = transformers_of(family), conversations(family)
-    for output, messages in zip(
-        llm.chat(chats, greedy(12 if dtype == "float32" else 1, logprobs=5)), chats, strict=True
-    ):
-        if dtype == "float32":
-            reference.assert_matches(output, reference.inputs(messages))
-        else:  # a near tie may go either way, so only the first token's logprobs compare
-            (ours,), (theirs,) = output.outputs[0].logprobs, reference.greedy(reference.inputs(messages), 1)[1]
-            differences = np.abs([each.logprob - theirs[token] for token, each in ours.items()])
-            assert differences.max() <= BOUNDS[dtype][0] and differences.mean() <= BOUNDS[dtype][1]
-
-
-@every_family
-def test_batched_equals_alone(family, llm_of):
-    llm, chats = llm_of(family), conversations(family)
-    with limited(llm) as plans:
-        batched = llm.chat(chats, [greedy(4 + 3 * n) for n in range(len(chats))])
-    assert max(len(plan.slots) for plan in plans) >= len(chats) - 1
-    assert_same(batched, [alone(llm, [each], greedy(4 + 3 * n))[0] for n, each in enumerate(chats)])
-
-
-@every_family
-def test_chunked_equals_whole(family, llm_of):
-    llm, chats = llm_of(family), conversations(family)
-    with limited(llm, chunk_prompts=False, prefix_caching=False) as plans:
-        whole = llm.chat(chats, greedy())
-    assert sorted(n for plan in plans for n in plan.counts if n > 1) == sorted(len(o.prompt_token_ids) for o in whole)
-    with limited(llm, step_tokens=(step := least_step(llm, chats)), step_rows=1) as plans:
-        assert_same(llm.chat(chats, greedy()), whole)
-    assert max(sum(plan.counts) for plan in plans) == step
-    for first, *early in (plan.encodes for plan in plans if plan.encodes):  # they may only fill the first's padding
-        bucket = fitting(llm._engine.setup.shapes.encoder_buckets[first.encoder], first.piece.rows)
-        assert sum(each.piece.rows for each in early) <= bucket - first.piece.rows
-        assert all(each.batch == first.batch for each in early)
-    if family in MULTIMODAL and family not in BIDIRECTIONAL:
-        assert any(rows[0] != TEXT and rows[0] % 16 for plan in plans for _, rows in plan.embeds), (
-            "none began in an item"
-        )
-
-
-@every_family
-def test_cached_equals_uncached(family, llm_of):
-    llm, chats = llm_of(family), conversations(family)
-    uncached = alone(llm, chats, greedy())
-    llm.chat(chats, greedy())
-    with limited(llm):
-        llm.chat(chats, greedy(2))
-        cached = llm.chat(chats, greedy())
-    assert_same(cached, uncached)
-    if family not in BIDIRECTIONAL:  # test_spans.py has theirs
-        assert [o.num_cached_tokens for o in cached] == [(len(o.prompt_token_ids) - 1) // 16 * 16 for o in cached]
-    assert not any(output.num_cached_tokens for output in uncached)
-
-
-@every_family
-@pytest.mark.parametrize("caching", [True, False])
-def test_preempted_equals_not(family, caching, llm_of):
-    """With seeded draws and penalties, which must survive too."""
-    llm, chats = llm_of(family), conversations(family)
-    params = greedy(40, temperature=0.8, seed=5, repetition_penalty=1.3, frequency_penalty=0.5)
-    expected = llm.chat(chats, params)
-    pages = max(len(output.prompt_token_ids) + 40 for output in expected) // 16 + 1
-    with limited(llm, kv_pages=pages, pool_pages=max(least_pool(llm, chats), 5), prefix_caching=caching):
-        assert_same(llm.chat(chats, params), expected)
-        assert llm._engine.scheduler.preemptions > 0
-
-
-@every_family
-def test_padding_changes_nothing(family, llm_of, monkeypatch):
-    llm, chats = llm_of(family), conversations(family)
-    expected, runner = alone(llm, chats, greedy()), llm._engine.runner
-    largest = replace(
-        runner.shapes,
-        token_buckets=runner.shapes.token_buckets[-1:],
-        request_buckets=runner.shapes.request_buckets[-1:],
-        encoder_buckets={modality: buckets[-1:] for modality, buckets in runner.shapes.encoder_buckets.items()},
-    )
-    monkeypatch.setattr(runner, "shapes", largest)
-    assert_same(alone(llm, chats, greedy()), expected)
-
-
-@every_family
-def test_nothing_compiles_after_warm_up(family, llm_of, compiles):
-    llm, random = llm_of(family), np.random.default_rng(0)
-    options = [
-        {"temperature": 0},
-        {"top_k": 5, "logprobs": 20},
-        {"top_p": 0.5, "min_p": 0.1, "seed": 1, "n": 3},
-        {"repetition_penalty": 1.2, "presence_penalty": 1, "frequency_penalty": -1, "logit_bias": {7: 5}},
-        {"min_tokens": 3, "stop": ["e"], "stop_token_ids": [9], "allowed_token_ids": [8, 9, 10]},
-    ]
-    for count in (1, 2, 5, 11):
-        kinds = MODALITIES[family]
-        media = [[of_any_size(kinds[n % len(kinds)], random)] if kinds else [] for n in range(count)]
-        chats = [chat(*each, "a" * random.integers(1, 50)) for each in media]
-        outputs = llm.chat(chats, [SamplingParams(**options[n % 5]) for n in range(count)])
-        assert all(output.finished for output in outputs)
-    assert compiles == []
-    jax.jit(lambda x: x + 1)(1)
-    assert len(compiles) == 1, "the listener would have heard a compile"
 
 
 @each_modality

@@ -2,14 +2,12 @@
 
 import json
 import re
-from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 from transformers import DynamicCache
 
-from precompile.child import LoweringProcess
 from precompile.executable import lower_graph
 from tests.support.asking import flags, greedy, questions
 from tests.support.fixtures import few_quick_graphs
@@ -21,6 +19,8 @@ from tpu_mm.config.sources import load_config
 from tpu_mm.engine.setup import Setup
 from tpu_mm.models.quantization import quantize
 from tpu_mm.records.outputs import Logprob
+
+pytestmark = pytest.mark.features
 
 FEW_GRAPHS = {"max_model_len": 256, "max_num_batched_tokens": 16, "max_num_seqs": 2}
 
@@ -54,13 +54,12 @@ def test_int8_is_transformers_on_rounded_weights(family, ways, checkpoint_of):
 
 
 @pytest.mark.parametrize("family", ["Qwen2VL", "Qwen2Audio", "Fuyu"])
-def test_int8_leaves_a_tower_in_the_models_dtype(family, checkpoint_of):
+def test_int8_leaves_a_tower_in_the_models_dtype(family, checkpoint_of, lowering_process):
     """These cast their input to the type of their first matrix."""
     options = {"model": checkpoint_of(family), "dtype": "bfloat16", "quantization": "int8"}
     setup = Setup(load_config(FEW_GRAPHS | options))
     graph = next(each for each in setup.graphs() if each.name.startswith(("encode-image", "encode-audio")))
-    with closing(LoweringProcess()) as lowering:
-        text = lower_graph(graph, setup.target, lowering).as_text()
+    text = lower_graph(graph, setup.target, lowering_process).as_text()
     assert set(re.findall(r"convert .*xi8>\) -> tensor<[\dx]+(\w+)>", text)) == {"bf16"}
 
 

@@ -11,6 +11,8 @@ from tests.support.transformers_side import Transformers
 from tests.support.ultravox import Ultravox
 from tpu_mm import LLM, SamplingParams
 
+pytestmark = pytest.mark.slow
+
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM2, CLIP = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", EXAMPLES / "clip.mp4"
 GPT2 = "openai-community/gpt2"
@@ -29,7 +31,7 @@ def smolvlm():
         pytest.param(["What is the capital of France?"], {}, id="text"),
         pytest.param([photo("cat"), "What is in this picture?"], ONE_TILE, id="one image"),
         pytest.param([photo("coffee"), "and", photo("rocket"), "How do they differ?"], ONE_TILE, id="several images"),
-        pytest.param([photo("rocket"), "Describe this."], {}, id="default tiling", marks=pytest.mark.slow),
+        pytest.param([photo("rocket"), "Describe this."], {}, id="default tiling"),
     ],
 )
 def test_smolvlm_matches_transformers(smolvlm, content, options):
@@ -49,7 +51,6 @@ def test_the_command_describes_a_photo_as_the_library_does(smolvlm):
     assert (done.returncode, done.stdout) == (0, answer.text.lstrip() + "\n"), done.stderr
 
 
-@pytest.mark.slow
 def test_smolvlm2_describes_a_clip_with_transformers_own_tokens():
     """Each side reads the file and chooses its frames."""
     question = {"type": "text", "text": "Describe this video."}
@@ -100,7 +101,6 @@ def test_gpt2_matches_transformers():
         reference.assert_matches(output, reference.from_text(text))
 
 
-@pytest.mark.slow
 def test_smolvlm_in_bfloat16_passes_the_check():
     options = flags(FEW_BUCKETS | {"mm_processor_kwargs": '{"size": {"longest_edge": 512}}'})
     done = run_command("check", "--dtype", "bfloat16", *options)

@@ -31,6 +31,7 @@ def test_keys_follow_the_config_and_each_graphs_own_shapes(checkpoint_of, tmp_pa
     assert keys(copy)["decode-1"] != usual["decode-1"]
 
 
+@pytest.mark.features
 @pytest.mark.parametrize(
     ("tokens", "more"), [(1, {}), (16, {}), (4, {"dtype": "bfloat16"}), (4, {"kv_cache_dtype": "fp8"})]
 )
@@ -48,6 +49,7 @@ def test_a_steps_work_does_not_grow_with_the_cache_or_the_length_limit(tokens, m
     assert account(max_model_len=2048, num_gpu_blocks_override=512) == pytest.approx(small, rel=0.05)
 
 
+@pytest.mark.features
 @pytest.mark.parametrize("family", ["Qwen25VL", "Glm4v"])
 def test_a_towers_memory_grows_linearly_with_the_patches(family, checkpoint_of):
     """By the compiler's account. Whole scores would take 4 times as much for twice the patches."""

@@ -1,4 +1,4 @@
-"""How weights are padded, split and read. That the answers stay the same is in test_families.py."""
+"""How weights are padded, split and read. That the answers stay the same is in tests/models/test_layouts.py."""
 
 import jax
 import numpy as np
@@ -47,6 +47,7 @@ def test_the_vocabularys_padding_is_never_sampled_or_counted(checkpoint_of, llm_
     assert split.cumulative_logprob == pytest.approx(whole.cumulative_logprob, abs=1e-3)
 
 
+@pytest.mark.features
 @pytest.mark.parametrize("family", ["Llava", "Qwen2VL"])
 def test_the_encoders_work_is_split_over_the_devices(family, checkpoint_of):
     def flops(ways):

@@ -33,6 +33,7 @@ def print_facts(model):
             print(json.dumps([facts, setup.layout.bytes_per_token("bfloat16")]))
 
 
+@pytest.mark.slow
 def test_each_weight_is_multiplied_once_and_int8_halves_the_traffic(tmp_path):
     model = shallow("llava-1.5-7b", tmp_path / "model")["model"]
     program = f"from tests.runner.test_lowered_for_tpu import print_facts; print_facts({model!r})"

@@ -7,9 +7,10 @@ import jsonschema
 import openai
 import pytest
 
-from tests.support.asking import NOISE, film, greedy, photo
+from tests.support.asking import NOISE, film, flags, greedy, photo
+from tests.support.fixtures import SMALL
 from tests.support.media_files import image_file, video_file
-from tests.support.servers import FEW_OPTIONS, part, says
+from tests.support.servers import FEW_OPTIONS, part, says, serving
 from tpu_mm import LLM
 
 CAT, CLIP = part("image", image_file(photo("cat", (60, 40)))), part("video", video_file(film("cat", 4, (64, 48))[0], 1))
@@ -52,7 +53,7 @@ def test_models(seer):
     assert seer.request("/v1/embeddings", {}).status == 404 and seer.request("/tokenize").status == 405
 
 
-def test_a_conversation_gets_the_librarys_answer(seer, checkpoint_of):
+def test_a_conversation_gets_the_librarys_answer(seer, checkpoint_of, scripted):
     messages = [{"role": "developer", "content": "Be brief."}, *says(CAT, "A"), {"role": "assistant", "content": None}]
     messages += says("B", CLIP)
     (expected,) = LLM(checkpoint_of("SmolVLM2"), **FEW_OPTIONS).chat(messages, greedy(6))
@@ -62,6 +63,18 @@ def test_a_conversation_gets_the_librarys_answer(seer, checkpoint_of):
     assert (choice.message.content, choice.finish_reason) == (answer.text, "length")
     assert sum(x.logprob for x in choice.logprobs.content) == pytest.approx(answer.cumulative_logprob, abs=NOISE)
     assert seer.request("/tokenize", {"messages": messages}).json()["tokens"] == expected.prompt_token_ids
+
+
+def test_a_real_model_answers_as_in_the_library_with_every_sampling_option(checkpoint_of, llm_of):
+    options = {"temperature": 0.9, "seed": 3, "top_p": 0.9, "presence_penalty": 0.5, "frequency_penalty": 0.5}
+    extra = {"top_k": 20, "min_p": 0.02, "repetition_penalty": 1.3, "ignore_eos": True}
+    messages = says(CAT, "What is it?")
+    (expected,) = llm_of("Idefics3").chat(messages, greedy(30, **options, **extra))[0].outputs
+    with serving(checkpoint_of("Idefics3"), *flags(SMALL), "--require-bundle") as server:
+        (choice,) = server.chat(messages, extra, max_completion_tokens=30, logprobs=True, **options).choices
+        server.assert_idle()
+    assert choice.message.content == expected.text
+    assert sum(x.logprob for x in choice.logprobs.content) == pytest.approx(expected.cumulative_logprob, abs=NOISE)
 
 
 def test_usage_and_metrics_count_each_modality_and_the_caches(seer):

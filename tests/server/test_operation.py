@@ -14,6 +14,7 @@ import pytest
 from tests.support.asking import run_command
 from tests.support.processes import free_port
 from tests.support.servers import FAULTY, FEW_GRAPHS, Server, serving, until
+from tpu_mm import SamplingParams, StructuredOutputsParams
 
 SOAK = Path(__file__).parents[2] / "scripts/soak.py"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -21,7 +22,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture
 def start(checkpoint_of, tmp_path):
-    return lambda *words: serving(checkpoint_of("SmolVLM2"), *words, command=[FAULTY], FAULT=str(tmp_path / "fault"))
+    return lambda *words: serving(checkpoint_of("SmolVLM2"), *words, command=FAULTY, FAULT=str(tmp_path / "fault"))
 
 
 def ask(server, tokens=2000, **options):
@@ -87,12 +88,14 @@ def test_a_port_in_use_is_named():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("end", ["drain", "loss"])
-def test_two_hosts(end, hosts, checkpoint_of, seer, tmp_path):
-    words = FAULTY, "serve", checkpoint_of("SmolVLM2"), f"--port={(port := free_port())}", *FEW_GRAPHS
+def test_two_hosts(end, hosts, checkpoint_of, llm_of, tmp_path):
+    words = *FAULTY, "serve", checkpoint_of("SmolVLM2"), f"--port={(port := free_port())}", *FEW_GRAPHS
     driver, follower = hosts.all(2, *words, "--max-num-seqs=1", "--tensor-parallel-size=2", FAULT=str(tmp_path / "f"))
     server, form = Server(driver, port).ready(), {"structured_outputs": {"regex": "[a-z]{9}"}}
-    ours, alone = (each.chat(HELLO, form, max_completion_tokens=12).choices[0] for each in (server, seer))
-    assert ours == alone and len(ours.message.content) == 9
+    (ours,) = server.chat(HELLO, form, max_completion_tokens=12).choices
+    params = SamplingParams(temperature=0, max_tokens=12, structured_outputs=StructuredOutputsParams(regex="[a-z]{9}"))
+    (alone,) = llm_of("SmolVLM2").chat(HELLO, params)[0].outputs
+    assert (ours.message.content, ours.finish_reason) == (alone.text, "stop") and len(alone.text) == 9
     stream = ask(server, 60 if end == "drain" else 2000, stream=True)
     if end == "drain":
         follower.process.terminate()
@@ -105,6 +108,7 @@ def test_two_hosts(end, hosts, checkpoint_of, seer, tmp_path):
     follower.exits(0 if end == "drain" else -signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_short_soak(checkpoint_of):
     command = [sys.executable, SOAK, "--requests=400", "--model", checkpoint_of("SmolVLM2")]
     done = subprocess.run(command, capture_output=True, text=True)

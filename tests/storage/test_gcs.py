@@ -42,6 +42,7 @@ def error_of(checkpoint_of, capsys, monkeypatch):
     return call
 
 
+@pytest.mark.features
 def test_a_second_machine_starts_from_the_bucket_and_compiles_nothing(gcs, checkpoint_of, tmp_path):
     options = TINY | {"model": gcs.put_folder("models/llava", checkpoint_of("Llava")), "bundle_dir": BUNDLE}
     config = gcs.put("serve.yaml", "".join(f"{name}: {value}\n" for name, value in options.items()))
@@ -124,6 +125,7 @@ def test_a_passing_fault_is_retried(gcs):
     assert (load_config({"config": config}).seed, faults) == (7, [])
 
 
+@pytest.mark.features
 def test_a_read_only_bucket_serves_what_it_has_and_the_rest_compiles(gcs, log):
     gcs.refuse = lambda method, path: method != "GET" and 403
     np.testing.assert_array_equal(load(BUNDLE)(X), 2 * X)
@@ -132,6 +134,7 @@ def test_a_read_only_bucket_serves_what_it_has_and_the_rest_compiles(gcs, log):
         load(BUNDLE, require_bundle=True)
 
 
+@pytest.mark.features
 def test_a_damaged_object_is_replaced(gcs, log):
     load(BUNDLE)
     (blob,) = gcs.bucket.list_blobs()

@@ -1,11 +1,14 @@
-"""tpu-mm with slow steps, which fail or hang once the file named by FAULT says so."""
+"""tpu-mm with slow steps, which fail or hang once the file named by FAULT says so.
+
+On one host it is scripted. Several hosts run the real graphs.
+"""
 
 import os
 import threading
 import time
 from pathlib import Path
 
-from tpu_mm.cli.main import main
+from tests.support.scripted import run_scripted_command
 from tpu_mm.runner.runner import Runner
 
 FAULT, usual = Path(os.environ["FAULT"]), Runner.start
@@ -22,4 +25,4 @@ def start(runner, plan):
 
 if __name__ == "__main__":
     Runner.start = start
-    main()
+    run_scripted_command()

@@ -9,12 +9,13 @@ from types import SimpleNamespace
 import jax.monitoring
 import pytest
 
+from precompile import build
 from precompile.child import LoweringProcess
-from precompile.executable import compile_graph
 from tests.support.buckets import cloud_storage
 from tests.support.checkpoints import BUILDERS, CLASSIFIERS, SIBLINGS
 from tests.support.processes import running_hosts
-from tests.support.servers import serving
+from tests.support.scripted import start_runner
+from tests.support.servers import SCRIPTED, serving
 from tests.support.transformers_side import Transformers
 from tests.support.ultravox import Ultravox
 from tpu_mm import LLM
@@ -31,11 +32,11 @@ UNOPTIMISED = {
 @pytest.fixture(scope="session")
 def checkpoint_of(tmp_path_factory):
     @cache
-    def build(family):
+    def write(family):
         (BUILDERS | SIBLINGS | CLASSIFIERS)[family](folder := tmp_path_factory.mktemp(family))
         return folder
 
-    return build
+    return write
 
 
 @pytest.fixture(scope="session")
@@ -54,6 +55,7 @@ def two_buckets():
 @contextmanager
 def few_quick_graphs():
     """For a tiny model: two buckets, and machine code that is slower but takes a third of the time to compile."""
+    compile_graph = build.compile_graph
 
     def compile_quickly(graph, *rest):
         return compile_graph(replace(graph, compiler_options={**graph.compiler_options, **UNOPTIMISED}), *rest)
@@ -69,22 +71,22 @@ def buckets_of(family):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def one_lowering_process():
+def lowering_process():
     """Its imports take longer than a tiny model's compiles. A command's process starts its own."""
     shared = LoweringProcess()
     lent = SimpleNamespace(lower=shared.lower, close=lambda: None)
     with closing(shared), pytest.MonkeyPatch.context() as patch:
         patch.setattr("precompile.build.LoweringProcess", lambda: lent)
-        yield
+        yield shared
 
 
 @pytest.fixture(scope="session")
 def engines(checkpoint_of):
-    def build(family):
+    def start(family):
         with buckets_of(family):
             return LLM(checkpoint_of(family), **SMALL)
 
-    return cache(build)
+    return cache(start)
 
 
 @pytest.fixture
@@ -103,6 +105,12 @@ def llm_of(engines):
         scheduler = llm._engine.scheduler
         assert not scheduler.running and not scheduler.waiting
         assert (scheduler.kv.free, scheduler.pool.available) == (scheduler.limits.kv_pages, scheduler.limits.pool_pages)
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Engines that start in this process have no graphs and no weights."""
+    monkeypatch.setattr("tpu_mm.engine.engine.start_runner", start_runner)
 
 
 @pytest.fixture
@@ -140,18 +148,20 @@ def media_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def seer(checkpoint_of, media_folder):
-    """A server for images and video, with a key."""
+    """A scripted server for images and video, with a key."""
     more = "--allowed-media-domains=127.0.0.1", f"--allowed-local-media-path={media_folder}", "--api-key=sesame"
-    with serving(checkpoint_of("SmolVLM2"), "--served-model-name", "tiny", "alias", *more, key="sesame") as server:
+    with serving(
+        checkpoint_of("SmolVLM2"), "--served-model-name", "tiny", "alias", *more, key="sesame", command=SCRIPTED
+    ) as server:
         yield server
         server.assert_idle()
 
 
 @pytest.fixture(scope="session")
 def hearer(checkpoint_of):
-    """A server for audio, with the default rules for URLs and tight limits."""
+    """A scripted server for audio, with the default rules for URLs and tight limits."""
     more = "--max-media-seconds=20", "--max-body-bytes=2M", "--limit-mm-per-prompt=audio=2"
-    with serving(checkpoint_of("Qwen2Audio"), "--max-num-seqs=1", *more) as server:
+    with serving(checkpoint_of("Qwen2Audio"), "--max-num-seqs=1", *more, command=SCRIPTED) as server:
         yield server
         server.assert_idle()
 

@@ -16,7 +16,7 @@ from tests.support.processes import PATIENCE, Host, free_port
 
 FEW_OPTIONS = {"max_model_len": 2048, "max_num_batched_tokens": 16, "max_num_seqs": 16}
 FEW_GRAPHS = flags(FEW_OPTIONS)
-COMMAND, FAULTY = ("-m", "tpu_mm"), Path(__file__).with_name("faulty.py")
+COMMAND, SCRIPTED, FAULTY = (("-m", name) for name in ("tpu_mm", "tests.support.scripted", "tests.support.faulty"))
 
 
 def data_url(data, kind="application/octet-stream"):

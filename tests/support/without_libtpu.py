@@ -1,4 +1,4 @@
-"""Where scripts/setup found no libtpu to install, the tests that need it are skipped, and the run says so."""
+"""Without the tpu extra, the tests that need libtpu are skipped, and the run says so."""
 
 from importlib.util import find_spec
 

@@ -1,0 +1,123 @@
+"""Batching, chunking, caching, preemption and padding change no answer, in any family."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support.asking import assert_same, chat, greedy, limited
+from tests.support.checkpoints import BIDIRECTIONAL, BUILDERS, MODALITIES
+from tests.support.conversations import MULTIMODAL, conversations, least_pool, of_any_size
+from tests.support.tiers import slow_unless
+from tpu_mm import SamplingParams
+from tpu_mm.inputs.chat import Chat
+from tpu_mm.records.request import TEXT
+from tpu_mm.scheduling.buckets import fitting
+
+pytestmark = pytest.mark.features
+# Text, tiles, packed patches with video, bidirectional spans with a window, and audio.
+every_family = pytest.mark.parametrize(
+    "family", slow_unless(["Llama", "Idefics3", "Qwen3VL", "Gemma3", "Qwen2Audio"], BUILDERS)
+)
+
+
+def least_step(llm, chats):
+    """7 tokens, unless a span needs more."""
+    prompts = [llm._engine.prompts.prepare(Chat(each)) for each in chats]
+    return max([7, *(end - start for prompt in prompts for start, end in prompt.unsplittable)])
+
+
+def alone(llm, chats, params):
+    with limited(llm, prefix_caching=False):
+        return [llm.chat(each, params)[0] for each in chats]
+
+
+@every_family
+def test_batched_equals_alone(family, llm_of):
+    llm, chats = llm_of(family), conversations(family)
+    with limited(llm) as plans:
+        batched = llm.chat(chats, [greedy(4 + 3 * n) for n in range(len(chats))])
+    assert max(len(plan.slots) for plan in plans) >= len(chats) - 1
+    assert_same(batched, [alone(llm, [each], greedy(4 + 3 * n))[0] for n, each in enumerate(chats)])
+
+
+@every_family
+def test_chunked_equals_whole(family, llm_of):
+    llm, chats = llm_of(family), conversations(family)
+    with limited(llm, chunk_prompts=False, prefix_caching=False) as plans:
+        whole = llm.chat(chats, greedy())
+    assert sorted(n for plan in plans for n in plan.counts if n > 1) == sorted(len(o.prompt_token_ids) for o in whole)
+    with limited(llm, step_tokens=(step := least_step(llm, chats)), step_rows=1) as plans:
+        assert_same(llm.chat(chats, greedy()), whole)
+    assert max(sum(plan.counts) for plan in plans) == step
+    for first, *early in (plan.encodes for plan in plans if plan.encodes):  # they may only fill the first's padding
+        bucket = fitting(llm._engine.setup.shapes.encoder_buckets[first.encoder], first.piece.rows)
+        assert sum(each.piece.rows for each in early) <= bucket - first.piece.rows
+        assert all(each.batch == first.batch for each in early)
+    if family in MULTIMODAL and family not in BIDIRECTIONAL:
+        assert any(rows[0] != TEXT and rows[0] % 16 for plan in plans for _, rows in plan.embeds), (
+            "none began in an item"
+        )
+
+
+@every_family
+def test_cached_equals_uncached(family, llm_of):
+    llm, chats = llm_of(family), conversations(family)
+    uncached = alone(llm, chats, greedy())
+    llm.chat(chats, greedy())
+    with limited(llm):
+        llm.chat(chats, greedy(2))
+        cached = llm.chat(chats, greedy())
+    assert_same(cached, uncached)
+    if family not in BIDIRECTIONAL:  # test_spans.py has theirs
+        assert [o.num_cached_tokens for o in cached] == [(len(o.prompt_token_ids) - 1) // 16 * 16 for o in cached]
+    assert not any(output.num_cached_tokens for output in uncached)
+
+
+@every_family
+@pytest.mark.parametrize("caching", [True, False])
+def test_preempted_equals_not(family, caching, llm_of):
+    """With seeded draws and penalties, which must survive too."""
+    llm, chats = llm_of(family), conversations(family)
+    params = greedy(40, temperature=0.8, seed=5, repetition_penalty=1.3, frequency_penalty=0.5)
+    expected = llm.chat(chats, params)
+    pages = max(len(output.prompt_token_ids) + 40 for output in expected) // 16 + 1
+    with limited(llm, kv_pages=pages, pool_pages=max(least_pool(llm, chats), 5), prefix_caching=caching):
+        assert_same(llm.chat(chats, params), expected)
+        assert llm._engine.scheduler.preemptions > 0
+
+
+@every_family
+def test_padding_changes_nothing(family, llm_of, monkeypatch):
+    llm, chats = llm_of(family), conversations(family)
+    expected, runner = alone(llm, chats, greedy()), llm._engine.runner
+    largest = replace(
+        runner.shapes,
+        token_buckets=runner.shapes.token_buckets[-1:],
+        request_buckets=runner.shapes.request_buckets[-1:],
+        encoder_buckets={modality: buckets[-1:] for modality, buckets in runner.shapes.encoder_buckets.items()},
+    )
+    monkeypatch.setattr(runner, "shapes", largest)
+    assert_same(alone(llm, chats, greedy()), expected)
+
+
+@every_family
+def test_nothing_compiles_after_warm_up(family, llm_of, compiles):
+    llm, random = llm_of(family), np.random.default_rng(0)
+    options = [
+        {"temperature": 0},
+        {"top_k": 5, "logprobs": 20},
+        {"top_p": 0.5, "min_p": 0.1, "seed": 1, "n": 3},
+        {"repetition_penalty": 1.2, "presence_penalty": 1, "frequency_penalty": -1, "logit_bias": {7: 5}},
+        {"min_tokens": 3, "stop": ["e"], "stop_token_ids": [9], "allowed_token_ids": [8, 9, 10]},
+    ]
+    for count in (1, 2, 5, 11):
+        kinds = MODALITIES[family]
+        media = [[of_any_size(kinds[n % len(kinds)], random)] if kinds else [] for n in range(count)]
+        chats = [chat(*each, "a" * random.integers(1, 50)) for each in media]
+        outputs = llm.chat(chats, [SamplingParams(**options[n % 5]) for n in range(count)])
+        assert all(output.finished for output in outputs)
+    assert compiles == []
+    jax.jit(lambda x: x + 1)(1)
+    assert len(compiles) == 1, "the listener would have heard a compile"

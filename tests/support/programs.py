@@ -1,0 +1,39 @@
+"""Keeps the tests' compiles by the program that the compiler is given, not by our source as a bundle does.
+
+So an edit compiles only the graphs that it changes, and models whose shapes agree share their small graphs.
+"""
+
+import jax
+import pytest
+
+from precompile import build
+from precompile.bundle import Bundle
+from precompile.executable import compile_graph, load_executable
+from precompile.key import digest, key_of
+
+OF_THE_COMPILER = ("target", "device.", "version.", "compiler_options.", "cpu_features")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiles_kept_by_program(pytestconfig):
+    programs = Bundle(str(pytestconfig.cache.mkdir("programs")))
+
+    def compile_once(graph, target, lowered):
+        key = {name: value for name, value in key_of(graph, target).items() if name.startswith(OF_THE_COMPILER)}
+        names = jax.tree.structure(lowered.args_info), lowered.out_tree  # which the module does not have
+        key["program"] = digest(f"{lowered.as_text()}{names}")
+        if entry := programs.read("graphs", key):
+            return load_executable(entry, target), entry
+        executable, entry = compile_graph(graph, target, lowered)
+        programs.write("graphs", key, entry)
+        return executable, entry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "compile_graph", compile_once)
+        yield
+
+
+@pytest.fixture
+def real_compiles(monkeypatch):
+    """For a test that counts them, or reads the compiler's own account."""
+    monkeypatch.setattr(build, "compile_graph", compile_graph)

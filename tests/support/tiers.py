@@ -1,0 +1,60 @@
+"""Each test is in one tier. A run ends with the minutes that each tier took, beside its budget on two cores."""
+
+from collections import Counter
+
+import pytest
+
+from precompile.build import Builder
+
+BUDGETS = {"no-model": 4, "families": 9, "features": 6, "slow": 35}
+seconds = Counter()
+
+
+def slow_unless(quick, cases):
+    """For `parametrize`: the cases that are not in `quick` run with the slow tier."""
+    assert set(quick) <= set(cases)
+    marks = {case: [] if case in quick else [pytest.mark.slow] for case in cases}
+    return [pytest.param(*(case if type(case) is tuple else [case]), marks=marks[case]) for case in cases]
+
+
+def tier_of(item):
+    for tier in ("slow", "families", "features"):
+        if item.get_closest_marker(tier):
+            return tier
+    return "features" if "engines" in item.fixturenames else "no-model"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=[tier for tier in BUDGETS if tier != "slow"], help="run only this tier")
+
+
+@pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        # A file's tests share their fixtures, and only one process at a time may load libtpu.
+        item.add_marker(pytest.mark.xdist_group("libtpu" if item.get_closest_marker("libtpu") else item.path.stem))
+        item.user_properties.append(("tier", tier_of(item)))
+    if wanted := config.getoption("tier"):
+        config.hook.pytest_deselected(items=[item for item in items if tier_of(item) != wanted])
+        items[:] = [item for item in items if tier_of(item) == wanted]
+
+
+def pytest_runtest_logreport(report):
+    seconds[dict(report.user_properties)["tier"]] += report.duration
+
+
+def pytest_terminal_summary(terminalreporter):
+    workers = terminalreporter.config.getoption("numprocesses") or 1  # their tests run side by side
+    spent = [f"{tier} {seconds[tier] / workers / 60:.1f} of {BUDGETS[tier]}" for tier in BUDGETS if tier in seconds]
+    if spent:
+        terminalreporter.line(f"minutes by tier: {', '.join(spent)}")
+
+
+@pytest.fixture(autouse=True)
+def no_graph_in_the_no_model_tier(request, monkeypatch):
+    def refuse(builder, graphs):
+        pytest.fail("this test needs graphs: use the `scripted` fixture, or mark it `features`")
+
+    if tier_of(request.node) == "no-model":
+        monkeypatch.setattr(Builder, "load", refuse)
+        monkeypatch.setattr(Builder, "_compile", refuse)
