@@ -6,6 +6,7 @@ import pytest
 from tpu_mm.cli.parser import engine_options, parse
 from tpu_mm.config.options import OPTIONS, Config, flag
 from tpu_mm.config.sources import load_config
+from tpu_mm.inputs.urls import read_url
 
 ROOT = Path(__file__).parents[2]
 CLEAN = "max-model-len: 4096\nenable-prefix-caching: false\nlimit-mm-per-prompt:\n  image: 2\n"
@@ -76,6 +77,51 @@ def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
 def test_a_bad_file_names_the_cause(content, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         from_file(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("api-key:", "api-key in .* has no value"),
+        ('{"api_key": null}', "api_key in .* has no value"),
+        ('api-key: ""', "must be text, and not empty"),
+        ("api-key: []", "must have at least one key"),
+        ("api-key:\n  - sesame\n  -", "must be text, and not empty"),
+        ("api-key: 7654321", "api-key in .* must be text; put it in quotes"),
+        ("api-key: @7654321", "line 1, 'api-key: ...', is not valid YAML"),
+        ("allowed-media-domains:\n  # - example.com", "allowed-media-domains in .* has no value"),
+        ("revision: 1234567", "is '1234567', which must be text; put it in quotes"),
+        ("revision: 2026-01-31", "put it in quotes"),
+        ("served-model-name: [chat, 1.5]", "put each in quotes"),
+    ],
+)
+def test_a_setting_never_fails_open_and_no_message_has_a_key(content, message, tmp_path):
+    with pytest.raises(ValueError, match=message) as raised:
+        from_file(tmp_path, content)
+    assert "7654321" not in str(raised.value) and "sesame" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["VLLM_API_KEY", "TPU_MM_API_KEY", "TPU_MM_ALLOWED_MEDIA_DOMAINS"])
+def test_an_empty_variable_does_not_fail_open(name, monkeypatch):
+    monkeypatch.setenv(name, " ")
+    with pytest.raises(ValueError, match=f"{name} has no value"):
+        load_config({})
+    assert load_config({"api_key": "a", "allowed_media_domains": []}).api_key == ("a",)
+
+
+def test_an_empty_list_of_domains_allows_no_host(tmp_path):
+    with pytest.raises(ValueError, match="localhost is not in --allowed-media-domains"):
+        read_url("http://localhost/cat.jpg", "image 1", from_file(tmp_path, "allowed-media-domains: []"))
+
+
+def test_several_keys_are_words_or_a_list_and_a_models_name_is_never_one(tmp_path):
+    def keys(*words):
+        return load_config(engine_options(parse(["serve", *words]))).api_key
+
+    assert keys("org/model", "--api-key", "a,b", "c/d") == ("a,b", "c/d")
+    assert keys("--api-key", "a", "b") == from_file(tmp_path, "api-key: [a, b]").api_key == ("a", "b")
+    with pytest.raises(ValueError, match="name the model before it"):
+        keys("--api-key", "a", "org/model")
 
 
 def test_quoted_numbers_among_processor_options_are_numbers(tmp_path):

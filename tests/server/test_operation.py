@@ -37,7 +37,7 @@ def test_a_full_queue_clients_that_leave_and_a_drain(start):
     with start("--max-queued-requests=1") as server:
         body = json.dumps({"messages": HELLO, "ignore_eos": True}).encode()
         with socket.create_connection(("127.0.0.1", server.port)) as unstreamed:
-            unstreamed.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\n")
+            unstreamed.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\n")
             unstreamed.sendall(b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
             running(server, 1)
             streams = [ask(server, stream=True) for _ in range(16)]

@@ -149,7 +149,12 @@ def media_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def seer(checkpoint_of, media_folder):
     """A scripted server for images and video, with a key."""
-    more = "--allowed-media-domains=127.0.0.1", f"--allowed-local-media-path={media_folder}", "--api-key=sesame"
+    more = (
+        "--allowed-media-domains=127.0.0.1",
+        f"--allowed-local-media-path={media_folder}",
+        "--api-key=sesame",
+        "--api-key=open,sesame",
+    )
     with serving(
         checkpoint_of("SmolVLM2"), "--served-model-name", "tiny", "alias", *more, key="sesame", command=SCRIPTED
     ) as server:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from collections.abc import Callable
 from importlib import metadata
 from typing import Any, NoReturn
@@ -61,6 +62,10 @@ def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(arguments, name) for name in ("config", *OPTIONS)}
     if (served := getattr(arguments, "served", None)) and given["model"] not in (None, served):
         raise OptionError(f"the model is named twice: {served}, and --model {given['model']}")
+    # The model's name would become a key, and one that anybody can guess.
+    if hasattr(arguments, "served") and not (served or given["model"]):
+        if any("/" in word or os.path.isdir(word) for word in (given["api_key"] or ())[1:]):
+            raise OptionError("--api-key takes all the words after it; name the model before it, or with --model")
     return given | {"model": served or given["model"]}
 
 
@@ -82,7 +87,8 @@ def _engine_flags(parser: argparse.ArgumentParser) -> None:
         else:
             shown = "" if default in (None, ()) else f" (default: {default})"
             listed: Any = {}
-            if option.read is values.names:  # vLLM's server takes several words, which would swallow generate's prompt
+            # vLLM's server takes several words, which would swallow generate's prompt.
+            if option.read in (values.names, values.keys):
                 listed = {"action": "extend", "nargs": "+"} if parser.prog.endswith("serve") else {"action": "append"}
             short = ["-q"] if name == "quantization" else []  # as in vLLM
             group.add_argument(flag(name), *short, metavar="VALUE", help=option.help + shown, **listed)

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+SECRET_VALUE = re.compile(r"""((?:key|secret)["']?\s*:\s*).*""")
 
 
 def read_text(path: str, what: str) -> str:
@@ -59,7 +61,7 @@ def _parse(text: str) -> Any:
     except yaml.YAMLError as error:
         raise ValueError(error) from error
     # Quoted with escapes, which shows a tab or a no-break space for what it is.
-    shown = text.split("\n")[line - 1][:60]
+    shown = SECRET_VALUE.sub(r"\1...", text.split("\n")[line - 1])[:60]
     raise ValueError(f"line {line}, {shown!r}, is {problem}")
 
 

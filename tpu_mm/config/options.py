@@ -17,10 +17,15 @@ class Option:
     read: Reader
     help: str
     vllm_variable: str | None
+    guard: bool  # it keeps others out, so a key or a variable with no value is an error, not the default
+    secret: bool  # no message shows its value
 
 
-def option(default: Any, read: Reader, help: str, vllm: str | None = None) -> Any:
-    return field(default=default, metadata={"option": Option(read, help, vllm)})
+def option(
+    default: Any, read: Reader, help: str, vllm: str | None = None, *, guard: bool = False, secret: bool = False
+) -> Any:
+    described = Option(read=read, help=help, vllm_variable=vllm, guard=guard, secret=secret)
+    return field(default=default, metadata={"option": described})
 
 
 @dataclass(frozen=True)
@@ -67,8 +72,11 @@ class Config:
         None, integer(1), "the encoder's budget for a step, in pool rows; one tile, image, frame or window always fits"
     )
     allowed_local_media_path: str | None = option(None, local_path, "the folder that a chat's file:// URLs may read")
-    allowed_media_domains: tuple[str, ...] = option(
-        (), values.names, "the only hosts that a chat's URLs may name, private ones too; by default, any public host"
+    allowed_media_domains: tuple[str, ...] | None = option(
+        None,
+        values.names,
+        "the only hosts that a chat's URLs may name, private ones too; by default, any public host",
+        guard=True,
     )
     max_image_pixels: int | None = option(
         None, integer(1), "the most pixels in an image file or a frame; 2^28 if unset"
@@ -82,7 +90,14 @@ class Config:
 
     host: str = option("127.0.0.1", text, "the address that the server listens on; 0.0.0.0 is every one")
     port: int = option(8000, values.port, "the server's port")
-    api_key: str | None = option(None, text, "the bearer token that every route but /health needs", "VLLM_API_KEY")
+    api_key: tuple[str, ...] | None = option(
+        None,
+        values.keys,
+        "bearer tokens; every route but /health needs one, and each has its own caches",
+        "VLLM_API_KEY",
+        guard=True,
+        secret=True,
+    )
     served_model_name: tuple[str, ...] = option((), values.names, "the model's names in the API, in place of --model")
     max_queued_requests: int = option(256, integer(0), "open requests beyond --max-num-seqs; the next gets a 429")
     max_body_bytes: int = option(384 * 2**20, integer(1), "the largest body of a request")

@@ -7,7 +7,7 @@ from typing import Any
 
 from tpu_mm.config import values
 from tpu_mm.config.file import read_config_file
-from tpu_mm.config.options import OPTIONS, Config, flag, variable
+from tpu_mm.config.options import OPTIONS, Config, Option, flag, variable
 from tpu_mm.errors import OptionError, suggest
 
 CONFIG_VARIABLE = variable("config")
@@ -35,15 +35,23 @@ def load_config(arguments: Mapping[str, Any], spell: Callable[[str], str] = str)
     chosen = _from_file(_read(values.location, "the config file", path)) if path else {}
     chosen |= _from_variables()
     chosen |= {name: (spell(name), value) for name, value in given.items()}
-    config = Config(**{name: _read(OPTIONS[name].read, where, value) for name, (where, value) in chosen.items()})
+    config = Config(**{name: _read_option(OPTIONS[name], where, value) for name, (where, value) in chosen.items()})
     _check_together(config)
     return config
 
 
-def _read(read: values.Reader, where: str, value: Any) -> Any:
+def _read_option(option: Option, where: str, value: Any) -> Any:
+    if value is None:
+        raise OptionError(f"{where} has no value; give it one, or remove it to go without")
+    return _read(option.read, where, value, option.secret)
+
+
+def _read(read: values.Reader, where: str, value: Any, secret: bool = False) -> Any:
     try:
         return read(value)
     except ValueError as error:
+        if secret:
+            raise OptionError(f"{where} {error}") from error
         raise OptionError(f"{where} is {str(value)[:80]!r}, which {error}") from error
 
 
@@ -57,7 +65,7 @@ def _from_file(path: str) -> dict[str, tuple[str, Any]]:
         if name in found:
             raise OptionError(f"config file {path}: {key} is set twice")
         found[name] = (f"{key} in {path}", value)
-    return {name: setting for name, setting in found.items() if setting[1] is not None}
+    return _without_blanks(found)
 
 
 def _from_variables() -> dict[str, tuple[str, Any]]:
@@ -68,7 +76,16 @@ def _from_variables() -> dict[str, tuple[str, Any]]:
     for key in given:
         if key.startswith("TPU_MM_") and key not in (*known, CONFIG_VARIABLE) and not SERVICE_LINK.fullmatch(key):
             raise OptionError(f"unknown variable {key}{suggest(key, [*known, CONFIG_VARIABLE])}")
-    return {name: (key, given[key]) for key, name in known.items() if given.get(key, "").strip()}
+    found: dict[str, tuple[str, Any]] = {}
+    for key, name in known.items():
+        if key in given:
+            found |= _without_blanks({name: (key, given[key] if given[key].strip() else None)})
+    return found
+
+
+def _without_blanks(found: dict[str, tuple[str, Any]]) -> dict[str, tuple[str, Any]]:
+    """A guard's blank stays, to be refused unless a source with more say sets it."""
+    return {name: (where, value) for name, (where, value) in found.items() if value is not None or OPTIONS[name].guard}
 
 
 def _check_together(config: Config) -> None:

@@ -1,5 +1,6 @@
 """Readers of one option's value, given as text or as a Python value. A ValueError says what was wanted."""
 
+import datetime
 import json
 import numbers
 import os
@@ -14,6 +15,7 @@ SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as in vL
 BOOLEANS = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
 DTYPES = {"auto": "auto", "float32": "float32", "float": "float32", "bfloat16": "bfloat16"}
 QUANTIZATIONS = {"none": None, "int8": "int8", "tpu_int8": "int8"}  # the last is vLLM's name on a TPU
+UNQUOTED = (numbers.Number, datetime.date)  # what YAML makes of 1234, 1.5, yes and 2026-01-31
 MODALITIES = ("image", "video", "audio")
 
 
@@ -47,6 +49,8 @@ def boolean(value: Any) -> bool:
 
 
 def text(value: Any) -> str:
+    if isinstance(value, UNQUOTED):
+        raise ValueError("must be text; put it in quotes")
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise ValueError("must be text, and not empty")
     return str(value)
@@ -85,9 +89,20 @@ def port(value: Any) -> int:
 def names(value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
         return tuple(value.replace(",", " ").split())
-    if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
+    listed = value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(name, UNQUOTED) for name in listed):
+        raise ValueError("must be names; put each in quotes")
+    if not all(isinstance(name, str) for name in listed):
         raise ValueError("must be a list of names")
-    return names(",".join(value))
+    return names(",".join(listed))
+
+
+def keys(value: Any) -> tuple[str, ...]:
+    """One, or a list. A key may have a comma or a space in it."""
+    listed = value if isinstance(value, list | tuple) else [value]
+    if not listed:
+        raise ValueError("must have at least one key")
+    return tuple(text(key).strip() for key in listed)
 
 
 def dtype(value: Any) -> str:

@@ -46,7 +46,9 @@ class Media:
         except (TypeError, ValueError) as error:
             raise OptionError(f"--mm-processor-kwargs: {error}") from error
 
-    def items(self, sources: Mapping[str, Sequence[Any]], overrides: Any = None) -> Iterator[Item]:
+    def items(
+        self, sources: Mapping[str, Sequence[Any]], overrides: Any = None, cache_salt: str = ""
+    ) -> Iterator[Item]:
         """One at a time, so that the caller can stop when there are too many."""
         sources = {modality: _each(modality, given) for modality, given in sources.items()}
         for modality, each in sources.items():
@@ -57,8 +59,9 @@ class Media:
             shares = self.shares(overrides) if overrides else {}
             for modality, each in sources.items():
                 givens = _for_each(_over(self.given[modality], shares.get(modality, {})), len(each))
+                maker = self.makers[modality].salted(cache_salt)
                 for number, (source, given) in enumerate(zip(each, givens), 1):
-                    yield self._make(self.makers[modality], source, f"{modality} {number}", given, len(each) == 1)
+                    yield self._make(maker, source, f"{modality} {number}", given, len(each) == 1)
         except (RequestError, CheckpointError):
             raise
         except (TypeError, ValueError) as error:

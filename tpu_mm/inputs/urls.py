@@ -63,7 +63,7 @@ def _read_file(path: str, allowed: str | None) -> bytes:
     return file.read_bytes()
 
 
-def _download(url: str, allowed_hosts: tuple[str, ...]) -> bytes:
+def _download(url: str, allowed_hosts: tuple[str, ...] | None) -> bytes:
     deadline = time.monotonic() + DEADLINE
     for _ in range(MAX_REDIRECTS + 1):
         with _get(urlsplit(url), allowed_hosts, deadline) as response:
@@ -82,7 +82,7 @@ def _download(url: str, allowed_hosts: tuple[str, ...]) -> bytes:
 
 
 @contextmanager
-def _get(url: SplitResult, allowed_hosts: tuple[str, ...], deadline: float) -> Iterator[urllib3.HTTPResponse]:
+def _get(url: SplitResult, allowed_hosts: tuple[str, ...] | None, deadline: float) -> Iterator[urllib3.HTTPResponse]:
     """A socket's timeout starts again with every byte, so a timer cuts the connection at the deadline."""
     with closing(_connection(url, allowed_hosts, max(deadline - time.monotonic(), 0.001))) as connection:
         connection.connect()
@@ -105,12 +105,12 @@ def _get(url: SplitResult, allowed_hosts: tuple[str, ...], deadline: float) -> I
                 raise ValueError(f"its download took over {DEADLINE} s")
 
 
-def _connection(url: SplitResult, allowed_hosts: tuple[str, ...], timeout: float) -> HTTPConnection:
+def _connection(url: SplitResult, allowed_hosts: tuple[str, ...] | None, timeout: float) -> HTTPConnection:
     """To the very address that was checked: a second look-up could give another."""
     if url.scheme not in ("http", "https") or not (host := url.hostname):
         raise ValueError("its URL must start with https://, http://, data: or file://")
-    listed = host in map(str.lower, allowed_hosts)
-    if allowed_hosts and not listed:
+    listed = host in map(str.lower, allowed_hosts or ())
+    if allowed_hosts is not None and not listed:
         raise ValueError(f"{host} is not in --allowed-media-domains")
     found = sorted(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))  # IPv4 first
     address = ipaddress.ip_address(found[0][4][0])

@@ -74,6 +74,7 @@ class Prompt:
     # [tokens]: the end of a token's bidirectional span, or 0. A token sees ahead to those that have the same.
     horizons: np.ndarray | None = None
     text: str | None = None
+    cache_salt: str = ""  # only prompts with the same one share cached pages and media
 
     @cached_property
     def unsplittable(self) -> tuple[Span, ...]:

@@ -34,10 +34,11 @@ class Sequence:
 
     def page_hash(self, index: int) -> bytes:
         """Names all that a full page's KV depends on: the tokens up to its end, and the items among them."""
+        salt = hashlib.sha256(self.request.prompt.cache_salt.encode()).digest()
         while len(self._hashes) <= index:
             start = len(self._hashes) * self.page_size
             end = start + self.page_size
-            state = hashlib.sha256(self._hashes[-1] if self._hashes else b"")
+            state = hashlib.sha256(self._hashes[-1] if self._hashes else salt)
             state.update(array("i", self.tokens[start:end]))
             for placeholder in self.request.prompt.placeholders:
                 if placeholder.start < end and start < placeholder.end:

@@ -1,7 +1,6 @@
-"""What every request passes: the key, the limits on load, and a watch for its client or the engine going away."""
+"""What every request passes: access, the limits on load, and a watch for its client or the engine going away."""
 
 import asyncio
-import hmac
 import json
 import logging
 import time
@@ -16,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tpu_mm.api.errors import ApiError, as_api_error
 from tpu_mm.config.options import Config
+from tpu_mm.server.access import Access
 from tpu_mm.server.life import Life
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,10 @@ def json_response(value: Any, status: int = 200) -> Response:
 
 
 class Gate:
-    def __init__(self, life: Life, config: Config) -> None:
-        self._life, self._config = life, config
+    def __init__(self, life: Life, config: Config, access: Access) -> None:
+        self._life = life
+        self._config = config
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun = ended = False
@@ -75,7 +77,7 @@ class Gate:
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         life, health = self._life, scope["path"] == "/health"
         if not health:
-            self._check_key(Headers(scope=scope).get("authorization", ""))
+            scope["cache_salt"] = self._access.identify(Headers(scope=scope))
         if (trouble := life.trouble) and (health or scope["method"] == "POST" or not life.serving):
             raise ApiError(503, trouble)
         assert life.serving
@@ -131,13 +133,6 @@ class Gate:
             hold(len(message["body"]))
             more = message["more_body"]
         raise ApiError(413, f"the body is over the limit of {most:,} bytes (--max-body-bytes)")
-
-    def _check_key(self, header: str) -> None:
-        scheme, _, token = header.partition(" ")
-        if key := self._config.api_key:
-            right = hmac.compare_digest(token.strip().encode("latin-1"), key.strip().encode())
-            if not right or scheme.lower() != "bearer":
-                raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
 
 
 async def _first_of(*tasks: "asyncio.Future[Any]") -> None:

@@ -8,6 +8,7 @@ import uvicorn
 
 from tpu_mm.config.options import Config
 from tpu_mm.errors import OptionError
+from tpu_mm.server.access import Access
 from tpu_mm.server.gate import Gate
 from tpu_mm.server.life import Life
 
@@ -17,7 +18,7 @@ KEEP_ALIVE_SECONDS = 620  # longer than Google's load balancer keeps a connectio
 
 def listen(life: Life, config: Config, bound: socket.socket) -> asyncio.AbstractEventLoop:
     settings = uvicorn.Config(
-        Gate(life, config),
+        Gate(life, config, Access(config, bound.getsockname()[0])),
         lifespan="off",
         ws="none",
         log_config=None,

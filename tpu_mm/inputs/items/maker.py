@@ -1,11 +1,12 @@
 """What the modalities share: options, the cache, and turning a processor's output into an item that fits the graphs."""
 
+import copy
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Set
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -31,6 +32,16 @@ class Maker(ABC):
     ) -> None:
         self.checkpoint, self.encoder, self.room, self.limits, self._cache = checkpoint, encoder, room, limits, cache
         self.graphs, self.largest_bucket = self.modality, 0  # set once all the modalities' buckets are known
+        self._cache_salt = ""
+        self._by_salt = {"": self}
+
+    def salted(self, cache_salt: str) -> Self:
+        """The same, but its items have other keys, so that no cache serves them to a prompt with another salt."""
+        if cache_salt not in self._by_salt:
+            twin = copy.copy(self)
+            twin._cache_salt = cache_salt
+            self._by_salt[cache_salt] = twin
+        return self._by_salt[cache_salt]
 
     @abstractmethod
     def make(self, source: Any, name: str, given: Options) -> Item:
@@ -52,7 +63,8 @@ class Maker(ABC):
         return self.encoder.options(self.preprocessor, given, self.room, frames)
 
     def _cached(self, content: bytes, description: Any, process: Callable[[bytes], Item]) -> Item:
-        key = hashlib.sha256(json.dumps([self.modality, description], sort_keys=True).encode() + content).digest()
+        header = json.dumps([self._cache_salt, self.modality, description], sort_keys=True)
+        key = hashlib.sha256(header.encode() + content).digest()
         return self._cache.get(key, process)
 
     def _process(self, name: str, key: bytes, count: int = 1, **arguments: Any) -> Item:
