@@ -26,6 +26,7 @@ class Call(NamedTuple):
     arrived: float
     hold: Callable[[int], None]  # told of the bytes fetched for it. It may refuse them
     cleanup: ExitStack  # closed when the caller has its reply, or has gone
+    cache_salt: str = ""  # of its client
 
 
 Watcher = Callable[[Call, Admitted], Callable[[Delta], None]]  # hears of a prompt, and then of its deltas
@@ -72,7 +73,7 @@ class Service:
         model = self.model(body.take("model", str))
         job = await self.intake.run(partial(chat_job if chat else completion_job, body, self._defaults))
         heavy = await self.intake.fetch(job.prompts[0], call.size, call.hold)
-        prompts, echoes = await self.intake.run(partial(self._admit, job), heavy)
+        prompts, echoes = await self.intake.run(partial(self._admit, job, call.cache_salt), heavy)
         reply, arrivals = Reply(job.form, model, prompts, echoes, self._spell), asyncio.Queue[Delta]()
 
         def listen(watch: Callable[[Delta], None], delta: Delta) -> None:
@@ -96,7 +97,7 @@ class Service:
         self.model(body.take("model", str))
         if call.body.get("messages") is not None:
             prompt = read_chat(body)
-            encode = partial(self._setup.prompts.tokenize, prompt)
+            encode = partial(self._setup.prompts.tokenize, prompt, cache_salt=call.cache_salt)
         else:
             prompt, special = body.need("prompt", str), body.take("add_special_tokens", bool, True)
             encode = partial(self._setup.prompts.tokenize, prompt, special)
@@ -121,11 +122,11 @@ class Service:
 
         return {"prompt": await self.intake.run(decode, await self.intake.fetch(tokens, call.size, call.hold))}
 
-    def _admit(self, job: Job) -> tuple[list[Admitted], list[str]]:
+    def _admit(self, job: Job, cache_salt: str) -> tuple[list[Admitted], list[str]]:
         prompts = []
         for number, given in enumerate(job.prompts, 1):
             try:
-                prompts.append(admit(self._setup, given, job.params))
+                prompts.append(admit(self._setup, given, job.params, cache_salt))
             except RequestError as error:
                 if len(job.prompts) == 1:
                     raise

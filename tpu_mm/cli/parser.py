@@ -63,9 +63,9 @@ def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     if (served := getattr(arguments, "served", None)) and given["model"] not in (None, served):
         raise OptionError(f"the model is named twice: {served}, and --model {given['model']}")
     # The model's name would become a key, and one that anybody can guess.
-    if hasattr(arguments, "served") and not (served or given["model"]):
-        if any("/" in word or os.path.isdir(word) for word in (given["api_key"] or ())[1:]):
-            raise OptionError("--api-key takes all the words after it; name the model before it, or with --model")
+    unnamed = arguments.command == "serve" and not (served or given["model"])
+    if unnamed and any("/" in word or os.path.isdir(word) for word in (given["api_key"] or ())[1:]):
+        raise OptionError("--api-key takes all the words after it; name the model before it, or with --model")
     return given | {"model": served or given["model"]}
 
 

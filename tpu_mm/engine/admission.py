@@ -47,7 +47,7 @@ def admit_to_classify(setup: Setup, given: Any, params: PoolingParams) -> ToClas
     return ToClassify(prompt, params, whole.token_ids)
 
 
-def admit(setup: Setup, given: Any, params: SamplingParams) -> Admitted:
+def admit(setup: Setup, given: Any, params: SamplingParams, cache_salt: str = "") -> Admitted:
     if setup.model.labels:
         raise RequestError(f"{setup.config.model} is a classifier, and writes no text; use LLM.classify")
     if not isinstance(params, SamplingParams):
@@ -61,7 +61,7 @@ def admit(setup: Setup, given: Any, params: SamplingParams) -> Admitted:
         raise RequestError("min_tokens cannot be met: every one of allowed_token_ids stops the answer")
     grammar = setup.grammars.start(params.structured_outputs) if params.structured_outputs else None
 
-    prompt = setup.prompts.prepare(given)
+    prompt = setup.prompts.prepare(given, cache_salt)
     room = setup.shapes.max_length - len(prompt.token_ids)
     if params.min_tokens > room:
         raise RequestError(f"min_tokens is {params.min_tokens}, but --max-model-len leaves room for {room} tokens")

@@ -32,29 +32,31 @@ class Prompts:
         self._placeholders = Placeholders(checkpoint, model.encoders)
         self.chats = ChatRenderer(checkpoint, self._placeholders.spellings, config)
 
-    def prepare(self, given: Any) -> Prompt:
+    def prepare(self, given: Any, cache_salt: str = "") -> Prompt:
         """`given` is text, one of vLLM's prompt dicts, or a `Chat`."""
         try:
             if isinstance(given, Chat):
                 shown, text, sources = self.chats.render(given)
-                return self._assemble(shown, text.encode(text.text), text, sources, given.mm_processor_kwargs)
-            return self._from_fields({"prompt": given} if isinstance(given, str) else given)
+                return self._assemble(
+                    shown, text.encode(text.text), text, sources, given.mm_processor_kwargs, cache_salt
+                )
+            return self._from_fields({"prompt": given} if isinstance(given, str) else given, cache_salt)
         except UnicodeError as error:
             raise RequestError(f"the prompt is not valid Unicode: {error}") from error
 
-    def tokenize(self, given: str | Chat, special: bool = True) -> list[int]:
+    def tokenize(self, given: str | Chat, special: bool = True, cache_salt: str = "") -> list[int]:
         """The ids that `prepare` gives. Text alone may have any length."""
         if isinstance(given, str):
             given.encode()  # as below
             token_ids = self._encode(given) if special else self._encode(given, add_special_tokens=False)
         elif self.chats.sources(given):
-            return self.prepare(given).token_ids
+            return self.prepare(given, cache_salt).token_ids
         else:
             text = self.chats.render(given)[1]
             token_ids = text.encode(text.text)
         return self._placeholders.frame(token_ids, 0) if special else token_ids
 
-    def _from_fields(self, given: Any) -> Prompt:
+    def _from_fields(self, given: Any, cache_salt: str) -> Prompt:
         if not isinstance(given, Mapping):
             raise RequestError(f"a prompt must be a string or a dict, not {type(given).__name__}")
         for field in [field for field, value in given.items() if field not in FIELDS and value is not None]:
@@ -69,16 +71,24 @@ class Prompts:
         if not isinstance(token_ids, list | tuple) or not all(isinstance(i, numbers.Integral) for i in token_ids):
             raise RequestError("prompt_token_ids must be a list of whole numbers")
         sources = _sources(given.get("multi_modal_data"))
-        return self._assemble(shown, list(map(int, token_ids)), text, sources, given.get("mm_processor_kwargs"))
+        return self._assemble(
+            shown, list(map(int, token_ids)), text, sources, given.get("mm_processor_kwargs"), cache_salt
+        )
 
     def _assemble(
-        self, shown: str | None, token_ids: list[int], text: Text | None, sources: Sources, options: Any
+        self,
+        shown: str | None,
+        token_ids: list[int],
+        text: Text | None,
+        sources: Sources,
+        options: Any,
+        cache_salt: str,
     ) -> Prompt:
         if not token_ids and not sources:  # some processors add the placeholders
             raise RequestError("the prompt is empty")
         self._check_length(len(token_ids), [])
         placeholders: list[Placeholder] = []
-        if items := self._make_items(sources, options):  # without media, a placeholder is an ordinary token
+        if items := self._make_items(sources, options, cache_salt):  # without media, a placeholder is an ordinary token
             token_ids, placeholders = self._placeholders.expand(token_ids, text, items)
         elif text:
             token_ids = self._placeholders.frame(token_ids, 0)
@@ -89,11 +99,11 @@ class Prompts:
                 raise RequestError(f"the prompt's token id {token} is outside the vocabulary of {vocab}")
         positions = self._model.positions(length, placeholders)
         spans = self._model.spans(np.array(token_ids, np.int32), placeholders)
-        return Prompt(token_ids, positions, tuple(placeholders), _horizons(spans), shown)
+        return Prompt(token_ids, positions, tuple(placeholders), _horizons(spans), text=shown, cache_salt=cache_salt)
 
-    def _make_items(self, sources: Sources, options: Any) -> dict[str, list[Item]]:
+    def _make_items(self, sources: Sources, options: Any, cache_salt: str) -> dict[str, list[Item]]:
         made: list[Item] = []
-        for item in self._media.items(sources, options) if sources else ():
+        for item in self._media.items(sources, options, cache_salt) if sources else ():
             # Do not process the rest only to refuse them.
             self._check_length(sum(len(each.token_ids) for each in made), made, "at least ")
             made.append(item)

@@ -26,7 +26,7 @@ def make_routes(service: Service, metrics: Metrics) -> FastAPI:
         size, parse = len(visit.body), partial(parse_json, visit.body)
         body = parse() if size < SMALL_BODY else await service.intake.run(parse)
         visit.body.clear()
-        return Call(body, size, visit.arrived, visit.hold, visit.cleanup)
+        return Call(body, size, visit.arrived, visit.hold, visit.cleanup, request.scope["cache_salt"])
 
     async def complete(request: Request, chat: bool) -> Response:
         completion = await service.complete(await call_of(request), chat)
