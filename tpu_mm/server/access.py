@@ -13,7 +13,7 @@ from tpu_mm.config.options import Config
 class Access:
     def __init__(self, config: Config, address: str) -> None:
         """`address` is the one that the server listens on."""
-        self._keys = config.api_key
+        self._keys = config.api_key or ()
         self._own_name = config.host.lower()
         self._on_loopback = ipaddress.ip_address(address).is_loopback
 

@@ -25,9 +25,10 @@ from tpu_mm.server.opening import open_for_requests
 
 class Server:
     def __init__(self, config: Config) -> None:
-        config = replace(config, host="127.0.0.1", port=0, api_key=(secrets.token_hex(),))
+        self.key = secrets.token_hex()
+        config = replace(config, host="127.0.0.1", port=0, api_key=(self.key,))
         bound, self._life = bind(config), Life(config)
-        self.url, self.key = f"http://127.0.0.1:{bound.getsockname()[1]}/v1", config.api_key[0]
+        self.url = f"http://127.0.0.1:{bound.getsockname()[1]}/v1"
         self._events = listen(self._life, config, bound)
 
     def seconds(self, engine: Engine, questions: Sequence[Question], tokens: int) -> float:

@@ -6,7 +6,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Set
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Maker(ABC):
         self._cache_salt = ""
         self._by_salt = {"": self}
 
-    def salted(self, cache_salt: str) -> Self:
+    def salted(self, cache_salt: str) -> "Maker":
         """The same, but its items have other keys, so that no cache serves them to a prompt with another salt."""
         if cache_salt not in self._by_salt:
             twin = copy.copy(self)
