@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.checkpoints.parts import byte_tokenizer, sentencepiece_tokenizer
-from tpu_mm import SamplingParams
+from tests.support.servers import FEW_OPTIONS
+from tpu_mm import LLM, SamplingParams, StructuredOutputsParams
 from tpu_mm.engine.detokenizer import Detokenizer
 
 BYTES = byte_tokenizer()
@@ -58,3 +59,14 @@ def test_tokens_added_at_once_give_the_text_of_tokens_added_in_turn(tokenizer, d
             break
     detokenizer.finish()
     assert detokenizer.text == stream(tokenizer, start, [token for run in runs for token in run], stop=stop)[1]
+
+
+@pytest.mark.parametrize("family", ["Llava", "Gemma3", "Fuyu", "Llama"])
+def test_logprob_tokens_join_to_the_answers_text(family, checkpoint_of, scripted):
+    llm, text = LLM(checkpoint_of(family), **FEW_OPTIONS), " the cat is true , isn 't it ."
+    words = [token for piece, token in llm.get_tokenizer().get_vocab().items() if piece.startswith("▁")]
+    form = StructuredOutputsParams(choice=[text])
+    params = SamplingParams(max_tokens=60, logprobs=0, logit_bias=dict.fromkeys(words, 50), structured_outputs=form)
+    (answer,) = llm.generate("Is it?", params)[0].outputs
+    tokens = [top[token].decoded_token for token, top in zip(answer.token_ids, answer.logprobs, strict=True)]
+    assert "".join(tokens[:-1]) == answer.text == text

@@ -88,7 +88,7 @@ def test_logprobs_are_the_models_own_with_ranks(llm, transformers_of):
     assert list(found) == [9, *order[:4]]
     assert [each.rank for each in found.values()] == [order.index(9) + 1, 1, 2, 3, 4]
     assert [each.logprob for each in found.values()] == pytest.approx(expected[list(found)], abs=1e-4)
-    assert found[9].decoded_token == llm.get_tokenizer().decode([9])
+    assert found[9].decoded_token == "*"
     assert output.outputs[0].cumulative_logprob == found[9].logprob
     assert [len(top) for top in answer(llm, greedy(2, logprobs=0)).logprobs] == [1, 1]
     assert answer(llm, greedy(logprobs=None)).logprobs is None

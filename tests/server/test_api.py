@@ -7,14 +7,16 @@ import jsonschema
 import openai
 import pytest
 
+from tests.engine.test_schemas import TOO_COMPLEX
 from tests.support.asking import NOISE, film, flags, greedy, photo
 from tests.support.fixtures import SMALL
 from tests.support.media_files import image_file, video_file
-from tests.support.servers import FEW_OPTIONS, part, says, serving
+from tests.support.servers import FEW_OPTIONS, SCRIPTED, part, says, serving
 from tpu_mm import LLM
 
 CAT, CLIP = part("image", image_file(photo("cat", (60, 40)))), part("video", video_file(film("cat", 4, (64, 48))[0], 1))
 HELLO = [{"role": "user", "content": "Hello"}]
+CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
 WORDS = "hé世界🙂 <END> then"  # the tiny tokenizer has a token for each byte
 SCHEMA = {
     "type": "object",
@@ -168,6 +170,26 @@ def test_structured_output_beside_free_answers(seed, seer):
     assert type(json.loads(text(response_format={"type": "json_object"}, logit_bias=closing))) is dict
 
 
+def test_an_answer_that_ends_in_an_error_is_an_error(seer):
+    body = {"messages": HELLO, "max_tokens": 1500, "structured_outputs": {"regex": TOO_COMPLEX}}
+    answer = seer.request("/v1/chat/completions", body)
+    assert (answer.status, answer.json()["error"]["code"]) == (400, "structured_output_failed")
+    with pytest.raises(openai.APIError, match="too complex"):
+        for chunk in seer.client.chat.completions.create(model="tiny", messages=HELLO, extra_body=body, stream=True):
+            assert chunk.choices[0].finish_reason is None
+    seer.assert_idle()
+
+
+def test_sentencepieces_logprob_bytes_join_to_the_answer(checkpoint_of):
+    text = " the cat is true 猫"
+    with serving(checkpoint_of("Llava"), command=SCRIPTED) as server:
+        space = server.request("/tokenize", {"prompt": "a"}).json()["tokens"][-2]
+        options = {"max_completion_tokens": 40, "logprobs": True, "logit_bias": {str(space): 50}}
+        (choice,) = server.chat(HELLO, {"structured_outputs": {"choice": [text]}}, **options).choices
+    assert b"".join(bytes(each.bytes) for each in choice.logprobs.content[:-1]).decode() == text
+    assert choice.message.content == text
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -184,6 +206,9 @@ def test_structured_output_beside_free_answers(seed, seer):
         ({"messages": [{"role": "user", "contnet": "a"}]}, "messages[0].contnet is unknown or not supported; did you"),
         ({"messages": [{"role": "user", "content": 0}]}, "content must be a string or a list"),
         ({"messages": says(CAT | {"max_pixels": 9})}, "messages[0].content[0].max_pixels is unknown"),
+        ({"messages": says(CAT | {"text": "What?"})}, "has both text and image_url"),
+        ({"messages": says(CAT | {"image_url": CAT["image_url"] | {"max_pixels": 9}})}, "max_pixels in the image_url"),
+        ({"messages": [*HELLO, {"role": "assistant", "tool_calls": [CALL]}]}, "leaves out the tool_calls of message 2"),
         ({"metadata": [0] * 2**20}, "over 524,288 values"),
         ({"messages": says(CLIP), "mm_processor_kwargs": {"do_sample_frames": "no"}}, "must be true or false"),
         ({"messages": says(CLIP), "mm_processor_kwargs": {"num_frames": 0}}, "must be above 0"),

@@ -8,25 +8,13 @@ from tpu_mm.api.errors import ApiError
 from tpu_mm.api.fields import Fields
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.chat import Chat
-from tpu_mm.inputs.parts import TYPES
+from tpu_mm.inputs.messages import MESSAGE_KEYS
+from tpu_mm.inputs.parts import PART_KEYS
 from tpu_mm.records.sampling_params import MAX_LOGPROBS, RULES, SamplingParams
 from tpu_mm.records.structured_outputs import StructuredOutputsParams
 
 OTHERWISE = ("logprobs", "structured_outputs", "detokenize")  # a body spells these in its own way, or not at all
 SAMPLING = [field.name for field in fields(SamplingParams) if field.name not in OTHERWISE]
-
-# With what clients send back of an earlier reply, and their hints to other servers' caches.
-MESSAGE_KEYS = ["role", "name", "tool_calls", "tool_call_id", "function_call", "refusal", "annotations", "parsed"]
-MESSAGE_KEYS += ["reasoning", "reasoning_content", "provider_specific_fields", "cache_control"]
-PART_KEYS = [
-    "type",
-    "text",
-    "url",
-    "detail",
-    "uuid",
-    "cache_control",
-    *(key for each in TYPES.values() for key in each),
-]
 
 # The step loop pays for these at every token, and every stream with it.
 MOST_ANSWERS, LONGEST_STOP = 256, 256
@@ -98,7 +86,7 @@ def read_chat(body: Fields) -> Chat:
 
 
 def _check_keys(messages: list[Any]) -> None:
-    """The library passes any key on to the template, which would ignore a misspelt one."""
+    """Stricter than the library, which takes any key that the template names. The error has the field's path."""
     for number, message in enumerate(messages):
         if not isinstance(message, dict):
             continue  # the renderer names it

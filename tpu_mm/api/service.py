@@ -17,6 +17,8 @@ from tpu_mm.engine.loop import Delta, Order, StepLoop
 from tpu_mm.engine.setup import Setup
 from tpu_mm.errors import OptionError, RequestError
 
+TOO_COMPLEX = "structured output failed in the middle of the answer: the schema or regex is too complex; simplify it"
+
 
 class Call(NamedTuple):
     """One request, for as long as it is open."""
@@ -35,7 +37,7 @@ Watcher = Callable[[Call, Admitted], Callable[[Delta], None]]  # hears of a prom
 class Completion(NamedTuple):
     form: Form
     reply: Reply
-    deltas: AsyncIterator[Delta]
+    deltas: AsyncIterator[Delta]  # raises an ApiError if an answer ends in an error
 
 
 class Service:
@@ -68,7 +70,7 @@ class Service:
         return name or self.names[0]
 
     async def complete(self, call: Call, chat: bool) -> Completion:
-        """Any fault of the request's is raised here, before a stream begins."""
+        """Any fault that the request shows is raised here, before a stream begins."""
         body = Fields(call.body)
         model = self.model(body.take("model", str))
         job = await self.intake.run(partial(chat_job if chat else completion_job, body, self._defaults))
@@ -84,6 +86,8 @@ class Service:
             while reply.unfinished:
                 delta = await arrivals.get()
                 self.loop.engine.way.give()
+                if delta.finish_reason == "error":
+                    raise ApiError(400, TOO_COMPLEX, "structured_output_failed")
                 yield reply.count(delta)
 
         for number, admitted in enumerate(prompts):

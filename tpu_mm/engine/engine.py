@@ -4,11 +4,11 @@ import itertools
 import random
 import time
 from collections.abc import Mapping
-from functools import cache
 
 from precompile.guard import CompileGuard
 from tpu_mm.engine.admission import Admitted, ToClassify
 from tpu_mm.engine.answer import Answer
+from tpu_mm.engine.detokenizer import token_speller
 from tpu_mm.engine.masks import Masks
 from tpu_mm.engine.right_of_way import RightOfWay
 from tpu_mm.engine.setup import Setup
@@ -37,7 +37,7 @@ class Engine:
         self._running: Step | LeadStep | None = None
         self.writer, self.pace, self.way, self._masks = Writer(), Pace(), RightOfWay(), Masks()
         self._queued = 0.0  # when the device was last known to have work
-        self._spell = cache(lambda token: setup.checkpoint.tokenizer.decode([token]))
+        self._spell = token_speller(setup.checkpoint.tokenizer)
         self._numbers = itertools.count()
         self._seeds = random.Random(setup.config.seed)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 
+from tpu_mm.engine.schemas import for_llguidance
 from tpu_mm.errors import RequestError
 from tpu_mm.models.checkpoint import Checkpoint
 from tpu_mm.records.structured_outputs import StructuredOutputsParams
@@ -77,4 +78,5 @@ def _source(form: StructuredOutputsParams) -> str:
             "lark", "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(x, ensure_ascii=False) for x in form.choice)
         )
     schema = {"type": "object"} if form.json is None else form.json
-    return LLMatcher.grammar_from_json_schema(schema if isinstance(schema, str) else dict(schema), defaults=ONE_LINE)
+    text = schema if isinstance(schema, str) else json.dumps(dict(schema))
+    return LLMatcher.grammar_from_json_schema(json.dumps(for_llguidance(json.loads(text))), defaults=ONE_LINE)

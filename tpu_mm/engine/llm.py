@@ -1,12 +1,13 @@
 """vLLM's offline interface."""
 
+import copy
 import numbers
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
@@ -101,7 +102,8 @@ class LLM:
         return self._answer(chats, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
-        return self._engine.setup.checkpoint.tokenizer
+        """The caller's own copy. A tokenizer keeps settings such as truncation between calls."""
+        return self._callers_tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without sampling_params uses: our defaults, under the model's generation_config.json."""
@@ -118,6 +120,10 @@ class LLM:
     def reset_mm_cache(self) -> None:
         with self._lock:
             self._engine.forget_media()
+
+    @cached_property
+    def _callers_tokenizer(self) -> Any:
+        return copy.deepcopy(self._engine.setup.checkpoint.tokenizer)
 
     def _answer(self, prompts: Sequence[Any], params: Params, use_tqdm: Any) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params

@@ -2,22 +2,31 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
-from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
+from transformers.utils.chat_template_utils import encode_marked_chat
 
 from tpu_mm.config.file import read_text
 from tpu_mm.config.options import Config
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.media import refusal
-from tpu_mm.inputs.parts import Part, read_part
+from tpu_mm.inputs.messages import Message, read_message
+from tpu_mm.inputs.omissions import refuse_omissions
+from tpu_mm.inputs.parts import Part
 from tpu_mm.inputs.placeholders import Text
+from tpu_mm.inputs.templates import Template, media_part, text_part
+from tpu_mm.inputs.typed_text import any_of, mark, mark_parts, unmarked
 from tpu_mm.inputs.urls import read_url
 from tpu_mm.models.checkpoint import Checkpoint
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+# These hold other people's words, which must not open or close a turn.
+UNTRUSTED_ROLES = ("user", "tool")
+UNTRUSTED_VARIABLES = ("tools", "documents")
+KEPT_TEMPLATES = 16
 
 
 @dataclass(frozen=True)
@@ -53,54 +62,109 @@ class ChatRenderer:
         own = checkpoint.processor.chat_template or self._tokenizer.chat_template or checkpoint.reader.template
         own = own.get("default") if isinstance(own, dict) else own
         self.template: str | None = load_template(config.chat_template) if config.chat_template else own
-        self._may_take_parts = bool(placeholders) and checkpoint.reader.template_takes_parts
+        self._template_of = lru_cache(KEPT_TEMPLATES)(partial(Template, tokenizer=self._tokenizer))
+        self._may_take_parts = checkpoint.reader.template_takes_parts
         # As in transformers: a processor starts a chat with BOS, if its tokenizer would, and a tokenizer does not.
         bos, special = [self._tokenizer.bos_token_id], placeholders and checkpoint.reader.adds_special_tokens
         self._start = bos if special and self._tokenizer.encode("")[:1] == bos else []
-        self._typed_placeholder = re.compile("|".join(map(re.escape, placeholders.values())) or "(?!)")
+
+        # The model was trained on its own template, so that one's tokens keep their power under any other.
+        added = self._tokenizer.added_tokens_decoder
+        self._turn_tokens = {added[token].content for token in (*bos, *checkpoint.eos_token_ids) if token in added}
+        self._framed = dict(placeholders)
+        if own:
+            trained = self._template_of(own)
+            self._turn_tokens |= trained.turn_tokens
+            self._framed = {kind: trained.framed(kind, token) for kind, token in placeholders.items()}
 
     def render(self, chat: Chat) -> tuple[str, Text, dict[str, list[Any]]]:
         """The text to show, the text to encode, with one placeholder for each item, and each modality's sources."""
-        template = load_template(chat.template) if chat.template else self.template
-        if not template:
+        source = load_template(chat.template) if chat.template else self.template
+        if not source:
             raise RequestError("this model has no chat template; give one with --chat-template")
         if chat.add_generation_prompt and chat.continue_final_message:
             raise RequestError("continue_final_message needs add_generation_prompt=False")
-        # A template that never asks for a part's type expects each message as one string.
-        asks_types = self._may_take_parts and bool(re.search(r"""['"](type|audio_url)['"]|\.type\b""", template))
-        if (takes_parts := {"auto": asks_types, "openai": True, "string": False}.get(chat.content_format)) is None:
+        if chat.content_format not in ("auto", "openai", "string"):
             raise RequestError("chat_template_content_format must be auto, openai or string")
-        media = self.sources(chat)
-        messages = [self._message(x, self._parts(x, n), template, takes_parts) for n, x in enumerate(chat.messages, 1)]
+        messages = self._read(chat)
+        marked = self._write(chat, messages, self._template_of(source))
+        marked.encode()  # the tokenizer's own error for a lone surrogate names no cause
+        media = _sources(messages)
         for kind, sources in media.items():
             sources[:] = [self._download(x, f"{kind} {n}", chat) for n, x in enumerate(sources, 1)]
-        try:
-            marked = self._tokenizer.apply_chat_template(
-                messages,
-                chat_template=template,
-                tokenize=False,
-                add_generation_prompt=chat.add_generation_prompt,
-                continue_final_message=chat.continue_final_message,
-                **self._mark(dict(chat.template_kwargs or {})),
-            )
-        except Exception as error:  # a template raises errors of every type for messages that it does not expect
-            raise RequestError(f"the chat template failed on these messages: {str(error)[:300]}") from error
-        marked.encode()  # the tokenizer's own error for a lone surrogate names no cause
-        shown = mark_control_tokens(marked, re.compile("(?!)"))  # marking nothing strips the marks
-        return shown, Text(marked, self._encode), media
+        return unmarked(marked), Text(marked, self._encode), media
 
     def sources(self, chat: Chat) -> dict[str, list[Any]]:
         """Each modality's URLs and media, in order. Nothing is fetched."""
+        return _sources(self._read(chat))
+
+    def _read(self, chat: Chat) -> list[Message]:
         if not isinstance(chat.messages, list | tuple) or not chat.messages:
             raise RequestError("messages must be a list of one or more messages")
-        media: dict[str, list[Any]] = {}
-        for number, message in enumerate(chat.messages, 1):
-            for kind, source in [part for part in self._parts(message, number) if part.kind != "text"]:
-                media.setdefault(kind, []).append(source)
-        return media
+        messages = [read_message(given, f"message {number}") for number, given in enumerate(chat.messages, 1)]
+        for number, message in enumerate(messages, 1):
+            for part in message.parts:
+                if part.kind != "text" and part.kind not in self._placeholders:
+                    raise RequestError(f"message {number} has {refusal(part.kind, self._placeholders)}")
+        return messages
+
+    def _write(self, chat: Chat, messages: list[Message], template: Template) -> str:
+        """The template's output, with marks on the typed tokens that must stay text."""
+        as_parts = chat.content_format == "openai"
+        if chat.content_format == "auto":
+            as_parts = self._may_take_parts and template.takes_parts
+        for_template = partial(self._for_template, template=template, as_parts=as_parts)
+        placeholders = any_of(self._placeholders.values())
+        controls = any_of({*self._placeholders.values(), *self._turn_tokens, *template.turn_tokens})
+        ending = {
+            "add_generation_prompt": chat.add_generation_prompt,
+            "continue_final_message": chat.continue_final_message,
+        }
+        try:
+            variables = {
+                name: mark(value, controls if name in UNTRUSTED_VARIABLES else placeholders)
+                for name, value in (chat.template_kwargs or {}).items()
+            }
+            conversation = [for_template(_marked(message, placeholders, controls)) for message in messages]
+            written = template.render(conversation, **ending, **variables)
+        except Exception as error:  # a template raises errors of every type for messages that it does not expect
+            raise RequestError(f"the chat template failed on these messages: {unmarked(str(error)[:300])}") from error
+        refuse_omissions(messages, template, for_template, ending | variables)
+        return written
+
+    def _for_template(self, message: Message, template: Template, as_parts: bool) -> dict[str, Any]:
+        """The message as vLLM hands it to a template."""
+        only_text = all(part.kind == "text" for part in message.parts)
+        content: str | list[dict[str, Any]]
+        if not as_parts or (only_text and message.role in template.string_roles):
+            content = self._as_string(message.parts)
+        elif message.parts or template.takes_no_parts:
+            content = [self._as_part(part, template) for part in message.parts]
+        else:
+            content = [text_part("")]
+        calls = {"tool_calls": message.tool_calls} if message.tool_calls else {}
+        return {"role": message.role, "content": content, **calls, **message.fields}
+
+    def _as_string(self, parts: list[Part]) -> str:
+        """A line for each item, modality by modality, and then one for each text."""
+        counts = Counter(part.kind for part in parts if part.kind != "text")
+        media = [self._framed[kind] for kind in counts.elements()]
+        texts = [part.value for part in parts if part.kind == "text" and part.value]
+        return "\n".join(media + texts)
+
+    def _as_part(self, part: Part, template: Template) -> dict[str, Any]:
+        """A template that knows only images gets other placeholders as text."""
+        if part.kind == "text":
+            return text_part(part.value)
+        if part.kind == "image" or part.kind in template.source:
+            return media_part(part.kind)
+        return text_part(self._framed[part.kind])
 
     def _encode(self, marked: str) -> list[int]:
-        token_ids = encode_marked_chat(self._tokenizer, marked)
+        try:
+            token_ids = encode_marked_chat(self._tokenizer, marked)
+        except ValueError as error:
+            raise RequestError(f"a message spells a control token that cannot stay text: {error}") from error
         return token_ids if token_ids[:1] == self._start else self._start + token_ids
 
     def _download(self, source: Any, name: str, chat: Chat) -> Any:
@@ -110,39 +174,19 @@ class ChatRenderer:
             chat.downloads[source] = read_url(source, name, self._config)
         return chat.downloads[source]
 
-    def _mark(self, typed: Any) -> Any:
-        """So that typed text that spells a placeholder is encoded as text."""
-        return mark_control_tokens(typed, self._typed_placeholder)
 
-    def _parts(self, message: Any, number: int) -> list[Part]:
-        if not isinstance(message, Mapping) or message.get("role") not in ROLES:
-            raise RequestError(f"message {number} must be a dict whose role is one of {', '.join(ROLES)}")
-        content = message.get("content") or ""
-        if not isinstance(content, str | list | tuple):
-            raise RequestError(f"the content of message {number} must be a string or a list of parts")
-        parts = [read_part(part, f"message {number}") for part in ([content] if isinstance(content, str) else content)]
-        for part in [part for part in parts if part.kind not in ("text", *self._placeholders)]:
-            raise RequestError(f"message {number} has {refusal(part.kind, self._placeholders)}")
-        return parts
-
-    def _message(self, message: Any, parts: list[Part], template: str, takes_parts: bool) -> dict[str, Any]:
-        joined: list[Part] = []
-        for kind, value in parts:
-            if kind == "text" and joined and joined[-1].kind == "text":  # two could spell a placeholder between them
-                value = joined.pop().value + ("" if takes_parts else "\n") + value
-            joined.append(Part(kind, value))
-        texts = [self._mark(value) if kind == "text" else self._placeholders[kind] for kind, value in joined]
-        # Some templates that take a user's parts want a string from the other roles.
-        plain = message["role"] != "user" and len(joined) == 1 and joined[0].kind == "text"
-        content: Any = "\n".join(texts)
-        if takes_parts and not (plain and re.search(r"\bis (not )?string\b", template)):
-            content = [_for_template(part.kind, text, template) for part, text in zip(joined, texts)]
-        rest = self._mark({name: value for name, value in message.items() if name != "content"})
-        return rest | {"role": "system" if message["role"] == "developer" else message["role"], "content": content}
+def _sources(messages: list[Message]) -> dict[str, list[Any]]:
+    media: dict[str, list[Any]] = {}
+    for message in messages:
+        for part in message.parts:
+            if part.kind != "text":
+                media.setdefault(part.kind, []).append(part.value)
+    return media
 
 
-def _for_template(kind: str, text: str, template: str) -> dict[str, Any]:
-    """With the keys that published templates look for. One that knows only images gets other placeholders as text."""
-    if kind == "image" or (kind != "text" and kind in template):
-        return {"type": kind, kind: ""}
-    return {"type": "text", "text": text, "content": text}
+def _marked(message: Message, placeholders: re.Pattern[str], controls: re.Pattern[str]) -> Message:
+    """A typed placeholder always stays text. So does a turn's token, unless the system or the assistant says it."""
+    tokens = controls if message.role in UNTRUSTED_ROLES else placeholders
+    texts = iter(mark_parts([part.value for part in message.parts if part.kind == "text"], tokens))
+    parts = [Part("text", next(texts)) if part.kind == "text" else part for part in message.parts]
+    return Message(message.role, parts, mark(message.tool_calls, controls), mark(message.fields, tokens))

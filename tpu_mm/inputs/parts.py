@@ -1,9 +1,9 @@
 """One part of a message's content, in any of the forms that OpenAI, vLLM and transformers use."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from tpu_mm.errors import RequestError
+from tpu_mm.errors import RequestError, suggest
 from tpu_mm.inputs.embeddings import EMBEDS
 
 # A modality's types of part. Each is also a key that may hold the media.
@@ -12,6 +12,13 @@ TYPES = {
     "video": ("video_url", "video"),
     "audio": ("audio_url", "input_audio", "audio"),
 }
+TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by type
+CONTENT_KEYS = ("text", "refusal", "url", *(key for keys in TYPES.values() for key in keys))
+PART_KEYS = ("type", *CONTENT_KEYS, "detail", "uuid", "cache_control")
+
+# The formats of input_audio that have no header to tell them by.
+RAW_AUDIO = {"pcm16": "audio/pcm;rate=24000", "g711_ulaw": "audio/basic"}
+NO_UUIDS = "a uuid does not stand for cached media here, so send the media with every request"
 
 
 class Part(NamedTuple):
@@ -24,29 +31,61 @@ def read_part(part: Any, where: str) -> Part:
         return Part("text", part)
     if not isinstance(part, Mapping):
         raise RequestError(f"each part of {where} must be a dict with a type")
-    kind = part.get("type") or next(iter(part), None)
-    if kind == "refusal" and isinstance(part.get(kind), str):
-        return Part("text", part[kind])
-    if kind in ("text", "input_text", "output_text"):
-        if not isinstance(part.get("text"), str):
-            raise RequestError(f"a text part of {where} has no text")
-        return Part("text", part["text"])
-    if not (modality := next((modality for modality, types in TYPES.items() if kind in types), None)):
+    filled = [key for key in CONTENT_KEYS if not _is_blank(part.get(key))]
+    kind = str(part.get("type") or next(iter(filled or part), None))
+    modality = next((modality for modality, types in TYPES.items() if kind in types), None)
+    if modality is None and kind not in TEXT_KEYS:
         raise RequestError(
-            f"{where} has a part of type {str(kind)[:40]}; text, image_url, image_pil, image_embeds, video_url, "
+            f"{where} has a part of type {kind[:40]}; text, image_url, image_pil, image_embeds, video_url, "
             "audio_url and input_audio are supported"
         )
-    source = next((part[name] for name in (*TYPES[modality], "url") if name in part), None)
+    refuse_unknown_keys(part, PART_KEYS, f"a part of {where}")
+    if len(filled) > 1:
+        raise RequestError(f"a part of {where} has both {filled[0]} and {filled[1]}; give each a part of its own")
+    if modality:
+        return Part(modality, _source(part, kind, modality, where))
+    key = TEXT_KEYS[kind]
+    if not isinstance(part.get(key), str) or filled not in ([], [key]):
+        raise RequestError(f"a text part of {where} has no {key}")
+    return Part("text", part[key])
+
+
+def refuse_unknown_keys(given: Mapping[Any, Any], known: Collection[str], where: str) -> None:
+    """A null is the same as no key."""
+    for key, value in given.items():
+        if key not in known and value is not None:
+            name = str(key)[:60]
+            raise RequestError(f"the key {name} in {where} is unknown or not supported{suggest(name, known)}")
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value)
+
+
+def _source(part: Mapping[str, Any], kind: str, modality: str, where: str) -> Any:
+    key = next((key for key in (*TYPES[modality], "url") if not _is_blank(part.get(key))), None)
+    source = part[key] if key else None
     if kind == EMBEDS and source is not None:
-        return Part(modality, source if isinstance(source, Mapping) else {EMBEDS: source})
+        return source if isinstance(source, Mapping) else {EMBEDS: source}
     if isinstance(source, Mapping):
-        data = source.get("data")
-        if kind == "input_audio" and isinstance(data, str):
-            source = data if data.startswith("data:") else f"data:;base64,{data}"
+        if key == "input_audio" and "url" not in source:
+            source = _audio_url(source, f"the input_audio of {where}")
         else:
+            refuse_unknown_keys(source, ("url", "detail"), f"the {key} of {where}")
             source = source.get("url")
     if source is None:
-        raise RequestError(
-            f"the {modality} part of {where} has no {'data' if kind == 'input_audio' else modality} or url"
-        )
-    return Part(modality, source)
+        wanted = "data" if kind == "input_audio" else modality
+        hint = f"; {NO_UUIDS}" if part.get("uuid") is not None else ""
+        raise RequestError(f"the {modality} part of {where} has no {wanted} or url{hint}")
+    return source
+
+
+def _audio_url(audio: Mapping[str, Any], where: str) -> str | None:
+    refuse_unknown_keys(audio, ("data", "format"), where)
+    data = audio.get("data")
+    if not isinstance(data, str):
+        return None
+    if data.startswith("data:"):
+        return data
+    media_type = RAW_AUDIO.get(str(audio.get("format")), "")
+    return f"data:{media_type};base64,{data}"

@@ -6,14 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from transformers.utils.chat_template_utils import mark_control_tokens
-
 from tpu_mm.errors import RequestError
+from tpu_mm.inputs.typed_text import START
 from tpu_mm.models.checkpoint import Checkpoint
 from tpu_mm.models.encoders.encoder import Encoder
 from tpu_mm.records.request import TEXT, Item, Placeholder
-
-TYPED = mark_control_tokens("x", re.compile("x")).partition("x")[0]  # stands before a placeholder that must stay text
 
 Items = Mapping[str, Sequence[Item]]  # by modality
 
@@ -64,7 +61,7 @@ class Placeholders:
         for modality in items:
             token = re.escape(self.spellings[modality])
             before, after = map(re.escape, self._encoders[modality].swallows)
-            patterns.append(f"(?P<{modality}>(?<!{TYPED})(?:{before}{token}{after}|{token}))")
+            patterns.append(f"(?P<{modality}>(?<!{START})(?:{before}{token}{after}|{token}))")
         pattern = re.compile("|".join(patterns))
         ordered = self._in_order([str(match.lastgroup) for match in pattern.finditer(text.text)], items)
         words = (self._tokenizer.convert_ids_to_tokens(_anchor(item)).join(item.around) for item in ordered)

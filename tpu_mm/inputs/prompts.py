@@ -12,7 +12,9 @@ from tpu_mm.config.values import MODALITIES
 from tpu_mm.errors import RequestError, suggest
 from tpu_mm.inputs.audio import is_array_and_rate
 from tpu_mm.inputs.chat import Chat, ChatRenderer
+from tpu_mm.inputs.embeddings import are_embeddings
 from tpu_mm.inputs.media import Media
+from tpu_mm.inputs.parts import NO_UUIDS
 from tpu_mm.inputs.placeholders import Placeholders, Text
 from tpu_mm.inputs.video import has_metadata, is_frame
 from tpu_mm.models.checkpoint import Checkpoint
@@ -71,6 +73,7 @@ class Prompts:
         if not isinstance(token_ids, list | tuple) or not all(isinstance(i, numbers.Integral) for i in token_ids):
             raise RequestError("prompt_token_ids must be a list of whole numbers")
         sources = _sources(given.get("multi_modal_data"))
+        _check_uuids(given.get("multi_modal_uuids"), sources)
         return self._assemble(
             shown, list(map(int, token_ids)), text, sources, given.get("mm_processor_kwargs"), cache_salt
         )
@@ -135,6 +138,21 @@ def _sources(media: Any) -> Sources:
     for modality in [modality for modality in present if modality not in MODALITIES]:
         raise RequestError(f"multi_modal_data has {modality}, which is not supported; {', '.join(MODALITIES)} are")
     return {modality: each for modality, value in present.items() if (each := _listed(modality, value))}
+
+
+def _check_uuids(uuids: Any, sources: Sources) -> None:
+    """In vLLM, a uuid without its item names one that was sent before."""
+    if not isinstance(uuids, Mapping | None):
+        raise RequestError('multi_modal_uuids must be a dict, such as {"image": ["a name"]}')
+    for modality, names in (uuids or {}).items():
+        items = sources.get(modality, ())
+        if modality == "image" and any(map(are_embeddings, items)):  # one tensor may hold several images
+            continue
+        for index, name in enumerate(names if isinstance(names, list | tuple) else [names]):
+            if name is not None and (index >= len(items) or items[index] is None):
+                raise RequestError(
+                    f"multi_modal_uuids names {modality} {index + 1}, which multi_modal_data lacks; {NO_UUIDS}"
+                )
 
 
 def _listed(modality: str, value: Any) -> list[Any]:

@@ -84,9 +84,13 @@ def make_routes(service: Service, metrics: Metrics) -> FastAPI:
 
 
 async def _events(completion: Completion) -> AsyncIterator[bytes]:
-    async for delta in completion.deltas:
-        for chunk in completion.reply.chunks(delta):
-            yield event(chunk)
+    try:
+        async for delta in completion.deltas:
+            for chunk in completion.reply.chunks(delta):
+                yield event(chunk)
+    except ApiError as error:  # the status has been sent
+        yield event(error.body)
+        return
     if completion.form.usage:
         yield event(completion.reply.closing_chunk())
     yield b"data: [DONE]\n\n"
