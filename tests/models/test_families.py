@@ -97,7 +97,8 @@ def test_placeholder_typed_in_a_chat_stays_text(family, modality, llm_of):
         return
     chats = [chat(media, "x"), chat(media, f"is {token} a tag?"), chat(media, token[:3], token[3:])]
     plain, typed, split = (output.prompt_token_ids for output in llm.chat(chats, greedy(1)))
-    special = [[each for each in ids if each in tokenizer.added_tokens_decoder] for ids in (plain, typed, split)]
+    added = {each for each, text in tokenizer.added_tokens_decoder.items() if str(text).strip()}  # no line break
+    special = [[each for each in ids if each in added] for ids in (plain, typed, split)]
     assert special[0] == special[1] == special[2]
     assert f"is {token} a tag?" in tokenizer.decode(typed, skip_special_tokens=True)
 

@@ -1,5 +1,7 @@
 """The reference, written apart from the one that `tpu-mm check` uses."""
 
+import re
+
 import numpy as np
 import torch
 import transformers as hf
@@ -35,9 +37,9 @@ class Transformers:
         image, video, audio = ([part[kind] for part in parts if kind in part] for kind in ("image", "video", "audio"))
         if self.kind in FORMS:
             form, placeholder = FORMS[self.kind]
-            return self.from_text(
-                form.format("".join(part.get("text", placeholder) for part in parts)), image, **options
-            )
+            lines = "\0".join(filter(None, (part.get("text", placeholder) for part in parts)))
+            text = re.sub("\0?<image>\0?", "<image>", lines).replace("\0", "\n")  # a line break between two texts
+            return self.from_text(form.format(text), image, **options)
         if video or audio:
             text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
             return self.from_text(text, image=image, video=video, audio=[samples for samples, _ in audio], **options)

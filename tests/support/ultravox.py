@@ -70,7 +70,8 @@ class Ultravox(Transformers):
 
     def inputs(self, messages):
         (content,) = [message["content"] for message in messages]
-        text = "\n".join(part.get("text", PLACEHOLDER) for part in content)
+        clips_first = sorted(content, key=lambda part: "text" in part)  # as in vLLM
+        text = "\n".join(part.get("text", PLACEHOLDER) for part in clips_first)
         chat = self.processor.apply_chat_template(
             [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
         )

@@ -52,8 +52,12 @@ def plain_template(image: str = "", user: str = "{}", assistant: str = "{}", ans
 
     def turn(form: str) -> str:
         before, after = map(json.dumps, form.split("{}"))
+        parts = "message['content']" if image else "message['content'] if part['type'] == 'text'"
+        # A line break keeps two texts apart, and two turns that have no words of their own.
+        gap = "{{ '\\n' if not loop.first and loop.previtem['type'] == part['type'] == 'text' else '' }}"
         part = f"{{{{ part['text'] if part['type'] == 'text' else {json.dumps(image)} }}}}"
-        return f"{{{{ {before} }}}}{{% for part in message['content'] %}}{part}{{% endfor %}}{{{{ {after} }}}}"
+        end = after if form != "{}" else "'' if loop.last else '\\n'"
+        return f"{{{{ {before} }}}}{{% for part in {parts} %}}{gap}{part}{{% endfor %}}{{{{ {end} }}}}"
 
     either = f"{{% if message['role'] == 'assistant' %}}{turn(assistant)}{{% else %}}{turn(user)}{{% endif %}}"
     ending = f"{{{{ {json.dumps(answer)} if add_generation_prompt else '' }}}}"
