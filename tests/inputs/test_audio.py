@@ -1,12 +1,17 @@
 """Audio in any form is the same samples."""
 
+import base64
+
 import numpy as np
 import pytest
 import torch
 
 from tests.support.asking import PHOTOS
 from tests.support.media_files import audio_file
+from tpu_mm.config.options import Config
 from tpu_mm.inputs.audio import load_audio
+from tpu_mm.inputs.limits import MediaLimits
+from tpu_mm.inputs.urls import read_url
 
 
 def tone(rate, seconds=0.5):
@@ -83,13 +88,76 @@ def test_bad_audio_is_named(source, message):
         heard(source)
 
 
-@pytest.mark.parametrize("length", [0, 0x7FFFF000, 0xFFFFFFFF])
+@pytest.mark.parametrize(
+    "length", [0, 1, 4096, 2**24 - 1, 10**8, 999_999_999, 1_234_567_890, 2 * 10**9, 0x7FFFF000, 2**32 - 1]
+)
 def test_a_recorder_that_could_not_write_the_length_has_not_cut_the_file(length):
     whole = audio_file(tone(16000), 16000, "wav", "pcm_s16le")
     place = whole.index(b"data") + 4
-    np.testing.assert_array_equal(
-        heard(whole[:place] + length.to_bytes(4, "little") + whole[place + 4 :]), heard(whole)
-    )
+    streamed = whole[:place] + length.to_bytes(4, "little") + whole[place + 4 :]
+    np.testing.assert_array_equal(load_audio(streamed, "audio 1", MediaLimits(seconds=1)).samples, heard(whole))
+
+
+@pytest.mark.parametrize("tail", [b"LIST" + (40000).to_bytes(4, "little"), b"ID3\3\0"])
+def test_long_tags_after_a_wavs_samples_are_not_heard(tail):
+    whole = audio_file(tone(16000), 16000, "wav", "pcm_s16le")
+    np.testing.assert_array_equal(heard(whole + tail + b"x" * 40000), heard(whole))
+
+
+@pytest.mark.parametrize("gains", [[1, -1], [1, -0.8], [0.5, -1], [1, -1, 1, 1, -1, -1]], ids=str)
+def test_an_inverted_channel_does_not_cancel_the_others(gains):
+    channels = np.outer(gains, tone(16000))
+    for source in audio_file(channels, 16000), (channels, 16000), (channels.T, 16000):
+        np.testing.assert_allclose(heard(source), np.abs(gains).mean() * tone(16000), atol=1e-6)
+
+
+def test_unrelated_or_silent_channels_are_averaged():
+    for other in tone(16000)[::-1] ** 2, -tone(8000, 1), np.zeros(8000):
+        np.testing.assert_allclose(heard(([tone(16000), other], 16000)), (tone(16000) + other) / 2, atol=1e-6)
+
+
+def test_a_long_file_is_mixed_down_whole():
+    long = tone(48000, 25)
+    np.testing.assert_array_equal(load_audio(audio_file([long, -long], 48000), "audio 1").samples, long)
+
+
+def from_url(data, kind):
+    return heard(read_url(f"data:{kind};base64,{base64.b64encode(data).decode()}", "audio 1", Config()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "coding", "rate", "channels"),
+    [
+        ("audio/pcm;rate=24000", "s16le", 24000, 1),
+        ("audio/pcm", "s16le", 24000, 1),
+        ("Audio/PCM; Rate=44100; channels=2", "s16le", 44100, 2),
+        ("audio/basic", "mulaw", 8000, 1),
+        ("audio/pcmu", "mulaw", 8000, 1),
+        ("audio/pcma", "alaw", 8000, 1),
+    ],
+)
+def test_bare_samples_are_read_by_their_type(kind, coding, rate, channels):
+    bare, wav = (audio_file([tone(rate)] * channels, rate, form, f"pcm_{coding}") for form in (coding, "wav"))
+    np.testing.assert_array_equal(from_url(bare, kind), heard(wav))
+
+
+@pytest.mark.parametrize("container", ["au", "wav"])
+def test_a_header_wins_over_the_type(container):
+    data = audio_file(tone(16000), 16000, container, "pcm_mulaw")
+    np.testing.assert_array_equal(from_url(data, "audio/basic"), heard(data))
+
+
+@pytest.mark.parametrize(
+    ("data", "kind", "message"),
+    [
+        (b"", "audio/basic", "no samples"),
+        (b"abc", "audio/pcm", "cut short"),
+        (b"ab", "audio/pcm;rate=0", "rate in its"),
+    ],
+)
+def test_bad_bare_samples_are_named(data, kind, message):
+    with pytest.raises(ValueError, match=f"^cannot read audio 1: .*{message}"):
+        from_url(data, kind)
 
 
 def test_stray_bytes_and_tags_after_or_between_mp3s_are_skipped():
@@ -99,8 +167,11 @@ def test_stray_bytes_and_tags_after_or_between_mp3s_are_skipped():
     assert len(heard(whole + whole)) > 31000
 
 
-@pytest.mark.parametrize("form", [("aiff", "pcm_s16be"), ("wav", "pcm_s16le")])
-def test_a_cut_aiff_or_rf64_is_named(form):
+@pytest.mark.parametrize(
+    "form",
+    [("aiff", "pcm_s16be"), ("au", "pcm_s16be"), ("caf", "pcm_s16be"), ("w64", "pcm_s16le"), ("wav", "pcm_s16le")],
+)
+def test_a_cut_file_that_states_its_length_is_named(form):
     whole = audio_file(tone(16000), 16000, *form, **({"rf64": "always"} if form[0] == "wav" else {}))
     assert len(heard(whole)) == 8000
     with pytest.raises(ValueError, match="cut short"):

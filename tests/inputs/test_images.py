@@ -1,12 +1,14 @@
 """An image as people have it gives the pixels of its clean twin."""
 
 import io
+from contextlib import suppress
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin, TiffImagePlugin
 
 from tests.support.asking import photo
+from tests.support.media_files import animation_file, icc_profile
 from tpu_mm.inputs.images import load_image
 
 CLEAN = photo("cat", (30, 20))
@@ -63,6 +65,103 @@ def test_a_malformed_exif_block_does_not_stop_a_photo():
         for value in (0, 2, 5, 12, 255):
             data = saved(CLEAN, "JPEG", exif=block[:place] + bytes([value]) + block[place + 1 :])
             assert sorted(load_image(data, "image").size) == [20, 30]
+
+
+# sRGB's colourants, with red and blue changed over.
+SWAPPED = icc_profile(2.2, [(0.1431, 0.0606, 0.7141), (0.3851, 0.7169, 0.0971), (0.4360, 0.2225, 0.0139)])
+RED, BLUE = (200, 110, 90), (90, 110, 200)
+
+
+def colour_of(source):
+    return load_image(source, "image").getpixel((4, 4))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "WEBP", "AVIF", "HEIF"])
+def test_a_file_is_converted_from_its_profile(kind):
+    assert colour_of(saved(Image.new("RGB", (16, 16), RED), kind, icc_profile=SWAPPED)) == pytest.approx(BLUE, abs=4)
+
+
+def test_a_profile_holds_for_a_palette_for_grey_and_under_transparency():
+    palette = Image.new("RGB", (8, 8), RED).quantize()
+    assert colour_of(saved(palette, icc_profile=SWAPPED)) == pytest.approx(BLUE, abs=2)
+    assert colour_of(saved(Image.new("L", (8, 8), 55), icc_profile=icc_profile(1))) == pytest.approx([128] * 3, abs=1)
+    faint = Image.new("LA", (8, 8), (55, 128))
+    assert colour_of(saved(faint, icc_profile=icc_profile(1))) == pytest.approx([191] * 3, abs=1)
+
+
+def with_chunk(name, content):
+    (chunks := PngImagePlugin.PngInfo()).add(name, content)
+    return saved(Image.new("RGB", (8, 8), (55, 55, 55)), pnginfo=chunks)
+
+
+def test_a_colour_space_that_is_named_in_another_way_is_converted():
+    assert colour_of(with_chunk(b"gAMA", (100000).to_bytes(4))) == (128, 128, 128)
+    assert colour_of(with_chunk(b"gAMA", (45455).to_bytes(4))) == (55, 55, 55)
+    assert colour_of(with_chunk(b"cICP", bytes([1, 8, 0, 1]))) == (128, 128, 128)
+    linear = {"save_nclx_profile": True, "color_primaries": 1, "transfer_characteristics": 8}
+    grey = Image.new("RGB", (16, 16), (55, 55, 55))
+    assert colour_of(saved(grey, "HEIF", **linear)) == pytest.approx([128] * 3, abs=2)
+    avif = saved(grey, "AVIF").replace(b"nclx\0\x01\0\x0d", b"nclx\0\x01\0\x08")
+    assert colour_of(avif) == pytest.approx([128] * 3, abs=2)
+
+
+def test_pixels_stay_as_they_are_in_memory_in_srgb_and_under_a_useless_profile():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    files = [saved(CLEAN, icc_profile=profile) for profile in (srgb, b"damaged", SWAPPED[:150], icc_profile(1))]
+    for given in *files, Image.open(io.BytesIO(saved(CLEAN, icc_profile=SWAPPED))):
+        np.testing.assert_array_equal(load_image(given, "image"), CLEAN)
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 1}], ids=str)
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_jpeg_is_whole_without_its_end_marker_but_not_without_more(mode, options):
+    whole = saved(CLEAN.convert(mode), "JPEG", quality=90, **options)
+    for missing in (1, 2):
+        np.testing.assert_array_equal(load_image(whole[:-missing], "image"), load_image(whole, "image"))
+    accepted = []
+    for length in range(whole.index(b"\xff\xda"), len(whole) - 2):
+        with suppress(ValueError):
+            accepted.append(load_image(whole[:length], "image"))
+    # The last few bytes may hold only what lies beyond the picture's edge.
+    assert len(accepted) < 8 and all(image == load_image(whole, "image") for image in accepted)
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_png_may_have_megabytes_of_metadata(compressed):
+    (chunks := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "<x/>" * 2**19, zip=compressed)
+    np.testing.assert_array_equal(load_image(saved(CLEAN, pnginfo=chunks), "image"), CLEAN)
+
+
+@pytest.mark.parametrize("white", [1, 255, 65535])
+@pytest.mark.parametrize(("odd", "level"), [(1.02, 255), (900, 255), (np.inf, 255), (np.nan, 0), (-9999, 0)])
+def test_a_few_odd_pixels_do_not_change_the_rest_of_a_float_image(odd, level, white):
+    values, expected = np.asarray(GREY) / np.float32(255), np.array(GREY)
+    place = np.s_[0, 0] if level else np.s_[:3]
+    values[place], expected[place] = odd, level
+    np.testing.assert_array_equal(
+        load_image(saved(Image.fromarray(values * white), "TIFF"), "image").convert("L"), expected
+    )
+
+
+@pytest.mark.parametrize("white", [4, 1000, 10**6])
+def test_a_float_image_on_a_scale_of_its_own_is_stretched(white):
+    values = np.repeat(np.float32([[0, 0.2, 1]]), 4, 0) * white
+    assert np.asarray(load_image(Image.fromarray(values), "image"))[0, :, 0].tolist() == [0, 51, 255]
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "HEIF"])
+def test_a_file_of_several_pages_is_refused_by_name(kind):
+    with pytest.raises(ValueError, match="cannot read image 1: it has 3 pages"):
+        load_image(animation_file([np.asarray(CLEAN)] * 3, kind), "image 1")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_tiffs_preview_is_no_page(order):
+    with TiffImagePlugin.AppendingTiffWriter(data := io.BytesIO()) as file:
+        for image, is_preview in [(CLEAN, 0), (CLEAN.reduce(2), 1)][::order]:
+            image.save(file, "TIFF", tiffinfo={254: is_preview})
+            file.newFrame()
+    np.testing.assert_array_equal(load_image(data.getvalue(), "image"), CLEAN)
 
 
 def test_a_closed_file_is_named():

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tpu_mm.config.options import Config
+from tpu_mm.inputs.audio import load_audio
 from tpu_mm.inputs.urls import read_url
 
 DATA = bytes(range(256))
@@ -27,6 +28,8 @@ def server():
             self.send_response(302 if location else 200 if self.path.startswith("/data") else 404)
             if location:
                 self.send_header("Location", location)
+            if self.path == "/data.ulaw":
+                self.send_header("Content-Type", "audio/basic")
             self.end_headers()
             self.wfile.write(DATA)
 
@@ -54,6 +57,12 @@ def test_data_urls(encode):
 def test_an_allowed_host_is_read_through_redirects(server):
     assert read_url(f"{server.url}/moved", "image 1", LOOPBACK) == DATA
     assert server.paths[-2:] == ["/moved", "/data?a=1"]
+
+
+def test_a_downloads_type_describes_bare_samples(server):
+    samples, rate = load_audio(read_url(f"{server.url}/data.ulaw", "audio 1", LOOPBACK), "audio 1")
+    assert (len(samples), rate) == (256, 8000)
+    assert (samples[[0, 128, 255]] * 2**15).tolist() == [-32124, 32124, 0]
 
 
 def test_a_private_address_is_refused_without_connecting(server):

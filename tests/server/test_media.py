@@ -16,7 +16,7 @@ import soxr
 from PIL import Image
 
 from tests.support.asking import NOISE, film, photo, sound
-from tests.support.media_files import LOSSLESS, audio_file, image_file, video_file
+from tests.support.media_files import LOSSLESS, animation_file, audio_file, image_file, video_file
 from tests.support.servers import data_url, part, says, until
 
 pillow_heif.register_heif_opener()
@@ -104,6 +104,11 @@ VIDEOS = {
         video_file(FRAMES, 2, times=[0, 0.1, 0.2, 1.5, 2, 2.5], **LOSSLESS),
         video_file(FRAMES[[0, 2, 2, 3, 4, 5]], 2, **LOSSLESS),
     ),
+    "slides": (
+        video_file(FRAMES[:3], times=[0, 1, 2], end=6, **LOSSLESS),
+        video_file(FRAMES[[0, 0, 1, 1] + [2] * 8], 2, **LOSSLESS),
+    ),
+    "WebP": (animation_file(FRAMES, "WEBP", duration=500, lossless=True), STEADY),
     "no count": (miscounted(AVI, 0), STEADY),
     "wrong count": (miscounted(AVI, 900), STEADY),
     "one frame": (video_file(FRAMES[:1], 2, "avi", "png", "rgb24"), video_file(FRAMES[:1], 2, **LOSSLESS)),
@@ -129,6 +134,8 @@ SOUNDS = {
     **{name: (data, soxr.resample(*heard(data), 16000)) for name, data in PACKED.items()},
     "11,025 Hz": (audio_file(SPEECH, 11025), soxr.resample(SPEECH, 11025, 16000)),
     "six channels": (audio_file([SPEECH, SPEECH / 2] * 3, 16000), SPEECH * 0.75),
+    "inverted channel": (audio_file([SPEECH, -SPEECH], 16000), SPEECH),
+    "bare PCM": (data_url(audio_file(SPEECH, 16000, "s16le", "pcm_s16le"), "audio/pcm;rate=16000"), SPEECH),
     "one sample": (audio_file(SPEECH[900:901], 16000, "wav", "pcm_s16le"), SPEECH[900:901]),
 }
 
@@ -171,7 +178,7 @@ def test_limits_are_checked_before_decoding(seer, hearer):
     huge = bitmap[:18] + (20000).to_bytes(4, "little") * 2 + bitmap[26:]  # only its header says so
     cases = [
         (seer, [part("image", huge)], "over the limit of 268,435,456 pixels"),
-        (seer, [part("video", video_file(FRAMES[:2], 1, times=[0, 9000]))], "over the limit of 14,400 s"),
+        (seer, [part("video", video_file(FRAMES[:2], 1, times=[0, 15000]))], "over the limit of 14,400 s"),
         (seer, [part("image", image_file(CLEAN, "EPS"))], "PostScript is not supported"),
         (hearer, [part("audio", audio_file(np.zeros(21 * 8000), 8000, "flac", "flac"))], "over the limit of 20 s"),
         (hearer, [part("audio", b"")] * 3, "--limit-mm-per-prompt allows 2"),

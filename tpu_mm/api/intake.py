@@ -1,6 +1,7 @@
 """Fetches, decodes and processes a request's inputs, in threads. Slow and large ones wait apart from the rest."""
 
 import asyncio
+import io
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from tpu_mm.engine.setup import Setup
 from tpu_mm.errors import RequestError, UserError
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.inputs.containers import opened
-from tpu_mm.inputs.images import open_file
+from tpu_mm.inputs.images import POSTSCRIPT, open_file
 from tpu_mm.inputs.limits import MediaLimits
 
 T = TypeVar("T")
@@ -22,7 +23,6 @@ MOST_ITEMS = 256  # of a modality, where --limit-mm-per-prompt has none
 MOST_MEDIA_BYTES, MOST_TEXT_BYTES = 2**30, 2**23  # in a request
 # A request with more than this of any, or a mix of them, takes a good part of a second. So does any video.
 LIGHT_PIXELS, LIGHT_SECONDS, LIGHT_TEXT_BYTES, LIGHT_ITEMS = 2**24, 120, 2**16, 32
-POSTSCRIPT = (b"%!PS", b"\xc5\xd0\xd3\xc6")  # Pillow would run it in Ghostscript
 FETCHES_AT_ONCE = 4  # for a request
 
 
@@ -81,7 +81,7 @@ class Intake:
             raise RequestError(f"cannot read {name}: PostScript is not supported")
         with suppress(OSError, ValueError):  # the decoder names the fault
             if kind == "image":
-                image = open_file(data, MediaLimits.of(self._setup.config))
+                image = open_file(io.BytesIO(data), MediaLimits.of(self._setup.config))
                 cost = image.width * image.height / LIGHT_PIXELS
             elif kind == "audio":
                 with opened(data, kind) as container:

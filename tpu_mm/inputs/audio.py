@@ -1,8 +1,9 @@
 """Any audio, as one channel of float32 samples from -1 to 1."""
 
+import itertools
 import numbers
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from tpu_mm.inputs.limits import USUAL, MediaLimits
 MOST_SAMPLES = 2**28  # of a file: 93 minutes at 48 kHz, and 1 GiB
 MOST_CHANNELS = 64
 BARE = ("mp3", "aac", "wav")
+OPPOSED = -0.5  # a channel whose correlation with the others is below this is wired the wrong way round
+BLOCK = 2**20  # samples that are mixed down at a time, so that a long file's channels are never all in memory
 LOUDEST = 100  # a mix may pass 1, but not as PCM that was cast to floats does
 
 
@@ -56,25 +59,46 @@ def is_array_and_rate(source: Any) -> bool:
 
 def _decode(file: File, limits: MediaLimits) -> tuple[np.ndarray, int]:
     """At the rate that it starts with."""
-    runs: list[tuple[int, list[np.ndarray]]] = []  # a rate, and what was decoded at it
+    runs: list[tuple[int, np.ndarray]] = []  # a rate, and what was decoded at it
     with opened(file, "audio") as container:
-        stream, count, seconds = container.streams.best("audio"), 0, 0.0
+        stream = container.streams.best("audio")
         limits.check_seconds(stated := float((stream.duration or 0) * (stream.time_base or 0)))
-        for frame in _frames(container, stream):
-            limits.check_seconds(seconds := seconds + frame.samples / frame.sample_rate)  # the header may be wrong
-            if (count := count + frame.samples) > MOST_SAMPLES:
-                raise ValueError(f"it has over {MOST_SAMPLES} samples")
-            if not runs or runs[-1][0] != frame.sample_rate:
-                runs.append((frame.sample_rate, []))
-            array = _scaled(frame.to_ndarray())
-            channels = array if frame.format.is_planar else array.reshape(frame.samples, -1).T
-            runs[-1][1].append(channels.mean(0))
+        frames = _within(limits, _frames(container, stream))
+        for (rate, _), alike in itertools.groupby(frames, lambda frame: (frame.sample_rate, frame.layout.nb_channels)):
+            runs.append((rate, np.concatenate([_mixed(block) for block in _blocks(alike)])))
+        seconds = sum(len(samples) / rate for rate, samples in runs)
         if container.format.name == "flac" and seconds < stated - 0.001:  # its header counts every sample
             raise ValueError("it is damaged or cut short")
     if not runs:
         raise ValueError("it has no samples")
     rate = runs[0][0]
-    return np.concatenate([Audio(np.concatenate(parts), own).at(rate) for own, parts in runs]), rate
+    return np.concatenate([Audio(samples, own).at(rate) for own, samples in runs]), rate
+
+
+def _within(limits: MediaLimits, frames: Iterable[Any]) -> Iterator[Any]:
+    """The header may be wrong."""
+    count, seconds = 0, 0.0
+    for frame in frames:
+        count += frame.samples
+        seconds += frame.samples / frame.sample_rate
+        limits.check_seconds(seconds)
+        if count > MOST_SAMPLES:
+            raise ValueError(f"it has over {MOST_SAMPLES} samples")
+        yield frame
+
+
+def _blocks(frames: Iterable[Any]) -> Iterator[np.ndarray]:
+    """Each is [channels, samples]."""
+    parts, count = list[np.ndarray](), 0
+    for frame in frames:
+        array = _scaled(frame.to_ndarray())
+        parts.append(array if frame.format.is_planar else array.reshape(frame.samples, -1).T)
+        count += frame.samples
+        if count >= BLOCK:
+            yield np.concatenate(parts, 1)
+            parts, count = [], 0
+    if parts:
+        yield np.concatenate(parts, 1)
 
 
 def _frames(container: Any, stream: Any) -> Iterator[Any]:
@@ -108,7 +132,22 @@ def _scaled(array: np.ndarray) -> np.ndarray:
 def _mono(array: np.ndarray) -> np.ndarray:
     """soundfile puts the channels last, and librosa and torchaudio first."""
     if array.ndim == 2 and 0 < min(array.shape) <= MOST_CHANNELS:
-        return array.mean(int(np.argmin(array.shape)))
+        channels = array.T if np.argmin(array.shape) else array
+        return np.concatenate([_mixed(block) for block in np.split(channels, range(BLOCK, max(array.shape), BLOCK), 1)])
     if array.ndim != 1:
         raise ValueError(f"its array must be [samples], or that with an axis of channels, not {list(array.shape)}")
     return np.ascontiguousarray(array)
+
+
+def _mixed(channels: np.ndarray) -> np.ndarray:
+    """The mean of [channels, samples]. A channel that would cancel those before it is inverted first."""
+    total = channels[0].copy()
+    for channel in channels[1:]:
+        total += -channel if _correlation(total, channel) < OPPOSED else channel
+    return total / len(channels)
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    with np.errstate(all="ignore"):  # it is NaN for silence, and below nothing
+        first, second = first - first.mean(), second - second.mean()
+        return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second)))

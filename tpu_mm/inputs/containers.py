@@ -1,16 +1,28 @@
 """Opens a file of audio or video with PyAV."""
 
+import hashlib
 import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tpu_mm.errors import RequestError
-from tpu_mm.inputs.truncation import is_cut_short
+from tpu_mm.inputs.truncation import is_cut_short, outruns_its_length
 
 File = bytes | os.PathLike[str]
+
+
+def binary(file: File) -> BinaryIO:
+    return io.BytesIO(file) if isinstance(file, bytes) else Path(file).open("rb")
+
+
+def file_digest(file: File) -> bytes:
+    if isinstance(file, bytes):
+        return hashlib.sha256(file).digest()
+    with Path(file).open("rb") as data:
+        return hashlib.file_digest(data, "sha256").digest()
 
 
 @contextmanager
@@ -29,14 +41,15 @@ def opened(file: File, kind: str) -> Iterator[Any]:
     """It has a stream of this kind. With no protocol allowed, a playlist cannot make FFmpeg open anything else."""
     import av  # on demand, since it takes a while
 
-    with io.BytesIO(file) if isinstance(file, bytes) else Path(file).open("rb") as data:
-        if kind == "video" and (start := data.read(48))[8:12] == b"WEBP" and b"ANIM" in start:
-            raise ValueError("an animated WebP is not supported; convert it to MP4, WebM or GIF")
+    with binary(file) as data:
         if is_cut_short(data):
             raise ValueError("it is damaged or cut short")
+        options = {"protocol_whitelist": "none"}
+        if outruns_its_length(data):
+            options["ignore_length"] = "1"
         data.seek(0)
         try:
-            container = av.open(data, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore")
+            container = av.open(data, "r", options=options, metadata_errors="ignore")
         except (av.FFmpegError, OSError) as error:
             raise ValueError(f"it is empty, cut short, or not in a known {kind} format") from error
         with container:

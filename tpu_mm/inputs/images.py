@@ -1,22 +1,39 @@
-"""Any image, as a person sees it: upright, opaque and 8-bit RGB."""
+"""Any image, as a person sees it: upright, opaque and 8-bit sRGB."""
 
 import io
 import os
+import re
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from tpu_mm.errors import RequestError
+from tpu_mm.inputs.colours import from_code_points, from_gamma, from_profile
+from tpu_mm.inputs.jpeg import with_end_marker
 from tpu_mm.inputs.limits import USUAL, MediaLimits
 
 pillow_heif.register_heif_opener()
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # it starts at half the limit
+# Editors leave megabytes of XMP in one chunk. Pillow's limit on all chunks together still holds.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+
+POSTSCRIPT = (b"%!PS", b"\xc5\xd0\xd3\xc6")  # Pillow would run it in Ghostscript
+PAGED = ("TIFF", "HEIF", "DCX", "MIC", "IM", "SPIDER")  # other formats' frames are an animation, layers or previews
+PREVIEW_OR_MASK = 0b101  # of a TIFF's NewSubfileType
+# Where a format has the numbers of its primaries and its transfer curve, which Pillow does not read.
+CODE_POINTS = {
+    "PNG": re.compile(rb"\0\0\0\x04cICP(.)(.)\0[\0\1]", re.DOTALL),
+    "AVIF": re.compile(rb"\0\0\0\x13colrnclx\0(.)\0(.)", re.DOTALL),
+}
+HEADER_BYTES = 2**16
+USUAL_WHITES = (255, 65535)  # beside 1
+OVERSHOOT, DIMMEST = 1.5, 1 / 16  # of a usual white: how bright an image on that scale may be
 
 # EXIF's orientation -> what undoes it
 UPRIGHT = {
@@ -33,13 +50,16 @@ UPRIGHT = {
 def load_image(source: Any, name: str, limits: MediaLimits = USUAL) -> Image.Image:
     """`source` is a PIL image, an array, a file's bytes or a `Path`. `name` is for errors."""
     try:
-        image = _open(source, limits)
+        if isinstance(source, os.PathLike):
+            with open(source, "rb") as file:
+                source = file.read()
+        if isinstance(source, bytes):
+            return as_viewed(_decoded(source, limits))
+        image = _in_memory(source)
         if not image.width or not image.height:
             raise ValueError("it has no pixels")
         image.load()
-        plain = _opaque_rgb(_upright(image))
-        plain.info = {}  # or a second reader would rotate it again
-        return plain
+        return on_white(_upright(image))
     except UnidentifiedImageError as error:
         raise RequestError(f"cannot read {name}: it is empty, or not in a known image format") from error
     except Exception as error:  # decoders raise errors of every type for a bad file
@@ -48,21 +68,77 @@ def load_image(source: Any, name: str, limits: MediaLimits = USUAL) -> Image.Ima
         raise RequestError(f"cannot read {name}: {cause}") from error
 
 
-def open_file(data: bytes, limits: MediaLimits) -> Image.Image:
+def open_file(file: BinaryIO, limits: MediaLimits, formats: Sequence[str] | None = None) -> Image.Image:
     """Only its header is read."""
     if Image.MAX_IMAGE_PIXELS:  # Pillow refuses twice this, and has no setting for a single file
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, int(limits.most_pixels + 1) // 2)
+    file.seek(0)
+    header = file.read(HEADER_BYTES)
     try:
-        with _decoding():
-            image = Image.open(io.BytesIO(data))
+        with decoding():
+            image = Image.open(file, formats=list(formats) if formats else None)
     except Image.DecompressionBombError as error:
         raise limits.too_large("too large") from error
     limits.check_size(*image.size)
+    if image.format in CODE_POINTS and (found := CODE_POINTS[image.format].search(header)):
+        image.info["nclx_profile"] = {"color_primaries": ord(found[1]), "transfer_characteristics": ord(found[2])}
     return image
 
 
+def pages_of(image: Image.Image) -> list[int]:
+    """Pillow's numbers for a document's pages, or none if its format has no pages."""
+    if image.format not in PAGED:
+        return []
+    pages, place = [], image.tell()
+    with decoding():
+        for number in range(getattr(image, "n_frames", 1)):
+            if image.format == "TIFF":
+                image.seek(number)
+            if not getattr(image, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & PREVIEW_OR_MASK:
+                pages.append(number)
+        if image.tell() != place:
+            image.seek(place)
+    return pages or [place]
+
+
+def as_viewed(image: Image.Image) -> Image.Image:
+    """A file's loaded image, converted from its own colour space."""
+    info = image.info
+
+    def in_srgb(opaque: Image.Image) -> Image.Image:
+        if profile := info.get("icc_profile"):
+            return from_profile(opaque, profile)
+        if codes := info.get("nclx_profile"):
+            return from_code_points(opaque, codes["color_primaries"], codes["transfer_characteristics"])
+        if "gamma" in info and "srgb" not in info:
+            return from_gamma(opaque, info["gamma"])
+        return opaque
+
+    return on_white(_upright(image), in_srgb)
+
+
+def on_white(image: Image.Image, in_srgb: Callable[[Image.Image], Image.Image] = lambda opaque: opaque) -> Image.Image:
+    """A new image in RGB. `in_srgb` converts its colours, before the white of another colour space is mixed in."""
+    if image.mode.startswith("I") or image.mode == "F":  # PIL would clip these to 255
+        image = _eight_bits(image)
+    alpha = None
+    if image.has_transparency_data:
+        is_grey = image.mode in ("L", "LA")
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A")
+        image = image.convert("L" if is_grey else "RGB")
+    elif image.mode not in ("RGB", "L", "CMYK"):
+        image = image.convert("RGB")
+    plain = in_srgb(image).convert("RGB")
+    plain.info = {}  # or a second reader would rotate it again
+    if alpha is None:
+        return plain
+    plain.putalpha(alpha)
+    return Image.alpha_composite(Image.new("RGBA", plain.size, "white"), plain).convert("RGB")
+
+
 @contextmanager
-def _decoding() -> Iterator[None]:
+def decoding() -> Iterator[None]:
     """Each decoder has its own words for the same fault, and not all of them name it."""
     try:
         yield
@@ -81,17 +157,28 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _open(source: Any, limits: MediaLimits) -> Image.Image:
+def _decoded(data: bytes, limits: MediaLimits) -> Image.Image:
+    image = open_file(io.BytesIO(data), limits)
+    pages = pages_of(image)
+    if len(pages) > 1:
+        raise ValueError(f"it has {len(pages)} pages; pass each page as an image of its own")
+    if pages and pages[0] != image.tell() and image.format == "TIFF":  # a preview comes first
+        image.seek(pages[0])
+        limits.check_size(*image.size)
+    with decoding():
+        try:
+            image.load()
+        except OSError:
+            if image.format != "JPEG" or not (whole := with_end_marker(data, len(image.getbands()))):
+                raise
+            image = Image.open(io.BytesIO(whole))
+            image.load()
+    return image
+
+
+def _in_memory(source: Any) -> Image.Image:
     if isinstance(source, Image.Image):
         return source
-    if isinstance(source, os.PathLike):
-        with open(source, "rb") as file:
-            source = file.read()
-    if isinstance(source, bytes):
-        image = open_file(source, limits)
-        with _decoding():
-            image.load()
-        return image
     if hasattr(source, "__array__"):
         return _from_array(np.asarray(source))
     raise ValueError(f"it is a {type(source).__name__}; pass a PIL image, an array, a file's bytes or a pathlib.Path")
@@ -108,13 +195,21 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _opaque_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # PIL would clip these to 255
-        if not np.isfinite(values := np.asarray(image)).all():
-            raise ValueError("it has pixels that are not finite")
-        white = 65535 if image.mode.startswith("I;16") else next((w for w in (1, 255) if values.max() <= w), 65535)
-        values = np.where(values == image.info.get("transparency", np.nan), white, values)
-        image = Image.fromarray(np.clip(np.rint(values * (255 / white)), 0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """NaN, which marks a pixel with no data, is black."""
+    values = np.asarray(image)
+    if not np.isfinite(values).any():
+        raise ValueError("none of its pixels is finite")
+    white = 65535 if image.mode.startswith("I;16") else _white_of(values)
+    levels = np.nan_to_num(np.clip(values / white, 0, 1)) * 255
+    levels[values == image.info.get("transparency", np.nan)] = 255
+    return Image.fromarray(np.rint(levels).astype(np.uint8))
+
+
+def _white_of(values: np.ndarray) -> float:
+    """Floats and 32-bit numbers state no scale. It is judged by the bulk of the pixels, so a few cannot change it."""
+    lit = values[np.isfinite(values) & (values > 0)]
+    bright = float(np.quantile(lit, 0.99, method="lower")) if lit.size else 0
+    if bright <= OVERSHOOT:
+        return 1
+    return next((white for white in USUAL_WHITES if DIMMEST * white <= bright <= OVERSHOOT * white), bright)

@@ -18,15 +18,18 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from tpu_mm.config.options import Config
 from tpu_mm.errors import RequestError
+from tpu_mm.inputs.headerless import with_header
 
 DEADLINE = 30  # seconds
 MAX_BYTES = 256 * 2**20
 MAX_REDIRECTS = 5
 MAX_URL = 2**16
+JPEG_LIST = b"data:video/jpeg;base64,"  # vLLM's form for a video's frames, with commas between them
 NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
 
 
 def read_url(url: str, name: str, config: Config) -> bytes:
+    """The bytes say what they are, with no need of the MIME type that they came with."""
     try:
         url = url.strip()
         if (scheme := url[:8].partition(":")[0].lower()) == "data":
@@ -45,8 +48,16 @@ def _decode(url: str) -> bytes:
     marked = re.match(r"(?is)(.{0,1000}?;\s*base64\s*),", url)
     header, payload = (marked[1], url[marked.end() :]) if marked else url.partition(",")[::2]
     data = unquote_to_bytes(payload)
-    if "base64" not in map(str.strip, header.lower().split(";")):
-        return data
+    content_type = header.partition(":")[2]
+    kind, *parameters = map(str.strip, content_type.lower().split(";"))
+    if "base64" not in parameters:
+        return with_header(data, content_type)
+    if kind == "video/jpeg" and b"," in data:
+        return JPEG_LIST + data
+    return with_header(decode_base64(data), content_type)
+
+
+def decode_base64(data: bytes) -> bytes:
     data = b"".join(data.split()).rstrip(b"=")
     try:
         return base64.b64decode(data + b"=" * (-len(data) % 4), altchars=b"-_", validate=True)
@@ -77,7 +88,7 @@ def _download(url: str, allowed_hosts: tuple[str, ...] | None) -> bytes:
                 data += chunk
                 if len(data) + (response.length_remaining or 0) > MAX_BYTES:
                     raise ValueError(f"its download is over the limit of {MAX_BYTES >> 20} MiB")
-            return bytes(data)
+            return with_header(bytes(data), response.headers.get("Content-Type", ""))
     raise ValueError(f"its URL redirects more than {MAX_REDIRECTS} times")
 
 

@@ -1,11 +1,10 @@
-"""Any video, as a count of evenly spaced frames and a way to get some of them, upright and in 8-bit RGB."""
+"""Any video, as a count of evenly spaced frames and a way to get some of them, as a player shows them."""
 
 import hashlib
-import itertools
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,35 +12,44 @@ import numpy as np
 from PIL import Image
 
 from tpu_mm.errors import suggest
-from tpu_mm.inputs.containers import File, opened, reading
+from tpu_mm.inputs.animations import frames_of, pillow_footage
+from tpu_mm.inputs.containers import File, file_digest, reading
 from tpu_mm.inputs.images import load_image
 from tpu_mm.inputs.limits import USUAL, MediaLimits
+from tpu_mm.inputs.streams import stream_footage
+from tpu_mm.inputs.timeline import Footage
 
 METADATA = ("fps", "duration", "total_num_frames", "frames_indices", "do_sample_frames")
 INCIDENTAL = ("width", "height", "video_backend")  # the rest of vLLM's and transformers' metadata
+UNKNOWN_FPS = 24  # what transformers assumes
+USUAL_FPS = 2  # frames taken a second, where nothing names a rate; as in Qwen's own tools
 
 
 @dataclass(frozen=True)
 class Video:
     count: int
     size: tuple[int, int]  # height and width
-    digest: bytes
+    digest: Callable[[], bytes]
     metadata: Mapping[str, Any]  # those of METADATA that are known
     frames: Callable[[Sequence[int]], np.ndarray]  # ascending indices -> [frames, height, width, 3]
+    assumed_fps: float = UNKNOWN_FPS  # where neither the metadata nor the options have a rate
 
 
 def load_video(source: Any, name: str, limits: MediaLimits = USUAL) -> Video:
-    """`source` is frames, (frames, metadata), a file's bytes or a `Path`. `name` is for errors."""
+    """`source` is frames, (frames, metadata), a PIL animation, a file's bytes or a `Path`. `name` is for errors."""
     if isinstance(source, Video):
         return source
     with reading(name):
         if isinstance(source, bytes | os.PathLike):
             return _from_file(source, name, limits)
+        if isinstance(source, Image.Image) and getattr(source, "is_animated", False):
+            return _from_animation(source, name, limits)
         frames, metadata = source if has_metadata(source) else (source, None)
         array = _stacked(frames, name)
-        digest = hashlib.sha256(array.data).digest()
         known = _completed(_checked(dict(metadata or {}), len(array)), len(array))
-        return Video(len(array), array.shape[1:3], digest, known, array.__getitem__)
+        return Video(
+            len(array), array.shape[1:3], lambda: hashlib.sha256(array.data).digest(), known, array.__getitem__
+        )
 
 
 def has_metadata(source: Any) -> bool:
@@ -99,78 +107,49 @@ def _completed(known: dict[str, Any], count: int) -> dict[str, Any]:
 
 
 def _from_file(file: File, name: str, limits: MediaLimits) -> Video:
-    """A header's count and rate may be missing or wrong, so both come from the packets. Nothing is decoded yet."""
-    with opened(file, "video") as container:
-        stream, digest, times = _stream(container), hashlib.sha256(), list[int | None]()
-        limits.check_size(stream.codec_context.width, stream.codec_context.height)
-        digest.update(stream.codec_context.extradata or b"")
-        start = None  # the first key frame: a recording may begin between two
-        for number, packet in enumerate(container.demux(stream)):
-            if start is None and packet.is_keyframe:
-                start, times = number, []
-            if packet.is_corrupt:
-                raise ValueError("it is damaged or cut short")
-            digest.update(packet)
-            if packet.size and not packet.is_discard:
-                times.append(packet.pts)
-        if not times:
-            raise ValueError("it has no frames")
-        fps, shown = _clock(times, stream)
-    limits.check_seconds(len(times) / fps)
-    first = next(_decoded(file, start or 0, [0]))
-    digest.update(first.tobytes() + shown.tobytes())  # the first frame shows any rotation
+    footage = pillow_footage(file, name, limits) or stream_footage(file, limits)
+    return _from_footage(footage, lambda: file_digest(file), name, limits)
+
+
+def _from_animation(image: Image.Image, name: str, limits: MediaLimits) -> Video:
+    """The caller may close or move it afterwards, so its frames are copied now."""
+    place = image.tell()
+    numbers, timeline = frames_of(image, limits)
+    limits.check_frames(len(numbers), image.height, image.width)
+    pictures = []
+    for number in numbers:
+        image.seek(number)
+        pictures.append(load_image(image, name))
+    image.seek(place)
+
+    def digest() -> bytes:
+        total = hashlib.sha256(timeline.shown.tobytes() if timeline else b"")
+        for picture in pictures:
+            total.update(picture.tobytes())
+        return total.digest()
+
+    size = pictures[0].height, pictures[0].width
+    footage = Footage(len(pictures), size, timeline, lambda wanted: (pictures[number] for number in wanted))
+    return _from_footage(footage, digest, name, limits)
+
+
+def _from_footage(footage: Footage, digest: Callable[[], bytes], name: str, limits: MediaLimits) -> Video:
+    """Frames that have no times were chosen by whoever sent them, so all are used."""
+    shown, metadata = np.arange(footage.frame_count), dict[str, Any]()
+    if footage.timeline:
+        fps, shown = footage.timeline
+        metadata = {"fps": fps, "duration": len(shown) / fps, "do_sample_frames": True}
 
     def frames(indices: Sequence[int]) -> np.ndarray:
         with reading(name):
-            limits.check_frames(len(indices), *first.shape[:2])
-            return np.fromiter(
-                _decoded(file, start or 0, shown[indices].tolist()), (np.uint8, first.shape), len(indices)
-            )
+            limits.check_frames(len(indices), *footage.size)
+            numbers = shown[indices]
+            distinct = np.unique(numbers).tolist()
+            array = np.empty((len(numbers), *footage.size, 3), np.uint8)
+            for number, picture in zip(distinct, footage.pictures(distinct), strict=True):
+                if (picture.height, picture.width) != footage.size:
+                    raise ValueError("its frames differ in size")
+                array[numbers == number] = np.asarray(picture)
+            return array
 
-    metadata = {"fps": fps, "duration": len(times) / fps, "do_sample_frames": True}
-    return Video(len(times), first.shape[:2], digest.digest(), metadata, frames)
-
-
-def _stream(container: Any) -> Any:
-    """Not a cover picture."""
-    for stream in container.streams.video:
-        if stream.codec_context and not stream.disposition & type(stream.disposition).attached_pic:
-            return stream
-    raise ValueError("it has no video")
-
-
-def _clock(times: list[int | None], stream: Any) -> tuple[float, np.ndarray]:
-    """The mean rate, and which of the file's frames is on show at each tick of it."""
-    stated, count = float(stream.average_rate or stream.guessed_rate or 24), len(times)
-    if None in times or len(set(times)) < 2:
-        return stated, np.arange(count)
-    seconds = np.sort(np.array(times, float)) * float(stream.time_base)
-    ticks, step = np.linspace(seconds[0], seconds[-1], count, retstep=True)
-    steady = abs(stated * step - 1) * (count - 1) < 0.1  # timestamps are rounded, and the stated rate is not
-    shown = np.append(0, np.searchsorted(seconds, ticks[1:] + step / 2) - 1)
-    return stated if steady else 1 / float(step), shown
-
-
-def _decoded(file: File, start: int, wanted: list[int]) -> Iterator[np.ndarray]:
-    """One at a time, so that only the wanted frames take memory. They all get the first one's size."""
-    with opened(file, "video") as container:
-        stream, size = _stream(container), dict[str, int]()
-        stream.thread_type = "AUTO"
-        packets = itertools.islice(container.demux(stream), start, None)
-        frames, frame, passed = (each for packet in packets for each in packet.decode()), None, 0
-        for index in wanted:
-            while passed <= index and (following := next(frames, None)):
-                frame, passed = following, passed + 1
-                size = size or {"width": frame.width, "height": frame.height}
-            # A few packets, such as those that refer to frames before the first key frame, give no picture.
-            if frame is None or passed < 0.9 * index:
-                raise ValueError("it is damaged or cut short")
-            yield _upright_rgb(frame, size)
-
-
-def _upright_rgb(frame: Any, size: Mapping[str, int]) -> np.ndarray:
-    if any(component.is_alpha for component in frame.format.components):
-        pixels = np.asarray(load_image(Image.fromarray(frame.to_ndarray(format="rgba", **size)), "a frame"))
-    else:
-        pixels = frame.to_ndarray(format="rgb24", **size)
-    return np.rot90(pixels, round(frame.rotation / 90))
+    return Video(len(shown), footage.size, digest, metadata, frames, USUAL_FPS)

@@ -1,12 +1,14 @@
 """Audio -> an item. A clip that is longer than the model's window becomes several windows, one after another."""
 
 import hashlib
+import os
 from collections.abc import Set
 from typing import Any
 
 import numpy as np
 
 from tpu_mm.inputs.audio import Audio, load_audio
+from tpu_mm.inputs.items.files import keyed
 from tpu_mm.inputs.items.maker import Maker
 from tpu_mm.models.encoders.encoder import Options
 from tpu_mm.models.encoders.mel import STRIDE
@@ -26,18 +28,25 @@ class AudioMaker(Maker):
         return {"sampling_rate": rate}
 
     def make(self, source: Any, name: str, given: Options) -> Item:
-        audio, options, extractor = load_audio(source, name, self.limits), self.options(given), self.preprocessor
+        options = self.options(given)
+        if isinstance(source, bytes | os.PathLike):
+            digest, process = keyed(
+                source, name, lambda key: self._item(load_audio(source, name, self.limits), name, options, key)
+            )
+            return self._cached(digest, "file", process)
+        audio = load_audio(source, name, self.limits)
+        digest = hashlib.sha256(audio.samples.data).digest()
+        return self._cached(digest, audio.rate, lambda key: self._item(audio, name, options, key))
+
+    def _item(self, audio: Audio, name: str, options: Options, key: bytes) -> Item:
+        extractor = self.preprocessor
         seconds = len(audio.samples) / (audio.rate or extractor.sampling_rate)
         row_samples = self.encoder.patches(1) * STRIDE * extractor.hop_length
         self._check_length(
             f"{name} lasts {seconds:.0f} s", seconds * extractor.sampling_rate / row_samples, "shorten it"
         )
-
-        def process(key: bytes) -> Item:
-            clips = self.clips(audio)
-            return self._checked(self._process(name, key, len(clips), audio=clips, audio_kwargs=options), name)
-
-        return self._cached(hashlib.sha256(audio.samples.data).digest(), audio.rate, process)
+        clips = self.clips(audio)
+        return self._checked(self._process(name, key, len(clips), audio=clips, audio_kwargs=options), name)
 
     def sample(self) -> Any:
         return np.zeros(1600, np.float32)

@@ -1,13 +1,16 @@
 """An image, or ready embeddings in its place -> an item."""
 
 import hashlib
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from tpu_mm.errors import RequestError
+from tpu_mm.inputs.containers import file_digest, reading
 from tpu_mm.inputs.embeddings import Embeddings
 from tpu_mm.inputs.images import load_image
 from tpu_mm.inputs.items.maker import Maker
@@ -26,19 +29,30 @@ class ImageMaker(Maker):
 
     def make(self, source: Any, name: str, given: Options, alone: bool = True) -> Item:
         """`alone` is whether it is the prompt's only image."""
-        image, options = load_image(source, name, self.limits), self.options(given)
-        name = f"{name} ({image.width}x{image.height})"
+        options, alone = self.options(given), alone or not self.encoder.minds_company
 
-        def process(key: bytes, shown: Image.Image = image) -> Item:
-            try:
-                return self._checked(self._process(name, key, image=shown, options=options, alone=alone), name)
-            except RequestError:
-                if max(shown.size) <= THINNEST * min(shown.size):
-                    raise
-                return process(key, _widened(shown))
+        def process(key: bytes, image: Image.Image) -> Item:
+            return self._item(image, f"{name} ({image.width}x{image.height})", key, options, alone)
 
-        alone = alone or not self.encoder.minds_company
-        return self._cached(_digest(image), [image.size, options, alone], process)
+        if isinstance(source, os.PathLike):
+            with reading(name):
+                source = Path(source).read_bytes()
+        if isinstance(source, bytes):  # keyed as it is, so that a hit need not decode it
+            return self._cached(
+                file_digest(source),
+                ["file", options, alone],
+                lambda key: process(key, load_image(source, name, self.limits)),
+            )
+        image = load_image(source, name, self.limits)
+        return self._cached(_digest(image), [image.size, options, alone], lambda key: process(key, image))
+
+    def _item(self, image: Image.Image, name: str, key: bytes, options: Options, alone: bool) -> Item:
+        try:
+            return self._checked(self._process(name, key, image=image, options=options, alone=alone), name)
+        except RequestError:
+            if max(image.size) <= THINNEST * min(image.size):
+                raise
+            return self._item(_widened(image), name, key, options, alone)
 
     def sample(self) -> Any:
         return Image.new("RGB", (64, 64))

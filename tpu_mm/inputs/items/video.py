@@ -1,14 +1,16 @@
 """A video -> an item: which frames to take, and what the processor must know of their times."""
 
 import math
+import os
 from typing import Any
 
 import numpy as np
 from transformers.video_utils import VideoMetadata
 
 from tpu_mm.errors import RequestError
+from tpu_mm.inputs.items.files import keyed
 from tpu_mm.inputs.items.maker import Maker
-from tpu_mm.inputs.video import Video, load_video
+from tpu_mm.inputs.video import USUAL_FPS, Video, load_video
 from tpu_mm.models.encoders.encoder import Extent, Options
 from tpu_mm.records.request import Item
 
@@ -22,8 +24,6 @@ SAMPLING = (
     "max_fps",
     "initial_shift",
 )
-UNKNOWN_FPS = 24  # what transformers assumes
-USUAL_FPS = 2  # frames taken a second, where the processor names no rate; as in Qwen's own tools
 SLACK = 2  # of the estimate of a frame's rows
 
 
@@ -40,14 +40,17 @@ class VideoMaker(Maker):
         return super().options(rest, frames) | {"do_sample_frames": False}
 
     def make(self, source: Any, name: str, given: Options) -> Item:
-        video = load_video(source, name, self.limits)
         self.options(given)  # refuse a bad one before it is used
 
         def process(key: bytes) -> Item:
-            arguments = self.arguments(video, name, given)
+            arguments = self.arguments(load_video(source, name, self.limits), name, given)
             return self._checked(self._process(name, key, **arguments), name)
 
-        return self._cached(video.digest, [video.count, video.size, video.metadata, given], process)
+        if isinstance(source, bytes | os.PathLike):
+            digest, process_file = keyed(source, name, process)
+            return self._cached(digest, ["file", given], process_file)
+        source = load_video(source, name, self.limits)
+        return self._cached(source.digest(), [source.count, source.size, source.metadata, given], process)
 
     def sample(self) -> Any:
         return np.zeros((2, 64, 64, 3), np.uint8)
@@ -56,7 +59,7 @@ class VideoMaker(Maker):
         """For the processor: the chosen frames, and their options."""
         known, frame_rows = video.metadata, self.encoder.frame_rows(given, self.room, Extent(1, *video.size))
         # Frames that come with no rate are as many a second as were asked for.
-        fps = known.get("fps") or given.get("fps") or UNKNOWN_FPS
+        fps = known.get("fps") or given.get("fps") or video.assumed_fps
         indices = np.array(known.get("frames_indices", range(video.count)))
         metadata = VideoMetadata(known.get("total_num_frames", video.count), fps, duration=known.get("duration"))
 

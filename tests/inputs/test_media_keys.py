@@ -1,0 +1,86 @@
+"""A file is keyed by its bytes, and its frames are chosen by their times. Nothing is compiled."""
+
+import base64
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.asking import film, photo, sound
+from tests.support.fixtures import SMALL
+from tests.support.media_files import LOSSLESS, audio_file, image_file, video_file
+from tpu_mm.config.options import Config
+from tpu_mm.config.sources import load_config
+from tpu_mm.engine.setup import Setup
+from tpu_mm.inputs.urls import read_url
+from tpu_mm.inputs.video import load_video
+
+FRAMES = film("cat", 4, (56, 56))[0]
+FILES = {
+    "image": [image_file(photo(name, (56, 56))) for name in ("cat", "coffee")],
+    "video": [video_file(frames, **LOSSLESS) for frames in (FRAMES, FRAMES[::-1])],
+    "audio": [audio_file(sound(0.5)[0], rate) for rate in (16000, 8000)],
+}
+
+
+@pytest.fixture
+def media_for(checkpoint_of):
+    def media(modality):
+        family = "Qwen2Audio" if modality == "audio" else "Qwen25VL"
+        return Setup(load_config({"model": checkpoint_of(family), **SMALL})).media
+
+    return media
+
+
+def item_of(media, modality, source):
+    (item,) = media.items({modality: [source]})
+    return item
+
+
+def pixels(item):
+    return np.concatenate([array.ravel() for piece in item.pieces for array in piece.kwargs.values()])
+
+
+def test_videos_that_differ_only_in_their_rotation_have_their_own_items(media_for):
+    media, frames = media_for("video"), np.concatenate([0 * FRAMES[:1], FRAMES[1:]])  # it fades in from black
+    plain, turned = (item_of(media, "video", video_file(frames, turn=turn, **LOSSLESS)) for turn in (0, 180))
+    twin = item_of(media, "video", video_file(np.rot90(frames, 2, (1, 2)), **LOSSLESS))
+    assert plain.key != turned.key
+    np.testing.assert_array_equal(pixels(turned), pixels(twin))
+
+
+@pytest.mark.parametrize("modality", FILES)
+def test_a_hit_decodes_nothing_and_a_rewritten_file_is_a_miss(modality, media_for, tmp_path, monkeypatch):
+    media, (first, second), path = media_for(modality), FILES[modality], tmp_path / "file"
+    path.write_bytes(first)
+    item = item_of(media, modality, path)
+    path.write_bytes(second)
+    assert item_of(media, modality, path).key != item.key
+    monkeypatch.delattr("av.open")
+    monkeypatch.delattr("PIL.Image.open")
+    assert item_of(media, modality, first) is item
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_kept(media_for, tmp_path, monkeypatch):
+    media, (first, second), path = media_for("video"), FILES["video"], tmp_path / "file"
+    path.write_bytes(first)
+
+    def load_late(*arguments):
+        path.write_bytes(second)
+        return load_video(*arguments)
+
+    monkeypatch.setattr("tpu_mm.inputs.items.video.load_video", load_late)
+    with pytest.raises(ValueError, match="cannot read video 1: it changed while it was being read"):
+        item_of(media, "video", path)
+
+
+def test_slides_and_a_list_of_jpegs_give_the_item_of_a_steady_video(media_for):
+    media = media_for("video")
+    jpegs = [image_file(Image.fromarray(frame), "JPEG") for frame in FRAMES]
+    listed = read_url("data:video/jpeg;base64," + b",".join(map(base64.b64encode, jpegs)).decode(), "", Config())
+    slides = video_file(FRAMES, times=[0, 2, 4, 6], end=12, **LOSSLESS)
+    twins = {listed: load_video(listed, "").frames(range(4)), slides: np.repeat(FRAMES, [4, 4, 4, 12], 0)}
+    for data, frames in twins.items():
+        item, twin = item_of(media, "video", data), item_of(media, "video", video_file(frames, 2, **LOSSLESS))
+        np.testing.assert_array_equal(pixels(item), pixels(twin))
+        np.testing.assert_array_equal(item.positions, twin.positions)
