@@ -98,6 +98,13 @@ def test_a_recorder_that_could_not_write_the_length_has_not_cut_the_file(length)
     np.testing.assert_array_equal(load_audio(streamed, "audio 1", MediaLimits(seconds=1)).samples, heard(whole))
 
 
+def test_a_stand_in_for_the_count_of_samples_is_not_held_against_the_limit():
+    data = bytearray(audio_file(tone(16000), 16000))
+    for place in data.index(b"fact") + 8, data.index(b"data") + 4:
+        data[place : place + 4] = (2 * 10**9).to_bytes(4, "little")
+    np.testing.assert_array_equal(load_audio(bytes(data), "audio 1", MediaLimits(seconds=1)).samples, tone(16000))
+
+
 @pytest.mark.parametrize("tail", [b"LIST" + (40000).to_bytes(4, "little"), b"ID3\3\0"])
 def test_long_tags_after_a_wavs_samples_are_not_heard(tail):
     whole = audio_file(tone(16000), 16000, "wav", "pcm_s16le")

@@ -35,6 +35,7 @@ def sideways():
         pytest.param(saved(CLEAN, "WEBP", lossless=True), CLEAN, id="webp"),
         pytest.param(saved(GREY, "GIF"), GREY, id="palette"),
         pytest.param(saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY, id="16-bit"),
+        pytest.param(saved(Image.new("I;16", (2, 2), 4 * 257), "PPM"), Image.new("L", (2, 2), 4), id="dark 16-bit PGM"),
         pytest.param(saved(Image.fromarray(np.asarray(GREY) / np.float32(255)), "TIFF"), GREY, id="float"),
         pytest.param(saved(Image.new("RGBA", (2, 2), (9, 9, 9, 0))), Image.new("L", (2, 2), 255), id="alpha"),
         pytest.param(saved(Image.new("RGB", (2, 2)), transparency=(0, 0, 0)), Image.new("L", (2, 2), 255), id="tRNS"),
@@ -115,14 +116,14 @@ def test_pixels_stay_as_they_are_in_memory_in_srgb_and_under_a_useless_profile()
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 1}], ids=str)
 @pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
 def test_a_jpeg_is_whole_without_its_end_marker_but_not_without_more(mode, options):
-    whole = saved(CLEAN.convert(mode), "JPEG", quality=90, **options)
+    whole = saved(photo("cat", (64, 48)).convert(mode), "JPEG", quality=90, **options)
     for missing in (1, 2):
         np.testing.assert_array_equal(load_image(whole[:-missing], "image"), load_image(whole, "image"))
     accepted = []
     for length in range(whole.index(b"\xff\xda"), len(whole) - 2):
         with suppress(ValueError):
             accepted.append(load_image(whole[:length], "image"))
-    # The last few bytes may hold only what lies beyond the picture's edge.
+    # The last few bytes may hold nothing that shows.
     assert len(accepted) < 8 and all(image == load_image(whole, "image") for image in accepted)
 
 

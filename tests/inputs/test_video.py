@@ -199,7 +199,8 @@ def hlg(nits):
     ],
 )
 def test_any_colour_space_gives_the_same_colours(stored, tags):
-    np.testing.assert_allclose(colours_seen(stored, **tags), COLOURS, atol=7)
+    # Half a level of 8-bit PQ is 2% of the light, and a strong colour's weak channel is a difference of two such.
+    np.testing.assert_allclose(colours_seen(stored, **tags), COLOURS, atol=10 if tags.get("color_trc") == 16 else 7)
 
 
 @pytest.mark.parametrize(("encode", "transfer"), [(pq, 16), (hlg, 18)])

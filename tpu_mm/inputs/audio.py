@@ -14,6 +14,7 @@ from tpu_mm.inputs.limits import USUAL, MediaLimits
 
 MOST_SAMPLES = 2**28  # of a file: 93 minutes at 48 kHz, and 1 GiB
 MOST_CHANNELS = 64
+STREAMED = ("wav", "aiff")  # their stated length may be a stand-in
 BARE = ("mp3", "aac", "wav")
 OPPOSED = -0.5  # a channel whose correlation with the others is below this is wired the wrong way round
 BLOCK = 2**20  # samples that are mixed down at a time, so that a long file's channels are never all in memory
@@ -62,7 +63,9 @@ def _decode(file: File, limits: MediaLimits) -> tuple[np.ndarray, int]:
     runs: list[tuple[int, np.ndarray]] = []  # a rate, and what was decoded at it
     with opened(file, "audio") as container:
         stream = container.streams.best("audio")
-        limits.check_seconds(stated := float((stream.duration or 0) * (stream.time_base or 0)))
+        stated = float((stream.duration or 0) * (stream.time_base or 0))
+        if container.format.name not in STREAMED:
+            limits.check_seconds(stated)
         frames = _within(limits, _frames(container, stream))
         for (rate, _), alike in itertools.groupby(frames, lambda frame: (frame.sample_rate, frame.layout.nb_channels)):
             runs.append((rate, np.concatenate([_mixed(block) for block in _blocks(alike)])))

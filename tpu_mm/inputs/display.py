@@ -51,12 +51,18 @@ class Display:
             height=self.stored_height,
             interpolation=method,
         )
-        stored = Image.fromarray(pixels).crop(self.box)
-        picture = on_white(stored, lambda opaque: self._in_srgb(opaque, frame))
-        picture = picture.resize((self.width, self.height))
+        # Each step copies the picture, even where it would change nothing.
+        picture = Image.fromarray(pixels)
+        if self.box != (0, 0, *picture.size):
+            picture = picture.crop(self.box)
+        picture = on_white(picture, lambda x: self._in_srgb(x, frame)) if has_alpha else self._in_srgb(picture, frame)
+        if picture.width != self.width:
+            picture = picture.resize((self.width, self.height))
         if self.mirrored:
             picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return picture.rotate(self.degrees, Image.Resampling.BICUBIC, expand=True, fillcolor="white")
+        if self.degrees:
+            picture = picture.rotate(self.degrees, Image.Resampling.BICUBIC, expand=True, fillcolor="white")
+        return picture
 
     def _in_srgb(self, picture: Image.Image, frame: Any) -> Image.Image:
         if self.profile:

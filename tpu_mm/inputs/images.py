@@ -200,7 +200,8 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     values = np.asarray(image)
     if not np.isfinite(values).any():
         raise ValueError("none of its pixels is finite")
-    white = 65535 if image.mode.startswith("I;16") else _white_of(values)
+    has_16_bits = image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")
+    white = 65535 if has_16_bits else _white_of(values)
     levels = np.nan_to_num(np.clip(values / white, 0, 1)) * 255
     levels[values == image.info.get("transparency", np.nan)] = 255
     return Image.fromarray(np.rint(levels).astype(np.uint8))

@@ -9,17 +9,19 @@ from PIL import Image
 END = b"\xff\xd9"
 SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # a marker that has a length, and that length
 SCAN = 0xDA
-NOISE = bytes(range(37, 250, 7))
-# Noise wherever a decoder might look for more: here, and after each restart marker.
-FILLER = NOISE + b"".join(bytes([0xFF, restart]) + NOISE for restart in range(0xD0, 0xD8))
+NOISE = bytes(range(0xDB, 0, -7))  # it starts with ones, where the decoder would invent zeros
+# Noise wherever a decoder might look for more: here, and after each restart marker. It stops at a marker that is one
+# or two ahead of its count, so there are two orders.
+FILLERS = [NOISE + b"".join(bytes([0xFF, 0xD0 + (first + n) % 8]) + NOISE for n in range(8)) for first in (0, 3)]
 
 
 def with_end_marker(data: bytes, channels: int) -> bytes | None:
     """None if more is missing. The decoder invents what is, so the picture must not depend on what follows the data."""
     data = data.removesuffix(END[:1])
-    if _has_every_scan(data, channels) and _decoded_digest(data + END) == _decoded_digest(data + FILLER + END):
-        return data + END
-    return None
+    if not _has_every_scan(data, channels):
+        return None
+    pictures = {_decoded_digest(data + filler + END) for filler in (b"", *FILLERS)}
+    return data + END if len(pictures) == 1 else None
 
 
 def _decoded_digest(data: bytes) -> bytes:
