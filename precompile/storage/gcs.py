@@ -48,11 +48,7 @@ class GcsFolder:
             )
 
     def list(self, subfolder: str = "") -> dict[str, Listed]:
-        prefix = self._prefix + (subfolder and subfolder + "/")
-        with self._asking(subfolder, of_bucket=True):
-            blobs = _client().list_blobs(self._bucket, prefix=prefix, delimiter="/", **_patience())
-            found = {blob.name.removeprefix(prefix): Listed(blob.size, blob.crc32c) for blob in blobs}
-        return {name: listed for name, listed in found.items() if name and "/" not in name}
+        return {name: Listed(blob.size, blob.crc32c) for name, blob in self._blobs_in(subfolder).items()}
 
     def walk(self) -> Iterator[str]:
         """Every file below it, a page at a time."""
@@ -78,6 +74,13 @@ class GcsFolder:
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError), self._asking(name):
             self._blob(name).delete(**_patience())
+
+    def _blobs_in(self, subfolder: str) -> dict[str, Any]:
+        prefix = self._prefix + (subfolder and subfolder + "/")
+        with self._asking(subfolder, of_bucket=True):
+            blobs = _client().list_blobs(self._bucket, prefix=prefix, delimiter="/", **_patience())
+            found = {blob.name.removeprefix(prefix): blob for blob in blobs}
+        return {name: blob for name, blob in found.items() if name and "/" not in name}
 
     def _blob(self, name: str) -> Any:
         return _client().bucket(self._bucket).blob(self._prefix + name)
@@ -107,6 +110,28 @@ class GcsFolder:
             raise Denied(errno.EACCES, f"the Google credentials are unusable: {first_line(error)[:200]}") from error
         except Exception as error:  # the client raises its own errors, and those of three libraries under it
             raise ServiceError(errno.EIO, f"the request to Cloud Storage failed: {first_line(error)[:200]}") from error
+
+
+class PinnedFolder(GcsFolder):
+    """The objects that lie directly in a folder, each at the generation that it had when this was made."""
+
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        self._pinned = super()._blobs_in("")
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        if name not in self._pinned:
+            raise FileNotFoundError(errno.ENOENT, "no such object")
+        try:
+            return super().read(name, start, end)
+        except FileNotFoundError as error:  # only a bucket with versioning keeps old generations
+            raise OSError(errno.ESTALE, "it has been replaced or deleted since it was listed; try again") from error
+
+    def _blobs_in(self, subfolder: str) -> dict[str, Any]:
+        return {} if subfolder else self._pinned
+
+    def _blob(self, name: str) -> Any:
+        return _client().bucket(self._bucket).blob(self._prefix + name, generation=self._pinned[name].generation)
 
 
 def _patience() -> dict[str, Any]:

@@ -16,6 +16,14 @@ def open_folder(location: str) -> Folder:
     return GcsFolder(location)
 
 
+def pin_folder(location: str) -> Folder:
+    """A gs:// folder whose objects are read as they are now, whatever is uploaded later."""
+    require_extra("gcs", "a gs:// address")
+    from precompile.storage.gcs import PinnedFolder
+
+    return PinnedFolder(location)
+
+
 def read_file(location: str) -> bytes:
     if not location.startswith(GCS):
         return LocalFolder("").read(location)

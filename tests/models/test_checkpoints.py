@@ -6,10 +6,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
+from tests.support.asking import chat, film, greedy, photo, sound
 from tests.support.checkpoints import BUILDERS
-from tests.support.checkpoints.parts import weights_of
+from tests.support.checkpoints.parts import edit_config, edit_tensors, weights_in, weights_of
+from tests.support.fixtures import few_quick_graphs
+from tests.support.transformers_side import Transformers
 from tpu_mm import LLM
 from tpu_mm.models.checkpoint import Checkpoint
 
@@ -17,17 +20,6 @@ from tpu_mm.models.checkpoint import Checkpoint
 @pytest.fixture
 def copy_of(checkpoint_of, tmp_path):
     return lambda family: shutil.copytree(checkpoint_of(family), tmp_path / family)
-
-
-def edit_tensors(folder, edit):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize("family", [family for family in BUILDERS if family != "Ultravox"])
@@ -123,13 +115,133 @@ def test_missing_tensor_is_named(family, name, copy_of):
         ({"model.layers.0.adapter.weight": torch.ones(2)}, "does not use: model.layers.0.adapter.weight"),
         ({"model.norm.weight": torch.ones(7)}, r"model.norm.weight has shape \[7\], but config.json implies \[96\]"),
         ({"model.norm.weight": torch.ones(96, dtype=torch.int8)}, "model.norm.weight is I8, not a float type"),
-        ({"lm_head.weight": torch.ones(270, 96)}, "lm_head.weight differs"),
+        ({"lm_head.weight": torch.ones(7, 96)}, r"lm_head.weight has shape \[7, 96\]"),
     ],
 )
 def test_wrong_tensor_is_named(tensors, message, copy_of):
     edit_tensors(folder := copy_of("Llama"), lambda stored: stored.update(tensors))
     with pytest.raises(ValueError, match=message):
         LLM(folder)
+
+
+TIED = {
+    "Llama": ("model.embed_tokens.weight", "lm_head.weight"),
+    "GPT2": ("wte.weight", "lm_head.weight"),
+    "Qwen25VL": ("model.embed_tokens.weight", "lm_head.weight"),
+    "Gemma3": ("language_model.model.embed_tokens.weight", "language_model.lm_head.weight"),
+    "LlavaOnevision": ("language_model.model.embed_tokens.weight", "language_model.lm_head.weight"),
+    "Blip2": ("language_model.model.decoder.embed_tokens.weight", "language_model.lm_head.weight"),
+}
+
+
+def store_own_head(folder, family="Llama"):
+    """As after training a few new tokens: only its last row differs from the table."""
+    table, head = TIED[family]
+
+    def add(tensors):
+        tensors[head] = tensors[table].clone()
+        tensors[head][-1] *= -3
+
+    edit_tensors(folder, add)
+
+
+@pytest.mark.parametrize("family", TIED)
+def test_tied_embeddings_load_from_the_heads_name(family, copy_of, checkpoint_of):
+    table, head = TIED[family]
+    edit_tensors(folder := copy_of(family), lambda tensors: tensors.update({head: tensors.pop(table)}))
+    np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of(family)))
+
+
+@pytest.mark.parametrize("family", TIED)
+def test_a_stored_head_that_differs_is_used_as_in_transformers(family, copy_of, monkeypatch):
+    monkeypatch.setattr("tpu_mm.models.weights.COMPARED_ROWS", 100)
+    store_own_head(folder := copy_of(family), family)
+    ours, theirs = weights_of(folder), Transformers(folder).model
+    head, table = ours["decoder.lm_head.weight"], ours["decoder.embed_tokens.weight"]
+    np.testing.assert_array_equal(head, theirs.get_output_embeddings().weight.detach())
+    np.testing.assert_array_equal(table, theirs.get_input_embeddings().weight.detach())
+    assert (head != table).any()
+
+
+@pytest.mark.features
+def test_a_head_of_its_own_answers_as_transformers_does(copy_of):
+    folder = copy_of("Llama")
+    edit_tensors(folder, lambda tensors: tensors.update({"lm_head.weight": tensors[TIED["Llama"][0]].flip(0)}))
+    with few_quick_graphs():
+        (output,) = LLM(folder, max_model_len=64, max_num_batched_tokens=16, max_num_seqs=1).generate("Hi", greedy())
+    reference = Transformers(folder)
+    reference.assert_matches(output, reference.from_text("Hi"))
+
+
+def test_transformers_weights_names_the_file_to_load(copy_of, checkpoint_of):
+    (folder := copy_of("Llama")).joinpath("best").mkdir()
+    shutil.copy(folder / "model.safetensors", folder / "best" / "ema.safetensors")
+    edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].zero_())
+    edit_config(folder, transformers_weights="best/ema.safetensors")
+    np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of("Llama")))
+    np.testing.assert_array_equal(
+        weights_of(folder)["decoder.norm.weight"], Transformers(folder).model.model.norm.weight.detach()
+    )
+
+
+@pytest.mark.parametrize(
+    ("named", "message"),
+    [
+        ("gone.safetensors", "has no gone.safetensors"),
+        ("../Llama/model.safetensors", "names weights outside its folder"),
+        ("pytorch_model.bin", "transformers_weights .* names no safetensors file"),
+    ],
+)
+def test_a_bad_transformers_weights_is_named(named, message, copy_of):
+    edit_config(folder := copy_of("Llama"), transformers_weights=named)
+    with pytest.raises(ValueError, match=message):
+        LLM(folder)
+
+
+def test_shards_win_over_pytorchs_format(copy_of, checkpoint_of):
+    ((folder := copy_of("Llava")) / "pytorch_model.bin").write_bytes(b"old")
+    np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of("Llava")))
+
+
+def doubled(path):
+    return save({name: 2 * tensor for name, tensor in load_file(path).items()}, {"format": "pt"})
+
+
+def test_shards_that_are_replaced_or_deleted_during_a_start_are_read_as_they_were(copy_of, checkpoint_of):
+    checkpoint = Checkpoint(str(folder := copy_of("Llava")))
+    first, second, _ = sorted(folder.glob("*.safetensors"))
+    (folder / "upload").write_bytes(doubled(first))
+    (folder / "upload").replace(first)
+    second.unlink()
+    (folder / "model.safetensors").write_bytes(b"the next upload")
+    np.testing.assert_equal(weights_in(checkpoint), weights_of(checkpoint_of("Llava")))
+
+
+def test_a_file_that_is_written_over_during_a_start_is_named(copy_of):
+    checkpoint = Checkpoint(str(folder := copy_of("Llama")))
+    (folder / "model.safetensors").write_bytes(doubled(folder / "model.safetensors"))
+    with pytest.raises(ValueError, match=r"model\.safetensors: it has been written to since it was opened"):
+        weights_in(checkpoint)
+
+
+def test_a_tokenizer_that_is_replaced_during_a_start_is_named_and_a_growing_log_is_not(copy_of, checkpoint_of):
+    folder = copy_of("Llama")
+    untouched, overtaken = Checkpoint(str(folder)), Checkpoint(str(folder))
+    (folder / "log.txt").write_text("step 1")
+    assert untouched.tokenizer
+    shutil.copy(checkpoint_of("Llava") / "tokenizer.json", folder)
+    with pytest.raises(ValueError, match=r"^tokenizer\.json of .* has changed since the start began"):
+        _ = overtaken.tokenizer
+
+
+@pytest.mark.parametrize(
+    ("family", "media"),
+    [("SmolVLM2", [photo("cat", (64, 64)), film("cat", 2, (32, 32))]), ("Qwen2Audio", [sound(1)])],
+)
+def test_an_engine_that_has_started_needs_its_folder_no_more(family, media, copy_of, scripted):
+    llm = LLM(folder := copy_of(family))
+    shutil.rmtree(folder)
+    assert len(llm.chat(chat(*media, "Hi"), greedy(3))[0].outputs[0].token_ids) == 3
 
 
 def test_listed_extras_are_skipped(copy_of, checkpoint_of):

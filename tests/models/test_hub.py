@@ -1,6 +1,7 @@
 """Models from the hub, through its real client: downloading them, and starting from the cache without it."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,7 +16,8 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save
 
-from tests.support.checkpoints.parts import weights_of
+from tests.models.test_checkpoints import store_own_head
+from tests.support.checkpoints.parts import weights_in, weights_of
 from tests.support.hub import COMMIT, MODEL, local_hub
 from tests.support.processes import free_port
 from tpu_mm.models.checkpoint import Checkpoint
@@ -168,6 +170,35 @@ def test_shards_download_side_by_side_and_once_and_only_when_they_are_needed(hub
     assert [file.name for file in checkpoint.weight_files()] == SHARDS
     np.testing.assert_equal(weights_of(MODEL), weights_of(checkpoint_of("Llava")))
     assert sorted(name for name in hub.downloads if name in SHARDS) == SHARDS
+
+
+@pytest.mark.parametrize("own_head", [False, True])
+def test_a_head_of_its_own_is_seen_before_any_weight_downloads(own_head, hub, gcs, checkpoint_of, tmp_path):
+    """So a bundle that is built without the weights has the graphs that a start needs."""
+    folder = shutil.copytree(checkpoint_of("Llama"), tmp_path / "model")
+    if own_head:
+        store_own_head(folder)
+    hub.publish(folder)
+    checkpoints = [Checkpoint(MODEL), Checkpoint(gcs.put_folder("llama", folder))]
+    assert "model.safetensors" not in hub.downloads
+    for checkpoint in checkpoints:
+        weights = weights_in(checkpoint)
+        assert ("decoder.lm_head.weight" in weights) == own_head
+        np.testing.assert_equal(weights, weights_of(folder))
+
+
+@pytest.mark.parametrize("with_its_base", [True, False])
+def test_a_peft_adapter_is_refused_wherever_it_lies(with_its_base, hub, gcs, checkpoint_of, tmp_path):
+    (folder := tmp_path / "tuned").mkdir()
+    if with_its_base:
+        shutil.copytree(checkpoint_of("Llama"), folder, dirs_exist_ok=True)
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "some/base"}')
+    (folder / "adapter_model.safetensors").write_bytes(b"weights")
+    hub.publish(folder)
+    for model in (MODEL, gcs.put_folder("tuned", folder), str(folder)):
+        with pytest.raises(ValueError, match=r"has a PEFT adapter \(adapter_config\.json\).* merge it"):
+            Checkpoint(model)
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
 
 def test_a_whole_file_wins_over_shards_as_in_transformers(hub, gcs, checkpoint_of):

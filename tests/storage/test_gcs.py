@@ -13,13 +13,16 @@ import pytest
 from precompile.bundle import Bundle, Entry
 from precompile.errors import PrecompileError
 from precompile.storage import gcs as gcs_module
+from tests.models.test_checkpoints import doubled
 from tests.precompile.test_build import DOUBLE, X, load
 from tests.support.asking import flags, imported, run_command
+from tests.support.checkpoints.parts import weights_in
 from tests.support.processes import free_port
 from tpu_mm.cli.main import run
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.setup import Setup
 from tpu_mm.errors import CheckpointError
+from tpu_mm.models.checkpoint import Checkpoint
 from tpu_mm.models.weights import Weights
 
 WARMUP = Path(__file__).parents[2] / "scripts/warmup"
@@ -81,6 +84,27 @@ def test_a_changed_model_is_not_taken_from_the_cache(gcs, checkpoint_of):
     assert Setup(load_config(options)).model.decoder.max_length == 2048
     gcs.put("llama/config.json", (checkpoint_of("Llama") / "config.json").read_text().replace("2048", "1024"))
     assert Setup(load_config(options)).model.decoder.max_length == 1024
+
+
+def test_a_shard_that_is_uploaded_during_a_start_is_not_mixed_in(gcs, checkpoint_of):
+    folder, shard = checkpoint_of("Llava"), "model-00002-of-00003.safetensors"
+    checkpoint = Checkpoint(gcs.put_folder("llava", folder))
+    gcs.put(f"llava/{shard}", doubled(folder / shard))
+    with pytest.raises(CheckpointError, match=f"{shard}: it has been replaced or deleted since it was listed"):
+        weights_in(checkpoint)
+
+
+def test_a_config_that_is_uploaded_after_the_listing_is_not_cached_as_the_listed_one(gcs, checkpoint_of):
+    model = gcs.put_folder("llama", checkpoint_of("Llama"))
+
+    def upload_first(method, path):
+        if "%2Fconfig.json" in path:
+            with gcs.one_at_a_time:
+                gcs.put("llama/config.json", (checkpoint_of("Llama") / "config.json").read_text().replace("48", "24"))
+
+    gcs.refuse = upload_first
+    with pytest.raises(CheckpointError, match=r"config\.json: it has been replaced"):
+        Checkpoint(model)
 
 
 def test_a_missing_shard_is_named(gcs, checkpoint_of, tmp_path):

@@ -5,6 +5,7 @@ import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from gcp_storage_emulator.server import create_server
 from google.auth.credentials import AnonymousCredentials
@@ -34,11 +35,23 @@ class Service(ThreadingHTTPServer):
             self.put(f"{name}/{file.name}", file.read_bytes())
         return f"gs://{BUCKET}/{name}"
 
+    def lacks_generation(self, path):
+        """The emulator serves an object's latest generation, whichever is asked for."""
+        address = urlsplit(path)
+        if not (asked := parse_qs(address.query).get("generation")):
+            return False
+        with self.one_at_a_time:
+            blob = self.bucket.get_blob(unquote(address.path.partition("/o/")[2]))
+        return not blob or [str(blob.generation)] != asked
+
 
 class Gate(BaseHTTPRequestHandler):
     def handle_request(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if status := self.server.refuse(self.command, self.path):
+        status = self.server.refuse(self.command, self.path)
+        if not status and self.server.lacks_generation(self.path):
+            status = 404
+        if status:
             headers, answer = [], json.dumps({"error": {"code": status, "message": "refused"}}).encode()
         else:
             with self.server.one_at_a_time:

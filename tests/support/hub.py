@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -32,10 +33,13 @@ class Handler(BaseHTTPRequestHandler):
             listing = [{"type": "file", "path": x, "size": len(data), "oid": etag(data)} for x, data in files.items()]
             self.answer(200, json.dumps(listing).encode())
         elif path.startswith(f"/api/models/{MODEL}"):
-            info = {"id": MODEL, "sha": COMMIT, "siblings": [{"rfilename": each} for each in files]}
+            siblings = [{"rfilename": each, "size": len(data)} for each, data in files.items()]
+            info = {"id": MODEL, "sha": COMMIT, "siblings": siblings}
             self.answer(200, json.dumps(info).encode())
         elif not path.startswith(f"/{MODEL}/resolve/"):
             self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif name in files and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            self.answer(206, files[name][int(span[1]) : int(span[2]) + 1])
         elif name in files:
             self.server.downloads += [name] * (self.command == "GET")
             self.answer(200, files[name], {"ETag": f'"{etag(files[name])}"'})

@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import transformers
@@ -13,13 +12,14 @@ import transformers
 from precompile.key import digest
 from tpu_mm.errors import CheckpointError, UserError
 from tpu_mm.models.contract import MultiModalModel
+from tpu_mm.models.generation import GenerationConfig, read_generation_config, settings_in_config
 from tpu_mm.models.origins import Origin, origin_of
-from tpu_mm.models.pickled_files import PickledFile
 from tpu_mm.models.refusals import refuse_format, refuse_quantised
 from tpu_mm.models.registry import family_of
 from tpu_mm.models.tensor_files import TensorFile
+from tpu_mm.models.weight_files import WeightFiles
+from tpu_mm.models.weights import has_own_head
 
-FORMATS = {"model.safetensors": TensorFile, "pytorch_model.bin": PickledFile}  # the first that is there counts
 LONGEST_KEPT = 256  # fields of a dict in the config; a longer one, such as a vocabulary, is digested
 
 # Fields that say where a config came from, or how it was stored.
@@ -34,19 +34,25 @@ class Checkpoint:
         fields = self._json("config.json")
         self.family = family_of(name, fields)
         self.reader = self.family.reader(self.folder, fields)
-        self._companions = {
-            prefix: self._companion(other, download_dir) for prefix, other in self.reader.companions().items()
-        }
+        self._weights = {"": WeightFiles(self._origin, fields)}  # by the prefix of their tensors
+        folders = {}
+        for prefix, other in self.reader.companions().items():
+            companion, its_fields = self._companion(other, download_dir)
+            folders[prefix] = companion.folder
+            self._weights[prefix] = WeightFiles(companion, its_fields)
         with self.reading("config.json"):
-            self.config = self.reader.config({prefix: each.folder for prefix, each in self._companions.items()})
+            self.config = self.reader.config(folders)
+        self.generation_config = self._generation_config(fields)
+        self._origin.check_unchanged()
+        self._untie_own_head()
 
     @cached_property
     def processor(self) -> Any:
         """The processor of a multimodal model, and the tokenizer of any other."""
         if not issubclass(self.family, MultiModalModel):
-            with self.reading("the tokenizer"):
+            with self._reading_later("the tokenizer"):
                 return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        with self.reading("the processor"):
+        with self._reading_later("the processor"):
             processor = self.reader.processor(self.config)
         if not hasattr(processor, "tokenizer"):
             raise CheckpointError(f"{self.name} has no processor for media: preprocessor_config.json is missing")
@@ -54,7 +60,7 @@ class Checkpoint:
 
     def preprocessor(self, modality: str) -> Any:
         """By itself, since compiling needs no tokenizer."""
-        with self.reading(f"the {modality} processor"):
+        with self._reading_later(f"the {modality} processor"):
             return self.reader.preprocessor(self.config, modality)
 
     @cached_property
@@ -65,14 +71,11 @@ class Checkpoint:
         return tokenizer
 
     @cached_property
-    def generation_config(self) -> dict[str, Any]:
-        return self._json("generation_config.json") if (self.folder / "generation_config.json").exists() else {}
-
-    @cached_property
     def eos_token_ids(self) -> frozenset[int]:
-        usual = getattr(self.config.get_text_config(), "eos_token_id", None)
-        listed = self.generation_config.get("eos_token_id", usual)
-        ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
+        """A stop string that is a special token is one too, since an answer's text leaves those out."""
+        settings, added = self.generation_config, self.tokenizer.added_tokens_decoder
+        stops = [token for token, each in added.items() if each.special and each.content in settings.stop_strings]
+        ids = [*settings.eos_token_ids, *stops, self.tokenizer.eos_token_id]
         return frozenset(token for token in ids if token is not None)
 
     def graph_fields(self) -> dict[str, Any]:
@@ -88,12 +91,11 @@ class Checkpoint:
 
     def weight_files(self) -> list[TensorFile]:
         """Its own, then its companions'."""
-        origins = {"": self._origin, **self._companions}
-        return [replace(file, prefix=prefix) for prefix, each in origins.items() for file in self._files_of(each)]
+        return [replace(file, prefix=prefix) for prefix, files in self._weights.items() for file in files.to_load()]
 
     def fetch_weights(self) -> None:
         """Into `folder`, for transformers."""
-        self._origin.fetch(self._files_of(self._origin))
+        self._origin.fetch(self._weights[""].to_load())
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -105,32 +107,52 @@ class Checkpoint:
         except Exception as error:
             raise CheckpointError(f"cannot read {what} of {self.name}: {str(error)[:300] or repr(error)}") from error
 
+    @contextmanager
+    def _reading_later(self, what: str) -> Iterator[None]:
+        """transformers opens the small files by name, so they cannot be held as the weights are."""
+        try:
+            with self.reading(what):
+                yield
+        finally:
+            self._origin.check_unchanged()
+
     def _json(self, name: str) -> dict[str, Any]:
         with self.reading(name):
             return dict(json.loads((self.folder / name).read_bytes()))
 
-    def _companion(self, name: Any, download_dir: str | None) -> Origin:
+    def _companion(self, name: Any, download_dir: str | None) -> tuple[Origin, dict[str, Any]]:
+        """With the fields of its config.json."""
         try:
             origin = origin_of(self._origin.beside(str(name)), None, download_dir)
+            refuse_format(origin.name, origin.folder)
             with self.reading(f"{origin.name}/config.json, a part"):
-                refuse_quantised(origin.name, json.loads((origin.folder / "config.json").read_bytes()))
-            return origin
+                fields = dict(json.loads((origin.folder / "config.json").read_bytes()))
+                refuse_quantised(origin.name, fields)
+            return origin, fields
         except CheckpointError as error:
             raise CheckpointError(f"config.json of {self.name} names another checkpoint, but {error}") from error
 
-    def _files_of(self, origin: Origin) -> list[TensorFile]:
-        """By transformers' rule: in each format, a whole file comes before shards."""
-        for whole, kind in FORMATS.items():
-            names = [whole] if origin.has(whole) else self._shards(origin.folder / f"{whole}.index.json")
-            for name in names:
-                if not origin.has(name):
-                    raise origin.lacking(name)
-            if names:
-                return [kind(**vars(file)) for file in origin.weight_files(names)]
-        raise origin.lacking(" or ".join(FORMATS))
+    def _generation_config(self, fields: dict[str, Any]) -> GenerationConfig:
+        with self.reading("config.json"):
+            name, published = "config.json", settings_in_config(fields)
+            ends = published.get("eos_token_id", getattr(self.config.get_text_config(), "eos_token_id", None))
+        if str(fields["architectures"][0]).endswith("ForSequenceClassification"):  # it draws no token
+            published = {}
+        elif (self.folder / "generation_config.json").exists():
+            name, published = "generation_config.json", self._json("generation_config.json")
+        return read_generation_config(f"{name} of {self.name}", published, ends)
 
-    def _shards(self, index: Path) -> list[str]:
-        if not index.exists():
-            return []
-        with self.reading(index.name):
-            return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    def _untie_own_head(self) -> None:
+        """As in transformers, a stored head that differs from the embedding table is used, whatever the config says."""
+        parts = self.config, self.config.get_text_config()
+        if not any(getattr(part, "tie_word_embeddings", False) for part in parts):
+            return
+        with self.reading("config.json"):
+            model = self.family(self.config)
+        if model.decoder.lm_head:
+            return
+        with suppress(CheckpointError):  # compiling needs no weights, and loading them reports any fault
+            files = [replace(x, prefix=prefix) for prefix, each in self._weights.items() for x in each.to_inspect()]
+            if has_own_head(model, files):
+                for part in parts:
+                    part.tie_word_embeddings = False

@@ -1,5 +1,6 @@
 """Where a model's files are: a folder, the Hugging Face hub or Cloud Storage. Weights are fetched only on demand."""
 
+import errno
 import glob
 import logging
 import posixpath
@@ -8,35 +9,40 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatch
+from http import HTTPStatus
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
 
 from precompile.errors import first_line
 from precompile.key import digest
 from precompile.storage.folder import GCS, Listed
-from precompile.storage.local import LocalFolder
-from precompile.storage.locations import open_folder
+from precompile.storage.held import HeldFolder
+from precompile.storage.locations import pin_folder
 from tpu_mm.config.options import cache_folder
 from tpu_mm.errors import CheckpointError, OptionError
-from tpu_mm.models.tensor_files import TensorFile
+from tpu_mm.models.refusals import ADAPTER
+from tpu_mm.models.tensor_files import SAFETENSORS, TensorFile
 
 log = logging.getLogger(__name__)
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 # A model starts without these, with defaults in their place.
 SETTINGS = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
+# Those that a start reads. A folder may also hold a log that is still growing.
+READ = ("*config.json", "*.index.json", "tokenizer.*", "*tokens*.json", "vocab.*", "merges.txt", "chat_template.*")
 DOWNLOADS = 8  # files at a time
 FETCH_BYTES = 2**26  # of a file in a bucket, at a time
 
 
 class Origin:
-    """A folder on this machine."""
+    """A model whose small files are on this machine."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder  # the folder has the small files, which transformers reads
+        self._held = HeldFolder(str(folder))
 
     def beside(self, other: str) -> str:
         """A model that this one's config names. A path that starts with a dot starts at this one."""
@@ -52,13 +58,75 @@ class Origin:
     def lacking(self, name: str) -> CheckpointError:
         return CheckpointError(f"{self.name} has no {name}")
 
+    def hold(self, names: Sequence[str]) -> None:
+        """Keep these weight files as they are now, whatever is put in their place."""
+
+    def check_unchanged(self) -> None:
+        """That the small files are those that the start began with."""
+
     def weight_files(self, names: Sequence[str]) -> list[TensorFile]:
         """Each is one that the origin `has`."""
-        folder = LocalFolder(str(self.folder))
-        return [TensorFile(folder, name, Listed((self.folder / name).stat().st_size, None)) for name in names]
+        try:
+            return [TensorFile(self._held, name, Listed(self._held.hold(name).st_size, None)) for name in names]
+        except OSError as error:
+            raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
+
+    def files_in_place(self, names: Sequence[str]) -> list[TensorFile]:
+        """The same, with no download."""
+        return self.weight_files(names)
 
     def fetch(self, files: Sequence[TensorFile]) -> None:
         """Put weight files beside the small ones."""
+
+
+class Local(Origin):
+    """A folder that its owner may write to at any time."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, Path(name))
+        self._first_versions = self._versions()
+
+    def hold(self, names: Sequence[str]) -> None:
+        self.weight_files(names)
+
+    def check_unchanged(self) -> None:
+        if changed := {name for name, _ in self._first_versions.items() ^ self._versions().items()}:
+            raise CheckpointError(f"{min(changed)} of {self.name} has changed since the start began; try again")
+
+    def _versions(self) -> dict[str, tuple[int, int]]:
+        versions = {}
+        for path in [path for pattern in READ for path in self.folder.glob(pattern)]:
+            with suppress(OSError):  # whoever needs the file reports it
+                status = path.stat()
+                versions[path.name] = status.st_size, status.st_mtime_ns
+        return versions
+
+
+class HubRanges:
+    """One commit on the hub, as a folder that can only be read."""
+
+    def __init__(self, model: str, commit: str) -> None:
+        self.location, self._commit = model, commit
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        url = huggingface_hub.hf_hub_url(self.location, name, revision=self._commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{'' if end is None else end - 1}"}
+        timeout = huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        try:
+            session = huggingface_hub.get_session()
+            with session.stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
+                hf_raise_for_status(response)
+                if response.status_code == HTTPStatus.PARTIAL_CONTENT:
+                    return response.read()
+        except Exception as error:  # the client raises its own errors, and those of the library under it
+            raise OSError(errno.EIO, first_line(error)) from error
+        raise OSError(errno.EIO, "the hub serves only whole files")
+
+    def write(self, name: str, data: bytes) -> None:
+        raise OSError(errno.EROFS, "the hub is only read")
+
+    def list(self, subfolder: str = "") -> dict[str, Listed]:
+        raise OSError(errno.ENOTSUP, "the hub's files are listed with the model")
 
 
 class Hub(Origin):
@@ -67,15 +135,16 @@ class Hub(Origin):
     def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
         self.name = name
         self._download_dir = download_dir
-        self._on_hub: set[str] = set()
+        self._on_hub: dict[str, int] = {}  # each file's size
         self._outage: Exception | None = None
         try:
-            self.folder = self._download_small_files(revision)
+            folder = self._download_small_files(revision)
         except hub_errors.RevisionNotFoundError as error:
             raise self._cannot_download("the model", error) from error
         except Exception as error:  # the client raises its own errors, and those of the library under it
             self._outage = error
-            self.folder = self._cached_folder(revision, error)
+            folder = self._cached_folder(revision, error)
+        super().__init__(name, folder)
 
     def has(self, name: str) -> bool:
         return name in self._on_hub or super().has(name)
@@ -99,10 +168,17 @@ class Hub(Origin):
                 raise self._cannot_download(f"{failed} of", error) from error
         return super().weight_files(names)
 
+    def files_in_place(self, names: Sequence[str]) -> list[TensorFile]:
+        if all((self.folder / name).is_file() for name in names):
+            return self.weight_files(names)
+        if not all(name.endswith(SAFETENSORS) for name in names):  # it would take a request for each tensor
+            raise CheckpointError(f"the weights of {self.name} cannot be read in place")
+        remote = HubRanges(self.name, self.folder.name)
+        return [TensorFile(remote, name, Listed(self._on_hub[name], None)) for name in names]
+
     def _download_small_files(self, revision: str | None) -> Path:
         # snapshot_download would wait for ever on a hub that is silent, and does not say when it uses the cache.
-        timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-        listing = huggingface_hub.HfApi().model_info(self.name, revision=revision, timeout=timeout)
+        listing = self._listing(revision)
         with disable_progress_bars():
             folder = huggingface_hub.snapshot_download(
                 self.name,
@@ -111,8 +187,15 @@ class Hub(Origin):
                 allow_patterns=SMALL_FILES,
                 ignore_patterns="*/*",
             )
-        self._on_hub = {file.rfilename for file in listing.siblings or ()}
+        commit = Path(folder).name
+        if listing.sha != commit:  # a push came between the two requests
+            listing = self._listing(commit)
+        self._on_hub = {file.rfilename: file.size or 0 for file in listing.siblings or ()}
         return Path(folder)
+
+    def _listing(self, revision: str | None) -> huggingface_hub.ModelInfo:
+        timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+        return huggingface_hub.HfApi().model_info(self.name, revision=revision, timeout=timeout, files_metadata=True)
 
     def _cached_folder(self, revision: str | None, outage: Exception) -> Path:
         config = None
@@ -147,12 +230,12 @@ class Bucket(Origin):
     """The small files are copied to the cache. The weights stay where they are, and a host reads its share."""
 
     def __init__(self, location: str, download_dir: str | None) -> None:
-        self._remote = open_folder(location)
         try:
-            self._listing = self._remote.list()
+            self._remote = pin_folder(location)
         except OSError as error:
-            raise CheckpointError(f"cannot read the model {self._remote.location}: {error.strerror}") from error
-        if "config.json" not in self._listing:
+            raise CheckpointError(f"cannot read the model {location.rstrip('/')}: {error.strerror}") from error
+        self._listing = self._remote.list()
+        if "config.json" not in self._listing and ADAPTER not in self._listing:
             raise CheckpointError(f"cannot read {self._remote.location}/config.json: no such object")
         version = digest(str((self._remote.location, sorted(self._listing.items()))))
         super().__init__(location, Path(download_dir or cache_folder() / "models", version))
@@ -194,7 +277,7 @@ def origin_of(name: str, revision: str | None, download_dir: str | None) -> Orig
     if remote or Path(name).is_dir():
         if revision:
             raise OptionError(f"--revision is for a Hugging Face model, and {name} is a folder")
-        return Bucket(name, download_dir) if remote else Origin(name, Path(name))
+        return Bucket(name, download_dir) if remote else Local(name)
     if name.startswith(("/", ".")) or name.count("/") > 1 or Path(name).exists():
         raise CheckpointError(f"the model {name} is not a folder")
     return Hub(name, revision, download_dir)

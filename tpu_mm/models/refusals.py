@@ -7,6 +7,7 @@ from typing import Any
 
 from tpu_mm.errors import CheckpointError
 
+ADAPTER = "adapter_config.json"
 OWN_CODE = "runs only with code of its own, which tpu-mm never runs"
 OTHERS = {  # a regex over the architecture -> the reason, and a model that runs
     "InternVLChatModel": (OWN_CODE, "its -hf twin, such as OpenGVLab/InternVL3-1B-hf"),
@@ -31,6 +32,11 @@ MARKS = re.compile(r"([-_.](awq|gptq|n?v?fp[48]|int[48]|bnb|[48]bit|quantized|w\
 
 
 def refuse_format(name: str, folder: Path) -> None:
+    if (folder / ADAPTER).exists():
+        raise CheckpointError(
+            f"{name} has a PEFT adapter ({ADAPTER}), which tpu-mm does not apply; merge it into the weights with "
+            "PEFT's merge_and_unload, and save the model to a folder of its own"
+        )
     if (folder / "params.json").exists() and not (folder / "config.json").exists():
         twin = "its twin in transformers' format, such as mistral-community/pixtral-12b"
         raise CheckpointError(f"{name} has params.json and no config.json, so it is in its maker's format{_use(twin)}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,8 +12,7 @@ from tpu_mm.errors import CheckpointError
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, [tokens, 1, pairs]
 
-# The others change with the length, which a KV cache cannot follow. Dynamic changes only past the model's positions.
-STATIC_SCALINGS = ("linear", "dynamic", "llama3", "yarn")
+SCALINGS = ("linear", "dynamic", "llama3", "yarn")
 
 
 def frequencies(dim: int, base: float) -> Tensor:
@@ -31,10 +30,39 @@ def in_turns(sections: Sequence[int], pairs: int) -> list[int]:
     return [pair % axes if pair // axes < sections[pair % axes] else 0 for pair in range(pairs)]
 
 
+def scaled_length(config: Any) -> int:
+    """The positions that a model has once its rope is scaled, as vLLM counts them."""
+    published, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+    lengths = [published]
+    for parameters in [rope] if "rope_type" in rope else filter(None, rope.values()):
+        kind, factor = parameters["rope_type"], parameters.get("factor") or 1
+        counted = type(config).model_type == "gemma3_text"  # its published length has the linear factor in it
+        if kind == "yarn":
+            lengths.append(parameters["original_max_position_embeddings"] * factor)
+        elif kind == "dynamic" or (kind == "linear" and not counted):
+            lengths.append(published * factor)
+    return int(max(lengths))
+
+
+class Dynamic(NamedTuple):
+    """Dynamic scaling: past the trained length, the frequencies fall as the sequence grows."""
+
+    trained_length: int
+    factor: float
+    exponents: Tensor  # [pairs]
+
+    def slowing(self, last_positions: Tensor) -> Tensor:
+        """[tokens, pairs], from the last position that the sequence has when each token is read."""
+        beyond = (last_positions + 1 - self.trained_length).clamp(min=0).float()
+        stretch = 1 + beyond * (self.factor / self.trained_length)
+        return (stretch.log()[:, None] * self.exponents.to(stretch.device)).exp()
+
+
 @dataclass(frozen=True, eq=False)
 class Rotary:
     rates: Tensor  # [axes, pairs]: a pair's frequency on the axis that it follows, and 0 on the others
     gain: float = 1.0
+    dynamic: Dynamic | None = None  # it reads a last axis of the positions, which no pair follows
 
     @classmethod
     def over(cls, rates: Tensor, axes: Sequence[int], gain: float = 1.0) -> Self:
@@ -56,18 +84,27 @@ class Rotary:
         kind, dim = parameters["rope_type"], int(dim * parameters.get("partial_rotary_factor", 1))
         if kind == "default" or not scaled:
             rates, gain = frequencies(dim, parameters["rope_theta"]), 1.0
-        elif kind in STATIC_SCALINGS:
+        elif kind in SCALINGS:
             rates, gain = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         else:
-            raise CheckpointError(f"the rope type {kind} is not supported; default, {', '.join(STATIC_SCALINGS)} are")
+            raise CheckpointError(f"the rope type {kind} is not supported; default, {', '.join(SCALINGS)} are")
         axes = axes or [0] * len(rates)
         if not len(axes) == len(rates) == dim // 2:
             raise CheckpointError(f"the rope parameters {parameters} do not cover a head of size {dim}")
-        return cls.over(rates, axes, gain)
+        rotary = cls.over(rates, axes, gain)
+        if kind != "dynamic" or not scaled:
+            return rotary
+        exponents = -torch.arange(0, dim, 2, dtype=torch.float32) / (dim - 2)
+        dynamic = Dynamic(config.max_position_embeddings, parameters["factor"], exponents)
+        return cls(functional.pad(rotary.rates, (0, 0, 0, 1)), gain, dynamic)
 
     def angles(self, positions: Tensor) -> Angles:
         """`positions` is [axes, tokens]."""
-        angles = (positions[:, :, None].float() * self.rates.to(positions.device)[:, None]).sum(0)[:, None]
+        rates = self.rates.to(positions.device)[:, None]  # [axes, 1, pairs]
+        if self.dynamic:
+            rates = rates * self.dynamic.slowing(positions[-1])
+        own = positions[: len(rates)]  # only some of a model's layers may be dynamic
+        angles = (own[:, :, None].float() * rates).sum(0)[:, None]
         return angles.cos() * self.gain, angles.sin() * self.gain
 
 

@@ -20,6 +20,7 @@ FLOATS = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
 }
+SAFETENSORS = ".safetensors"
 SAMPLES, SAMPLE_BYTES = 16, 4096
 
 

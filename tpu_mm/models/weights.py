@@ -18,6 +18,7 @@ from tpu_mm.models.tensor_files import FLOATS, Stored, TensorFile
 
 HEAD, TABLE = "decoder.lm_head.weight", "decoder.embed_tokens.weight"
 SHOWN = 4  # names in an error
+COMPARED_ROWS = 2048  # at a time
 READERS = 8  # threads; one stream from Cloud Storage is far slower than a host's network
 
 
@@ -43,7 +44,10 @@ class Weights:
 
     def __init__(self, model: Model, files: Sequence[TensorFile]) -> None:
         self._files, sources, wanted, family = files, _sources(model, files), recipes(model), type(model).__name__
-        self._tied_head = HEAD in sources and HEAD not in wanted  # and stored all the same
+        tied = HEAD not in wanted
+        if tied and HEAD in sources and TABLE not in sources:
+            sources[TABLE] = sources.pop(HEAD)._replace(parts=[TABLE])
+        self._tied_head = tied and HEAD in sources  # and stored all the same
         if self._tied_head:
             wanted[HEAD] = wanted[TABLE]
         if unused := [source.tensor.name for name, source in sources.items() if name not in wanted]:
@@ -60,8 +64,8 @@ class Weights:
         head = self._sources[HEAD] if self._tied_head and name == TABLE else None
         if head and not torch.equal(head.rows(indices).float(), tensor.float()):
             raise CheckpointError(
-                f"config.json ties the head to the embedding table, but the tensor {head.tensor.name} differs from it; "
-                "set tie_word_embeddings to false"
+                f"the tensor {head.tensor.name} differs from the embedding table that config.json ties it to, and it "
+                "could not be read when the graphs were chosen; start again"
             )
         tensor = (tensor.flatten(1) if recipe.matrix else tensor).to(getattr(torch, dtype))
         if (columns := recipe.select.get(1)) is not None:
@@ -78,6 +82,23 @@ class Weights:
         tensors = {each.tensor.file.prefix + each.tensor.name: each.tensor for each in self._sources.values()}
         with ThreadPoolExecutor(READERS) as threads:
             return dict(zip(tensors, threads.map(Stored.sample, tensors.values())))
+
+
+def has_own_head(model: Model, files: Sequence[TensorFile]) -> bool:
+    """Whether a head is stored beside the embedding table, with other values."""
+    sources = _sources(model, files)
+    if HEAD not in sources or TABLE not in sources:
+        return False
+    recipe = recipes(model)[TABLE]
+    wanted = {HEAD: recipe, TABLE: recipe}
+    head, table = (_located(name, sources[name], wanted, model.all_names).tensor for name in wanted)
+    if (head.file, head.start) == (table.file, table.start):  # PyTorch's format stores a shared tensor once
+        return False
+    for start in range(0, recipe.stored[0], COMPARED_ROWS):
+        rows = np.arange(start, min(start + COMPARED_ROWS, recipe.stored[0]))
+        if not torch.equal(head.rows(rows).float(), table.rows(rows).float()):
+            return True
+    return False
 
 
 def _sources(model: Model, files: Sequence[TensorFile]) -> dict[str, Source]:

@@ -75,6 +75,8 @@ class Prompt:
     horizons: np.ndarray | None = None
     text: str | None = None
     cache_salt: str = ""  # only prompts with the same one share cached pages and media
+    rope_length: int = 0  # the length that dynamic rope is scaled to, if it is. The KV of every token depends on it
+    has_bans: bool = False  # whether each token of its answer waits for a mask, even with no structured output
 
     @cached_property
     def unsplittable(self) -> tuple[Span, ...]:

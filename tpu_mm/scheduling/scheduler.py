@@ -183,7 +183,7 @@ class Scheduler:
                 self._publish(sequence)
         if end == sequence.length:
             sequence.in_flight += 1
-            if sequence.request.params.structured_outputs:
+            if sequence.request.params.structured_outputs or sequence.request.prompt.has_bans:
                 draft.plan.constrained[len(draft.sampling)] = sequence.request.id
             else:
                 sequence.coast = min(len(sequence.pages) * self.limits.page_size, sequence.longest - 1)

@@ -40,6 +40,7 @@ class Sequence:
             end = start + self.page_size
             state = hashlib.sha256(self._hashes[-1] if self._hashes else salt)
             state.update(array("i", self.tokens[start:end]))
+            state.update(array("i", [self.request.prompt.rope_length]))
             for placeholder in self.request.prompt.placeholders:
                 if placeholder.start < end and start < placeholder.end:
                     state.update(placeholder.item.key + array("i", [placeholder.start]).tobytes())

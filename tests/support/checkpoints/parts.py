@@ -5,7 +5,7 @@ import re
 
 import torch
 import transformers as hf
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import pre_tokenizers
 
 from tpu_mm.models.checkpoint import Checkpoint
@@ -108,8 +108,22 @@ def publish(folder, model_class, published, processor, renames=None, **unsaid):
     (folder / "config.json").write_text(json.dumps(published))
 
 
+def edit_tensors(folder, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def weights_of(folder, dtype="float32"):
-    checkpoint = Checkpoint(str(folder))
+    return weights_in(Checkpoint(str(folder)), dtype)
+
+
+def weights_in(checkpoint, dtype="float32"):
     model = checkpoint.family(checkpoint.config)
     weights = Weights(model, checkpoint.weight_files())
     return {name: weights.read(name, recipe, dtype) for name, recipe in recipes(model).items()}

@@ -1,6 +1,7 @@
 """The one decoder: an embedding table, layers over the KV cache, and a head."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from tpu_mm.models.attention import KVCache
 from tpu_mm.models.decoders.variants import variant_of
 from tpu_mm.models.layers import Embedding, Linear, linear
+from tpu_mm.models.rotary import scaled_length
 from tpu_mm.models.transformer import Layer
+from tpu_mm.records.request import Prompt
 
 TABLE = ("vocab", None)
 
@@ -19,7 +22,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.variant = variant = variant_of(config, rope_axes)
         shape, learned = variant.layer, variant.first_position
-        self.heads, self.vocab, self.max_length = shape.heads, config.vocab_size, config.max_position_embeddings
+        self.heads, self.vocab, self.max_length = shape.heads, config.vocab_size, scaled_length(config)
         self.logit_cap = getattr(config, "final_logit_softcapping", None)
         self.width, self.table_rows = variant.table_width or shape.width, self.vocab + variant.extra_tokens
 
@@ -32,6 +35,16 @@ class Decoder(nn.Module):
         self.norm = shape.norm() if variant.final_norm else nn.Identity()
         self.project_out = Linear(shape.width, self.width, bias=False) if narrow else nn.Identity()
         self.lm_head = None if tied else Linear(self.width, self.vocab, bias=False, axes=TABLE)
+
+    def with_rope_length(self, prompt: Prompt) -> Prompt:
+        """Dynamic rope turns all of a prompt by its whole length, however it is chunked, as transformers does."""
+        trained = [rotary.dynamic.trained_length for rotary in self.variant.rotaries if rotary.dynamic]
+        length = int(prompt.positions.max()) + 1
+        if not trained or length <= min(trained):
+            return prompt
+        positions = prompt.positions.copy()
+        positions[-1] = length - 1
+        return replace(prompt, positions=positions, rope_length=length)
 
     def embed(self, ids: Tensor) -> Tensor:
         if self.extra_tokens:
