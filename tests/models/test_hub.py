@@ -187,6 +187,17 @@ def test_a_head_of_its_own_is_seen_before_any_weight_downloads(own_head, hub, gc
         np.testing.assert_equal(weights, weights_of(folder))
 
 
+def test_a_head_that_could_not_be_seen_in_place_is_never_dropped(hub, checkpoint_of, tmp_path):
+    store_own_head(folder := shutil.copytree(checkpoint_of("Llama"), tmp_path / "model"))
+    hub.publish(folder)
+    hub.refuse = lambda path: path.endswith(".safetensors") and (400, "")
+    checkpoint = Checkpoint(MODEL)
+    hub.refuse = lambda path: None
+    with pytest.raises(ValueError, match=r"lm_head\.weight differs from the embedding table .* start again"):
+        weights_in(checkpoint)
+    assert "decoder.lm_head.weight" in weights_of(MODEL)
+
+
 @pytest.mark.parametrize("with_its_base", [True, False])
 def test_a_peft_adapter_is_refused_wherever_it_lies(with_its_base, hub, gcs, checkpoint_of, tmp_path):
     (folder := tmp_path / "tuned").mkdir()

@@ -2,6 +2,7 @@
 
 import logging
 from argparse import Namespace
+from typing import Any
 
 from tpu_mm.cli.files import load_files
 from tpu_mm.cli.parser import SAMPLING
@@ -21,7 +22,7 @@ def run(arguments: Namespace, config: Config) -> int:
 
 def _generate(arguments: Namespace, config: Config) -> int:
     given = {name: value for name in SAMPLING if (value := getattr(arguments, name)) is not None}
-    unlimited = {"max_tokens": None, "seed": config.seed}
+    unlimited: dict[str, Any] = {"max_tokens": None, "seed": config.seed}
     SamplingParams(**unlimited | given)  # a bad flag is reported at once
     media = load_files(arguments.media, config)
     if not media and not arguments.prompt.strip():

@@ -110,7 +110,8 @@ class HubRanges:
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         url = huggingface_hub.hf_hub_url(self.location, name, revision=self._commit)
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{'' if end is None else end - 1}"}
+        last = "" if end is None else end - 1
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{last}", "Accept-Encoding": "identity"}
         timeout = huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
         try:
             session = huggingface_hub.get_session()

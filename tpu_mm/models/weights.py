@@ -18,7 +18,7 @@ from tpu_mm.models.tensor_files import FLOATS, Stored, TensorFile
 
 HEAD, TABLE = "decoder.lm_head.weight", "decoder.embed_tokens.weight"
 SHOWN = 4  # names in an error
-COMPARED_ROWS = 2048  # at a time
+COMPARED_ROWS = 1024  # at a time
 READERS = 8  # threads; one stream from Cloud Storage is far slower than a host's network
 
 
@@ -94,11 +94,16 @@ def has_own_head(model: Model, files: Sequence[TensorFile]) -> bool:
     head, table = (_located(name, sources[name], wanted, model.all_names).tensor for name in wanted)
     if (head.file, head.start) == (table.file, table.start):  # PyTorch's format stores a shared tensor once
         return False
-    for start in range(0, recipe.stored[0], COMPARED_ROWS):
+
+    def differs(start: int) -> bool:
         rows = np.arange(start, min(start + COMPARED_ROWS, recipe.stored[0]))
-        if not torch.equal(head.rows(rows).float(), table.rows(rows).float()):
-            return True
-    return False
+        return not torch.equal(head.rows(rows).float(), table.rows(rows).float())
+
+    threads = ThreadPoolExecutor(READERS)
+    try:
+        return any(threads.map(differs, range(0, recipe.stored[0], COMPARED_ROWS)))
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def _sources(model: Model, files: Sequence[TensorFile]) -> dict[str, Source]:
