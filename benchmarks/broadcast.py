@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from ipaddress import ip_address
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -23,10 +24,11 @@ from tpu_mm.config.sources import load_config
 from tpu_mm.engine.setup import Setup
 from tpu_mm.hosts import wire
 from tpu_mm.hosts.membership import Membership
+from tpu_mm.hosts.network import Network
 from tpu_mm.hosts.plans import Publisher, Subscriber
 from tpu_mm.records.plan import Encode, Plan
 
-LOOPBACK = Membership(2, 0, "127.0.0.1:0")
+LOOPBACK = Network(Membership(2, 0, "127.0.0.1:0"), ip_address("127.0.0.1"))
 IMAGES, REQUESTS, REPEATS = (1, 4, 16, 64), 128, 15
 
 

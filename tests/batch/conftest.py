@@ -5,8 +5,9 @@ from tpu_mm.cli.main import run
 
 
 @pytest.fixture
-def real_batch(checkpoint_of, capsys):
+def real_batch(checkpoint_of, capsys, monkeypatch, tmp_path_factory):
     """Runs the command in this process, and returns its status and all that it printed."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
 
     def command(source, output, *more, model="SmolVLM2"):
         capsys.readouterr()

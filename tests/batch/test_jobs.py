@@ -7,7 +7,7 @@ import os
 import pytest
 
 from tests.support.asking import film, photo
-from tests.support.jobs import many_rows, outcomes, row
+from tests.support.jobs import look, many_rows, outcomes, row
 from tests.support.media_files import image_file, video_file
 from tests.support.servers import part, says
 from tpu_mm.batch.ledger import Ledger
@@ -17,14 +17,9 @@ from tpu_mm.batch.request_file import RequestFile
 from tpu_mm.config.options import Config
 
 CAT, CLIP = image_file(photo("cat", (60, 40))), video_file(film("cat", 4, (64, 48))[0], 1)
-GREEDY = {"temperature": 0, "max_tokens": 6}
 
 
-def look(custom_id, source, modality="image", **more):
-    return row(custom_id, messages=says(part(modality, source), "What?"), **GREEDY | more)
-
-
-def test_media_from_anywhere_bad_rows_and_a_retry(batch, seer, gcs, tmp_path):
+def test_media_from_anywhere_bad_rows_and_a_retry(batch, seer, gcs, tmp_path, monkeypatch):
     (tmp_path / "a cat.png").write_bytes(CAT)
     (tmp_path / "cut.png").write_bytes(CAT[:300])
     good = {"relative": "a cat.png", "absolute": str(tmp_path / "a cat.png"), "inline": CAT, "gs": gcs.put("c", CAT)}
@@ -35,6 +30,7 @@ def test_media_from_anywhere_bad_rows_and_a_retry(batch, seer, gcs, tmp_path):
     lines.append(row("form", prompt="Is it?", structured_outputs={"choice": ["yes"]}))
     (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
 
+    monkeypatch.setenv("TPU_MM_ALLOWED_LOCAL_MEDIA_PATH", "gs://bucket")
     status, said = batch(source, output := tmp_path / "new/out.jsonl")
     assert status == 0 and "14 results: 6 answered, 8 failed" in said and "tokens/s, 8 errors" in said
     found, served = outcomes(output.read_bytes()), seer.chat(says(part("image", CAT), "What?"), max_completion_tokens=6)

@@ -9,7 +9,7 @@ from jax._src.clusters import cloud_tpu_cluster
 from tests.support.processes import free_port
 from tpu_mm.config.sources import load_config
 from tpu_mm.errors import HostError, OptionError
-from tpu_mm.hosts.membership import Membership, find_membership
+from tpu_mm.hosts.membership import find_membership
 
 
 def membership(**options):
@@ -68,11 +68,3 @@ def test_off_a_tpu_all_three_options_are_needed():
         membership(num_hosts=2)
     with pytest.raises(OptionError, match="--num-hosts is not set"):
         membership(host_id=1, coordinator="a:1")
-
-
-@pytest.mark.parametrize(
-    ("coordinator", "interface"),
-    [("127.0.0.1:1", "127.0.0.1"), ("localhost:1", "127.0.0.1"), ("[::1]:1", "[::1]"), ("10.0.0.7:1", "0.0.0.0")],
-)
-def test_a_slice_on_loopback_listens_only_there(coordinator, interface):
-    assert Membership(2, 0, coordinator).interface == interface

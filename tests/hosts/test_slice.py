@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from precompile.bundle import Bundle, Entry
 from tests.support.asking import NOISE, PHOTOS, chosen_logprobs, flags, greedy, questions
-from tests.support.processes import free_port, running_hosts
+from tests.support.processes import free_port, listening, private_network, running_hosts
 from tpu_mm import LLM
 
 SCRIPT, COMMAND = Path(__file__).with_name("script.py"), ("-m", "tpu_mm")
@@ -87,6 +87,16 @@ def test_the_bundle_reloads_and_a_follower_killed_mid_request_ends_the_driver(op
     assert re.search(r"the request failed: host 1 \(.*\) has died", driver.exits(1, within=30).out)
 
 
+def test_off_loopback_hosts_with_a_secret_answer_and_listen_only_on_its_address(options, expected, hosts):
+    with private_network("10.9.0.1", "10.9.0.2") as hosts.prefix:
+        hosts.coordinator = "10.9.0.2:8476"
+        driver, follower = hosts.all(2, *script(options, "--for-ever"), TPU_MM_HOST_SECRET="open sesame, said Ali")
+        driver.says("stepping\n")
+        assert_answers(driver, expected)
+        assert {address for host in (driver, follower) for address, _ in listening(host.process)} == {"10.9.0.2"}
+        assert "sesame" not in driver.err + follower.err
+
+
 def test_what_one_host_cannot_load_all_compile(options, own_bundle, expected, hosts):
     """With JAX's process indices permuted, too."""
     rewrite(own_bundle, "sample-1", lambda entry: Entry(entry.facts, pickle.dumps((b"", None, None))))
@@ -135,7 +145,7 @@ def test_hosts_whose_weights_differ_refuse_to_start(options, hosts, tmp_path):
     weights["model.layers.1.mlp.up_proj.weight"][5, 5] += 1
     save_file(weights, file)
     for words in refusal(hosts, options, model=file.parent):
-        assert "the hosts' weights differ: the tensor model.layers.1.mlp.up_proj.weight is" in words
+        assert "the hosts' weights differ: the digest of model.safetensors is" in words
 
 
 def test_hosts_whose_model_configs_differ_refuse_to_start(options, hosts, tmp_path):
@@ -185,15 +195,15 @@ def test_real_weights_give_the_same_tokens_however_they_are_split(hosts, tmp_pat
         assert output.outputs[0].token_ids == other.outputs[0].token_ids
 
     options["bundle_dir"] = tmp_path
-    driver, follower = (host.exits(0) for host in hosts.all(2, *script(options, "--show-reads")))
+    driver, follower = (host.exits(0) for host in hosts.all(2, *script(options)))
     assert_answers(driver, expected)
-    for host in (driver, follower):
-        assert 0.4 < sum(map(int, re.findall(r"read (\d+) bytes of weights", host.err))) / size < 0.6
 
     variables = {"PERMUTED_AT": f"127.0.0.1:{free_port()}", "JAX_LOG_COMPILES": "1"}
-    driver, follower = (host.exits(0) for host in hosts.all(2, *script(options), **variables))
+    driver, follower = (host.exits(0) for host in hosts.all(2, *script(options, "--show-reads"), **variables))
     assert assert_answers(driver, expected)["process_index"] == 1
     assert_compiled_nothing(driver, follower)
+    for host in (driver, follower):  # the first start has kept the files' digests
+        assert 0.4 < sum(map(int, re.findall(r"read (\d+) bytes of weights", host.err))) / size < 0.6
 
 
 def test_hosts_quantise_their_shares_as_one_device_does_the_whole(checkpoint_of, hosts):

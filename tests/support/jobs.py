@@ -2,12 +2,17 @@
 
 import json
 
-from tests.support.servers import FEW_GRAPHS
+from tests.support.servers import FEW_GRAPHS, part, says
 
 
 def row(custom_id, **body):
     url = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
     return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+def look(custom_id, source, modality="image", **more):
+    body = {"messages": says(part(modality, source), "What?"), "temperature": 0, "max_tokens": 6}
+    return row(custom_id, **body | more)
 
 
 def many_rows(count):

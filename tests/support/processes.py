@@ -1,13 +1,17 @@
 """Real processes that stand for a slice's hosts, on loopback."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from ipaddress import ip_address
 from pathlib import Path
+
+from tests.support.chips import unshare
 
 PATIENCE = 600  # seconds. Only a hang takes this long
 
@@ -19,10 +23,10 @@ def free_port():
 
 
 class Host:
-    def __init__(self, words, variables, folder):
+    def __init__(self, words, variables, folder, prefix=()):
         self._out, self._err = folder / "out", folder / "err"
         with self._out.open("wb") as out, self._err.open("wb") as err:
-            command, environment = [sys.executable, *map(str, words)], os.environ | variables
+            command, environment = [*prefix, sys.executable, *map(str, words)], os.environ | variables
             self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=out, stderr=err, env=environment)
 
     @property
@@ -60,15 +64,41 @@ class Hosts:
 
     def __init__(self, folder):
         self.coordinator, self.started, self._folder = f"127.0.0.1:{free_port()}", [], folder
+        self.prefix = []  # of each one's command
 
     def one(self, number, count, *words, **variables):
         place = {"TPU_MM_NUM_HOSTS": str(count), "TPU_MM_HOST_ID": str(number), "TPU_MM_COORDINATOR": self.coordinator}
         (folder := self._folder / str(len(self.started))).mkdir()
-        self.started.append(Host(words, place | variables, folder))
+        self.started.append(Host(words, place | variables, folder, self.prefix))
         return self.started[-1]
 
     def all(self, count, *words, **variables):
         return [self.one(number, count, *words, **variables) for number in range(count)]
+
+
+@contextmanager
+def private_network(*addresses):
+    """A network namespace with only loopback, which also has these. Yields the start of a command that runs there."""
+    steps = ["ip link set lo up", *(f"ip address add {each}/32 dev lo" for each in addresses), "echo ready", "exec cat"]
+    command = [*unshare("--net"), "sh", "-c", " && ".join(steps)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"ready\n"
+        as_user = ["--user", "--preserve-credentials"] if os.geteuid() else []
+        yield ["nsenter", f"--target={holder.pid}", "--net", *as_user]
+
+
+def listening(process):
+    """Each address and port on which it takes TCP connections."""
+    own = {os.readlink(path) for path in Path(f"/proc/{process.pid}/fd").iterdir()}
+    found = []
+    for table in ("tcp", "tcp6"):
+        for line in Path(f"/proc/{process.pid}/net/{table}").read_text().splitlines()[1:]:
+            _, local, _, state, *_, inode = line.split()[:10]
+            if state == "0A" and f"socket:[{inode}]" in own:
+                words, port = local.split(":")
+                address = ip_address(b"".join(bytes.fromhex(word)[::-1] for word in re.findall(".{8}", words)))
+                found.append((str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)))
+    return found
 
 
 @contextmanager

@@ -2,20 +2,18 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from precompile.storage.folder import GCS
+from tpu_mm.batch.identity import Command, Contents
 from tpu_mm.batch.outputs import Filter, open_output
 from tpu_mm.batch.places import naming
-from tpu_mm.batch.rows import Result, Row, fingerprint
-from tpu_mm.config.options import Config, flag
+from tpu_mm.batch.result_ids import ResultId, parse_id, prefix, split_marks
+from tpu_mm.batch.row_files import Changes, RowFiles
+from tpu_mm.batch.rows import Result, Row
+from tpu_mm.config.options import Config
 from tpu_mm.errors import UserError
-
-ID = re.compile(r"batch_req_1_([0-9a-f]{8})_([0-9a-f]{8})_([0-9a-f]{24})")  # the version, the model, settings, the row
-SETTINGS = ("dtype", "seed", "chat_template", "mm_processor_kwargs")  # these change the answers
-PRECISION = ("quantization", "kv_cache_dtype")  # so do these. Format 1 counts them only where they are set
 
 
 class Source(Protocol):
@@ -25,29 +23,61 @@ class Source(Protocol):
 
     def rows(self) -> Iterator[Row]: ...
 
+    def key_of_file(self, name: str) -> str | None:
+        """The key that a file's row would have, if the input's rows are files and would take in this one."""
+
+
+class Line(NamedTuple):
+    id: ResultId
+    custom_id: str | int | None
+    failed: bool
+
 
 class Ledger:
     def __init__(self, location: str, source: Source, config: Config, retry_errors: bool) -> None:
-        """Reads the input and the output, and changes neither unless the output is this job's."""
-        model = _real(config.model) if os.path.exists(config.model) else config.model.rstrip("/")
-        self._model = fingerprint([model, config.revision], 8)
-        lowered = [value for name in PRECISION if (value := getattr(config, name)) != getattr(Config, name)]
-        self._settings = fingerprint([_real(source.base), *(getattr(config, name) for name in SETTINGS), *lowered], 8)
-        self._prefix = f"batch_req_1_{self._model}_{self._settings}_"
-        self.first_error: str | None = None  # of this run
-        self._location, self._untidy = location, False
+        """Reads the input and the output, and changes neither."""
+        self._location = location
+        self._source = source
+        self._files = RowFiles(source.base, config)
+        self._retry_errors = retry_errors
+        self._command = Command.of(config, source.base)
+        self._contents: Contents | None = None
+        self._marks: dict[str, str] = {}  # of each finished row that read files
+        self._untidy = False
         self.finished: dict[str, bool] = {}  # each row's key -> whether it failed
-        if next(source.rows(), None) is None:
-            raise UserError(f"the input in {source.base} has no rows, or no files of media that match")
+        self.errors = 0
+        self.first_error: str | None = None  # of this run
+
+        no_rows = UserError(f"the input in {source.base} has no rows, or no files of media that match")
+        if next(source.rows(), None) is None and not (location.startswith(GCS) or os.path.exists(location)):
+            raise no_rows
         with naming("write", location):
             self._output = open_output(location)
             self._read()
-        self.total = self._compare(source.rows(), retry_errors)
-        if retry_errors and any(self.finished.values()):
-            self.finished, self._untidy = {key: False for key, bad in self.finished.items() if not bad}, True
+            self.total = self._compare()
+        if not self.total:
+            raise no_rows
+        if retry_errors:
+            self._forget([key for key, failed in self.finished.items() if failed])
+
+    @property
+    def needs_model(self) -> bool:
+        """Only a finished job of format 1 does not: it has nothing to run, and nothing to compare."""
+        return self._contents is not None or len(self.finished) < self.total
+
+    def resume(self, contents: Contents | None) -> None:
+        """Refuses another model's output. Otherwise it drops the results of the rows that must run again."""
+        if contents and self._contents and (difference := contents.difference(self._contents)):
+            raise self._foreign(f"it is another job's: {difference}")
+        self._contents = contents
+        if self._marks:
+            rows = (row for row in self._source.rows() if row.key in self._marks and row.key in self.finished)
+            marked = ((row, split_marks(self._marks[row.key])) for row in rows)
+            self._forget(list(Changes(self._files).among(marked)))
+            self._marks.clear()
         self.errors = sum(self.finished.values())
         if self._untidy:
-            with naming("write", location):
+            with naming("write", self._location):
                 self._output.keep(self._once())
 
     def record(self, results: Iterable[Result]) -> None:
@@ -56,7 +86,7 @@ class Ledger:
             self.finished[result.key] = bool(result.error)
             self.errors += bool(result.error)
             self.first_error = self.first_error or (result.error or {}).get("message")
-            name = self._prefix + result.key
+            name = str(ResultId(self._command, self._contents, result.key, result.files))
             response = result.reply and {"status_code": 200, "request_id": result.reply["id"], "body": result.reply}
             fields = {"id": name, "custom_id": result.custom_id, "response": response, "error": result.error}
             lines.append(json.dumps(fields, separators=(",", ":")).encode() + b"\n")
@@ -72,54 +102,80 @@ class Ledger:
             self._output.finish(self._once())
 
     def _read(self) -> None:
-        for number, line in enumerate(self._output.lines(), 1):
-            self._untidy |= not line.endswith(b"\n")
-            if found := _identify(line):
-                (model, settings, key), bad = found
-                if model != self._model:
-                    raise self._foreign("it has another model's results")
-                if settings != self._settings:
-                    options = ", ".join(map(flag, SETTINGS + PRECISION))
-                    raise self._foreign(f"it is another job's: the input's folder differs, or one of {options}")
-                self._untidy |= key in self.finished
-                self.finished[key] = bad and self.finished.get(key, True)  # an answer beats an error
-            elif self._is_damaged(line):
+        for number, text in enumerate(self._output.lines(), 1):
+            self._untidy |= not text.endswith(b"\n")
+            if line := _parse(text):
+                self._take(line)
+            elif self._is_damaged(text):
                 self._untidy = True
             else:
                 raise self._foreign(f"its line {number} is not a result of tpu-mm batch")
 
+    def _take(self, line: Line) -> None:
+        if difference := self._command.difference(line.id.command):
+            raise self._foreign(difference)
+        if contents := line.id.contents:
+            self._contents = self._contents or contents
+            if difference := contents.difference(self._contents):
+                raise self._foreign(f"it has the results of two jobs, between which {difference}")
+        key = line.id.key
+        if key in self.finished:
+            self._untidy = True
+            if line.failed or not self.finished[key]:  # the first line counts, but an answer beats an error
+                return
+            self._marks.pop(key, None)
+        self.finished[key] = line.failed
+        if line.id.files:
+            self._marks[key] = line.id.files
+
     def _is_damaged(self, line: bytes) -> bool:
         """Blank, or one of this job's that was cut short. A machine that lost power may have left zeros in it."""
-        start, text = f'{{"id":"{self._prefix}'.encode(), line.rstrip(b"\0\r\n ")
-        return start.startswith(text[: len(start)]) or (text.startswith(b"\0") and bool(self.finished))
+        text = line.rstrip(b"\0\r\n ")
+        starts = [f'{{"id":"{prefix(version, self._command)}'.encode() for version in (1, 2)]
+        is_ours = any(start.startswith(text[: len(start)]) for start in starts)
+        return is_ours or (text.startswith(b"\0") and bool(self.finished))
 
-    def _compare(self, rows: Iterable[Row], retry_errors: bool) -> int:
+    def _compare(self) -> int:
         """Counts the rows. An error may have lost its row, since a user mends the input and then retries."""
-        total, strays = 0, set(self.finished)
-        for row in rows:
+        total = 0
+        strays = set(self.finished)
+        for row in self._source.rows():
             total += 1
             strays.discard(row.key)
-        if answers := {key for key in strays if not self.finished[key]}:
-            found = (
-                json.loads(x)["custom_id"] for x in self._output.lines() if (y := _identify(x)) and y[0][2] in answers
-            )
+        if not strays:
+            return total
+
+        lines = filter(None, map(_parse, self._output.lines()))
+        names = {line.id.key: line.custom_id for line in lines if line.id.key in strays}
+        deleted = {key for key, name in names.items() if self._source.key_of_file(str(name)) == key}
+        strays -= deleted
+        if answers := [name for key, name in names.items() if key in strays and not self.finished[key]]:
             raise self._foreign(
                 f"it is another job's: {len(answers)} of its answers are to requests that the input lacks, such as "
-                f"{next(found)!r}, whose row, file, --prompt or sampling flags differ"
+                f"{answers[0]!r}, whose row, pattern, --prompt or sampling flags differ"
             )
-        if strays and not retry_errors:
+        if strays and not self._retry_errors:
             raise self._foreign(
                 f"{len(strays)} of its errors are of rows that have changed, which needs --retry-errors"
             )
-        return total
+        kept = [key for key in deleted if not (self._retry_errors and self.finished[key])]
+        return total + len(kept)
+
+    def _forget(self, keys: list[str]) -> None:
+        for key in keys:
+            del self.finished[key]
+            self._untidy = True
 
     def _once(self) -> Filter:
         """Passes the first line of each finished row."""
         left = dict(self.finished)
 
-        def wanted(line: bytes) -> bool:
-            found = _identify(line)
-            return bool(found and left.get(found[0][2]) == found[1] and left.pop(found[0][2]) is not None)
+        def wanted(text: bytes) -> bool:
+            line = _parse(text)
+            if not line or left.get(line.id.key) != line.failed:
+                return False
+            del left[line.id.key]
+            return True
 
         return wanted
 
@@ -128,15 +184,10 @@ class Ledger:
         return UserError(f"{self._location}{parts} is left as it is, since {why}")
 
 
-def _real(location: str) -> str:
-    return location if location.startswith(GCS) else os.path.realpath(location)
-
-
-def _identify(line: bytes) -> tuple[tuple[str, ...], bool] | None:
-    """The parts of its id, and whether it is an error."""
+def _parse(text: bytes) -> Line | None:
     try:
-        fields = json.loads(line)
-        match = ID.fullmatch(fields["id"])
-        return match and (match.groups(), fields["error"] is not None)
+        fields = json.loads(text)
+        result_id = parse_id(fields["id"])
+        return result_id and Line(result_id, fields.get("custom_id"), fields["error"] is not None)
     except (ValueError, TypeError, KeyError, RecursionError):
         return None

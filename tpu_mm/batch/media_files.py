@@ -44,14 +44,25 @@ class MediaFiles:
         self.skipped = 0
         with naming("list", self.base):
             for name in self._names():
-                if any(each.startswith(".") for each in name.split("/")) or not _matches(name.split("/"), self.pattern):
+                if not self._takes(name):
                     continue
-                if not (kind := _modality(name)):
+                if kind := _modality(name):
+                    yield self._row(name, kind)
+                else:
                     self.skipped, self.last_skipped = self.skipped + 1, name
-                    continue
-                media = {"type": f"{kind}_url", f"{kind}_url": {"url": f"./{name}"}}
-                messages = [{"role": "user", "content": [media, {"type": "text", "text": self.prompt}]}]
-                yield request_row(None, name, True, {"messages": messages, **self.sampling}, 0)
+
+    def key_of_file(self, name: str) -> str | None:
+        kind = _modality(name)
+        return self._row(name, kind).key if kind and self._takes(name) else None
+
+    def _takes(self, name: str) -> bool:
+        levels = name.split("/")
+        return not any(level.startswith(".") for level in levels) and _matches(levels, self.pattern)
+
+    def _row(self, name: str, kind: str) -> Row:
+        media = {"type": f"{kind}_url", f"{kind}_url": {"url": f"./{name}"}}
+        messages = [{"role": "user", "content": [media, {"type": "text", "text": self.prompt}]}]
+        return request_row(None, name, True, {"messages": messages, **self.sampling}, 0)
 
     def _names(self) -> Iterator[str]:
         if self.base.startswith(GCS):

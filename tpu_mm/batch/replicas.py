@@ -8,20 +8,25 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from precompile.errors import PrecompileError, first_line
+from tpu_mm.batch.identity import Contents
 from tpu_mm.batch.ledger import Source
 from tpu_mm.batch.places import absolute
 from tpu_mm.batch.rows import Result, Row
 from tpu_mm.config.options import Config
 from tpu_mm.errors import HostError, OptionError, UserError
+
+if TYPE_CHECKING:
+    from tpu_mm.engine.setup import Setup
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +62,11 @@ class Desk:
 
 
 class Replica:
-    def __init__(self, config: Config, base: str, desk: Any) -> None:
-        from tpu_mm.batch.worker import Worker  # Ray has set this process's chips by now
+    def __init__(self, config: Config, base: str, contents: Contents, desk: Any) -> None:
+        from tpu_mm.batch.worker import Worker, checked_setup  # Ray has set this process's chips by now
 
-        self._worker, self._desk = Worker(config, base), desk
+        self._worker = Worker(checked_setup(config), base, contents)
+        self._desk = desk
         log.info("a replica is ready on %s, as process %d", socket.gethostname(), os.getpid())
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -80,47 +86,72 @@ def chips_for(replicas: int, nodes: list[int], asked: int | None) -> int:
     raise OptionError(f"{replicas} replicas need {asked or 1} TPU chip(s) each, on one node; Ray's nodes have {nodes}")
 
 
-def answer_on_ray(
-    address: str, replicas: int, config: Config, source: Source, finished: Collection[str], left: int
-) -> Iterator[list[Result]]:
-    """As `Worker.answer` does."""
-    _connect(address)
-    nodes = [int(node["Resources"].get("TPU", 0)) for node in ray.nodes() if node["Alive"]]
-    chips = chips_for(replicas, nodes, config.tensor_parallel_size)
-    # A replica takes less than a CPU, or the tasks that feed it might get none.
-    needs: dict[str, Any] = {"num_cpus": 0.25, "resources": {"TPU": chips} if chips else {}}
-    # A replica starts in another folder.
-    paths = {name: absolute(path) for name in PATHS if os.path.exists(path := getattr(config, name) or "")}
-    config = replace(config, bundle_dir=absolute(config.bundle_location), **paths)  # type: ignore[arg-type]
-    size = max(min(left // (4 * AT_ONCE * replicas), LARGEST_CHUNK), 1)
-    chunks, here = -(-left // size), NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
-    threads = ThreadPoolExecutor(1)
+class Replicas:
+    """Engines on a Ray cluster. They do what `LocalEngine` does."""
+
+    def __init__(self, address: str, count: int, config: Config) -> None:
+        self._count = count
+        self._threads = ThreadPoolExecutor(1)
+        # A replica starts in another folder.
+        paths = {name: absolute(path) for name in PATHS if os.path.exists(path := getattr(config, name) or "")}
+        self._config = replace(config, bundle_dir=absolute(config.bundle_location), **paths)  # type: ignore[arg-type]
+        _connect(address)
+        try:
+            nodes = [int(node["Resources"].get("TPU", 0)) for node in ray.nodes() if node["Alive"]]
+            chips = chips_for(count, nodes, config.tensor_parallel_size)
+            # A replica takes less than a CPU, or the tasks that feed it might get none.
+            self._needs: dict[str, Any] = {"num_cpus": 0.25, "resources": {"TPU": chips} if chips else {}}
+            self.contents: Contents = self._once(Contents.of)
+        except BaseException:
+            self.close()
+            raise
+
+    def answer(self, source: Source, finished: Collection[str], left: int) -> Iterator[list[Result]]:
+        self._once(_fill_bundle)
+        size = max(min(left // (4 * AT_ONCE * self._count), LARGEST_CHUNK), 1)
+        chunks = -(-left // size)
+        with _failures_named():
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
+            desks: Any = ray.remote(Desk).options(num_cpus=0, scheduling_strategy=here)
+            desk = desks.remote(source, set(finished), size)
+            pool = ray.data.ActorPoolStrategy(
+                size=self._count, max_tasks_in_flight_per_actor=AT_ONCE, enable_true_multi_threading=True
+            )
+            work = ray.data.range(chunks, override_num_blocks=chunks).map_batches(
+                Replica,
+                fn_constructor_args=(self._config, source.base, self.contents, desk),
+                batch_size=None,
+                compute=pool,
+                max_concurrency=AT_ONCE,
+                **self._needs,
+            )
+            running = self._threads.submit(lambda: sum(1 for _ in work.iter_batches(batch_size=None)))
+            ended = False
+            while not ended:
+                time.sleep(POLL_SECONDS)
+                ended = running.done()
+                yield ray.get(desk.collect.remote())
+            running.result()
+
+    def close(self) -> None:
+        ray.shutdown()
+        self._threads.shutdown(wait=False)
+
+    def _once(self, work: Callable[["Setup"], Any]) -> Any:
+        """On a node that could hold a replica, since this one may have neither its chips nor the model."""
+        with _failures_named():
+            outcome = ray.get(ray.remote(max_calls=1)(_with_setup).options(**self._needs).remote(work, self._config))
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+
+@contextmanager
+def _failures_named() -> Iterator[None]:
     try:
-        if error := ray.get(ray.remote(max_calls=1)(_fill_bundle).options(**needs).remote(config)):
-            raise error
-        desk: Any = ray.remote(Desk).options(num_cpus=0, scheduling_strategy=here).remote(source, set(finished), size)
-        pool = ray.data.ActorPoolStrategy(
-            size=replicas, max_tasks_in_flight_per_actor=AT_ONCE, enable_true_multi_threading=True
-        )
-        work = ray.data.range(chunks, override_num_blocks=chunks).map_batches(
-            Replica,
-            fn_constructor_args=(config, source.base, desk),
-            batch_size=None,
-            compute=pool,
-            max_concurrency=AT_ONCE,
-            **needs,
-        )
-        running, ended = threads.submit(lambda: sum(1 for _ in work.iter_batches(batch_size=None))), False
-        while not ended:
-            time.sleep(POLL_SECONDS)
-            ended = running.done()
-            yield ray.get(desk.collect.remote())
-        running.result()
+        yield
     except ray.exceptions.RayError as error:
         raise HostError(f"the job failed on Ray: {str(error).strip().splitlines()[-1]}") from error
-    finally:
-        ray.shutdown()
-        threads.shutdown(wait=False)
 
 
 def _connect(address: str) -> None:
@@ -134,14 +165,16 @@ def _connect(address: str) -> None:
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 
-def _fill_bundle(config: Config) -> Exception | None:
-    """Once, before the replicas would each compile. It returns a fault of the user's, which Ray would dress up."""
-    from tpu_mm.api.service import Service
-    from tpu_mm.engine.setup import set_up
+def _with_setup(work: Callable[["Setup"], Any], config: Config) -> Any:
+    """It returns a fault of the user's, which Ray would dress up if it were raised."""
+    from tpu_mm.batch.worker import checked_setup
 
     try:
-        setup = Service.checked(set_up(config))
-        setup.builder().store(setup.graphs())
+        return work(checked_setup(config))
     except (UserError, PrecompileError) as error:
         return error
-    return None
+
+
+def _fill_bundle(setup: "Setup") -> None:
+    """Before the replicas would each compile."""
+    setup.builder().store(setup.graphs())

@@ -48,6 +48,9 @@ class RequestFile:
         if foreign and not first_lines:
             raise self._foreign()
 
+    def key_of_file(self, name: str) -> None:
+        """Its rows are lines, which stay when a file goes."""
+
     def _foreign(self) -> UserError:
         return UserError(
             f"{self.location} is a JSON array or not text; a batch has an object on each line, and media needs --prompt"

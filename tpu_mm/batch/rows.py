@@ -29,6 +29,7 @@ class Result(NamedTuple):
     custom_id: str | int | None
     reply: dict[str, Any] | None
     error: dict[str, Any] | None
+    files: str = ""  # fingerprints of what the row read, for its id
 
     @property
     def tokens(self) -> int:

@@ -6,21 +6,26 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import partial
+from contextvars import ContextVar, copy_context
+from typing import Any
 
 from precompile.errors import PrecompileError
 from tpu_mm.api.errors import ApiError, as_api_error
 from tpu_mm.api.service import Call, Service
-from tpu_mm.batch.places import read_media
+from tpu_mm.batch.identity import Contents
+from tpu_mm.batch.ledger import Source
+from tpu_mm.batch.result_ids import join_marks
+from tpu_mm.batch.row_files import RowFiles
 from tpu_mm.batch.rows import Result, Row, failed, fingerprint
 from tpu_mm.config.options import Config
 from tpu_mm.engine.admission import Admitted
 from tpu_mm.engine.engine import Engine
 from tpu_mm.engine.loop import Delta, StepLoop
-from tpu_mm.engine.setup import set_up
+from tpu_mm.engine.setup import Setup, set_up
+from tpu_mm.errors import CheckpointError
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +33,47 @@ PREPARING = 32  # rows whose files are being fetched and processed
 HELD_BYTES = 2**31  # of processed media, past which no more rows are begun
 TICK_SECONDS = 0.5
 
+_marks: ContextVar[dict[str, str]] = ContextVar("marks")  # of the files that the present row has read
+
+
+def checked_setup(config: Config) -> Setup:
+    return Service.checked(set_up(config))
+
+
+class LocalEngine:
+    """A job's engine in this process. It starts only if there are rows to answer."""
+
+    def __init__(self, config: Config) -> None:
+        self._setup = checked_setup(config)
+        self._worker: Worker | None = None
+        self.contents = Contents.of(self._setup)
+
+    def answer(self, source: Source, finished: Collection[str], left: int) -> Iterator[list[Result]]:
+        self._worker = Worker(self._setup, source.base, self.contents)
+        return self._worker.answer(row for row in source.rows() if row.key not in finished)
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+
+class _Events(asyncio.SelectorEventLoop):
+    """A thread that fetches for a row runs in that row's context, which asyncio does not arrange."""
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
+        return super().run_in_executor(executor, copy_context().run, func, *args)
+
 
 class Worker:
-    def __init__(self, config: Config, base: str) -> None:
-        self._config, self._events, self._held = config, asyncio.new_event_loop(), 0
-        self._loop = StepLoop(Engine(Service.checked(set_up(config))), self._events)
-        self._service = Service(self._loop, self._hold, partial(read_media, base, config))
+    def __init__(self, setup: Setup, base: str, contents: Contents) -> None:
+        """`contents` is what the results' ids will say of the model."""
+        self._config, self._events, self._held = setup.config, _Events(), 0
+        self._files = RowFiles(base, setup.config)
+        engine = Engine(setup)
+        if difference := Contents.of(setup).difference(contents):
+            raise CheckpointError(f"since the job began, {difference}")
+        self._loop = StepLoop(engine, self._events)
+        self._service = Service(self._loop, self._hold, self._read)
         self._preparing, self._failure = asyncio.Semaphore(PREPARING), list[BaseException]()
         self._ahead = 2 * self._loop.engine.setup.limits.slots + PREPARING
         self._stepping = threading.Thread(target=self._step, name="tpu-mm steps", daemon=True)
@@ -70,7 +110,18 @@ class Worker:
         except BaseException as error:
             self._failure.append(error)
 
+    def _read(self, source: str, name: str) -> bytes:
+        data = self._files.read(source, name)
+        _marks.get().update(self._files.mark(source, data))
+        return data
+
     async def _answer(self, row: Row) -> Result:
+        marks: dict[str, str] = {}
+        _marks.set(marks)
+        result = await self._complete(row)
+        return result._replace(files=join_marks(marks.copy()))  # a failed row's other fetches may still be running
+
+    async def _complete(self, row: Row) -> Result:
         if row.fault:
             return failed(row, ApiError(400, row.fault))
         # A row's draw does not depend on which rows ran before it, or where.

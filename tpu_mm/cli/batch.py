@@ -6,8 +6,9 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
@@ -24,32 +25,27 @@ from tpu_mm.engine.together import on_every_host
 from tpu_mm.errors import OptionError, UserError
 from tpu_mm.records.sampling_params import SamplingParams
 
+if TYPE_CHECKING:
+    from tpu_mm.batch.replicas import Replicas
+    from tpu_mm.batch.worker import LocalEngine
+
 log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace, config: Config) -> int:
     show_logs()
     source, on_ray = _source(arguments, config), _wants_ray(arguments, config)
-    with nullcontext() if on_ray else on_every_host(config):
+    with nullcontext() if on_ray else on_every_host(config), ExitStack() as cleanup:
         ledger = Ledger(arguments.output, source, config, arguments.retry_errors)
-        before, tokens, seconds = len(ledger.finished), 0, 0.0
         if isinstance(source, MediaFiles) and source.skipped:
             log.warning(
                 "%d file(s) are not named as media, and are left out: %s is one", source.skipped, source.last_skipped
             )
-        if left := ledger.total - before:
-            if on_ray:
-                from tpu_mm.batch.replicas import answer_on_ray
-
-                address, replicas = arguments.ray_address or "local", arguments.replicas or 1
-                results = answer_on_ray(address, replicas, replace(config, num_hosts=1), source, ledger.finished, left)
-                tokens, seconds = _record(results, ledger)
-            else:
-                from tpu_mm.batch.worker import Worker
-
-                with closing(Worker(config, source.base)) as worker:
-                    rows = (row for row in source.rows() if row.key not in ledger.finished)
-                    tokens, seconds = _record(worker.answer(rows), ledger)
+        engines = cleanup.enter_context(closing(_engines(arguments, config, on_ray))) if ledger.needs_model else None
+        ledger.resume(engines.contents if engines else None)
+        before, tokens, seconds = len(ledger.finished), 0, 0.0
+        if engines and before < ledger.total:
+            tokens, seconds = _record(engines.answer(source, ledger.finished, ledger.total - before), ledger)
         ledger.finish()
     done, errors = len(ledger.finished), ledger.errors
     print(f"{arguments.output} has {done} results: {done - errors} answered, {errors} failed")
@@ -61,6 +57,17 @@ def run(arguments: Namespace, config: Config) -> int:
     if done < ledger.total:
         raise UserError(f"the input had {ledger.total} rows, and has changed; run the command again")
     return 0
+
+
+def _engines(arguments: Namespace, config: Config, on_ray: bool) -> "LocalEngine | Replicas":
+    """Imported on demand: Ray is an extra, and an engine's imports take seconds."""
+    if on_ray:
+        from tpu_mm.batch.replicas import Replicas
+
+        return Replicas(arguments.ray_address or "local", arguments.replicas or 1, replace(config, num_hosts=1))
+    from tpu_mm.batch.worker import LocalEngine
+
+    return LocalEngine(config)
 
 
 def _source(arguments: Namespace, config: Config) -> Source:

@@ -71,7 +71,11 @@ class Config:
     max_num_encoder_input_tokens: int | None = option(
         None, integer(1), "the encoder's budget for a step, in pool rows; one tile, image, frame or window always fits"
     )
-    allowed_local_media_path: str | None = option(None, local_path, "the folder that a chat's file:// URLs may read")
+    allowed_local_media_path: str | None = option(
+        None,
+        location,
+        "the folder that a chat's file:// URLs may read; for batch rows, one more folder or gs:// prefix",
+    )
     allowed_media_domains: tuple[str, ...] | None = option(
         None,
         values.names,
@@ -124,6 +128,7 @@ class Config:
     num_hosts: int | None = option(None, integer(1), "the hosts that run this command together; a TPU slice knows")
     host_id: int | None = option(None, integer(0), "this host's number among them; host 0 takes the requests")
     coordinator: str | None = option(None, values.address, "HOST:PORT, where host 0 listens for the others")
+    host_secret: str | None = option(None, text, "what every host must hold, off loopback and off a TPU slice")
     host_timeout: int = option(30, integer(2), "seconds of silence after which a host counts as lost")
     join_timeout: int = option(600, integer(1), "seconds that the hosts wait for each other to start")
 

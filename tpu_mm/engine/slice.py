@@ -25,8 +25,9 @@ from tpu_mm.runner.graphs import CONNECT, connect_graph
 from tpu_mm.runner.runner import Runner
 
 PLACE = ("num_hosts", "host_id", "coordinator")
+SECRET = "host_secret"  # it never travels
 # Each host has its own. The model may lie at different paths too: its contents are compared.
-OF_A_HOST = {*PLACE, "bundle_dir", "download_dir", "allowed_local_media_path", "host", "port", "api_key"}
+OF_A_HOST = {*PLACE, "bundle_dir", "download_dir", "allowed_local_media_path", "host", "port", "api_key", SECRET}
 
 
 class Slice:
@@ -47,6 +48,7 @@ class Slice:
         usual = asdict(self._config) | dict(zip(PLACE, self.group.membership))
         changes = {name: value for name, value in asdict(setup.config).items() if value != usual[name]}
         changes = {name: value for name, value in changes.items() if value is not None or name not in PLACE}
+        changes.pop(SECRET, None)
         for name in changes.keys() & {"tensor_parallel_size", *PLACE}:
             raise OptionError(f"on several hosts, every engine of a process must have the same {flag(name)}")
         with self.group.all_or_none():

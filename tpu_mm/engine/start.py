@@ -1,6 +1,6 @@
 """From a setup to a runner that is ready: the weights, the graphs and the warm-up. Every host does the same."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,8 @@ from precompile.key import key_of
 from tpu_mm.engine.setup import Setup
 from tpu_mm.hosts.agreement import agree
 from tpu_mm.hosts.group import Group
+from tpu_mm.models.digests import checksums, digests
+from tpu_mm.models.tensor_files import TensorFile
 from tpu_mm.models.weights import Weights
 from tpu_mm.runner.memory import out_of_memory_explained
 from tpu_mm.runner.placement import place_weights, regroup
@@ -21,9 +23,10 @@ def start_runner(setup: Setup, group: Group | None = None) -> Runner:
     if group:
         agree_on_graphs(setup, group)
     # Weights first: a bad checkpoint is reported in seconds, and a compile can take minutes.
-    weights = Weights(setup.model, setup.checkpoint.weight_files())
+    files = setup.checkpoint.weight_files()
     if group:
-        _agree_on_weights(weights, group)
+        agree_on_weights(files, group)
+    weights = Weights(setup.model, files)
     with out_of_memory_explained():
         placed = place_weights(weights, layout, shapes.dtype, target)
     graphs = setup.graphs()
@@ -50,11 +53,9 @@ def agree_on_graphs(setup: Setup, group: Group) -> None:
     agree(group, "models", key | {"the list of graphs": [graph.name for graph in graphs]})
 
 
-def _agree_on_weights(weights: Weights, group: Group) -> None:
-    """No host reads all of them, so this goes by the files' checksums where all have them, and else by samples."""
-    first, *others = everyone = group.gather(weights.checksums())
-    known = all(all(checksums.values()) for checksums in everyone)
-    if not known or any(checksums != first for checksums in others):
-        agree(group, "weights", {f"the tensor {name}": sample for name, sample in weights.samples().items()})
-    if known:
-        agree(group, "weights", {f"the checksum of {name}": each for name, each in weights.checksums().items()})
+def agree_on_weights(files: Sequence[TensorFile], group: Group) -> None:
+    """By the store's own checksums where every host has them, since those cost nothing."""
+    stored = checksums(files)
+    everyone_has_them = all(group.gather(stored is not None))
+    found = stored if stored and everyone_has_them else digests(files)
+    agree(group, "weights", {f"the digest of {name}": digest for name, digest in found.items()})

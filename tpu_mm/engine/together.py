@@ -12,6 +12,7 @@ from tpu_mm.hosts.ending import end_with_this_process
 from tpu_mm.hosts.follower import Follower
 from tpu_mm.hosts.group import Group
 from tpu_mm.hosts.membership import find_membership
+from tpu_mm.hosts.network import find_network
 
 if TYPE_CHECKING:
     from tpu_mm.engine.slice import Slice
@@ -51,8 +52,9 @@ def _meet(config: Config) -> Group | None:
     if not (membership := find_membership(config)):
         return None
     log.info("host %d of %d, meeting the others at %s", membership.host, membership.hosts, membership.coordinator)
+    network = find_network(membership, config)
     if membership.host:
-        return Follower(membership, config.host_timeout, config.join_timeout)
-    driver = Driver(membership, config.host_timeout, config.join_timeout)
+        return Follower(network, config.host_timeout, config.join_timeout)
+    driver = Driver(network, config.host_timeout, config.join_timeout)
     end_with_this_process(driver)
     return driver

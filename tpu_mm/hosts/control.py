@@ -3,6 +3,7 @@
 ZeroMQ's heartbeats need no Python, so a busy host is never taken for a lost one.
 """
 
+import errno
 import os
 import queue
 import threading
@@ -13,7 +14,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from tpu_mm.errors import OptionError
 from tpu_mm.hosts import wire
-from tpu_mm.hosts.membership import Membership
+from tpu_mm.hosts.network import Network
 
 TICK_SECONDS = 0.5
 DRIVER = b""  # a follower's only peer
@@ -25,17 +26,11 @@ class Listener(Protocol):
     def tick(self) -> None: ...
 
 
-def open_socket(kind: int, membership: Membership) -> zmq.Socket:
-    socket: zmq.Socket = zmq.Context.instance().socket(kind)
-    socket.ipv6, socket.linger = membership.driver.startswith("["), 0
-    socket.hwm = 0  # never drop a message. Each side waits for the other long before memory matters
-    return socket
-
-
 class Control:
-    def __init__(self, membership: Membership, timeout: int, listener: Listener) -> None:
+    def __init__(self, network: Network, timeout: int, listener: Listener) -> None:
+        membership = network.membership
         self._listener, self._leads = listener, membership.host == 0
-        self._socket = socket = open_socket(zmq.ROUTER if self._leads else zmq.DEALER, membership)
+        self._socket = socket = network.open(zmq.ROUTER if self._leads else zmq.DEALER)
         socket.heartbeat_ivl, socket.heartbeat_timeout = int(TICK_SECONDS * 1000), min(timeout * 1000, 2**31 - 1)
         self._events = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._peers: dict[int, bytes] = {}  # by file descriptor, which is all that an event tells
@@ -43,11 +38,13 @@ class Control:
         self._wake, self._waker = os.pipe()
         try:
             if self._leads:
-                socket.bind(f"tcp://{membership.interface}:{membership.coordinator.rpartition(':')[2]}")
+                network.listen(socket, membership.port)
             else:
-                socket.connect(f"tcp://{membership.coordinator}")
+                network.connect(socket, membership.port)
         except zmq.ZMQError as error:
             cause = os.strerror(error.errno or 0)
+            if error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV):
+                cause = "host 0 listens there, so it must be an address of host 0's own"
             raise OptionError(f"cannot use --coordinator {membership.coordinator}: {cause}") from error
 
     def start(self) -> None:

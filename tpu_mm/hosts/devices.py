@@ -5,10 +5,15 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import jax
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
 
 from tpu_mm.hosts.group import Group
+from tpu_mm.hosts.network import Network, endpoint
 
 
 @contextmanager
@@ -18,20 +23,29 @@ def jax_distributed(group: Group) -> Iterator[None]:
     The service is then shut down, even if the program started it: its clients abort their process when the one that
     runs it exits, and name no host.
     """
-    membership, port = group.membership, group.gather(_free_port())[0]
+    membership, network = group.membership, group.network
+    port = group.gather(None if membership.host else _free_port(network))[0]
     if not jax.distributed.is_initialized():
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
         jax.distributed.initialize(
-            f"{membership.driver}:{port}",
+            endpoint(network.coordinator, port),
             membership.hosts,
             membership.host,
             cluster_detection_method="deactivate",
-            coordinator_bind_address=f"{membership.interface}:{port}",
+            coordinator_bind_address=endpoint(network.coordinator, port),
             heartbeat_timeout_seconds=10**6,  # the group's own watch comes first
         )
+    if not xla_bridge.backends_are_initialized() and jax.config.jax_cpu_collectives_implementation == "gloo":  # type: ignore[attr-defined]
+        xla_bridge.register_backend_factory("cpu", partial(_cpu_client, network), priority=0, fail_quietly=False)
     with _output_to_standard_error():
         yield
     group.call(jax.distributed.shutdown)
+
+
+def _cpu_client(network: Network) -> Any:
+    """JAX's own would listen on whatever the machine's name resolves to, even for hosts that meet on loopback."""
+    client: Any = distributed.global_state.client
+    return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=str(network.own_address())))
 
 
 @contextmanager
@@ -47,7 +61,7 @@ def _output_to_standard_error() -> Iterator[None]:
         os.close(kept)
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+def _free_port(network: Network) -> int:
+    with socket.socket(network.family) as probe:
+        probe.bind((str(network.coordinator), 0))
         return probe.getsockname()[1]

@@ -16,15 +16,15 @@ from typing import Any, TypeVar
 from precompile.errors import first_line
 from tpu_mm.errors import HostError
 from tpu_mm.hosts.group import FAREWELL_SECONDS, GRACE_SECONDS, STALL_FACTOR, Failure, Group, leave, status_of
-from tpu_mm.hosts.membership import Membership
+from tpu_mm.hosts.network import Network
 from tpu_mm.hosts.progress import Mark, Stall
 
 T = TypeVar("T")
 
 
 class Driver(Group):
-    def __init__(self, membership: Membership, timeout: int, join_timeout: int) -> None:
-        super().__init__(membership, timeout, join_timeout)
+    def __init__(self, network: Network, timeout: int, join_timeout: int) -> None:
+        super().__init__(network, timeout, join_timeout)
         self._names[0] = socket.gethostname()
         self._hosts: dict[bytes, int] = {}  # those that are connected
         self._marks: dict[int, Mark] = {}
@@ -39,7 +39,8 @@ class Driver(Group):
             late = [host for host in followers if not self._inbox[host]]
             absent = [host for host in late if host not in self._names]
             what = f"did not join {self.membership.coordinator}" if absent else "did not get on with starting"
-            self._end(f"{self._name(*absent or late)} {what} within {self.join_timeout} s (--join-timeout)")
+            rule = self.network.rule if absent else ""
+            self._end(f"{self._name(*absent or late)} {what} within {self.join_timeout} s (--join-timeout){rule}")
             self.check()
         values = [value, *(self._inbox[host].popleft() for host in followers)]
         self._tell("gathered", values)

@@ -11,7 +11,7 @@ from precompile.errors import PrecompileError, first_line
 from tpu_mm.errors import HostError, UserError
 from tpu_mm.hosts.control import DRIVER, TICK_SECONDS
 from tpu_mm.hosts.group import FAREWELL_SECONDS, GRACE_SECONDS, STALL_FACTOR, Failure, Group, leave, status_of
-from tpu_mm.hosts.membership import Membership
+from tpu_mm.hosts.network import Network
 from tpu_mm.hosts.progress import Mark, Stall
 
 log = logging.getLogger(__name__)
@@ -19,8 +19,8 @@ T = TypeVar("T")
 
 
 class Follower(Group):
-    def __init__(self, membership: Membership, timeout: int, join_timeout: int) -> None:
-        super().__init__(membership, timeout, join_timeout)
+    def __init__(self, network: Network, timeout: int, join_timeout: int) -> None:
+        super().__init__(network, timeout, join_timeout)
         self._stall = Stall((STALL_FACTOR + 1) * timeout)  # host 0 sees more, so its verdict comes first
         self._welcomed, self._taken, self._greeted, self._reported = False, False, 0.0, (Mark(), 0.0)
         self._passed_on = False
@@ -29,7 +29,8 @@ class Follower(Group):
     def gather(self, value: Any) -> list[Any]:
         if not self._until(lambda: self._welcomed, self.join_timeout):
             what = "had no room for this host" if self._taken else "did not answer"
-            leave(1, f"host 0 {what} at {self.membership.coordinator} within {self.join_timeout} s (--join-timeout)")
+            where = f"at {self.membership.coordinator} within {self.join_timeout} s (--join-timeout)"
+            leave(1, f"host 0 {what} {where}{'' if self._taken else self.network.rule}")
         self._control.send(DRIVER, "gather", value)
         if not self._until(lambda: self._inbox[0], self.join_timeout + GRACE_SECONDS):
             raise HostError(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from tpu_mm.errors import HostError
 from tpu_mm.hosts.control import Control
-from tpu_mm.hosts.membership import Membership
+from tpu_mm.hosts.network import Network
 from tpu_mm.hosts.progress import Progress
 
 T = TypeVar("T")
@@ -30,16 +30,17 @@ class Failure(NamedTuple):
 class Group(ABC):
     """What host 0 and the followers have in common."""
 
-    def __init__(self, membership: Membership, timeout: int, join_timeout: int) -> None:
-        self.membership, self.progress = membership, Progress()
+    def __init__(self, network: Network, timeout: int, join_timeout: int) -> None:
+        self.network = network
+        self.membership, self.progress = network.membership, Progress()
         self.failure: Failure | None = None
         self.raised = False  # whether the program has been told of it
         self.asked_to_stop = False  # by a signal to a follower. A server then drains
         self._timeout, self.join_timeout = timeout, join_timeout
         self._changed = threading.Condition()
         self._inbox: defaultdict[int, deque[Any]] = defaultdict(deque)
-        self._names = {0: membership.driver}
-        self._control = Control(membership, timeout, self)
+        self._names = {0: self.membership.driver}
+        self._control = Control(network, timeout, self)
 
     @abstractmethod
     def gather(self, value: Any) -> list[Any]:

@@ -1,6 +1,5 @@
 """Which host this is, of how many: from the options, or else from the TPU slice itself."""
 
-import ipaddress
 import os
 from typing import NamedTuple
 
@@ -25,16 +24,13 @@ class Membership(NamedTuple):
         return self.coordinator.rpartition(":")[0]
 
     @property
-    def interface(self) -> str:
-        """Where host 0 listens: everywhere, unless the others reach it by loopback."""
-        try:
-            return self.driver if ipaddress.ip_address(self.driver.strip("[]")).is_loopback else self._everywhere
-        except ValueError:
-            return "127.0.0.1" if self.driver == "localhost" else self._everywhere
+    def port(self) -> int:
+        return int(self.coordinator.rpartition(":")[2])
 
-    @property
-    def _everywhere(self) -> str:
-        return "[::]" if self.driver.startswith("[") else "0.0.0.0"
+
+class SliceHosts(NamedTuple):
+    workers: list[str]  # each one's name or address
+    own: int  # this worker's number, which on a TPU is not jax.process_index()
 
 
 def find_membership(config: Config) -> Membership | None:
@@ -42,7 +38,8 @@ def find_membership(config: Config) -> Membership | None:
     given = {"num_hosts": config.num_hosts, "host_id": config.host_id, "coordinator": config.coordinator}
     if config.num_hosts == 1:
         return None
-    found = _of_the_slice() if None in given.values() else None
+    hosts = slice_hosts() if None in given.values() else None
+    found = hosts and Membership(len(hosts.workers), hosts.own, f"{hosts.workers[0]}:{PORT}")
     if not found and not any(given.values()):
         return None
     values = {
@@ -56,7 +53,7 @@ def find_membership(config: Config) -> Membership | None:
     return Membership(*values.values())  # type: ignore[arg-type]
 
 
-def _of_the_slice() -> Membership | None:
+def slice_hosts() -> SliceHosts | None:
     """By JAX's own detection, which asks the metadata server. That happens only where there are TPU chips."""
     on_tpu = target.tpu_chips() and "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu")
     kept_apart = "1,1,1" in (os.environ.get("TPU_PROCESS_BOUNDS"), os.environ.get("TPU_HOST_BOUNDS"))
@@ -66,10 +63,9 @@ def _of_the_slice() -> Membership | None:
         cluster = next((each for each in (GkeTpuCluster, GceTpuCluster) if each.is_env_present()), None)
         if not cluster or len(workers := cluster._get_worker_list_in_slice()) < 2:
             return None
-        # The worker's number, which on a TPU is not jax.process_index().
-        return Membership(len(workers), cluster._get_process_id_in_slice(), f"{workers[0].split(':')[0]}:{PORT}")
+        return SliceHosts([worker.split(":")[0].strip() for worker in workers], cluster._get_process_id_in_slice())
     except (OSError, ValueError) as error:
         raise HostError(
             f"cannot find the hosts of this TPU slice ({first_line(error)[:200]}); "
-            "set --num-hosts, and --host-id and --coordinator if it has several"
+            "set --num-hosts, and --host-id, --coordinator and --host-secret if it has several"
         ) from error

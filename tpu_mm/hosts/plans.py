@@ -5,16 +5,14 @@ from typing import Any
 import zmq
 
 from tpu_mm.hosts import wire
-from tpu_mm.hosts.control import open_socket
-from tpu_mm.hosts.membership import Membership
+from tpu_mm.hosts.network import Network
 
 
 class Publisher:
-    def __init__(self, membership: Membership) -> None:
-        self._socket = open_socket(zmq.XPUB, membership)
+    def __init__(self, network: Network) -> None:
+        self._socket = network.open(zmq.XPUB)
         self._socket.xpub_manual = True  # only those whom `admit` lets in get anything
-        self._socket.bind(f"tcp://{membership.interface}:*")
-        self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        self.port = network.listen(self._socket)
 
     def admit(self, seconds: float) -> bool:
         """Let in one subscriber, if one asks in time."""
@@ -28,10 +26,10 @@ class Publisher:
 
 
 class Subscriber:
-    def __init__(self, membership: Membership, port: int) -> None:
-        self._socket = open_socket(zmq.SUB, membership)
+    def __init__(self, network: Network, port: int) -> None:
+        self._socket = network.open(zmq.SUB)
         self._socket.subscribe(b"")
-        self._socket.connect(f"tcp://{membership.driver}:{port}")
+        network.connect(self._socket, port)
 
     def receive(self) -> Any:
         return wire.decode([frame.buffer for frame in self._socket.recv_multipart(copy=False)])

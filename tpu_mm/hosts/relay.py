@@ -20,7 +20,7 @@ class Broadcast:
     """Host 0's end. A process may have several engines, so each has a number."""
 
     def __init__(self, driver: Driver) -> None:
-        self._driver, self._publisher = driver, Publisher(driver.membership)
+        self._driver, self._publisher = driver, Publisher(driver.network)
         self._numbers = itertools.count()
         driver.gather(self._publisher.port)
         waiting, deadline = driver.membership.hosts - 1, time.monotonic() + driver.join_timeout
@@ -80,7 +80,7 @@ class LeadStep:
 
 def subscribe(group: Group) -> Subscriber:
     """A follower's side of `Broadcast`'s constructor."""
-    return Subscriber(group.membership, group.gather(None)[0])
+    return Subscriber(group.network, group.gather(None)[0])
 
 
 def follow(group: Group, plans: Subscriber, start: Callable[[Any], Runner], guard: CompileGuard) -> NoReturn:
