@@ -41,7 +41,7 @@ def trace(most_rows: int, seed: int) -> list[Request]:
 
 def limits_of(usual: Defaults) -> Limits:
     """A target's defaults, for a native-resolution tower, with pages to spare."""
-    tokens, images = ladder(usual.small_token_buckets, usual.step_tokens), {"image": tuple(packs(usual.image_rows))}
+    tokens, images = ladder(usual.small_token_buckets, usual.step_tokens), {"image": tuple(packs(usual.step_rows))}
     pages = usual.slots * usual.max_length // usual.page_size
     sizes = usual.max_length, usual.slots, (usual.page_size,), pages, 2 * usual.max_length, tokens, (), images
     return Shapes(usual.dtype, *sizes, step_cost=usual.step_cost).limits(Config())
@@ -51,7 +51,7 @@ def padding(usual: Defaults, filled: bool, seed: int = 0) -> tuple[float, float]
     """The decoder's and the encoder's. The clients are twice the slots, and each asks again once it has its answer."""
     limits = limits_of(usual)
     scheduler = Scheduler(limits if filled else replace(limits, token_buckets=(), encoder_buckets={}))
-    decoder, encoder, queue = Padding(), Padding(), deque(trace(usual.image_rows, seed))
+    decoder, encoder, queue = Padding(), Padding(), deque(trace(usual.step_rows, seed))
     while queue or scheduler.running or scheduler.waiting:
         while queue and len(scheduler.running) + len(scheduler.waiting) < 2 * limits.slots:
             scheduler.add(queue.popleft())

@@ -8,7 +8,7 @@ import pytest
 from jax.profiler import ProfileData
 
 from tests.support.asking import EXAMPLES, PHOTOS, SPEECH, chat, flags, imported, photo, run_command
-from tests.support.fixtures import SMALL, buckets_of
+from tests.support.fixtures import SMALL, buckets_of, few_quick_graphs
 from tpu_mm import SamplingParams
 from tpu_mm.cli.main import run
 
@@ -133,6 +133,45 @@ def test_check_fails_past_its_bound(tiny, monkeypatch, capsys):
     monkeypatch.setattr("tpu_mm.models.families.idefics3.position_order", lambda side: None)  # a subtly wrong tower
     assert run(["check", *tiny]) == 1
     assert "FAILED: in float32, a logprob may differ from transformers' by 0.001" in capsys.readouterr().out
+
+
+def checked_in_bfloat16(family, checkpoint_of, capsys, tokens):
+    options = SMALL | {"model": checkpoint_of(family), "dtype": "bfloat16", "max_tokens": tokens}
+    with few_quick_graphs():
+        status = run(["check", "--json", *flags(options)])
+    return status, {case["case"]: case for case in json.loads(capsys.readouterr().out)["cases"]}
+
+
+@pytest.mark.features
+@pytest.mark.parametrize("tokens", [1, 128])
+def test_check_judges_bfloat16_by_transformers_own_error_at_any_length(tokens, checkpoint_of, capsys):
+    status, cases = checked_in_bfloat16("Idefics3", checkpoint_of, capsys, tokens)
+    assert status == 0
+    for case in cases.values():
+        own_error = case["transformers_bfloat16"]["mean_difference"]
+        assert own_error > 1e-3, "float32 would be closer"
+        assert case["mean_difference"] < case["bound"]["mean_difference"] < 3 * own_error
+
+
+@pytest.mark.features
+@pytest.mark.parametrize("tokens", [1, 128])
+def test_check_fails_a_wrong_tower_in_bfloat16(tokens, checkpoint_of, monkeypatch, capsys):
+    monkeypatch.setattr("tpu_mm.models.families.idefics3.position_order", lambda side: None)
+    status, cases = checked_in_bfloat16("Idefics3", checkpoint_of, capsys, tokens)
+    over = {name for name, case in cases.items() if case["mean_difference"] > case["bound"]["mean_difference"]}
+    assert status == 1 and over == {"one image", "two images"}
+
+
+@pytest.mark.families
+def test_check_scales_a_large_image_alike_on_both_sides(checkpoint_of, tmp_path, capsys):
+    folder = shutil.copytree(checkpoint_of("Qwen25VL"), tmp_path / "copy")
+    settings = json.loads((folder / "processor_config.json").read_text())
+    settings["image_processor"]["size"]["longest_edge"] = 12845056
+    (folder / "processor_config.json").write_text(json.dumps(settings))
+    photo("cat", (900, 600)).save(tmp_path / "large.png")
+    with few_quick_graphs():
+        assert run(["check", *flags(SMALL | {"model": folder, "image": tmp_path / "large.png"})]) == 0
+    assert "image 1" in capsys.readouterr().out
 
 
 @pytest.mark.slow

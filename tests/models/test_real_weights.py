@@ -103,5 +103,5 @@ def test_gpt2_matches_transformers():
 
 def test_smolvlm_in_bfloat16_passes_the_check():
     options = flags(FEW_BUCKETS | {"mm_processor_kwargs": '{"size": {"longest_edge": 512}}'})
-    done = run_command("check", "--dtype", "bfloat16", *options)
+    done = run_command("check", "--dtype", "bfloat16", "--max-tokens", "64", *options)
     assert done.returncode == 0, done.stdout + done.stderr

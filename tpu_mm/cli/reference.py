@@ -1,7 +1,8 @@
-"""transformers in float32 on the CPU: the reference for answers, and the peer for speed."""
+"""transformers on the CPU: the reference for answers, and the peer for speed."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ Question = tuple[str, Sequence[tuple[str, Any]]]  # text, and each piece of medi
 Prepare = Callable[[str, Any], tuple[list[Any], dict[str, Any]]]
 
 ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}  # the processor's
+SIGNALS = ("pixel_values", "image_patches", "input_features")  # how the names of pixels and sound begin
 NO_CODE = {"trust_remote_code": False}
 
 
@@ -28,9 +30,9 @@ class Reference:
         loader = transformers.AutoModelForMultimodalLM if self.multimodal else transformers.AutoModelForCausalLM
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         more = {"attn_implementation": "eager"} if capped else {}  # the default one leaves the cap out
-        self.model = loader.from_pretrained(
-            folder, config=copy.deepcopy(config), dtype=torch.float32, **NO_CODE, **more
-        )
+        self._config = config
+        self._load = partial(loader.from_pretrained, folder, **NO_CODE, **more)
+        self.load(torch.float32)
         self.processor = (
             transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
         ).from_pretrained(folder, **NO_CODE)
@@ -39,8 +41,17 @@ class Reference:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self._prepare, self._template = prepare, template
 
-    def inputs(self, questions: Sequence[Question]) -> Any:
-        """A left-padded batch of one-message chats. A model with no template gets the bare text."""
+    def load(self, dtype: torch.dtype) -> None:
+        """From the files: a cast would also round what transformers keeps in float32, such as the rotary rates."""
+        self.model: Any = None  # the host needs memory for only one
+        self.model = self._load(config=copy.deepcopy(self._config), dtype=dtype)
+        self._dtype = dtype
+
+    def inputs(self, questions: Sequence[Question], options: Mapping[str, Any] | None = None) -> Any:
+        """A left-padded batch of one-message chats. A model with no template gets the bare text.
+
+        `options` go over those that each modality was prepared with, as in {"images_kwargs": {"size": ...}}.
+        """
         padding = {"padding": True, "padding_side": "left"}
         if not self._template:
             return self.tokenizer([text for text, _ in questions], return_tensors="pt", **padding)
@@ -53,6 +64,8 @@ class Reference:
         bos = self.tokenizer.bos_token
         special = self.multimodal and not (bos and texts[0].startswith(bos))
         media = self._media(questions, texts)
+        for group, overrides in (options or {}).items():
+            media[group] = media[group] | overrides
         return self.processor(text=texts, add_special_tokens=special, return_tensors="pt", **padding, **media)
 
     @torch.inference_mode()
@@ -70,6 +83,7 @@ class Reference:
     def generate(self, inputs: Any, tokens: int, **hooks: Any) -> torch.Tensor:
         """Greedy, for exactly so many tokens, whatever the checkpoint's generation config asks."""
         self.model.generation_config = transformers.GenerationConfig(pad_token_id=self.tokenizer.pad_token_id)
+        inputs = {name: x.to(self._dtype) if name.startswith(SIGNALS) else x for name, x in inputs.items()}
         output = self.model.generate(**inputs, max_new_tokens=tokens, do_sample=False, eos_token_id=None, **hooks)
         return output[:, -tokens:]
 

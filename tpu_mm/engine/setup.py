@@ -15,6 +15,7 @@ from tpu_mm.engine.grammars import Grammars
 from tpu_mm.engine.logs import show_logs
 from tpu_mm.errors import OptionError
 from tpu_mm.hosts.group import Group
+from tpu_mm.inputs.fitting import largest_image, video_room
 from tpu_mm.inputs.media import Media
 from tpu_mm.inputs.prompts import Prompts
 from tpu_mm.models.checkpoint import Checkpoint
@@ -22,7 +23,7 @@ from tpu_mm.models.encoders.encoder import Room
 from tpu_mm.models.registry import Blueprint
 from tpu_mm.runner.graphs import list_graphs
 from tpu_mm.runner.layout import Layout
-from tpu_mm.runner.shapes import defaults
+from tpu_mm.runner.shapes import Shapes, defaults
 from tpu_mm.runner.sizing import choose_shapes, wanted_length
 
 log = logging.getLogger(__name__)
@@ -37,11 +38,12 @@ class Setup:
         with self.checkpoint.reading("config.json"):
             self.model = self.blueprint.build()
         self._check_task()
-        self.media = Media(self.checkpoint, self.model, config, self._room())
+        self._media_length = wanted_length(config, self.model, self.target.chip)
+        self.media = Media(self.checkpoint, self.model, config, self._room(self._media_length))
         if self.model.encoders and not self.media.makers:
             self.blueprint = replace(self.blueprint, towers=False)
             self.model.drop_towers()
-        self.shapes = choose_shapes(config, self.model, self.target, self.media.buckets)
+        self.shapes = self._choose_shapes()
         self.limits = self.shapes.limits(config)
         int8 = config.quantization == "int8"
         self.layout = Layout(self.model, len(self.target.devices), self.target.chip is not None, int8)
@@ -95,11 +97,34 @@ class Setup:
                 kind = "a classifier" if self.model.labels else "no ForSequenceClassification"
                 raise OptionError(f"{flag(name)} is {value}, but {self.config.model} is {kind}")
 
-    def _room(self) -> Room:
-        """An item whose size is free leaves half the context to the text, and fits the pool."""
-        usual, length = defaults(self.target.chip), wanted_length(self.config, self.model, self.target.chip)
-        item = min(length // 2, self.config.encoder_cache_size or length)
-        return Room(min(usual.image_rows, item), item, usual.encoder_batch_rows, length)
+    def _choose_shapes(self) -> Shapes:
+        """The default length follows the largest image, and the media's sizes follow the length that memory holds."""
+        image_rows = 0
+        if images := self.media.makers.get("image"):
+            # Users give a huge size to mean no bound, and that must not ask for a huge context.
+            image_rows = min(largest_image(images, self.media.given["image"]), largest_image(images, {}))
+        self._size_media_for(wanted_length(self.config, self.model, self.target.chip, image_rows))
+        shapes = choose_shapes(self.config, self.model, self.target, self.media.buckets, image_rows)
+        self._size_media_for(shapes.max_length)
+        return replace(shapes, encoder_buckets=self.media.buckets)
+
+    def _size_media_for(self, length: int) -> None:
+        if length != self._media_length:
+            self.media = Media(self.checkpoint, self.model, self.config, self._room(length))
+            self._media_length = length
+
+    def _room(self, length: int) -> Room:
+        """An item whose size is free fits the context, the pool, and a step if it may not be split."""
+        config = self.config
+        step_tokens = config.max_num_batched_tokens if config.disable_chunked_mm_input else None
+        most = min(length, config.encoder_cache_size or length, step_tokens or length)
+        return Room(
+            image=most,
+            video=min(most, video_room(length)),
+            item=min(most, length // 2),
+            batch=defaults(self.target.chip).encoder_batch_rows,
+            prompt=length,
+        )
 
 
 def set_up(config: Config) -> Setup:

@@ -7,6 +7,7 @@ from precompile.accelerators import GIB
 from tpu_mm.config.options import Config
 from tpu_mm.errors import CheckpointError, OptionError, RequestError, suggest
 from tpu_mm.inputs.embeddings import Embeddings, are_embeddings, load_embeddings
+from tpu_mm.inputs.fitting import Budget
 from tpu_mm.inputs.items.audio import AudioMaker
 from tpu_mm.inputs.items.cache import ItemCache
 from tpu_mm.inputs.items.image import ImageMaker
@@ -47,9 +48,14 @@ class Media:
             raise OptionError(f"--mm-processor-kwargs: {error}") from error
 
     def items(
-        self, sources: Mapping[str, Sequence[Any]], overrides: Any = None, cache_salt: str = ""
+        self,
+        sources: Mapping[str, Sequence[Any]],
+        overrides: Any = None,
+        *,
+        token_ids: Sequence[int] = (),
+        cache_salt: str = "",
     ) -> Iterator[Item]:
-        """One at a time, so that the caller can stop when there are too many."""
+        """One at a time, so that the caller can stop when there are too many. `token_ids` are their prompt's."""
         sources = {modality: _each(modality, given) for modality, given in sources.items()}
         for modality, each in sources.items():
             self.check_count(modality, len(each))
@@ -57,11 +63,16 @@ class Media:
             raise RequestError("mm_processor_kwargs must be a dict")
         try:
             shares = self.shares(overrides) if overrides else {}
-            for modality, each in sources.items():
-                givens = _for_each(_over(self.given[modality], shares.get(modality, {})), len(each))
-                maker = self.makers[modality].salted(cache_salt)
+            options = {modality: _over(self.given[modality], shares.get(modality, {})) for modality in sources}
+            makers = {modality: self.makers[modality].salted(cache_salt) for modality in sources}
+            budget = Budget(makers, sources, options, token_ids)
+            for modality in budget.order:
+                each = sources[modality]
+                givens = budget.bounded(modality, _for_each(options[modality], len(each)))
                 for number, (source, given) in enumerate(zip(each, givens), 1):
-                    yield self._make(maker, source, f"{modality} {number}", given, len(each) == 1)
+                    item = self._make(makers[modality], source, f"{modality} {number}", given, len(each) == 1)
+                    budget.spend(item)
+                    yield item
         except (RequestError, CheckpointError):
             raise
         except (TypeError, ValueError) as error:

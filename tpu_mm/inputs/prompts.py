@@ -91,7 +91,8 @@ class Prompts:
             raise RequestError("the prompt is empty")
         self._check_length(len(token_ids), [])
         placeholders: list[Placeholder] = []
-        if items := self._make_items(sources, options, cache_salt):  # without media, a placeholder is an ordinary token
+        # Without media, a placeholder is an ordinary token.
+        if items := self._make_items(sources, options, token_ids, cache_salt):
             token_ids, placeholders = self._placeholders.expand(token_ids, text, items)
         elif text:
             token_ids = self._placeholders.frame(token_ids, 0)
@@ -104,9 +105,11 @@ class Prompts:
         spans = self._model.spans(np.array(token_ids, np.int32), placeholders)
         return Prompt(token_ids, positions, tuple(placeholders), _horizons(spans), text=shown, cache_salt=cache_salt)
 
-    def _make_items(self, sources: Sources, options: Any, cache_salt: str) -> dict[str, list[Item]]:
+    def _make_items(
+        self, sources: Sources, options: Any, token_ids: list[int], cache_salt: str
+    ) -> dict[str, list[Item]]:
         made: list[Item] = []
-        for item in self._media.items(sources, options, cache_salt) if sources else ():
+        for item in self._media.items(sources, options, token_ids=token_ids, cache_salt=cache_salt) if sources else ():
             # Do not process the rest only to refuse them.
             self._check_length(sum(len(each.token_ids) for each in made), made, "at least ")
             made.append(item)

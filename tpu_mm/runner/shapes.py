@@ -10,13 +10,13 @@ from tpu_mm.scheduling.limits import POOL_PAGE, Limits, pages_for
 @dataclass(frozen=True)
 class Defaults:
     dtype: str
-    max_length: int
+    max_length: int  # unless the largest image needs more
     step_tokens: int
     slots: int
     page_size: int
     small_token_buckets: tuple[int, ...]
     small_request_buckets: tuple[int, ...]
-    image_rows: int  # the most for an image whose size is free
+    step_rows: int  # the most that a step encodes, unless one piece has more
     encoder_batch_rows: int  # a CPU gains nothing from batching tiles
     step_cost: int  # tokens whose products take as long as reading the weights does
 
@@ -44,6 +44,7 @@ class Shapes:
     fp8: bool = False  # the KV pages
     page_dtype: str = "float32"
     step_cost: int = 0
+    step_rows: int = TPU.step_rows
 
     @property
     def page_size(self) -> int:
@@ -54,11 +55,13 @@ class Shapes:
         return pages_for(self.max_length, self.page_size)
 
     def limits(self, config: Config) -> Limits:
-        largest = max(buckets[-1] for buckets in (self.token_buckets, *self.encoder_buckets.values()))
+        largest = max((buckets[-1] for buckets in self.encoder_buckets.values()), default=0)
+        # Many small images in the largest bucket would stall every other request, and attention costs more there.
+        step_rows = max(self.token_buckets[-1], min(largest, self.step_rows))
         return Limits(
             slots=self.slots,
             step_tokens=self.token_buckets[-1],
-            step_rows=config.max_num_encoder_input_tokens or largest,
+            step_rows=config.max_num_encoder_input_tokens or step_rows,
             page_size=self.page_size,
             kv_pages=self.kv_pages,
             pool_pages=self.pool_rows // POOL_PAGE,

@@ -2,6 +2,7 @@
 one machine fits another."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,8 @@ from tpu_mm.errors import OptionError
 from tpu_mm.kernels.page_types import page_dtype
 from tpu_mm.kernels.paged_attention import packs_fp8, page_shape
 from tpu_mm.models.contract import Model
+from tpu_mm.models.encoders.encoder import packs
+from tpu_mm.models.encoders.patches import Patches
 from tpu_mm.runner.layout import Layout
 from tpu_mm.runner.memory import REMEDY, MemoryPlan, capacity, gib, plan_memory
 from tpu_mm.runner.shapes import Defaults, Shapes, defaults
@@ -22,6 +25,8 @@ from tpu_mm.scheduling.limits import POOL_PAGE, pages_for
 PAGE_TABLE_ENTRIES = 2**17  # the Pallas kernel keeps the table in 512 KiB of scalar memory
 CPU_CACHE_BYTES = GIB  # what stands for free memory on a target with no table
 USEFUL_LENGTH = 2048  # a remedy must leave room for this, or for the length that was asked for
+TEXT_LENGTH = 2048  # what the default length leaves beside the largest image, for a question and its answer
+LENGTH_STEP = 1024  # between the lengths that are tried when memory does not hold the default
 
 EncoderBuckets = dict[str, tuple[int, ...]]
 
@@ -30,17 +35,20 @@ class DoesNotFit(OptionError):
     pass
 
 
-def wanted_length(config: Config, model: Model, chip: Chip | None) -> int:
-    """Before memory has its say."""
+def wanted_length(config: Config, model: Model, chip: Chip | None, image_rows: int = 0) -> int:
+    """Before memory has its say. `image_rows` is the largest image's, where its size is free."""
     if (config.max_model_len or 0) > model.decoder.max_length:
         raise OptionError(
             f"--max-model-len is {config.max_model_len}, more than the model's {model.decoder.max_length} positions"
         )
-    return config.max_model_len or min(model.decoder.max_length, defaults(chip).max_length)
+    usual = max(defaults(chip).max_length, image_rows + TEXT_LENGTH)
+    return config.max_model_len or min(model.decoder.max_length, usual)
 
 
-def choose_shapes(config: Config, model: Model, target: Target, encoder_buckets: EncoderBuckets) -> Shapes:
-    sizing = Sizing(config, model, target.chip, len(target.devices), encoder_buckets)
+def choose_shapes(
+    config: Config, model: Model, target: Target, encoder_buckets: EncoderBuckets, image_rows: int = 0
+) -> Shapes:
+    sizing = Sizing(config, model, target.chip, len(target.devices), encoder_buckets, image_rows)
     try:
         shapes = sizing.shapes()
     except DoesNotFit as error:
@@ -53,7 +61,7 @@ def choose_shapes(config: Config, model: Model, target: Target, encoder_buckets:
         raise OptionError(
             f"the model does not fit the CPU: the weights take {gib(plan.weights)} GiB of a device and the KV cache, "
             f"embedding pool and sampler {gib(held - plan.weights)} GiB, and this machine has {gib(capacity(target))} "
-            f"GiB for each; use more hosts or --dtype bfloat16, or {REMEDY}"
+            f"GiB for each; use more hosts, --dtype bfloat16 or a shorter --max-model-len, or {REMEDY}"
         )
     return shapes
 
@@ -65,13 +73,47 @@ class Sizing:
     chip: Chip | None
     ways: int
     encoder_buckets: EncoderBuckets
+    image_rows: int = 0
 
     @cached_property
     def layout(self) -> Layout:
         return Layout(self.model, self.ways, self.chip is not None, self.config.quantization == "int8")
 
+    @property
+    def wanted(self) -> int:
+        return wanted_length(self.config, self.model, self.chip, self.image_rows)
+
     def shapes(self) -> Shapes:
-        config, draft = self.config, self._draft()
+        """A shorter context has smaller images, whose temporaries leave more for the KV cache. So where memory does not
+        hold the default length, aiming lower may end higher."""
+        *longer, shortest = self._lengths()
+        fitting = []
+        for length in longer:
+            with suppress(DoesNotFit):
+                fitting.append(self._shapes(length))
+                if fitting[-1].max_length == length:
+                    break
+        else:
+            fitting.append(self._shapes(shortest))
+        return max(reversed(fitting), key=lambda shapes: shapes.max_length)
+
+    def _lengths(self) -> list[int]:
+        """To aim for, the longest first."""
+        if self.config.max_model_len or not any(map(self._follows_length, self.encoder_buckets)):
+            return [self.wanted]
+        return [self.wanted, *reversed(range(LENGTH_STEP, self.wanted, LENGTH_STEP))]
+
+    def _follows_length(self, encoder: str) -> bool:
+        return isinstance(self.model.graph_inputs(encoder), Patches)
+
+    def _encoder_buckets(self, length: int) -> EncoderBuckets:
+        return {
+            name: tuple(packs(min(buckets[-1], length))) if self._follows_length(name) else buckets
+            for name, buckets in self.encoder_buckets.items()
+        }
+
+    def _shapes(self, wanted: int) -> Shapes:
+        config, draft = self.config, self._draft(wanted)
         self._check_fp8(draft)
         kv_pages = self._kv_pages(draft)
         if kv_pages * draft.page_size >= 2**31:
@@ -94,7 +136,7 @@ class Sizing:
 
     def remedies(self) -> Iterator[str]:
         """Single changes, each tried."""
-        config, draft = self.config, self._draft()
+        config, draft = self.config, self._draft(self.wanted)
         assert self.chip
         for larger in [each for each in slices_of(self.chip)[:9] if each.devices > self.ways]:
             if replace(self, ways=larger.devices)._fits():
@@ -116,6 +158,10 @@ class Sizing:
             fitting = (value for value in values if replace(self, config=replace(config, **{name: value}))._fits())
             if value := next(fitting, None):
                 yield f"{flag(name)} {value}"
+        for rows in _halves(min(self.image_rows, draft.max_length), 256):
+            if replace(self, encoder_buckets=self._encoder_buckets(rows), image_rows=rows)._fits():
+                yield f"a size in --mm-processor-kwargs that gives an image or a frame at most {rows} tokens"
+                break
 
     def _check_fp8(self, draft: Shapes) -> None:
         heads = self.layout.kv_heads // self.ways
@@ -130,18 +176,18 @@ class Sizing:
 
     def _fits(self) -> bool:
         try:
-            return self.shapes().max_length >= min(wanted_length(self.config, self.model, self.chip), USEFUL_LENGTH)
+            return self.shapes().max_length >= min(self.wanted, USEFUL_LENGTH)
         except OptionError:
             return False
 
-    def _draft(self) -> Shapes:
-        """With one KV page, and the wanted length."""
+    def _draft(self, length: int) -> Shapes:
+        """With one KV page."""
         config, usual, tpu = self.config, defaults(self.chip), self.chip is not None
-        length = wanted_length(config, self.model, self.chip)
+        encoder_buckets = self._encoder_buckets(length)
         slots = config.max_num_seqs or min(usual.slots, config.max_num_batched_tokens or usual.slots)
         page_size = _page_size(config, usual, slots, length, tpu)
         # By default the pool holds the media of any prompt, each rounded up to whole pages, or the largest piece.
-        pool_rows = max([2 * length, *(buckets[-1] + length for buckets in self.encoder_buckets.values())])
+        pool_rows = max([2 * length, *(buckets[-1] + length for buckets in encoder_buckets.values())])
         pool_pages = pages_for(config.encoder_cache_size or pool_rows, POOL_PAGE) if self.encoder_buckets else 0
         bidirectional = self.model.longest_span > 0
         dtype, fp8 = usual.dtype if config.dtype == "auto" else config.dtype, config.kv_cache_dtype == "fp8"
@@ -154,11 +200,12 @@ class Sizing:
             pool_rows=pool_pages * POOL_PAGE,
             token_buckets=self._token_buckets(slots, length),
             request_buckets=() if self.model.labels else ladder(usual.small_request_buckets, slots),
-            encoder_buckets=self.encoder_buckets,
+            encoder_buckets=encoder_buckets,
             bidirectional=bidirectional,
             fp8=fp8,
             page_dtype=page_dtype(dtype, fp8, tpu),
             step_cost=usual.step_cost,
+            step_rows=usual.step_rows,
         )
 
     def _token_buckets(self, slots: int, length: int) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ Shapes = dict[str, tuple[tuple[int, ...], str]]  # each kwarg's shape and dtype
 
 SEGMENT_IDS = "segment_ids"  # a kwarg that the runner fills in, if it is declared: a number for each piece in the batch
 SUBSEGMENTS = "subsegments"  # a kwarg that numbers, from 0 upwards, the runs of a piece that attend apart
+MOST_ROWS = "most_rows"  # an option of ours, which no user can give: what a full prompt leaves for an item
 SMALLEST_PACK = 64  # rows
 BETWEEN_PACKS = 768  # photos of the usual sizes would leave a third of 1,024 empty, too little for another
 
@@ -21,8 +22,9 @@ BETWEEN_PACKS = 768  # photos of the usual sizes would leave a third of 1,024 em
 class Room(NamedTuple):
     """What the engine's options leave for media, in rows."""
 
-    piece: int  # an image or a frame whose size is free
-    item: int  # a video whose size is free
+    image: int  # whose size is free
+    video: int  # the same
+    item: int  # a file whose frames are ours to choose
     batch: int  # the most that is worth encoding at once
     prompt: int
 
@@ -66,7 +68,8 @@ class Encoder(Graphs):
         """One item's processor output, as pieces that encode independently."""
 
     def options(self, processor: Any, given: Options, room: Room, frames: int = 1) -> dict[str, Any]:
-        """For this modality's processor. Where the size is free and not given, so many frames fit the room."""
+        """For this modality's processor. Where the size is free and not given, it is the published one, unless so
+        many frames would then take more than MOST_ROWS or the room."""
         return dict(given)
 
     def gather(self, processed: Arrays, token_ids: np.ndarray) -> np.ndarray:

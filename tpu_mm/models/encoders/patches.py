@@ -2,14 +2,17 @@
 or the frames that share a patch."""
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn import functional
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from tpu_mm.models.encoders.encoder import (
+    MOST_ROWS,
     SEGMENT_IDS,
     SUBSEGMENTS,
     Arrays,
@@ -24,6 +27,7 @@ from tpu_mm.records.request import TEXT, Piece
 
 LONE_PATCHES = 256  # their one bucket
 FRAME_ROWS = 128  # a video loses frames before its frames get smaller than this, as in Qwen's own tools
+STAMP_TOKENS = 10  # about as many as a time step's timestamp and brackets take
 
 
 class PositionTable(NamedTuple):
@@ -52,6 +56,17 @@ class Patches(Encoder):
     def row_side(self) -> int:
         """In pixels."""
         return self.patch[-1] * self.merge
+
+    @abstractmethod
+    def most_rows(self, options: Options) -> int:
+        """Of a piece under these options, however long the context is."""
+
+    @abstractmethod
+    def image_tokens(self, options: Options, extent: Extent) -> int:
+        """How many the processor would give an image, without running it. ValueError if it would refuse the image."""
+
+    def buckets(self, options: Options, room: Room) -> list[int]:
+        return packs(min(self.most_rows(options), room.prompt))
 
     def patches(self, rows: int) -> int:
         return rows * self.merge**2
@@ -98,15 +113,25 @@ class PatchRows(Patches):
     """For Pixtral's processor, which bounds the longest edge and returns the image whole."""
 
     def options(self, processor: Any, given: Options, room: Room, frames: int = 1) -> dict[str, Any]:
-        edge = min(processor.size["longest_edge"], math.isqrt(room.piece) * self.row_side)
+        options = dict(given)
+        edge = processor.size["longest_edge"]
+        if rows := options.pop(MOST_ROWS, None):
+            edge = min(edge, math.isqrt(rows) * self.row_side)
         size = given.get("size") or {"longest_edge": edge}
         edge = size.get("longest_edge") if isinstance(size, dict) and len(size) == 1 else None
         if not isinstance(edge, int) or edge < 1:
             raise ValueError('size must be a count of pixels under longest_edge, such as {"longest_edge": 1024}')
-        return {**given, "size": size}
+        return options | {"size": size}
 
-    def buckets(self, options: Options, room: Room) -> list[int]:
-        return packs(min(math.ceil(options["size"]["longest_edge"] / self.row_side) ** 2, room.prompt))
+    def most_rows(self, options: Options) -> int:
+        return math.ceil(options["size"]["longest_edge"] / self.row_side) ** 2
+
+    def image_tokens(self, options: Options, extent: Extent) -> int:
+        ratio = max(max(extent.height, extent.width) / options["size"]["longest_edge"], 1)
+        height, width = (math.ceil(math.floor(side / ratio) / self.row_side) for side in (extent.height, extent.width))
+        if not height or not width:
+            raise ValueError("a side is scaled down to nothing")
+        return height * (width + 1)  # a token ends each row
 
     def split(self, processed: Arrays) -> list[Piece]:
         (pixels,), side = processed["pixel_values"], self.row_side
@@ -141,6 +166,7 @@ class PatchGrid(Patches):
         bound an image or one frame."""
         options, published, steps = dict(given), processor.size, -(-frames // self.depth)
         counted = steps * self.depth if self.size_counts_frames else 1
+        rows = options.pop(MOST_ROWS, room.video if self.video else None)
         size = dict(options.pop("size", None) or {})
         bounds = [options.pop(name, None) for name in self.own_options]
         edges = [size.pop(name, None) for name in ("shortest_edge", "longest_edge")]
@@ -150,9 +176,12 @@ class PatchGrid(Patches):
             )
         least, most = (bound * counted if bound else edge for bound, edge in zip(bounds, edges))
         if not most:
-            most = min(published["longest_edge"], room.piece * self.row_side**2 * counted)
-            if self.video:
-                most = max(min(most, max(room.item // steps, 1) * self.row_side**2 * counted), least or 0)
+            most = published["longest_edge"]
+            if rows is not None:
+                stamp = STAMP_TOKENS if self.video and self.size_counts_frames else 0
+                step_rows = max(rows // steps - stamp, 1)
+                most = min(most, step_rows * self.row_side**2 * counted)
+            most = max(most, least or 0)
         least = least or min(published["shortest_edge"], most)
         if least > most:
             raise ValueError(f"min_pixels ({least // counted}) is more than max_pixels ({most // counted})")
@@ -160,15 +189,18 @@ class PatchGrid(Patches):
             options.setdefault("cap_pixels_per_frame", False)
         return options | {"size": {"shortest_edge": least, "longest_edge": most}}
 
-    def buckets(self, options: Options, room: Room) -> list[int]:
-        row_pixels = self.row_side**2 * (self.depth if self.size_counts_frames else 1)
-        least, most = (options["size"][edge] / row_pixels for edge in ("shortest_edge", "longest_edge"))
+    def most_rows(self, options: Options) -> int:
+        least, most = (pixels / self.row_side**2 for pixels in self._areas(options))
         enlarged = least + 5 * math.sqrt(least) + 1  # both sides are then rounded up; this covers up to 20 to 1
-        return packs(min(math.ceil(max(most, enlarged)), room.prompt))
+        return math.ceil(max(most, enlarged))
+
+    def image_tokens(self, options: Options, extent: Extent) -> int:
+        height, width = smart_resize(extent.height, extent.width, self.row_side, *self._areas(options))
+        return height * width // self.row_side**2
 
     def frame_rows(self, given: Options, room: Room, extent: Extent) -> float:
         edge = None if self.size_counts_frames else (given.get("size") or {}).get("longest_edge")
-        most = given.get("max_pixels") or edge or min(FRAME_ROWS, room.piece) * self.row_side**2
+        most = given.get("max_pixels") or edge or min(FRAME_ROWS, room.item) * self.row_side**2
         pixels = max(min(most, extent.height * extent.width), given.get("min_pixels") or 0)
         return max(pixels / self.row_side**2, 1) / self.depth
 
@@ -200,6 +232,11 @@ class PatchGrid(Patches):
 
     def stand_in(self, layout: list[int] | None) -> tuple[Extent, Options] | None:
         return (Extent(1, *(side * self.patch[-1] for side in layout[1:])), {"do_resize": False}) if layout else None
+
+    def _areas(self, options: Options) -> tuple[int, int]:
+        """The least and the most pixels of an image, or of a frame in a video of one time step."""
+        counted = self.depth if self.size_counts_frames else 1
+        return options["size"]["shortest_edge"] // counted, options["size"]["longest_edge"] // counted
 
     def _grid(self, processed: Arrays) -> tuple[int, int, int]:
         steps, height, width = processed["video_grid_thw" if self.video else "image_grid_thw"][0].tolist()

@@ -1,0 +1,65 @@
+"""The default length, the encoder's buckets and the memory plan, for published models that take any size."""
+
+import pytest
+
+from benchmarks.roofline import MODELS
+from precompile.target import attached
+from tests.runner.test_shapes import stand_in
+from tpu_mm.config.sources import load_config
+from tpu_mm.engine.setup import Setup
+from tpu_mm.runner.memory import plan_memory
+
+
+def setup_of(model, target, **options):
+    return Setup(load_config({"model": MODELS / model, **options}), stand_in(target))
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "rows", "length"),
+    [
+        ("qwen2-vl-2b", "v5e-1", 16384, 18432),
+        ("qwen2.5-vl-3b", "v5e-1", 16384, 18432),
+        ("qwen2.5-vl-7b", "v5e-4", 16384, 18432),
+        ("qwen3-vl-2b", "v5e-1", 16384, 18432),
+        ("glm-4.1v-9b", "v5e-4", 6144, 8192),
+        ("pixtral-12b", "v5e-4", 4096, 8192),
+    ],
+)
+def test_the_defaults_hold_the_largest_published_image(model, target, rows, length):
+    setup = setup_of(model, target)
+    buckets = setup.shapes.encoder_buckets["image"]
+    assert (buckets[-1], setup.shapes.max_length) == (rows, length) and len(buckets) <= 10
+    assert setup.limits.step_rows == 2048
+    assert plan_memory(setup.model, setup.layout, setup.shapes).total <= setup.target.chip.memory
+
+
+def test_the_cpu_takes_the_published_size_too():
+    setup = Setup(load_config({"model": MODELS / "qwen2-vl-2b", "dtype": "bfloat16"}), attached())
+    assert setup.summary()["image-size"]["longest_edge"] == 12845056 and setup.shapes.max_length == 18432
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "length"),
+    [
+        ({"max_model_len": 4096}, 4096, 4096),
+        ({"num_gpu_blocks_override": 100}, 3200, 3200),
+    ],
+)
+def test_the_buckets_follow_the_users_options(options, rows, length):
+    shapes = setup_of("qwen2-vl-2b", "v5e-1", **options).shapes
+    assert (shapes.encoder_buckets["image"][-1], shapes.max_length) == (rows, length)
+
+
+def test_images_follow_a_default_length_that_memory_has_cut():
+    """At 18,432 tokens, the largest image's temporaries would leave nothing for the KV cache."""
+    setup = setup_of("qwen2-vl-2b", "v5e-1", dtype="float32", max_num_seqs=1024, block_size=256)
+    length = setup.shapes.max_length
+    assert 8192 < length < 18432 and setup.media.makers["image"].room.prompt == length
+    assert setup.shapes.encoder_buckets["image"][-1] < length + 64
+    assert plan_memory(setup.model, setup.layout, setup.shapes).total <= setup.target.chip.memory
+
+
+def test_a_refusal_offers_smaller_images():
+    options = {"quantization": "int8", "max_model_len": 65536}
+    with pytest.raises(ValueError, match="a size in --mm-processor-kwargs that gives .* at most 8192 tokens"):
+        setup_of("qwen2.5-vl-7b", "v5e-1", **options)
