@@ -203,3 +203,12 @@ def test_a_deleted_files_result_of_format_1_stays(batch, tmp_path):
     whole = output.read_bytes()
     (tmp_path / "a.png").unlink()
     assert batch(tmp_path, output, *ASK)[0] == 0 and output.read_bytes() == whole
+
+
+def test_a_prompt_job_has_the_checkpoints_limit_unless_the_command_sets_one(batch, checkpoint_of, tmp_path):
+    model = shutil.copytree(checkpoint_of("SmolVLM2"), tmp_path / "model")
+    (model / "generation_config.json").write_text('{"max_new_tokens": 7}')
+    (tmp_path / "cat.png").write_bytes(CAT)
+    command = partial(batch, tmp_path / "cat.png", tmp_path / "out", f"--model={model}", "--prompt=Hi", "--ignore-eos")
+    assert "added 1, with 7 tokens" in command()[1]
+    assert "another job's: --max-tokens" in command("--max-tokens=512")[1]

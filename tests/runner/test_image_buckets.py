@@ -61,5 +61,5 @@ def test_images_follow_a_default_length_that_memory_has_cut():
 
 def test_a_refusal_offers_smaller_images():
     options = {"quantization": "int8", "max_model_len": 65536}
-    with pytest.raises(ValueError, match="a size in --mm-processor-kwargs that gives .* at most 8192 tokens"):
+    with pytest.raises(ValueError, match=r"a size in --mm-processor-kwargs that gives .* at most 8192 tokens"):
         setup_of("qwen2.5-vl-7b", "v5e-1", **options)

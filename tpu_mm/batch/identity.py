@@ -75,6 +75,9 @@ class Contents(NamedTuple):
             sizes=fingerprint(sizes, DIGITS),
         )
 
+    def limited_to(self, max_tokens: int | None) -> Self:
+        return self._replace(sizes=fingerprint([self.sizes, max_tokens], DIGITS))
+
     def difference(self, stored: Self) -> str | None:
         if stored.weights != self.weights:
             return "the model's weights have changed"
@@ -83,7 +86,7 @@ class Contents(NamedTuple):
         if stored.model_files != self.model_files:
             return "the model's config, generation config, tokenizer or processor has changed"
         if stored.sizes != self.sizes:
-            return "--max-model-len, --encoder-cache-size or --dtype has changed, or its default on this device has"
+            return "--max-tokens, --max-model-len, --encoder-cache-size or --dtype has changed, or its default here has"
         return None
 
 

@@ -21,6 +21,10 @@ class Source(Protocol):
     def base(self) -> str:
         """Where relative paths start."""
 
+    @property
+    def max_tokens(self) -> int | None:
+        """The limit that the command sets for every row."""
+
     def rows(self) -> Iterator[Row]: ...
 
     def key_of_file(self, name: str) -> str | None:
@@ -67,6 +71,7 @@ class Ledger:
 
     def resume(self, contents: Contents | None) -> None:
         """Refuses another model's output. Otherwise it drops the results of the rows that must run again."""
+        contents = contents and contents.limited_to(self._source.max_tokens)
         if contents and self._contents and (difference := contents.difference(self._contents)):
             raise self._foreign(f"it is another job's: {difference}")
         self._contents = contents

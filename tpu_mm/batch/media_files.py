@@ -19,6 +19,7 @@ ENDINGS = {
     "audio": "wav flac mp3 ogg oga opus m4a aac aif aiff wma",
 }
 MODALITY = {f".{ending}": modality for modality, endings in ENDINGS.items() for ending in endings.split()}
+KEYED_MAX_TOKENS = 512  # what the keys in stored results hold where --max-tokens is not set
 
 
 @dataclass
@@ -39,6 +40,10 @@ class MediaFiles:
         if _modality(location) and not os.path.isdir(location):
             return cls(posixpath.dirname(location), [names[-1].replace("[", "[[]")], prompt, sampling)
         return cls(location, ["**"], prompt, sampling)
+
+    @property
+    def max_tokens(self) -> int | None:
+        return self.sampling.get("max_tokens")
 
     def rows(self) -> Iterator[Row]:
         self.skipped = 0
@@ -62,7 +67,8 @@ class MediaFiles:
     def _row(self, name: str, kind: str) -> Row:
         media = {"type": f"{kind}_url", f"{kind}_url": {"url": f"./{name}"}}
         messages = [{"role": "user", "content": [media, {"type": "text", "text": self.prompt}]}]
-        return request_row(None, name, True, {"messages": messages, **self.sampling}, 0)
+        body = {"messages": messages, **self.sampling}
+        return request_row(None, name, True, {"max_tokens": KEYED_MAX_TOKENS} | body, 0)._replace(body=body)
 
     def _names(self) -> Iterator[str]:
         if self.base.startswith(GCS):

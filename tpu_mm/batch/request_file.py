@@ -30,6 +30,10 @@ class RequestFile:
     def base(self) -> str:
         return posixpath.dirname(absolute(self.location))
 
+    @property
+    def max_tokens(self) -> int | None:
+        return None
+
     def rows(self) -> Iterator[Row]:
         first_lines: dict[str, int] = {}  # of each custom_id
         repeats, foreign = Counter[str](), False  # of each faulty row's text; whether this looks like no batch

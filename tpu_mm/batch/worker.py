@@ -60,7 +60,7 @@ class LocalEngine:
 class _Events(asyncio.SelectorEventLoop):
     """A thread that fetches for a row runs in that row's context, which asyncio does not arrange."""
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         return super().run_in_executor(executor, copy_context().run, func, *args)
 
 

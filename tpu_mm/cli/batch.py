@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
@@ -81,7 +81,8 @@ def _source(arguments: Namespace, config: Config) -> Source:
     if arguments.input.endswith((".jsonl", ".ndjson", ".json", ".gz")):
         raise OptionError(f"--prompt is for files of media, and {arguments.input} has its own requests")
     sampling = {name: each["default"] for name, each in SAMPLING.items() if "default" in each} | given
-    SamplingParams(**sampling)  # or every row would fail
+    unlimited: dict[str, Any] = {"max_tokens": None}
+    SamplingParams(**unlimited | sampling)  # or every row would fail
     return MediaFiles.at(arguments.input, arguments.prompt, sampling)
 
 

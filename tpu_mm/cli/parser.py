@@ -14,7 +14,7 @@ from tpu_mm.errors import OptionError, suggest
 WORKLOADS = ("caption", "latency", "revisit", "text", "start", "step-cost")
 
 SAMPLING: dict[str, dict[str, Any]] = {
-    "max_tokens": {"type": int, "default": 512, "help": "the longest answer (default: the model's limit)"},
+    "max_tokens": {"type": int, "help": "the longest answer (default: the model's limit)"},
     "min_tokens": {"type": int, "help": "do not stop before this many tokens"},
     "temperature": {"type": float, "default": 0.0, "help": "0, the default, takes the likeliest token"},
     "top_k": {"type": int, "help": "draw among this many of the likeliest tokens"},
@@ -114,7 +114,6 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling options", "--seed, below, seeds the draw.")
     for name, settings in SAMPLING.items():
         group.add_argument(flag(name), **settings)
-    parser.set_defaults(max_tokens=None)
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:

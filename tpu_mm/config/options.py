@@ -128,7 +128,9 @@ class Config:
     num_hosts: int | None = option(None, integer(1), "the hosts that run this command together; a TPU slice knows")
     host_id: int | None = option(None, integer(0), "this host's number among them; host 0 takes the requests")
     coordinator: str | None = option(None, values.address, "HOST:PORT, where host 0 listens for the others")
-    host_secret: str | None = option(None, text, "what every host must hold, off loopback and off a TPU slice")
+    host_secret: str | None = option(
+        None, text, "what every host must hold, off loopback and off a TPU slice", guard=True, secret=True
+    )
     host_timeout: int = option(30, integer(2), "seconds of silence after which a host counts as lost")
     join_timeout: int = option(600, integer(1), "seconds that the hosts wait for each other to start")
 

@@ -1,6 +1,5 @@
 """Reads rows of tensors out of safetensors files, by byte range. The safetensors library reads only local files."""
 
-import hashlib
 import json
 import math
 from dataclasses import dataclass, replace
@@ -21,7 +20,6 @@ FLOATS = {
     "F8_E5M2": torch.float8_e5m2,
 }
 SAFETENSORS = ".safetensors"
-SAMPLES, SAMPLE_BYTES = 16, 4096
 
 
 @dataclass(frozen=True)
@@ -101,12 +99,3 @@ class Stored:
             else:
                 raw[wanted] = span[indices[wanted] - low]
         return torch.from_numpy(raw).view(FLOATS[self.dtype]).reshape(len(indices), *self.shape[1:])
-
-    def sample(self) -> str:
-        """A digest of a small tensor, or of evenly spaced blocks of a large one."""
-        spans = [(self.start, self.end)]
-        if self.end - self.start > SAMPLES * SAMPLE_BYTES:
-            starts = np.linspace(self.start, self.end - SAMPLE_BYTES, SAMPLES).astype(np.int64).tolist()
-            spans = [(start, start + SAMPLE_BYTES) for start in starts]
-        data = b"".join(self.file.read(*span) for span in spans)
-        return f"{self.dtype} {hashlib.sha256(data).hexdigest()[:12]}{self.rest.sample() if self.rest else ''}"

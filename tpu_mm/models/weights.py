@@ -77,12 +77,6 @@ class Weights:
         """Each file's, where its store keeps one."""
         return {file.prefix + file.name: file.listed.checksum for file in self._files}
 
-    def samples(self) -> dict[str, str]:
-        """For each tensor, what tells it from another model's or another training step's, at little cost."""
-        tensors = {each.tensor.file.prefix + each.tensor.name: each.tensor for each in self._sources.values()}
-        with ThreadPoolExecutor(READERS) as threads:
-            return dict(zip(tensors, threads.map(Stored.sample, tensors.values())))
-
 
 def has_own_head(model: Model, files: Sequence[TensorFile]) -> bool:
     """Whether a head is stored beside the embedding table, with other values."""
