@@ -21,23 +21,28 @@ from tpu_mm.cli.bench import ONE_TILE, cpu_name
 from tpu_mm.cli.files import sample_photos
 from tpu_mm.cli.table import print_table
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
-from tpu_mm.hosts import wire
-from tpu_mm.hosts.membership import Membership
-from tpu_mm.hosts.network import Network
-from tpu_mm.hosts.plans import Publisher, Subscriber
-from tpu_mm.records.plan import Encode, Plan
+from tpu_mm.distributed import transport
+from tpu_mm.distributed.cluster import Membership, Network
+from tpu_mm.distributed.transport import Publisher, Subscriber
+from tpu_mm.engine.config import EngineConfig
+from tpu_mm.scheduling.output import EncoderInput, SchedulerOutput
 
 LOOPBACK = Network(Membership(2, 0, "127.0.0.1:0"), ip_address("127.0.0.1"))
 IMAGES, REQUESTS, REPEATS = (1, 4, 16, 64), 128, 15
 
 
-def plans() -> dict[str, Plan]:
-    media, photo = Setup(load_config({"mm_processor_kwargs": ONE_TILE})).media, sample_photos()[0]
+def plans() -> dict[str, SchedulerOutput]:
+    media, photo = EngineConfig(load_config({"mm_processor_kwargs": ONE_TILE})).mm_processor, sample_photos()[0]
     items = media.items({"image": [photo.rotate(angle) for angle in range(max(IMAGES))]})
-    encodes = [Encode("image", piece, np.arange(piece.rows)) for item in items for piece in item.pieces]
-    decode = Plan(slots=list(range(REQUESTS)), counts=[1] * REQUESTS, new_pages=[(slot, [9999]) for slot in range(4)])
-    with_images = {f"{count} image{'s' * (count > 1)}": Plan(encodes=encodes[:count]) for count in IMAGES}
+    encodes = [EncoderInput("image", piece, np.arange(piece.num_embeds)) for item in items for piece in item.units]
+    decode = SchedulerOutput(
+        slots=list(range(REQUESTS)),
+        num_scheduled_tokens=[1] * REQUESTS,
+        new_pages=[(slot, [9999]) for slot in range(4)],
+    )
+    with_images = {
+        f"{count} image{'s' * (count > 1)}": SchedulerOutput(encoder_inputs=encodes[:count]) for count in IMAGES
+    }
     return {f"a decode step of {REQUESTS} requests": decode} | with_images
 
 
@@ -78,7 +83,7 @@ def main(folder: str) -> None:
         rows.append(
             {
                 "plan": name,
-                "bytes": f"{sum(map(len, wire.encode(plan))):,}",
+                "bytes": f"{sum(map(len, transport.encode_message(plan))):,}",
                 "tpu-mm, ms": f"{ours * 1e3:.2f}",
                 "PyTorch, ms": f"{peer * 1e3:.2f}",
                 "speed ratio": f"{peer / ours:.1f}x",

@@ -19,17 +19,16 @@ from unittest.mock import patch
 import jax
 import jax.numpy as jnp
 
-from precompile.accelerators import CHIPS
 from precompile.graph import Graph
-from precompile.target import Target, attached
+from precompile.target import CHIPS, Target, attached
 from tpu_mm import LLM, SamplingParams, StructuredOutputsParams
 from tpu_mm.cli.bench import cpu_name
 from tpu_mm.cli.bench.served import Server
 from tpu_mm.cli.bench.workloads import TEXT_MODEL
 from tpu_mm.cli.table import print_table
-from tpu_mm.engine.engine import Engine
-from tpu_mm.records.sampling_params import MAX_LOGPROBS
-from tpu_mm.runner.settings import settings_packing
+from tpu_mm.engine.core import LLMEngine
+from tpu_mm.runner.input_batch import settings_packing
+from tpu_mm.sampling_params import MAX_LOGPROBS
 
 REQUESTS, TOKENS, LAYERS, GRAMMARS = 256, 400, 32, 32
 CLIENT = """
@@ -89,11 +88,14 @@ def hollow(graph: Graph) -> Any:
 class Clock:
     """Makes each step take its time, and records the steps in which every request runs or could."""
 
-    def __init__(self, engine: Engine, step_seconds: float) -> None:
+    def __init__(self, engine: LLMEngine, step_seconds: float) -> None:
         self.host, self.idle = list[float](), list[float]()
         self._engine, self._seconds, self._free, self._gap = engine, step_seconds, 0.0, 0.0
-        runner: Any = engine.runner
-        runner.start, runner.sample = self._timed(runner.start, step_seconds), self._timed(runner.sample, 0)
+        runner: Any = engine.executor
+        runner.execute_model, runner.sample_tokens = (
+            self._timed(runner.execute_model, step_seconds),
+            self._timed(runner.sample_tokens, 0),
+        )
         self.calls, self._calling = list[float](), 0.0
         runner.executables = {name: self._counted(each) for name, each in runner.executables.items()}
         self._advance, engine.advance = engine.advance, self._recorded  # type: ignore[method-assign]
@@ -123,10 +125,10 @@ class Clock:
 
     def _recorded(self) -> None:
         engine, self._gap, self._calling = self._engine, 0, 0
-        full, host = len(engine.scheduler.running) == REQUESTS, engine.pace.host
+        full, host = len(engine.scheduler.running) == REQUESTS, engine.step_stats.host_seconds
         self._advance()
         if full and len(engine.scheduler.running) == REQUESTS:
-            self.host.append(engine.pace.host - host)
+            self.host.append(engine.step_stats.host_seconds - host)
             self.calls.append(self._calling)
             self.idle.append(self._gap)
 
@@ -161,7 +163,7 @@ def measure(llm: LLM, step_seconds: float) -> Sequence[dict[str, object]]:
     for case, (context, params) in cases.items():
         llm.generate(prompts(context), params, use_tqdm=False)
         rows.append(clock.row(case))
-    server = Server(engine.setup.config)
+    server = Server(engine.engine_config.config)
     bodies = [usual | {"prompt": prompt, "stream": True, "max_tokens": 5 * TOKENS} for prompt in prompts(100)]
     with server.serving(engine):
         subprocess.run(
@@ -176,9 +178,9 @@ def main() -> None:
     step_seconds = parser.parse_args().step_ms / 1e3
     target = Target("v5e-1", attached().devices, CHIPS["v5e"])
     builder = SimpleNamespace(load=lambda graphs: {graph.name: hollow(graph) for graph in graphs})
-    with tempfile.TemporaryDirectory() as folder, patch("tpu_mm.engine.setup.attached", lambda _: target):
+    with tempfile.TemporaryDirectory() as folder, patch("tpu_mm.engine.config.attached", lambda _: target):
         narrow_model(folder)
-        with patch("tpu_mm.engine.setup.Setup.builder", lambda *_: builder):
+        with patch("tpu_mm.engine.config.EngineConfig.builder", lambda *_: builder):
             llm = LLM(folder, max_num_seqs=REQUESTS, num_gpu_blocks_override=100 * REQUESTS)
         print_table(measure(llm, step_seconds))
     print(f"a step of {step_seconds * 1e3:g} ms on a stand-in device; {cpu_name()}")

@@ -14,17 +14,16 @@ from typing import Any
 import jax
 from jax.sharding import AbstractDevice, Mesh
 
-from precompile.accelerators import GIB, accelerator
-from precompile.child import LoweringProcess
-from precompile.executable import lower_graph
+from precompile.compile import lower_graph
+from precompile.cost import operations, work_of
 from precompile.graph import Graph
-from precompile.target import Target, attached
-from precompile.work import operations, work_of
+from precompile.target import GIB, Target, accelerator, attached
+from precompile.tracing import LoweringProcess
 from tpu_mm.cli.table import print_table
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
-from tpu_mm.models.layers import Linear
-from tpu_mm.runner.memory import plan_memory
+from tpu_mm.engine.config import EngineConfig
+from tpu_mm.layers.linear import Linear
+from tpu_mm.runner.memory_plan import plan_memory
 
 MODELS = Path(__file__).parents[1] / "configs" / "models"
 CASES = [("v5e-4", {}), ("v6e-1", {}), ("v5e-1", {"quantization": "int8", "kv_cache_dtype": "fp8"})]
@@ -51,8 +50,8 @@ def described(name: str) -> Target:
     return Described(name, attached(wanted.devices).devices, wanted.chip)
 
 
-def inspect(graph: Graph, setup: Setup, lowering: LoweringProcess) -> dict[str, Any]:
-    lowered = lower_graph(graph, setup.target, lowering)
+def inspect(graph: Graph, engine_config: EngineConfig, lowering: LoweringProcess) -> dict[str, Any]:
+    lowered = lower_graph(graph, engine_config.target, lowering)
     ops = list(operations(lowered))
     names = Counter(op.name.rpartition(".")[2] for op in ops)
     widened = [
@@ -67,35 +66,35 @@ def inspect(graph: Graph, setup: Setup, lowering: LoweringProcess) -> dict[str, 
     }
 
 
-def own_flops(setup: Setup, name: str) -> int:
+def own_flops(engine_config: EngineConfig, name: str) -> int:
     """Two for each published weight and row that it meets. A tower's layers meet patches, and its projector rows."""
     kind, *_, size = name.split("-")
     total = 0
-    for part, module in setup.model.named_modules():
+    for part, module in engine_config.model.named_modules():
         own = "sample" if "lm_head" in part else "decode" if part.startswith("decoder.") else "encode"
         if isinstance(module, Linear) and own == kind:
             patches = kind == "encode" and (".layers." in part or "patch" in part)
-            rows = setup.model.graph_inputs(name.split("-")[1]).patches(int(size)) if patches else int(size)
+            rows = engine_config.model.graph_inputs(name.split("-")[1]).patches(int(size)) if patches else int(size)
             total += 2 * rows * module.weight.numel()
     return total
 
 
 def rows_of(model: str, target: str, options: dict[str, str], lowering: LoweringProcess) -> list[dict[str, object]]:
-    setup = Setup(load_config({"model": MODELS / model, **options}), described(target))
-    graphs, shapes, rows = {graph.name: graph for graph in setup.graphs()}, setup.shapes, []
+    engine_config = EngineConfig(load_config({"model": MODELS / model, **options}), described(target))
+    graphs, shapes, rows = {graph.name: graph for graph in engine_config.graphs()}, engine_config.shapes, []
     encoder, buckets = next(iter(shapes.encoder_buckets.items()))
-    plan = plan_memory(setup.model, setup.layout, shapes)
-    print(
-        f"{model} on {target}: weights {plan.weights / GIB:.2f} GiB, {shapes.kv_pages * shapes.page_size} tokens of KV"
-    )
+    plan = plan_memory(engine_config.model, engine_config.layout, shapes)
+    kv_tokens = shapes.num_kv_pages * shapes.page_size
+    print(f"{model} on {target}: weights {plan.weights / GIB:.2f} GiB, {kv_tokens} tokens of KV")
     for name in ("decode-16", "decode-2048", f"encode-{encoder}-{buckets[-1]}", "sample-128"):
-        facts = inspect(graphs[name], setup, lowering)
+        facts = inspect(graphs[name], engine_config, lowering)
         work = facts.pop("work")
-        assert setup.target.chip
+        assert engine_config.target.chip
+        flops = engine_config.layout.tp_size * work.flops
         figures = {
             "weights read, GiB": f"{work.weight_bytes / GIB:.2f}",
-            "FLOPs, of the model's": f"{setup.layout.ways * work.flops / own_flops(setup, name):.3f}",
-            "roofline, ms": f"{work.roofline_seconds(setup.target.chip) * 1e3:.2f}",
+            "FLOPs, of the model's": f"{flops / own_flops(engine_config, name):.3f}",
+            "roofline, ms": f"{work.roofline_seconds(engine_config.target.chip) * 1e3:.2f}",
         }
         rows.append(
             {"model": model, "target": " ".join([target, *options.values()]), "graph": name, **figures, **facts}

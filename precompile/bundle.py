@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from precompile.errors import PrecompileError
-from precompile.key import Key, differences, digest
-from precompile.storage.folder import Denied, ServiceError
-from precompile.storage.locations import open_folder
+from precompile.graph import Key, differences, digest
+from precompile.storage import Denied, ServiceError, open_folder
 
 HEADER_BYTES = 2**16  # far more than a key takes
 

@@ -13,7 +13,7 @@ from jax.extend.mlir import deserialize_portable_artifact, ir
 from jax.interpreters import mlir
 
 from precompile.graph import Kernels
-from precompile.lowered import Job, Lowered, Shape
+from precompile.tracing import Lowered, LoweringJob, Shape
 
 DTYPES = {
     "f32": "float32",
@@ -30,11 +30,13 @@ PRODUCTS = ("stablehlo.dot_general", "stablehlo.convolution")
 HIGHEST = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
 
 
-def call_torch(lower: Callable[[Job], Lowered], kernels: Kernels, function: Callable[..., Any], *args: Any) -> Any:
+def call_torch(
+    lower: Callable[[LoweringJob], Lowered], kernels: Kernels, function: Callable[..., Any], *args: Any
+) -> Any:
     """With its first two arguments bound, this is a `TorchCall`."""
     leaves, tree = jax.tree.flatten(args)
     shapes = [Shape(leaf.shape, STAND_IN if leaf.dtype.name == FP8 else leaf.dtype.name) for leaf in leaves]
-    lowered = lower(Job(function, jax.tree.unflatten(tree, range(len(leaves))), shapes))
+    lowered = lower(LoweringJob(function, jax.tree.unflatten(tree, range(len(leaves))), shapes))
     operands = [leaves[source] for source in lowered.sources if isinstance(source, int)]
     results = _module.bind(*operands, splice=_Splice(lowered, kernels))
     return jax.tree.map(results.__getitem__, lowered.results)

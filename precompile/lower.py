@@ -14,7 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from precompile import marker
-from precompile.lowered import Constant, Job, Lowered, Shape
+from precompile.tracing import Constant, Lowered, LoweringJob, Shape
 
 
 def preload_libpython() -> None:
@@ -26,7 +26,7 @@ def preload_libpython() -> None:
             return
 
 
-def emit(name: str, operands: Sequence[torch.Tensor], results: Sequence[marker.Result], attributes: str) -> Any:
+def emit(name: str, operands: Sequence[torch.Tensor], results: Sequence[marker.ResultSpec], attributes: str) -> Any:
     from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 
     shapes, dtypes = [list(shape) for shape, _ in results], [dtype for _, dtype in results]
@@ -38,7 +38,7 @@ def describe(tensor: torch.Tensor) -> Shape:
     return Shape(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
 
-def lower(job: Job) -> Lowered:
+def lower(job: LoweringJob) -> Lowered:
     """Trace over placeholders, so that no weight is needed."""
     import torch_xla
     from torch_xla.core import xla_builder, xla_model

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-Result = tuple[Sequence[int], torch.dtype]
+ResultSpec = tuple[Sequence[int], torch.dtype]
 
-emit: Callable[[str, Sequence[torch.Tensor], Sequence[Result], str], list[torch.Tensor]] | None = None
+emit: Callable[[str, Sequence[torch.Tensor], Sequence[ResultSpec], str], list[torch.Tensor]] | None = None
 """Set by the lowering process."""
 
 
 def mark(
-    name: str, operands: Sequence[torch.Tensor], results: Sequence[Result], **attributes: Any
+    name: str, operands: Sequence[torch.Tensor], results: Sequence[ResultSpec], **attributes: Any
 ) -> list[torch.Tensor]:
     """Stand in for the kernel `name`, which the linker supplies. Attributes are JSON values."""
     if emit is None:

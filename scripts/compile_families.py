@@ -13,10 +13,10 @@ from typing import Any
 
 from precompile.target import named
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
-from tpu_mm.models.origins import origin_of
+from tpu_mm.engine.config import EngineConfig
+from tpu_mm.loader.origins import origin_of
 from tpu_mm.runner.graphs import decode_name, encode_name
-from tpu_mm.runner.memory import account, gib
+from tpu_mm.runner.memory_plan import account, gib
 
 CONFIGS = Path(__file__).parents[1] / "configs" / "models"
 MODELS = {  # the published name -> our copy of its config files, if we keep one, and the slice
@@ -79,24 +79,29 @@ def one_layer(folder: Path, scratch: Path) -> Path:
 def row(name: str, quick: bool, scratch: Path) -> list[object]:
     kept, target = MODELS[name]
     folder = CONFIGS / kept if kept else origin_of(name, None, None).folder
-    setup = Setup(load_config({"model": one_layer(folder, scratch) if quick else folder}), named(target))
-    shapes, graphs = setup.shapes, setup.graphs()
-    largest = {modality: shapes.encoder_buckets[maker.graphs][-1] for modality, maker in setup.media.makers.items()}
+    engine_config = EngineConfig(load_config({"model": one_layer(folder, scratch) if quick else folder}), named(target))
+    shapes, graphs = engine_config.shapes, engine_config.graphs()
+    largest = {
+        modality: shapes.encoder_buckets[maker.graphs][-1]
+        for modality, maker in engine_config.mm_processor.processors.items()
+    }
     if quick:
         ends = {encode_name(encoder, buckets[-1]) for encoder, buckets in shapes.encoder_buckets.items()}
         graphs = [graph for graph in graphs if graph.name in {decode_name(shapes.token_buckets[0]), *ends}]
-    memory = account(setup.model, setup.layout, shapes, setup.target, setup.builder().store(graphs))
+    memory = account(
+        engine_config.model, engine_config.layout, shapes, engine_config.target, engine_config.builder().store(graphs)
+    )
     if memory["total"] > memory["capacity"]:
         sys.exit(f"{name} needs {gib(memory['total'])} GiB of a device of {target}")
     sizes = [gib(memory[part]) for part in ("weights", "temporaries", "total")]
     pieces = ", ".join(f"{modality} {rows:,}" for modality, rows in largest.items())
     return [
         name,
-        type(setup.model).__name__,
+        type(engine_config.model).__name__,
         target,
         len(graphs),
         pieces,
-        f"{shapes.kv_pages * shapes.page_size:,}",
+        f"{shapes.num_kv_pages * shapes.page_size:,}",
         *sizes,
     ]
 

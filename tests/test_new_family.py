@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import transformers as hf
 
-from precompile.key import source_digest
+from precompile.graph import source_digest
 from tests.support.asking import flags, run_command
 from tests.support.checkpoints.parts import TOWER_NAMES, VISION, save, text_config
 from tests.support.fixtures import SMALL
 from tpu_mm import LLM
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
+from tpu_mm.engine.config import EngineConfig
 
 PAGE = (Path(__file__).parents[1] / "docs" / "new-family.md").read_text()
 FEW_GRAPHS = SMALL | {"max_num_batched_tokens": 4, "max_num_seqs": 1}
@@ -57,12 +57,12 @@ def test_the_pages_family_matches_transformers(model, site):
 @pytest.mark.slow
 def test_an_edit_to_its_source_changes_the_graphs_keys(model, site, monkeypatch):
     monkeypatch.syspath_prepend(site)
-    setup = Setup(load_config({"model": model}))
-    before = setup.graphs()[0].key
+    engine_config = EngineConfig(load_config({"model": model}))
+    before = engine_config.graphs()[0].key
     with (site / "vip_llava.py").open("a") as file:
         file.write("EDITED = True\n")
     source_digest.cache_clear()  # as in a new process
-    assert setup.graphs()[0].key != before
+    assert engine_config.graphs()[0].key != before
 
 
 @pytest.mark.parametrize(
@@ -77,4 +77,4 @@ def test_a_broken_entry_point_is_named_and_costs_other_models_nothing(
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ValueError, match=message):
         LLM(model)
-    assert Setup(load_config({"model": checkpoint_of("Llava")})).graphs()
+    assert EngineConfig(load_config({"model": checkpoint_of("Llava")})).graphs()

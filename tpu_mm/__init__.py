@@ -3,12 +3,10 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from tpu_mm.collector import collector_paused
-from tpu_mm.records.outputs import ClassificationOutput, ClassificationRequestOutput, CompletionOutput, RequestOutput
-from tpu_mm.records.pooling_params import PoolingParams
-from tpu_mm.records.prompt_dicts import TextPrompt, TokensPrompt
-from tpu_mm.records.sampling_params import SamplingParams
-from tpu_mm.records.structured_outputs import StructuredOutputsParams
+from tpu_mm.outputs import ClassificationOutput, ClassificationRequestOutput, CompletionOutput, RequestOutput
+from tpu_mm.process import collector_paused
+from tpu_mm.request import TextPrompt, TokensPrompt
+from tpu_mm.sampling_params import PoolingParams, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from tpu_mm.engine.llm import LLM

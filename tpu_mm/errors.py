@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Self
 
 
 class UserError(ValueError):
@@ -19,6 +20,23 @@ class CheckpointError(UserError):
 
 class RequestError(UserError):
     """A prompt, its media or its sampling options cannot be served."""
+
+    code: str | None = None  # OpenAI's, for the kinds that have one
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        """`param` is the request's field that is at fault."""
+        super().__init__(message)
+        self.param = param
+
+    def within(self, place: str) -> Self:
+        """The same error, for one of several inputs, such as "prompt 2 of 3"."""
+        return type(self)(f"{place}: {self}", self.param)
+
+
+class ContextLengthError(RequestError):
+    """A prompt is too long for --max-model-len."""
+
+    code = "context_length_exceeded"
 
 
 class HostError(RuntimeError):

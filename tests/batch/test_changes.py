@@ -15,7 +15,7 @@ from tests.support.jobs import batch_words, look, many_rows, outcomes, row
 from tests.support.media_files import image_file
 from tests.support.servers import part, says
 from tpu_mm.cli.main import run
-from tpu_mm.engine import engine
+from tpu_mm.engine import core
 
 CAT, TURNED = (image_file(photo("cat", (60, 40)).rotate(angle)) for angle in (0, 180))
 ASK = "--prompt=What?", "--max-tokens=6"
@@ -168,13 +168,13 @@ def test_a_setting_is_refused_only_if_it_changes_answers(job, tmp_path):
 
 
 def test_weights_that_change_while_the_engine_starts_answer_no_row(job, tmp_path, monkeypatch):
-    start = engine.start_runner
+    start = core.start_runner
 
-    def start_during_an_upload(setup):
+    def start_during_an_upload(engine_config):
         edit_the_last_byte(tmp_path / "model/model.safetensors")
-        return start(setup)
+        return start(engine_config)
 
-    monkeypatch.setattr(engine, "start_runner", start_during_an_upload)
+    monkeypatch.setattr(core, "start_runner", start_during_an_upload)
     (tmp_path / "in.jsonl").write_text(many_rows(4))
     status, said = job()
     assert status == 2 and "changed" in said and len(lines(tmp_path / "out")) == 3

@@ -10,10 +10,8 @@ from tests.support.asking import film, photo
 from tests.support.jobs import look, many_rows, outcomes, row
 from tests.support.media_files import image_file, video_file
 from tests.support.servers import part, says
-from tpu_mm.batch.ledger import Ledger
-from tpu_mm.batch.media_files import MediaFiles
-from tpu_mm.batch.outputs import LocalOutput
-from tpu_mm.batch.request_file import RequestFile
+from tpu_mm.batch.requests import MediaFiles, RequestFile
+from tpu_mm.batch.results import Ledger, LocalOutput
 from tpu_mm.config.options import Config
 
 CAT, CLIP = image_file(photo("cat", (60, 40))), video_file(film("cat", 4, (64, 48))[0], 1)

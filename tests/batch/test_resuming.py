@@ -14,10 +14,9 @@ from tests.support.chips import unshare
 from tests.support.jobs import batch_words, many_rows, outcomes
 from tests.support.servers import FAULTY, until
 from tests.support.tiers import slow_unless
-from tpu_mm.batch.outputs import BucketOutput
 from tpu_mm.batch.replicas import Desk, chips_for
-from tpu_mm.batch.request_file import RequestFile
-from tpu_mm.batch.rows import Result
+from tpu_mm.batch.requests import RequestFile, RowResult
+from tpu_mm.batch.results import BucketOutput
 
 
 def uninterrupted(batch, rows, folder):
@@ -53,7 +52,7 @@ def test_every_row_is_answered_once_after_kills(place, kills, batch, checkpoint_
 
 def test_a_join_that_was_cut_short_is_finished_and_each_byte_goes_up_twice(batch, gcs, tmp_path, monkeypatch):
     source, expected = uninterrupted(batch, 20, tmp_path)
-    monkeypatch.setattr("tpu_mm.batch.outputs.SAVE_SECONDS", 0)
+    monkeypatch.setattr("tpu_mm.batch.results.SAVE_SECONDS", 0)
     gcs.refuse = lambda method, path: 403 if method == "DELETE" else None
     assert batch(source, "gs://bucket/out")[0] == 2
     whole, *parts = (blob.size for blob in gcs.bucket.list_blobs())
@@ -79,7 +78,7 @@ def test_a_lost_replicas_rows_are_redone(real_batch, checkpoint_of, tmp_path):
 def test_a_chunk_that_is_dealt_again_has_only_its_unanswered_rows(tmp_path):
     (source := tmp_path / "in").write_text(many_rows(7))
     rows = list((file := RequestFile(str(source), 999)).rows())
-    desk, result = Desk(file, {rows[0].key}, 3), Result(rows[4].key, "r4", None, None)
+    desk, result = Desk(file, {rows[0].key}, 3), RowResult(rows[4].key, "r4", None, None)
     assert (desk.take(1), desk.take(0)) == (rows[4:], rows[1:4])
     desk.give(1, [result])
     desk.give(1, [result])

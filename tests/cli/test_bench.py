@@ -12,15 +12,15 @@ from tpu_mm.config.sources import load_config
 def test_an_engine_that_has_served_gives_its_memory_back(checkpoint_of, engines):
     engines("Llama")  # fills the bundle
     bench = Bench(load_config({"model": checkpoint_of("Llama"), **SMALL}), 1)
-    Server(bench.setup.config).seconds(bench.engine, [("Hi", [])], 2)
-    runner = weakref.ref(bench.engine.runner)
+    Server(bench.engine_config.config).seconds(bench.engine, [("Hi", [])], 2)
+    runner = weakref.ref(bench.engine.executor)
     bench._let_go()
     assert runner() is None
 
 
 def test_the_encoders_flops_are_those_of_its_products_and_attention(checkpoint_of):
     bench = Bench(load_config({"model": checkpoint_of("Llava"), **SMALL}), 1)
-    config = bench.setup.checkpoint.config
+    config = bench.engine_config.checkpoint.config
     tower, text = config.vision_config, config.text_config.hidden_size
     width, patches = tower.hidden_size, (tower.image_size // tower.patch_size) ** 2
     layer = (patches + 1) * (4 * width**2 + 2 * width * tower.intermediate_size + 2 * (patches + 1) * width)

@@ -77,21 +77,21 @@ def test_setup_adds_the_tpu_extra_where_there_are_chips_and_is_quiet_elsewhere(t
     shutil.copytree(ROOT / "scripts", checkout / "scripts")
     (checkout / "pyproject.toml").write_text(SMALL_PROJECT)
 
-    def setup(machine, device_ids, *extras):
+    def engine_config(machine, device_ids, *extras):
         command = [*with_pci_devices(device_ids, tmp_path / machine, network=True), checkout / "scripts/setup", *extras]
         return subprocess.run(command, capture_output=True, text=True)
 
-    plain = setup("no TPU", [NETWORK_CARD])
+    plain = engine_config("no TPU", [NETWORK_CARD])
     assert (plain.returncode, plain.stdout) == (0, "")
     assert plain.stderr.startswith("tpu-mm: installing .[gcs,bench] into") and plain.stderr.count("\n") == 1
     assert not list(checkout.glob(".venv/lib/*/site-packages/iniconfig"))
-    assert setup("no TPU, again", [NETWORK_CARD]).stderr == ""
+    assert engine_config("no TPU, again", [NETWORK_CARD]).stderr == ""
 
     for generation, device_id in DEVICE_IDS.items():
-        assert "installing .[gcs,bench,tpu] into" in setup(generation, [NETWORK_CARD, device_id]).stderr
+        assert "installing .[gcs,bench,tpu] into" in engine_config(generation, [NETWORK_CARD, device_id]).stderr
         assert list(checkout.glob(".venv/lib/*/site-packages/iniconfig"))
         (checkout / ".venv/installed-tpu").unlink()
 
-    failed = setup("a package is missing", [NETWORK_CARD], "ray")
+    failed = engine_config("a package is missing", [NETWORK_CARD], "ray")
     assert failed.returncode == 1 and "pip cannot install .[gcs,bench,ray]: ERROR" in failed.stderr
     assert not (checkout / ".venv/installed-ray").exists()

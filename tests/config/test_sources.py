@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from tpu_mm.cli.parser import engine_options, parse
+from tpu_mm.cli.main import engine_options, parse
 from tpu_mm.config.options import OPTIONS, Config, flag
 from tpu_mm.config.sources import load_config
-from tpu_mm.inputs.urls import read_url
+from tpu_mm.inputs.fetch import read_url
 
 ROOT = Path(__file__).parents[2]
 CLEAN = "max-model-len: 4096\nenable-prefix-caching: false\nlimit-mm-per-prompt:\n  image: 2\n"

@@ -3,15 +3,14 @@
 import jax
 import pytest
 
-from precompile.accelerators import CHIPS
 from precompile.bundle import Bundle, Entry
-from precompile.key import key_of
-from precompile.target import Target
+from precompile.graph import key_of
+from precompile.target import CHIPS, Target
 from tests.support.asking import assert_same, greedy, questions
 from tests.support.fixtures import SMALL
 from tpu_mm import LLM
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup, set_up
+from tpu_mm.engine.config import EngineConfig, create_engine_config
 
 
 @pytest.mark.parametrize("number", [1, 3])
@@ -21,7 +20,7 @@ def test_a_one_device_bundle_runs_on_any_device(number, checkpoint_of, llm_of, r
     with jax.default_device(device):
         llm = LLM(checkpoint_of("Llava"), **SMALL, require_bundle=True)
     assert_same(llm.chat(questions(), greedy()), expected)
-    runner = llm._engine.runner
+    runner = llm._engine.executor
     assert {
         each
         for array in jax.tree.leaves((runner.executables["decode-16"].args, runner._pages))
@@ -31,18 +30,21 @@ def test_a_one_device_bundle_runs_on_any_device(number, checkpoint_of, llm_of, r
 
 
 def test_a_tpu_host_takes_all_its_chips_unless_the_required_bundle_is_for_one(checkpoint_of, tmp_path, monkeypatch):
-    def four_chips(ways):
-        return Target(f"v5e-{ways or 4}", tuple(jax.devices()[:ways]), CHIPS["v5e"])
+    def four_chips(tp_size):
+        return Target(f"v5e-{tp_size or 4}", tuple(jax.devices()[:tp_size]), CHIPS["v5e"])
 
     def config(**more):
         return load_config({"model": checkpoint_of("Llama"), "bundle_dir": tmp_path, **more})
 
-    monkeypatch.setattr("tpu_mm.engine.setup.attached", four_chips)
-    assert set_up(config(require_bundle=True)).layout.ways == 4
-    single = Setup(config(tensor_parallel_size=1))
+    monkeypatch.setattr("tpu_mm.engine.config.attached", four_chips)
+    assert create_engine_config(config(require_bundle=True)).layout.tp_size == 4
+    single = EngineConfig(config(tensor_parallel_size=1))
     graph = single.graphs()[0]
     Bundle(str(tmp_path)).write(graph.name, key_of(graph, single.target), Entry({}, b""))
-    assert [set_up(config(require_bundle=required)).layout.ways for required in (True, False)] == [1, 4]
+    assert [create_engine_config(config(require_bundle=required)).layout.tp_size for required in (True, False)] == [
+        1,
+        4,
+    ]
 
 
 def test_more_devices_than_there_are_is_refused(checkpoint_of):

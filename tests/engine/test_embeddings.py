@@ -39,7 +39,10 @@ def test_embeddings_give_the_images_answer_without_the_tower(family, llm_of, tra
     content = [{"type": "image_embeds", "image_embeds": ready}, *chat(*others, "Hi")[0]["content"]]
     with limited(llm) as plans:
         outputs = llm.chat([{"role": "user", "content": content}], greedy())
-    assert {encode.encoder for plan in plans for encode in plan.encodes} == {"embeddings", *["image"] * len(others)}
+    assert {encode.encoder for plan in plans for encode in plan.encoder_inputs} == {
+        "embeddings",
+        *["image"] * len(others),
+    }
     assert_same(outputs, llm.chat(chat(image, *others, "Hi"), greedy()))
 
 
@@ -97,6 +100,9 @@ def test_a_wrong_shape_is_refused_by_name(family, given, message, llm_of):
 def test_they_can_be_turned_off(checkpoint_of, llm_of):
     llm_of("Llava")  # fills the bundle
     llm = LLM(checkpoint_of("Llava"), **SMALL, enable_mm_embeds=False, require_bundle=True)
-    assert "encode-embeddings-256" in llm_of("Llava")._engine.runner.executables.keys() - llm._engine.runner.executables
+    assert (
+        "encode-embeddings-256"
+        in llm_of("Llava")._engine.executor.executables.keys() - llm._engine.executor.executables
+    )
     with pytest.raises(ValueError, match="image 1 is embeddings, and --enable-mm-embeds is off"):
         llm.generate(with_image(torch.zeros(25, 96)))

@@ -11,7 +11,7 @@ from PIL import Image
 from tests.support.asking import PHOTOS, assert_same, chat, greedy, limited, photo, sound
 from tests.support.fixtures import SMALL
 from tpu_mm import LLM, SamplingParams, TextPrompt
-from tpu_mm.inputs.urls import read_url
+from tpu_mm.inputs.fetch import read_url
 
 
 def with_image(image, text="<image> What is this, in a word or two?", **more):
@@ -100,7 +100,9 @@ def test_v0_runs_whole_prompts_without_a_prefix_cache_and_answers_the_same(llm, 
     with limited(old) as plans:
         outputs = old.generate(prompts, greedy())
     assert_same(outputs, expected)
-    assert [n for plan in plans for n in plan.counts if n > 1] == [len(output.prompt_token_ids) for output in outputs]
+    assert [n for plan in plans for n in plan.num_scheduled_tokens if n > 1] == [
+        len(output.prompt_token_ids) for output in outputs
+    ]
     assert outputs[1].num_cached_tokens == 0 < expected[1].num_cached_tokens
 
 
@@ -146,7 +148,7 @@ def test_an_interrupted_call_leaves_a_working_engine(llm, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._engine.runner, "start", interrupt)  # the plan is made, and its pages never written
+        patch.setattr(llm._engine.executor, "execute_model", interrupt)  # the plan is made, and its pages never written
         llm.generate(with_image(photo("cat")), greedy())
     assert_same(llm.generate(with_image(photo("cat")), greedy()), expected)
 

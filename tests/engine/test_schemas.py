@@ -10,7 +10,7 @@ from tests.support.servers import FEW_OPTIONS
 from tpu_mm import LLM, SamplingParams, StructuredOutputsParams
 from tpu_mm.cli.main import run
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
+from tpu_mm.engine.config import EngineConfig
 
 TOO_COMPLEX = r"(\w{1,100} ?){1000}"  # it starts well, and passes the parser's limits after some tokens
 NUMBER = {"type": "integer"}
@@ -79,12 +79,15 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def setup(checkpoint_of):
-    return Setup(load_config({"model": checkpoint_of("Llama")}))
+def engine_config(checkpoint_of):
+    return EngineConfig(load_config({"model": checkpoint_of("Llama")}))
 
 
-def lets_through(setup, schema, answer):
-    grammar, tokenizer = setup.grammars.start(StructuredOutputsParams(json=schema)), setup.checkpoint.tokenizer
+def lets_through(engine_config, schema, answer):
+    grammar, tokenizer = (
+        engine_config.grammars.start(StructuredOutputsParams(json=schema)),
+        engine_config.checkpoint.tokenizer,
+    )
     for token in [*tokenizer.encode(json.dumps(answer)), tokenizer.eos_token_id]:
         if not grammar.allowed[token // 32] >> token % 32 & 1:
             return False
@@ -93,11 +96,11 @@ def lets_through(setup, schema, answer):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_what_a_schema_lets_through(name, setup):
+def test_what_a_schema_lets_through(name, engine_config):
     schema, right, wrong = CASES[name]
     before = copy.deepcopy(schema)
     for form in (schema, json.dumps(schema)):
-        assert [answer for answer in right + wrong if lets_through(setup, form, answer)] == right
+        assert [answer for answer in right + wrong if lets_through(engine_config, form, answer)] == right
     assert schema == before
 
 
@@ -113,9 +116,9 @@ def test_what_a_schema_lets_through(name, setup):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_schema_that_cannot_be_kept_is_refused(schema, message, setup):
+def test_a_schema_that_cannot_be_kept_is_refused(schema, message, engine_config):
     with pytest.raises(ValueError, match=message):
-        setup.grammars.start(StructuredOutputsParams(json=schema))
+        engine_config.grammars.start(StructuredOutputsParams(json=schema))
 
 
 def test_the_model_invents_no_keys(checkpoint_of, scripted):

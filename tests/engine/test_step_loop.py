@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from tests.engine.test_structured_outputs import PATTERN, formed
 from tests.support.asking import assert_same, greedy
-from tpu_mm.engine.admission import admit
-from tpu_mm.engine.grammars import Grammar
+from tpu_mm.engine.input_processor import process_inputs
 from tpu_mm.engine.right_of_way import quick_switches
+from tpu_mm.engine.structured_output import Grammar
 
 
 def test_steps_go_on_without_the_writer_and_its_outputs_are_the_same(llm_of):
@@ -20,20 +20,20 @@ def test_steps_go_on_without_the_writer_and_its_outputs_are_the_same(llm_of):
 
     def answers(step):
         llm.reset_prefix_cache()
-        outputs = [engine.add(admit(engine.setup, "Hi", each)) for each in params]
-        while engine.busy:
+        outputs = [engine.add_request(process_inputs(engine.engine_config, "Hi", each)) for each in params]
+        while engine.has_unfinished_requests:
             step()
         return outputs
 
     in_turn, late = answers(engine.step), answers(engine.advance)
     assert not any(output.outputs[0].token_ids for output in late)
-    engine.writer.write()
+    engine.output_processor.write()
     assert_same(late, in_turn)
     for ours, expected in zip(late, in_turn):
         plain = (replace(x.outputs[0], logprobs=None, cumulative_logprob=None) for x in (ours, expected))
         assert ours.finished and next(plain) == next(plain)
     assert [output.outputs[0].finish_reason for output in late] == ["length", "stop", "stop"]
-    assert len(late[1].outputs[0].token_ids) < 30 and not engine.writer.answers
+    assert len(late[1].outputs[0].token_ids) < 30 and not engine.output_processor.answers
 
 
 def test_a_stuck_grammar_holds_up_only_its_own_answer(llm_of, monkeypatch):
@@ -41,31 +41,31 @@ def test_a_stuck_grammar_holds_up_only_its_own_answer(llm_of, monkeypatch):
     engine, params = llm._engine, [greedy(30), replace(formed(regex=PATTERN), repetition_penalty=1.5)]
     expected, go, accept = llm.generate(["Hi"] * 2, params), threading.Event(), Grammar.accept
     monkeypatch.setattr(Grammar, "accept", lambda *args: go.wait(60) and accept(*args))
-    free, stuck = outputs = [engine.add(admit(engine.setup, "Hi", each)) for each in params]
+    free, stuck = outputs = [engine.add_request(process_inputs(engine.engine_config, "Hi", each)) for each in params]
     while not free.finished:
         engine.step()
     assert len(stuck.outputs[0].token_ids) == 1
     go.set()
-    while engine.busy:
+    while engine.has_unfinished_requests:
         engine.step()
     assert_same(outputs, expected)
 
 
 def test_a_graph_is_passed_only_the_weights_that_it_reads(llm_of):
-    taken = {name: each.args[0] for name, each in llm_of("Llava")._engine.runner.executables.items() if "-" in name}
+    taken = {name: each.args[0] for name, each in llm_of("Llava")._engine.executor.executables.items() if "-" in name}
     assert len(taken["sample-1"]) == 1
     assert all(name.startswith("decoder.") for name in taken["decode-1"])
 
 
 def test_a_write_that_is_out_of_time_leaves_the_other_steps_for_the_next(llm_of):
     engine = llm_of("Llama")._engine
-    output = engine.add(admit(engine.setup, "Hi", greedy(9)))
-    while engine.busy:
+    output = engine.add_request(process_inputs(engine.engine_config, "Hi", greedy(9)))
+    while engine.has_unfinished_requests:
         engine.advance()
-    steps = len(engine.writer.backlog)
-    engine.writer.write(seconds=0)
-    assert len(engine.writer.backlog) == steps - 1
-    engine.writer.write()
+    steps = len(engine.output_processor.backlog)
+    engine.output_processor.write(seconds=0)
+    assert len(engine.output_processor.backlog) == steps - 1
+    engine.output_processor.write()
     assert output.finished and len(output.outputs[0].token_ids) == 9
 
 

@@ -13,9 +13,9 @@ from tests.support.fixtures import SMALL, few_quick_graphs
 from tests.support.media_files import LOSSLESS, audio_file, video_file
 from tpu_mm import LLM
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
+from tpu_mm.engine.config import EngineConfig
 from tpu_mm.inputs.video import load_video as our_video
-from tpu_mm.runner.memory import plan_memory
+from tpu_mm.runner.memory_plan import plan_memory
 
 watchers = pytest.mark.parametrize("family", [family for family in BUILDERS if "video" in MODALITIES[family]])
 listeners = pytest.mark.parametrize("family", [family for family in BUILDERS if "audio" in MODALITIES[family]])
@@ -26,7 +26,7 @@ def asking(modality, source):
 
 
 def pieces(plans):
-    return [encode.piece for plan in plans for encode in plan.encodes]
+    return [encode.unit for plan in plans for encode in plan.encoder_inputs]
 
 
 @watchers
@@ -59,8 +59,8 @@ def test_a_long_video_is_scaled_to_fit_and_encoded_over_several_steps(family, ll
     compiles.clear()
     with limited(llm, step_rows=16) as plans:
         (output,) = llm.chat(chat(video, "Hi"), greedy())
-    assert [piece.rows for piece in pieces(plans)] == [4] * 21 and compiles == []
-    assert max(len(plan.encodes) for plan in plans) == 4
+    assert [piece.num_embeds for piece in pieces(plans)] == [4] * 21 and compiles == []
+    assert max(len(plan.encoder_inputs) for plan in plans) == 4
     size = {"shortest_edge": 56 * 56, "longest_edge": 128 // 21 * 28 * 28}
     reference.assert_matches(output, reference.inputs(chat(video, "Hi"), size=size))
 
@@ -70,7 +70,7 @@ def test_a_long_file_loses_frames_unless_a_rate_is_asked_for(family, llm_of):
     llm, messages = llm_of(family), asking("video", video_file(film("cat", 300, (192, 128))[0], 1))
     with limited(llm) as plans:
         llm.chat(messages, greedy(1))
-    assert len(pieces(plans)) > 1 and 32 < sum(piece.rows for piece in pieces(plans)) <= 128
+    assert len(pieces(plans)) > 1 and 32 < sum(piece.num_embeds for piece in pieces(plans)) <= 128
     with limited(llm) as plans:
         llm.chat(messages, greedy(1), mm_processor_kwargs={"num_frames": 4})
     assert len(pieces(plans)) == 2
@@ -81,24 +81,28 @@ def test_a_long_file_loses_frames_unless_a_rate_is_asked_for(family, llm_of):
 @watchers
 @pytest.mark.parametrize("wanted", [1, 3])
 def test_num_frames_takes_so_many_from_the_whole_video(family, wanted, llm_of):
-    maker, frames = llm_of(family)._engine.setup.media.makers["video"], film("cat", 9, (64, 64))[0]
+    maker, frames = llm_of(family)._engine.engine_config.mm_processor.processors["video"], film("cat", 9, (64, 64))[0]
     (chosen,) = maker.arguments(our_video(frames, ""), "", {"num_frames": wanted})["videos"]
     np.testing.assert_array_equal(chosen[:wanted], frames[::4][:wanted])
 
 
 def test_a_requests_option_replaces_the_engines_for_the_same_thing(checkpoint_of):
     options = {"max_pixels": 112 * 112, "fps": 1}
-    media = Setup(load_config({"model": checkpoint_of("Qwen2VL"), **SMALL, "mm_processor_kwargs": options})).media
+    media = EngineConfig(
+        load_config({"model": checkpoint_of("Qwen2VL"), **SMALL, "mm_processor_kwargs": options})
+    ).mm_processor
     overrides = {"size": {"shortest_edge": 28 * 28, "longest_edge": 56 * 56}, "num_frames": 4}
     (item,) = media.items({"video": [film("cat", 9, (200, 200))]}, overrides)
-    assert [piece.rows for piece in item.pieces] == [4, 4]
+    assert [piece.num_embeds for piece in item.units] == [4, 4]
 
 
 def test_the_buckets_hold_an_image_that_is_enlarged_past_max_pixels(checkpoint_of):
     options = dict.fromkeys(["min_pixels", "max_pixels"], 64 * 28 * 28)
-    media = Setup(load_config({"model": checkpoint_of("Qwen2VL"), **SMALL, "mm_processor_kwargs": options})).media
+    media = EngineConfig(
+        load_config({"model": checkpoint_of("Qwen2VL"), **SMALL, "mm_processor_kwargs": options})
+    ).mm_processor
     items = media.items({"image": [photo("cat", size) for size in [(100, 75), (400, 21)]]})
-    assert [item.rows for item in items] == [70, 70]
+    assert [item.num_embeds for item in items] == [70, 70]
 
 
 def test_fps_may_list_each_videos_rate(llm_of):
@@ -123,7 +127,7 @@ def test_options_go_to_the_modalities_that_know_them(llm_of):
     def rows(**options):
         with limited(llm := llm_of("Qwen3VL")) as plans:
             llm.chat(chat(photo("cat", (160, 160)), film("cat", 2, (160, 160))), greedy(1), mm_processor_kwargs=options)
-        return [piece.rows for piece in pieces(plans)]
+        return [piece.num_embeds for piece in pieces(plans)]
 
     small = {"max_pixels": 96 * 96}
     assert [rows(), rows(fps=3, **small), rows(videos_kwargs=small), rows(images_kwargs=small)] == [
@@ -201,9 +205,13 @@ def test_bad_media_is_refused_by_name(family, text, media, options, message, llm
 
 
 def cost(folder, **limits):
-    setup = Setup(load_config({"model": folder, **SMALL, "limit_mm_per_prompt": limits}))
-    encodes = {graph.name.split("-")[1] for graph in setup.graphs() if graph.name.startswith("encode")}
-    return encodes, plan_memory(setup.model, setup.layout, setup.shapes), set(setup.layout.recipes)
+    engine_config = EngineConfig(load_config({"model": folder, **SMALL, "limit_mm_per_prompt": limits}))
+    encodes = {graph.name.split("-")[1] for graph in engine_config.graphs() if graph.name.startswith("encode")}
+    return (
+        encodes,
+        plan_memory(engine_config.model, engine_config.layout, engine_config.shapes),
+        set(engine_config.layout.param_sources),
+    )
 
 
 @pytest.mark.parametrize("family", [family for family in BUILDERS if MODALITIES[family]])

@@ -10,8 +10,8 @@ from tests.support.asking import PHOTOS
 from tests.support.media_files import audio_file
 from tpu_mm.config.options import Config
 from tpu_mm.inputs.audio import load_audio
-from tpu_mm.inputs.limits import MediaLimits
-from tpu_mm.inputs.urls import read_url
+from tpu_mm.inputs.base import MediaLimits
+from tpu_mm.inputs.fetch import read_url
 
 
 def tone(rate, seconds=0.5):

@@ -14,7 +14,7 @@ from tests.support.fixtures import SMALL
 from tests.support.scripted import start_runner
 from tests.support.servers import FEW_OPTIONS, says
 from tpu_mm import LLM
-from tpu_mm.inputs.parts import read_part
+from tpu_mm.inputs.chat_messages import read_part
 
 IMAGE = photo("cat", (60, 40))
 URL = {"url": "data:;base64,AAAA"}
@@ -43,7 +43,7 @@ def scripted_llm(checkpoint_of):
     @cache
     def start(family):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("tpu_mm.engine.engine.start_runner", start_runner)
+            patch.setattr("tpu_mm.engine.core.start_runner", start_runner)
             return LLM(checkpoint_of(family), **SMALL)
 
     return start

@@ -9,7 +9,7 @@ from PIL import Image, ImageCms, ImageOps, PngImagePlugin, TiffImagePlugin
 
 from tests.support.asking import photo
 from tests.support.media_files import animation_file, icc_profile
-from tpu_mm.inputs.images import load_image
+from tpu_mm.inputs.image_files import load_image
 
 CLEAN = photo("cat", (30, 20))
 GREY = CLEAN.convert("L")

@@ -11,8 +11,8 @@ from tests.support.fixtures import SMALL
 from tests.support.media_files import LOSSLESS, audio_file, image_file, video_file
 from tpu_mm.config.options import Config
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
-from tpu_mm.inputs.urls import read_url
+from tpu_mm.engine.config import EngineConfig
+from tpu_mm.inputs.fetch import read_url
 from tpu_mm.inputs.video import load_video
 
 FRAMES = film("cat", 4, (56, 56))[0]
@@ -27,7 +27,7 @@ FILES = {
 def media_for(checkpoint_of):
     def media(modality):
         family = "Qwen2Audio" if modality == "audio" else "Qwen25VL"
-        return Setup(load_config({"model": checkpoint_of(family), **SMALL})).media
+        return EngineConfig(load_config({"model": checkpoint_of(family), **SMALL})).mm_processor
 
     return media
 
@@ -38,7 +38,7 @@ def item_of(media, modality, source):
 
 
 def pixels(item):
-    return np.concatenate([array.ravel() for piece in item.pieces for array in piece.kwargs.values()])
+    return np.concatenate([array.ravel() for piece in item.units for array in piece.kwargs.values()])
 
 
 def test_videos_that_differ_only_in_their_rotation_have_their_own_items(media_for):
@@ -69,7 +69,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_kept(media_for, tmp_path, m
         path.write_bytes(second)
         return load_video(*arguments)
 
-    monkeypatch.setattr("tpu_mm.inputs.items.video.load_video", load_late)
+    monkeypatch.setattr("tpu_mm.inputs.video.load_video", load_late)
     with pytest.raises(ValueError, match="cannot read video 1: it changed while it was being read"):
         item_of(media, "video", path)
 

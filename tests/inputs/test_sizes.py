@@ -11,7 +11,7 @@ from PIL import Image
 from tests.support.asking import chat, photo
 from tests.support.checkpoints import MODALITIES
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
+from tpu_mm.engine.config import EngineConfig
 from tpu_mm.inputs.chat import Chat
 
 PUBLISHED = {  # the hub's longest_edge for images, and for video
@@ -44,7 +44,7 @@ def setup_of(checkpoint_of, tmp_path_factory):
         (folder / "processor_config.json").write_text(json.dumps(settings))
         return folder
 
-    return lambda family, **options: Setup(load_config({"model": folder_of(family), **options}))
+    return lambda family, **options: EngineConfig(load_config({"model": folder_of(family), **options}))
 
 
 def blank(width, height):
@@ -55,16 +55,16 @@ def clip(frames, width, height):
     return np.zeros((frames, height, width, 3), np.uint8), {"fps": 2}
 
 
-def prepared(setup, *content, **options):
-    return setup.prompts.prepare(Chat(chat(*content), mm_processor_kwargs=options))
+def prepared(engine_config, *content, **options):
+    return engine_config.preprocessor.prepare(Chat(chat(*content), mm_processor_kwargs=options))
 
 
 def rows(prompt):
-    return [each.item.rows for each in prompt.placeholders]
+    return [each.item.num_embeds for each in prompt.placeholders]
 
 
-def transformers_ids(setup, image):
-    processor, messages = setup.checkpoint.processor, chat(image, "Hi")
+def transformers_ids(engine_config, image):
+    processor, messages = engine_config.checkpoint.processor, chat(image, "Hi")
     (token_ids,) = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=True)
     return list(map(int, token_ids))
 
@@ -73,17 +73,19 @@ def transformers_ids(setup, image):
     ("family", "expected"), [("Qwen25VL", 125 * 89), ("Qwen3VL", 110 * 78), ("Glm4v", 93 * 65), ("Pixtral", 64 * 46)]
 )
 def test_an_a4_scan_has_its_published_size_by_default(family, expected, setup_of):
-    setup = setup_of(family)
-    prompt = prepared(setup, blank(*A4), "Hi")
-    assert rows(prompt) == [expected] and prompt.token_ids == transformers_ids(setup, blank(*A4))
-    setup.limits.check(prompt, 1000)
+    engine_config = setup_of(family)
+    prompt = prepared(engine_config, blank(*A4), "Hi")
+    assert rows(prompt) == [expected] and prompt.token_ids == transformers_ids(engine_config, blank(*A4))
+    engine_config.limits.check(prompt, 1000)
 
 
 @pytest.mark.parametrize("family", [family for family in MODALITIES if "image" in MODALITIES[family]])
 def test_no_family_gives_its_processor_a_size_of_our_own(family, checkpoint_of):
-    maker = Setup(load_config({"model": checkpoint_of(family), "max_model_len": 64})).media.makers["image"]
+    maker = EngineConfig(load_config({"model": checkpoint_of(family), "max_model_len": 64})).mm_processor.processors[
+        "image"
+    ]
     for name, value in maker.options({}).items():
-        published = getattr(maker.preprocessor, name)
+        published = getattr(maker.hf_preprocessor, name)
         assert value == (dict(published) if name == "size" else published)
 
 
@@ -98,19 +100,21 @@ def test_an_image_is_scaled_only_once_the_prompt_does_not_fit(family, size, setu
 
 @native
 def test_only_the_large_images_give_way_to_each_other_and_to_the_text(family, setup_of):
-    setup, small = setup_of(family, max_model_len=2048), photo("cat", (160, 120))
-    prompt = prepared(setup, blank(1600, 1200), small, blank(1600, 1200), "a" * 600)
+    engine_config, small = setup_of(family, max_model_len=2048), photo("cat", (160, 120))
+    prompt = prepared(engine_config, blank(1600, 1200), small, blank(1600, 1200), "a" * 600)
     first, second, third = (each.item for each in prompt.placeholders)
-    assert 1500 < len(prompt.token_ids) <= 2048 - 256 and first.rows == third.rows
-    assert second.key == prepared(setup, small).placeholders[0].item.key
+    assert 1500 < len(prompt.token_ids) <= 2048 - 256 and first.num_embeds == third.num_embeds
+    assert second.key == prepared(engine_config, small).placeholders[0].item.key
 
 
 @native
 def test_scaled_ids_can_be_given_again(family, setup_of):
-    setup, image = setup_of(family, max_model_len=1024), blank(1600, 1200)
+    engine_config, image = setup_of(family, max_model_len=1024), blank(1600, 1200)
     for words in range(1, 66, 8):
-        token_ids = prepared(setup, image, "a" * words).token_ids
-        again = setup.prompts.prepare({"prompt_token_ids": token_ids, "multi_modal_data": {"image": image}})
+        token_ids = prepared(engine_config, image, "a" * words).token_ids
+        again = engine_config.preprocessor.prepare(
+            {"prompt_token_ids": token_ids, "multi_modal_data": {"image": image}}
+        )
         assert again.token_ids == token_ids
 
 
@@ -122,35 +126,35 @@ def test_a_sliver_is_scaled_too(family, setup_of):
 @pytest.mark.parametrize(("max_pixels", "bucket", "length"), [(1280 * 28 * 28, 1280, 8192), (10**9, 18432, 18432)])
 def test_the_default_length_follows_the_users_size_up_to_the_published(max_pixels, bucket, length, setup_of):
     shapes = setup_of("Qwen25VL", mm_processor_kwargs={"max_pixels": max_pixels}).shapes
-    assert (shapes.encoder_buckets["image"][-1], shapes.max_length) == (bucket, length)
+    assert (shapes.encoder_buckets["image"][-1], shapes.max_model_len) == (bucket, length)
 
 
 def test_a_size_that_the_user_set_is_kept_or_refused(setup_of):
-    setup, options = setup_of("Qwen25VL", max_model_len=1024), {"max_pixels": 600 * 28 * 28}
-    assert rows(prepared(setup, blank(1200, 800), **options)) == [600]
+    engine_config, options = setup_of("Qwen25VL", max_model_len=1024), {"max_pixels": 600 * 28 * 28}
+    assert rows(prepared(engine_config, blank(1200, 800), **options)) == [600]
     with pytest.raises(ValueError, match="the prompt is too long"):
-        prepared(setup, blank(1200, 800), blank(1200, 800), **options)
+        prepared(engine_config, blank(1200, 800), blank(1200, 800), **options)
 
 
 @pytest.mark.parametrize(
     "options", [{"encoder_cache_size": 512}, {"disable_chunked_mm_input": True, "max_num_batched_tokens": 512}]
 )
 def test_an_image_fits_the_pool_or_the_step_that_the_user_set(options, setup_of):
-    setup = setup_of("Qwen25VL", **options)
-    prompt = prepared(setup, blank(1200, 800))
+    engine_config = setup_of("Qwen25VL", **options)
+    prompt = prepared(engine_config, blank(1200, 800))
     assert 450 < rows(prompt)[0] <= 512
-    setup.limits.check(prompt, 1)
+    engine_config.limits.check(prompt, 1)
 
 
 @watchers
 def test_frames_have_their_published_size_by_default(family, setup_of):
-    setup, (frames, known) = setup_of(family), clip(4, 1920, 1080)
-    theirs = setup.checkpoint.processor.video_processor(videos=[frames], do_sample_frames=False)
-    assert rows(prepared(setup, (frames, known))) == [int(theirs["video_grid_thw"].prod()) // 4]
+    engine_config, (frames, known) = setup_of(family), clip(4, 1920, 1080)
+    theirs = engine_config.checkpoint.processor.video_processor(videos=[frames], do_sample_frames=False)
+    assert rows(prepared(engine_config, (frames, known))) == [int(theirs["video_grid_thw"].prod()) // 4]
 
 
 @watchers
 def test_videos_and_images_share_the_context(family, setup_of):
-    setup, large, small = setup_of(family, max_model_len=2048), clip(4, 1280, 720), clip(2, 112, 112)
+    engine_config, large, small = setup_of(family, max_model_len=2048), clip(4, 1280, 720), clip(2, 112, 112)
     for media in [large], [large, large], [large, blank(1600, 1200)], [small, large], [small, blank(1600, 1200)]:
-        assert 1400 < len(prepared(setup, *media, "a" * 200).token_ids) < 2048 - 200
+        assert 1400 < len(prepared(engine_config, *media, "a" * 200).token_ids) < 2048 - 200

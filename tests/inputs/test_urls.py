@@ -10,7 +10,7 @@ import pytest
 
 from tpu_mm.config.options import Config
 from tpu_mm.inputs.audio import load_audio
-from tpu_mm.inputs.urls import read_url
+from tpu_mm.inputs.fetch import read_url
 
 DATA = bytes(range(256))
 LOOPBACK = Config(allowed_media_domains=("127.0.0.1",))
@@ -82,13 +82,13 @@ def test_a_private_address_is_refused_without_connecting(server):
     ],
 )
 def test_a_failed_download_names_the_cause(path, message, server, monkeypatch):
-    monkeypatch.setattr("tpu_mm.inputs.urls.MAX_BYTES", 100)
+    monkeypatch.setattr("tpu_mm.inputs.fetch.MAX_BYTES", 100)
     with pytest.raises(ValueError, match=f"cannot read image 1: .*{message}"):
         read_url(server.url + path, "image 1", LOOPBACK)
 
 
 def test_slow_headers_do_not_outlast_the_deadline(server, monkeypatch):
-    monkeypatch.setattr("tpu_mm.inputs.urls.DEADLINE", 0.5)
+    monkeypatch.setattr("tpu_mm.inputs.fetch.DEADLINE", 0.5)
     with pytest.raises(ValueError, match=r"took over 0\.5 s"):
         read_url(f"{server.url}/slow", "image 1", LOOPBACK)
     assert "the end of /slow" not in server.paths

@@ -14,8 +14,8 @@ from transformers.video_utils import VideoMetadata
 from tests.support.asking import SPEECH, film
 from tests.support.media_files import LOSSLESS, animation_file, image_file, video_file
 from tpu_mm.config.options import Config
-from tpu_mm.inputs.limits import MediaLimits
-from tpu_mm.inputs.urls import read_url
+from tpu_mm.inputs.base import MediaLimits
+from tpu_mm.inputs.fetch import read_url
 from tpu_mm.inputs.video import load_video
 
 FRAMES = film("cat", 9, (96, 64))[0]

@@ -9,11 +9,9 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_pa
 
 from tests.support.tiers import slow_unless
 from tpu_mm.kernels import paged_attention
-from tpu_mm.kernels.flash_attention import flash_attention
+from tpu_mm.kernels.attention_pallas import flash_attention, row_attention
+from tpu_mm.kernels.attention_xla import packed_attention, ragged_paged_attention, tile_attention
 from tpu_mm.kernels.page_types import page_dtype
-from tpu_mm.kernels.portable_attention import ragged_paged_attention
-from tpu_mm.kernels.row_attention import row_attention
-from tpu_mm.kernels.tower_attention import packed_attention, tile_attention
 
 pytestmark = pytest.mark.features
 

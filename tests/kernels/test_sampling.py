@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers as hf
 
-from tpu_mm.kernels.sampling import SlotState, sample
-from tpu_mm.runner.settings import all_allowed, empty_settings
+from tpu_mm.kernels.sampler import SlotState, sample
+from tpu_mm.runner.input_batch import all_allowed, empty_settings
 
 pytestmark = pytest.mark.features
 

@@ -14,7 +14,7 @@ from tests.support.checkpoints.parts import edit_config, edit_tensors, weights_i
 from tests.support.fixtures import few_quick_graphs
 from tests.support.transformers_side import Transformers
 from tpu_mm import LLM
-from tpu_mm.models.checkpoint import Checkpoint
+from tpu_mm.loader.checkpoint import Checkpoint
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_glm4vs_first_config_with_the_decoder_at_the_top_is_the_same_model(copy_
     path.write_text(json.dumps(config.pop("text_config") | config))
     assert "text_config" not in path.read_text()
     flat, nested = (Checkpoint(str(each)) for each in (folder, checkpoint_of("Glm4v")))
-    assert torch.equal(*(each.family(each.config).decoder.variant.rotaries[0].rates for each in (flat, nested)))
+    assert torch.equal(*(each.family(each.config).decoder.config.rotaries[0].rates for each in (flat, nested)))
     np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of("Glm4v")))
 
 
@@ -154,7 +154,7 @@ def test_tied_embeddings_load_from_the_heads_name(family, copy_of, checkpoint_of
 
 @pytest.mark.parametrize("family", TIED)
 def test_a_stored_head_that_differs_is_used_as_in_transformers(family, copy_of, monkeypatch):
-    monkeypatch.setattr("tpu_mm.models.weights.COMPARED_ROWS", 100)
+    monkeypatch.setattr("tpu_mm.loader.weights.COMPARED_ROWS", 100)
     store_own_head(folder := copy_of(family), family)
     ours, theirs = weights_of(folder), Transformers(folder).model
     head, table = ours["decoder.lm_head.weight"], ours["decoder.embed_tokens.weight"]

@@ -60,9 +60,9 @@ def test_matches_transformers(family, checkpoint_of, compiles):
         ({"num_labels": 5, "problem_type": "multi_label_classification"}, torch.sigmoid, 4),
     ],
 )
-def test_the_activation_follows_the_problem_and_padding_is_not_scored(fields, activation, ways, tmp_path):
+def test_the_activation_follows_the_problem_and_padding_is_not_scored(fields, activation, tp_size, tmp_path):
     text_model("Llama", tmp_path, classifier=True, pad_token_id=9, **fields)
-    outputs = start(tmp_path, tensor_parallel_size=ways).classify([*TEXTS, [5, 9, 6, 9, 9], [9, 9]])
+    outputs = start(tmp_path, tensor_parallel_size=tp_size).classify([*TEXTS, [5, 9, 6, 9, 9], [9, 9]])
     assert_scores(outputs, activation(logits_of(tmp_path, outputs)))
 
 

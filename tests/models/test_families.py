@@ -9,10 +9,10 @@ import torch
 from tests.support.asking import assert_same, chat, chosen_logprobs, greedy, limited, photo
 from tests.support.checkpoints import BUILDERS, CLASSIFIERS, MODALITIES, ONE_IMAGE
 from tests.support.conversations import MULTIMODAL, alike, conversations, least_pool, samples
-from tpu_mm.models.checkpoint import Checkpoint
-from tpu_mm.models.encoders.encoder import SEGMENT_IDS
+from tpu_mm.loader.checkpoint import Checkpoint
+from tpu_mm.models.encoder_inputs.base import SEGMENT_IDS
 from tpu_mm.models.registry import FAMILIES
-from tpu_mm.records.request import TEXT
+from tpu_mm.request import TEXT
 
 pytestmark = pytest.mark.families
 every_family = pytest.mark.parametrize("family", BUILDERS)
@@ -29,7 +29,7 @@ def test_matches_transformers(family, llm_of, transformers_of):
 
 def test_every_architecture_has_a_checkpoint_here(checkpoint_of):
     found = [Checkpoint(str(checkpoint_of(family))) for family in BUILDERS | CLASSIFIERS]
-    covered = {(each.family, each.reader.fields["architectures"][0]) for each in found}
+    covered = {(each.family, each.hf_adapter.fields["architectures"][0]) for each in found}
     assert covered == {(family, architecture) for family in FAMILIES for architecture in family.architectures}
 
 
@@ -47,7 +47,7 @@ def test_a_pool_for_one_item_serves_a_prompt_with_several(family, modality, llm_
     messages = chat(first, second, *[first] * (not family.startswith("LlavaNext")), "Hi")  # as many as fit the context
     if (family, modality) == ("SmolVLM2", "video"):
         messages = chat(photo("cat", (20, 9)), first)
-    if llm._engine.setup.model.encoders[modality].most_items:
+    if llm._engine.engine_config.model.encoders[modality].most_items:
         with pytest.raises(ValueError, match=f"the prompt has 3 {modality}s, and this model takes 1"):
             llm.chat(messages, greedy())
         return
@@ -90,7 +90,10 @@ def test_placeholder_without_media_is_an_ordinary_token(family, llm_of, transfor
 @each_modality
 def test_placeholder_typed_in_a_chat_stays_text(family, modality, llm_of):
     llm, media = llm_of(family), samples(modality)[2]
-    token, tokenizer = str(getattr(llm._engine.setup.checkpoint.processor, f"{modality}_token")), llm.get_tokenizer()
+    token, tokenizer = (
+        str(getattr(llm._engine.engine_config.checkpoint.processor, f"{modality}_token")),
+        llm.get_tokenizer(),
+    )
     if family == "Fuyu":  # its placeholder is an ordinary piece, which no mark keeps apart
         with pytest.raises(ValueError, match=r"the text beside an image may not have \|SPEAKER\|"):
             llm.chat(chat(media, f"is {token} a tag?"))
@@ -105,8 +108,8 @@ def test_placeholder_typed_in_a_chat_stays_text(family, modality, llm_of):
 
 @every_family
 def test_follows_the_contract(family, llm_of):
-    setup = llm_of(family)._engine.setup
-    model = setup.model
+    engine_config = llm_of(family)._engine.engine_config
+    model = engine_config.model
     assert all(parameter.is_meta for parameter in model.parameters())
     forward = list(inspect.signature(model.forward).parameters)
     assert forward[:2] == ["input_ids", "positions"]
@@ -114,20 +117,20 @@ def test_follows_the_contract(family, llm_of):
     assert (model.positions(5, []) - (family == "PaliGemma")).tolist() == [[0, 1, 2, 3, 4]] * model.position_axes
     assert tuple(model.encoders) == MODALITIES[family]
     for modality, encoder in model.encoders.items():
-        (item,) = setup.media.items({modality: samples(modality)[:1]})
+        (item,) = engine_config.mm_processor.items({modality: samples(modality)[:1]})
         taken = sorted(item.gather[item.gather != TEXT])
         if encoder.spare_rows is None:
-            assert 0 <= taken[0] < taken[-1] < item.rows
+            assert 0 <= taken[0] < taken[-1] < item.num_embeds
         else:
-            assert taken in [list(range(item.rows - n)) for n in {0, encoder.spare_rows}]
-        for piece in item.pieces:
-            declared = {name: shape for name, shape in encoder.shapes(piece.rows).items() if name != SEGMENT_IDS}
+            assert taken in [list(range(item.num_embeds - n)) for n in {0, encoder.spare_rows}]
+        for piece in item.units:
+            declared = {name: shape for name, shape in encoder.shapes(piece.num_embeds).items() if name != SEGMENT_IDS}
             assert {name: (array.shape, array.dtype.name) for name, array in piece.kwargs.items()} == declared
 
 
 @multimodal
 def test_merge_reads_the_mask_and_not_the_ids(family, llm_of):
-    model = llm_of(family)._engine.setup.blueprint.build()
+    model = llm_of(family)._engine.engine_config.model_definition.build()
     for table in filter(None, [model.decoder.embed_tokens, model.decoder.extra_tokens]):
         table.weight = torch.nn.Parameter(torch.randn(table.weight.shape))
     placeholder = min(model.encoders[MODALITIES[family][0]].token_id, model.decoder.table_rows - 1)

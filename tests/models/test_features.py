@@ -12,8 +12,8 @@ from tests.support.conversations import MULTIMODAL, conversations, least_pool, o
 from tests.support.tiers import slow_unless
 from tpu_mm import SamplingParams
 from tpu_mm.inputs.chat import Chat
-from tpu_mm.records.request import TEXT
-from tpu_mm.scheduling.buckets import fitting
+from tpu_mm.request import TEXT
+from tpu_mm.scheduling.limits import padded_size
 
 pytestmark = pytest.mark.features
 # Text, tiles, packed patches with video, bidirectional spans with a window, and audio.
@@ -24,8 +24,8 @@ every_family = pytest.mark.parametrize(
 
 def least_step(llm, chats):
     """7 tokens, unless a span needs more."""
-    prompts = [llm._engine.prompts.prepare(Chat(each)) for each in chats]
-    return max([7, *(end - start for prompt in prompts for start, end in prompt.unsplittable)])
+    prompts = [llm._engine.preprocessor.prepare(Chat(each)) for each in chats]
+    return max([7, *(end - start for prompt in prompts for start, end in prompt.atomic_spans)])
 
 
 def alone(llm, chats, params):
@@ -47,13 +47,17 @@ def test_chunked_equals_whole(family, llm_of):
     llm, chats = llm_of(family), conversations(family)
     with limited(llm, chunk_prompts=False, prefix_caching=False) as plans:
         whole = llm.chat(chats, greedy())
-    assert sorted(n for plan in plans for n in plan.counts if n > 1) == sorted(len(o.prompt_token_ids) for o in whole)
+    assert sorted(n for plan in plans for n in plan.num_scheduled_tokens if n > 1) == sorted(
+        len(o.prompt_token_ids) for o in whole
+    )
     with limited(llm, step_tokens=(step := least_step(llm, chats)), step_rows=1) as plans:
         assert_same(llm.chat(chats, greedy()), whole)
-    assert max(sum(plan.counts) for plan in plans) == step
-    for first, *early in (plan.encodes for plan in plans if plan.encodes):  # they may only fill the first's padding
-        bucket = fitting(llm._engine.setup.shapes.encoder_buckets[first.encoder], first.piece.rows)
-        assert sum(each.piece.rows for each in early) <= bucket - first.piece.rows
+    assert max(sum(plan.num_scheduled_tokens) for plan in plans) == step
+    for first, *early in (
+        plan.encoder_inputs for plan in plans if plan.encoder_inputs
+    ):  # they may only fill the first's padding
+        bucket = padded_size(llm._engine.engine_config.shapes.encoder_buckets[first.encoder], first.unit.num_embeds)
+        assert sum(each.unit.num_embeds for each in early) <= bucket - first.unit.num_embeds
         assert all(each.batch == first.batch for each in early)
     if family in MULTIMODAL and family not in BIDIRECTIONAL:
         assert any(rows[0] != TEXT and rows[0] % 16 for plan in plans for _, rows in plan.embeds), (
@@ -85,13 +89,13 @@ def test_preempted_equals_not(family, caching, llm_of):
     pages = max(len(output.prompt_token_ids) + 40 for output in expected) // 16 + 1
     with limited(llm, kv_pages=pages, pool_pages=max(least_pool(llm, chats), 5), prefix_caching=caching):
         assert_same(llm.chat(chats, params), expected)
-        assert llm._engine.scheduler.preemptions > 0
+        assert llm._engine.scheduler.num_preemptions > 0
 
 
 @every_family
 def test_padding_changes_nothing(family, llm_of, monkeypatch):
     llm, chats = llm_of(family), conversations(family)
-    expected, runner = alone(llm, chats, greedy()), llm._engine.runner
+    expected, runner = alone(llm, chats, greedy()), llm._engine.executor
     largest = replace(
         runner.shapes,
         token_buckets=runner.shapes.token_buckets[-1:],

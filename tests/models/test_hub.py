@@ -20,7 +20,7 @@ from tests.models.test_checkpoints import store_own_head
 from tests.support.checkpoints.parts import weights_in, weights_of
 from tests.support.hub import COMMIT, MODEL, local_hub
 from tests.support.processes import free_port
-from tpu_mm.models.checkpoint import Checkpoint
+from tpu_mm.loader.checkpoint import Checkpoint
 
 NEEDED = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
 SHARDS = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]

@@ -8,8 +8,7 @@ import pytest
 from jax.experimental.pallas.ops.tpu.flash_attention import mha_reference_no_custom_vjp
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention.kernel import get_min_heads_per_blk, static_validate_inputs
 
-from precompile.accelerators import CHIPS
-from precompile.target import Target
+from precompile.target import CHIPS, Target
 from tests.support.asking import greedy
 from tests.support.checkpoints import BIDIRECTIONAL, BUILDERS, SIBLINGS
 from tests.support.conversations import conversations
@@ -17,8 +16,8 @@ from tests.support.fixtures import SMALL, few_quick_graphs
 from tests.support.tiers import slow_unless
 from tpu_mm import LLM
 from tpu_mm.cli.check import BOUNDS
-from tpu_mm.kernels import flash_attention, paged_attention
-from tpu_mm.kernels.portable_attention import ragged_paged_attention
+from tpu_mm.kernels import attention_pallas, paged_attention
+from tpu_mm.kernels.attention_xla import ragged_paged_attention
 from tpu_mm.runner.shapes import TPU
 
 pytestmark = pytest.mark.families
@@ -45,7 +44,7 @@ def test_matches_transformers_over_three_devices(family, checkpoint_of, transfor
 
 
 @pytest.mark.parametrize(("family", "dtype", "ways"), slow_unless(QUICK, CASES))
-def test_matches_transformers_in_the_tpu_layout(family, dtype, ways, checkpoint_of, transformers_of, monkeypatch):
+def test_matches_transformers_in_the_tpu_layout(family, dtype, tp_size, checkpoint_of, transformers_of, monkeypatch):
     layouts = set()
 
     def kernel(q, pages, *layout, num_kv_pages_per_block, num_queries_per_block, **options):
@@ -66,19 +65,19 @@ def test_matches_transformers_in_the_tpu_layout(family, dtype, ways, checkpoint_
 
     monkeypatch.setattr(paged_attention, "pallas_attention", kernel)
     monkeypatch.setattr(paged_attention, "row_attention", our_kernel)
-    monkeypatch.setattr(flash_attention, "pallas_attention", tower_kernel)
+    monkeypatch.setattr(attention_pallas, "pallas_attention", tower_kernel)
     monkeypatch.setattr(
-        "tpu_mm.engine.setup.attached", lambda _: Target("v5e", tuple(jax.devices()[:ways]), CHIPS["v5e"])
+        "tpu_mm.engine.config.attached", lambda _: Target("v5e", tuple(jax.devices()[:tp_size]), CHIPS["v5e"])
     )
     monkeypatch.setattr("precompile.bundle.Bundle.read", lambda *_: None)  # so that the kernel above is traced
     monkeypatch.setattr("tpu_mm.runner.shapes.TPU", replace(TPU, encoder_batch_rows=8))  # two tile buckets at most
     step = {"max_num_batched_tokens": 128} if family.startswith(BIDIRECTIONAL) else {}
     with few_quick_graphs(), monkeypatch.context() as patch:
-        patch.setattr("tpu_mm.runner.sizing.ladder", lambda _, largest, gap=0: (largest,))
+        patch.setattr("tpu_mm.runner.memory_plan.ladder", lambda _, largest, gap=0: (largest,))
         llm = LLM(checkpoint_of(family), **FEW_GRAPHS | step, dtype=dtype, enable_mm_embeds=False)
     # 3 KV heads, each with 2 queries, become 4. Without groups, 6 become 8.
-    grouped = llm._engine.setup.model.decoder.heads.kv == 3
-    assert layouts == {((8 // ways, 128), ((8 if grouped else 16) // ways, 128))}
+    grouped = llm._engine.engine_config.model.decoder.heads.kv == 3
+    assert layouts == {((8 // tp_size, 128), ((8 if grouped else 16) // tp_size, 128))}
 
     reference, chats = transformers_of(family), conversations(family)
     for output, messages in zip(

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from precompile.executable import lower_graph
+from precompile.compile import lower_graph
 from tests.support.asking import flags, greedy, questions
 from tests.support.fixtures import few_quick_graphs
 from tests.support.transformers_side import Transformers
@@ -16,9 +16,9 @@ from tpu_mm import LLM
 from tpu_mm.cli.check import divergence
 from tpu_mm.cli.main import run
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
-from tpu_mm.models.quantization import quantize
-from tpu_mm.records.outputs import Logprob
+from tpu_mm.engine.config import EngineConfig
+from tpu_mm.layers.linear import quantize
+from tpu_mm.outputs import Logprob
 
 pytestmark = pytest.mark.features
 
@@ -39,13 +39,13 @@ def rounded(checkpoint):
 
 
 @pytest.mark.parametrize(("family", "ways"), [("Llava", 1), ("Qwen2VL", 4)])
-def test_int8_is_transformers_on_rounded_weights(family, ways, checkpoint_of):
+def test_int8_is_transformers_on_rounded_weights(family, tp_size, checkpoint_of):
     with few_quick_graphs():
-        llm = LLM(checkpoint_of(family), **FEW_GRAPHS, quantization="int8", tensor_parallel_size=ways)
+        llm = LLM(checkpoint_of(family), **FEW_GRAPHS, quantization="int8", tensor_parallel_size=tp_size)
     reference = rounded(checkpoint_of(family))
     for output, messages in zip(llm.chat(questions(), greedy()), questions(), strict=True):
         reference.assert_matches(output, reference.inputs(messages))
-    held = llm._engine.runner.executables["decode-16"].args[0]
+    held = llm._engine.executor.executables["decode-16"].args[0]
     assert {
         each.dtype.name
         for name, each in held.items()
@@ -57,9 +57,9 @@ def test_int8_is_transformers_on_rounded_weights(family, ways, checkpoint_of):
 def test_int8_leaves_a_tower_in_the_models_dtype(family, checkpoint_of, lowering_process):
     """These cast their input to the type of their first matrix."""
     options = {"model": checkpoint_of(family), "dtype": "bfloat16", "quantization": "int8"}
-    setup = Setup(load_config(FEW_GRAPHS | options))
-    graph = next(each for each in setup.graphs() if each.name.startswith(("encode-image", "encode-audio")))
-    text = lower_graph(graph, setup.target, lowering_process).as_text()
+    engine_config = EngineConfig(load_config(FEW_GRAPHS | options))
+    graph = next(each for each in engine_config.graphs() if each.name.startswith(("encode-image", "encode-audio")))
+    text = lower_graph(graph, engine_config.target, lowering_process).as_text()
     assert set(re.findall(r"convert .*xi8>\) -> tensor<[\dx]+(\w+)>", text)) == {"bf16"}
 
 
@@ -72,7 +72,7 @@ def test_a_row_of_zeros_and_a_row_of_one_sign_are_quantised():
 def test_fp8_is_transformers_on_a_rounded_cache(checkpoint_of, transformers_of, monkeypatch):
     with few_quick_graphs():
         llm = LLM(checkpoint_of("Llama"), **FEW_GRAPHS, kv_cache_dtype="fp8_e4m3", tensor_parallel_size=2)
-    assert {each.dtype.itemsize for each in llm._engine.runner._pages} == {1}
+    assert {each.dtype.itemsize for each in llm._engine.executor._pages} == {1}
 
     def update(cache, keys, values, *rest, usual=DynamicCache.update, **more):
         return usual(cache, *(x.to(torch.float8_e4m3fn).float() for x in (keys, values)), *rest, **more)

@@ -14,7 +14,7 @@ from tests.support.fixtures import few_quick_graphs
 from tests.support.transformers_side import Transformers
 from tpu_mm import LLM
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
+from tpu_mm.engine.config import EngineConfig
 
 TRAINED = 48
 ONE_BUCKET = {"max_num_batched_tokens": 16, "max_num_seqs": 2}
@@ -57,7 +57,7 @@ def assert_as_transformers(output, folder):
 )
 def test_the_context_is_the_scaled_length(family, rope, length, scaled):
     folder = scaled(family, **({"rope_parameters": rope} if rope else {}))
-    assert Setup(load_config({"model": folder})).shapes.max_length == length
+    assert EngineConfig(load_config({"model": folder})).shapes.max_model_len == length
     with pytest.raises(ValueError, match=f"more than the model's {length} positions"):
         LLM(folder, max_model_len=length + 1)
 
@@ -90,7 +90,7 @@ def test_dynamic_rope_follows_each_prompts_length_through_chunks_caches_and_pree
 
     with limited(llm, kv_pages=9):
         outputs = llm.generate([tokens(60), tokens(61)], greedy(30))
-        assert llm._engine.scheduler.preemptions
+        assert llm._engine.scheduler.num_preemptions
     for output in outputs:
         assert_as_transformers(output, folder)
 

@@ -7,7 +7,7 @@ from tests.support.asking import assert_same, chat, greedy, limited, photo
 from tests.support.checkpoints import BIDIRECTIONAL
 from tests.support.fixtures import SMALL
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
+from tpu_mm.engine.config import EngineConfig
 from tpu_mm.inputs.chat import Chat
 
 pytestmark = pytest.mark.parametrize("family", BIDIRECTIONAL)
@@ -16,7 +16,7 @@ PAGE = 16
 
 
 def spans_of(llm, messages):
-    return llm._engine.prompts.prepare(Chat(messages)).unsplittable
+    return llm._engine.preprocessor.prepare(Chat(messages)).atomic_spans
 
 
 def splits(edge, spans):
@@ -33,10 +33,12 @@ def test_a_span_moves_across_a_chunk_edge(family, llm_of, transformers_of):
         with limited(llm, step_tokens=step, prefix_caching=False, token_buckets=()) as plans:
             _, output = llm.generate([{"prompt_token_ids": [7] * (step - edge)}, prompt], [greedy(1), greedy(3)])
         assert_same([output], [whole])
-        slot = [join.slot for plan in plans for join in plan.joins][1]
-        edges = np.cumsum([count for plan in plans for each, count in zip(plan.slots, plan.counts) if each == slot])
+        slot = [join.slot for plan in plans for join in plan.new_requests][1]
+        edges = np.cumsum(
+            [count for plan in plans for each, count in zip(plan.slots, plan.num_scheduled_tokens) if each == slot]
+        )
         assert not any(splits(each, [(start, end)]) for each in edges)
-        assert sum(plans[0].counts) == step - edge + (
+        assert sum(plans[0].num_scheduled_tokens) == step - edge + (
             start if start < edge < end else min(edge, len(prompt["prompt_token_ids"]))
         )
 
@@ -67,7 +69,7 @@ def test_a_span_too_long_for_a_step_is_refused_by_name(family, llm_of):
 
 
 def test_the_default_step_holds_any_span(family, checkpoint_of):
-    setup = Setup(
+    engine_config = EngineConfig(
         load_config({"model": checkpoint_of(family), **SMALL, "max_num_batched_tokens": None, "max_model_len": 1024})
     )
-    assert setup.limits.step_tokens == (256 if family == "Gemma3" else 1024)
+    assert engine_config.limits.max_num_batched_tokens == (256 if family == "Gemma3" else 1024)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from precompile.accelerators import accelerator
+from precompile.target import accelerator
 
 # Devices and hosts. A two-core chip's name counts cores; v4 and v5p run a chip as one device, and tpu7x as two.
 TARGETS = {

@@ -12,16 +12,12 @@ import jax
 import numpy as np
 import pytest
 
-from precompile.accelerators import CHIPS
-from precompile.build import Builder
 from precompile.bundle import Bundle, Entry
-from precompile.child import LoweringProcess
+from precompile.compile import Builder, CompileGuard, compile_graph
 from precompile.errors import PrecompileError
-from precompile.executable import compile_graph
-from precompile.graph import Graph
-from precompile.guard import CompileGuard
-from precompile.key import key_of
-from precompile.target import Target, attached
+from precompile.graph import Graph, key_of
+from precompile.target import CHIPS, Target, attached
+from precompile.tracing import LoweringProcess
 from tests.precompile import functions
 
 pytestmark = [pytest.mark.features, pytest.mark.usefixtures("real_compiles")]
@@ -54,7 +50,7 @@ def test_a_torch_function_runs_with_its_kernel_and_reloads_without_a_compile(tmp
     ("function", "cause"), [(functions.aborts, "died with status -6"), (functions.raises, "no such")]
 )
 def test_a_failure_in_lowering_names_the_graph(function, cause, tmp_path, monkeypatch):
-    monkeypatch.setattr("precompile.build.LoweringProcess", LoweringProcess)  # not the one that the tests share
+    monkeypatch.setattr("precompile.compile.LoweringProcess", LoweringProcess)  # not the one that the tests share
     with pytest.raises(PrecompileError, match=f"cannot lower graph {function.__name__}: .*{cause}"):
         load(tmp_path, torch_graph(function))
 
@@ -124,7 +120,7 @@ def test_graphs_compile_in_parallel(tmp_path, monkeypatch):
         both.wait()
         return compile_graph(*args)
 
-    monkeypatch.setattr("precompile.build.compile_graph", meet)
+    monkeypatch.setattr("precompile.compile.compile_graph", meet)
     graphs = [replace(DOUBLE, name=name) for name in ("a", "b")]
     assert [report.compiled for report in Builder(attached(), Bundle(str(tmp_path))).store(graphs)] == [True, True]
 

@@ -6,15 +6,14 @@ from contextlib import closing
 
 import pytest
 
-from precompile.accelerators import CHIPS
-from precompile.child import LoweringProcess
-from precompile.lowered import Job, Shape
+from precompile.target import CHIPS
+from precompile.tracing import LoweringJob, LoweringProcess, Shape
 from tests.precompile import functions
 from tests.support.chips import DEVICE_IDS, on_tpu_vm
 
 pytestmark = pytest.mark.features
 
-JOB = Job(functions.affine, (0, {"w": 1}), [Shape((2, 4), "float32"), Shape((4, 3), "float32")])
+JOB = LoweringJob(functions.affine, (0, {"w": 1}), [Shape((2, 4), "float32"), Shape((4, 3), "float32")])
 FOUR_CHIPS = {"v4": "v4-8", "v5e": "v5litepod-4", "v5p": "v5p-8", "v6e": "v6e-4", "tpu7x": "tpu7x-8"}
 
 

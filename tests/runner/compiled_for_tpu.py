@@ -13,12 +13,12 @@ from dataclasses import replace
 
 import jax
 
-from precompile.child import LoweringProcess
-from precompile.executable import compile_graph, lower_graph
+from precompile.compile import compile_graph, lower_graph
 from precompile.target import named
+from precompile.tracing import LoweringProcess
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
-from tpu_mm.runner.memory import plan_memory
+from tpu_mm.engine.config import EngineConfig
+from tpu_mm.runner.memory_plan import plan_memory
 
 INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)$", re.MULTILINE)
 COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
@@ -62,9 +62,9 @@ def copies(text, shapes):
     return found
 
 
-def facts(graph, setup, lowering):
-    compiled, entry = compile_graph(graph, setup.target, lower_graph(graph, setup.target, lowering))
-    text, plan = compiled.as_text(), plan_memory(setup.model, setup.layout, setup.shapes)
+def facts(graph, engine_config, lowering):
+    compiled, entry = compile_graph(graph, engine_config.target, lower_graph(graph, engine_config.target, lowering))
+    text, plan = compiled.as_text(), plan_memory(engine_config.model, engine_config.layout, engine_config.shapes)
     instructions = INSTRUCTION.findall(text)
     return entry.facts | {
         "kernels": Counter(name.split(".")[0] for name, *_, rest in instructions if '"tpu_custom_call"' in rest),
@@ -91,9 +91,9 @@ if __name__ == "__main__":
     lowering, jobs = LoweringProcess(), {}
     with ThreadPoolExecutor(2) as threads:
         for target, options, names in json.loads(sys.argv[1]):
-            setup = Setup(load_config(options), named(target))
-            graphs = {graph.name: graph for graph in setup.graphs()}
+            engine_config = EngineConfig(load_config(options), named(target))
+            graphs = {graph.name: graph for graph in engine_config.graphs()}
             graphs["spoiled"] = spoiled(graphs["decode-16"])
-            jobs |= {f"{target} {name}": threads.submit(facts, graphs[name], setup, lowering) for name in names}
+            jobs |= {f"{target} {name}": threads.submit(facts, graphs[name], engine_config, lowering) for name in names}
     lowering.close()
     print(json.dumps({name: job.result() for name, job in jobs.items()}))

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from precompile.target import named
-from tpu_mm.kernels.flash_attention import flash_attention
+from tpu_mm.kernels.attention_pallas import flash_attention
 from tpu_mm.kernels.paged_attention import page_shape, paged_attention
-from tpu_mm.models.parameters import Heads
-from tpu_mm.runner.layout import arrange_heads
+from tpu_mm.layers.linear import Heads
+from tpu_mm.runner.weight_layout import arrange_heads
 
 # Query heads, KV heads, head size, devices: SmolLM2, Qwen2-7B, Qwen2.5-0.5B, Phi-3, Gemma, Falcon and Llama-13B.
 DECODERS = [
@@ -27,9 +27,9 @@ DECODERS = [
 TOWERS = [(2, 577, 4, 64, False), (1, 729, 4, 72, False), (1, 2000, 4, 80, True), (1, 100, 1, 160, True)]
 
 
-def paged(query, kv, dim, ways, dtype, spans=False):
-    places = arrange_heads(Heads(query, kv, dim, paged=True), ways, tpu=True)
-    query, kv = (len(places[name]) // ways for name in ("query_heads", "kv_heads"))
+def paged(query, kv, dim, tp_size, dtype, spans=False):
+    places = arrange_heads(Heads(query, kv, dim, paged=True), tp_size, tpu=True)
+    query, kv = (len(places[name]) // tp_size for name in ("query_heads", "kv_heads"))
     floats = [(32, query, dim), (32, kv, dim), (32, kv, dim), (9999, *page_shape(32, kv, dim, True, spans))]
     layout = [(32,), (8,), (8, 64), (9,), (1,), *[(32,)] * spans]
     shapes = [(shape, dtype) for shape in floats] + [(shape, jnp.int32) for shape in layout]

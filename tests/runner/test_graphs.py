@@ -5,15 +5,15 @@ import shutil
 
 import pytest
 
-from precompile.key import key_of
+from precompile.graph import key_of
 from tests.support.fixtures import SMALL
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
+from tpu_mm.engine.config import EngineConfig
 
 
 def keys(model, **options):
-    setup = Setup(load_config({"model": model, **SMALL, **options}))
-    return {graph.name: key_of(graph, setup.target) for graph in setup.graphs()}
+    engine_config = EngineConfig(load_config({"model": model, **SMALL, **options}))
+    return {graph.name: key_of(graph, engine_config.target) for graph in engine_config.graphs()}
 
 
 def test_keys_ignore_paths_names_and_seeds(checkpoint_of, tmp_path):
@@ -39,10 +39,10 @@ def test_a_steps_work_does_not_grow_with_the_cache_or_the_length_limit(tokens, m
     """The compiler's account. `tpu-mm bench --workload step-cost` has the clock's."""
 
     def account(**options):
-        setup = Setup(
+        engine_config = EngineConfig(
             load_config({"model": checkpoint_of("Llama"), "max_num_batched_tokens": tokens, **more, **options})
         )
-        (executable,) = setup.builder().load(setup.graphs()[:1]).values()
+        (executable,) = engine_config.builder().load(engine_config.graphs()[:1]).values()
         return executable.memory_analysis().temp_size_in_bytes, executable.cost_analysis()["flops"]
 
     small = account(max_model_len=512, num_gpu_blocks_override=32)
@@ -54,7 +54,7 @@ def test_a_steps_work_does_not_grow_with_the_cache_or_the_length_limit(tokens, m
 def test_a_towers_memory_grows_linearly_with_the_patches(family, checkpoint_of):
     """By the compiler's account. Whole scores would take 4 times as much for twice the patches."""
     options = {"max_model_len": 2048, "mm_processor_kwargs": {"max_pixels": 2048 * 28 * 28}}
-    setup = Setup(load_config({"model": checkpoint_of(family), **options}))
-    graphs = [graph for graph in setup.graphs() if graph.name in ("encode-image-1024", "encode-image-2048")]
-    large, small = (report.temporary_bytes for report in setup.builder().store(graphs))
+    engine_config = EngineConfig(load_config({"model": checkpoint_of(family), **options}))
+    graphs = [graph for graph in engine_config.graphs() if graph.name in ("encode-image-1024", "encode-image-2048")]
+    large, small = (report.temporary_bytes for report in engine_config.builder().store(graphs))
     assert small < large < 2.1 * small

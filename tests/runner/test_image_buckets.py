@@ -6,12 +6,12 @@ from benchmarks.roofline import MODELS
 from precompile.target import attached
 from tests.runner.test_shapes import stand_in
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
-from tpu_mm.runner.memory import plan_memory
+from tpu_mm.engine.config import EngineConfig
+from tpu_mm.runner.memory_plan import plan_memory
 
 
 def setup_of(model, target, **options):
-    return Setup(load_config({"model": MODELS / model, **options}), stand_in(target))
+    return EngineConfig(load_config({"model": MODELS / model, **options}), stand_in(target))
 
 
 @pytest.mark.parametrize(
@@ -26,16 +26,22 @@ def setup_of(model, target, **options):
     ],
 )
 def test_the_defaults_hold_the_largest_published_image(model, target, rows, length):
-    setup = setup_of(model, target)
-    buckets = setup.shapes.encoder_buckets["image"]
-    assert (buckets[-1], setup.shapes.max_length) == (rows, length) and len(buckets) <= 10
-    assert setup.limits.step_rows == 2048
-    assert plan_memory(setup.model, setup.layout, setup.shapes).total <= setup.target.chip.memory
+    engine_config = setup_of(model, target)
+    buckets = engine_config.shapes.encoder_buckets["image"]
+    assert (buckets[-1], engine_config.shapes.max_model_len) == (rows, length) and len(buckets) <= 10
+    assert engine_config.limits.max_num_encoder_embeds == 2048
+    assert (
+        plan_memory(engine_config.model, engine_config.layout, engine_config.shapes).total
+        <= engine_config.target.chip.memory
+    )
 
 
 def test_the_cpu_takes_the_published_size_too():
-    setup = Setup(load_config({"model": MODELS / "qwen2-vl-2b", "dtype": "bfloat16"}), attached())
-    assert setup.summary()["image-size"]["longest_edge"] == 12845056 and setup.shapes.max_length == 18432
+    engine_config = EngineConfig(load_config({"model": MODELS / "qwen2-vl-2b", "dtype": "bfloat16"}), attached())
+    assert (
+        engine_config.summary()["image-size"]["longest_edge"] == 12845056
+        and engine_config.shapes.max_model_len == 18432
+    )
 
 
 @pytest.mark.parametrize(
@@ -47,16 +53,19 @@ def test_the_cpu_takes_the_published_size_too():
 )
 def test_the_buckets_follow_the_users_options(options, rows, length):
     shapes = setup_of("qwen2-vl-2b", "v5e-1", **options).shapes
-    assert (shapes.encoder_buckets["image"][-1], shapes.max_length) == (rows, length)
+    assert (shapes.encoder_buckets["image"][-1], shapes.max_model_len) == (rows, length)
 
 
 def test_images_follow_a_default_length_that_memory_has_cut():
     """At 18,432 tokens, the largest image's temporaries would leave nothing for the KV cache."""
-    setup = setup_of("qwen2-vl-2b", "v5e-1", dtype="float32", max_num_seqs=1024, block_size=256)
-    length = setup.shapes.max_length
-    assert 8192 < length < 18432 and setup.media.makers["image"].room.prompt == length
-    assert setup.shapes.encoder_buckets["image"][-1] < length + 64
-    assert plan_memory(setup.model, setup.layout, setup.shapes).total <= setup.target.chip.memory
+    engine_config = setup_of("qwen2-vl-2b", "v5e-1", dtype="float32", max_num_seqs=1024, block_size=256)
+    length = engine_config.shapes.max_model_len
+    assert 8192 < length < 18432 and engine_config.mm_processor.processors["image"].budget.prompt == length
+    assert engine_config.shapes.encoder_buckets["image"][-1] < length + 64
+    assert (
+        plan_memory(engine_config.model, engine_config.layout, engine_config.shapes).total
+        <= engine_config.target.chip.memory
+    )
 
 
 def test_a_refusal_offers_smaller_images():

@@ -11,15 +11,15 @@ from tests.support.asking import greedy
 from tests.support.fixtures import SMALL
 from tpu_mm import LLM
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
-from tpu_mm.models.parameters import ZERO, Heads
-from tpu_mm.runner.layout import arrange_heads
+from tpu_mm.engine.config import EngineConfig
+from tpu_mm.layers.linear import ZERO, Heads
+from tpu_mm.runner.weight_layout import arrange_heads
 
 
 @given(st.integers(1, 40), st.integers(1, 16), st.sampled_from([1, 2, 3, 4, 8, 16, 64]), st.booleans())
-def test_each_query_head_lies_once_and_beside_its_kv_head(kv, group, ways, tpu):
-    arranged = arrange_heads(Heads(kv * group, kv, 64, paged=True), ways, tpu)
-    keys = arranged["kv_heads"].reshape(ways, -1)
+def test_each_query_head_lies_once_and_beside_its_kv_head(kv, group, tp_size, tpu):
+    arranged = arrange_heads(Heads(kv * group, kv, 64, paged=True), tp_size, tpu)
+    keys = arranged["kv_heads"].reshape(tp_size, -1)
     queries = arranged["query_heads"].reshape(*keys.shape, -1)
     real = queries != ZERO
     assert sorted(queries[real]) == list(range(kv * group))
@@ -38,9 +38,9 @@ def test_the_vocabularys_padding_is_never_sampled_or_counted(checkpoint_of, llm_
     """Its logits are 0, and the bias puts every real one far below that."""
     options = SMALL | {"max_num_batched_tokens": 4, "max_num_seqs": 4}
     llm = LLM(checkpoint_of("Llama"), **options, tensor_parallel_size=4)
-    setup = llm._engine.setup
-    vocab = setup.model.decoder.vocab
-    assert setup.layout.recipes["decoder.embed_tokens.weight"].shape[0] > vocab
+    engine_config = llm._engine.engine_config
+    vocab = engine_config.model.decoder.vocab_size
+    assert engine_config.layout.param_sources["decoder.embed_tokens.weight"].shape[0] > vocab
     params = greedy(20, temperature=1, seed=1, logit_bias=dict.fromkeys(range(vocab), -50))
     split, whole = (each.generate("Hi", params)[0].outputs[0] for each in (llm, llm_of("Llama")))
     assert split.token_ids == whole.token_ids
@@ -50,9 +50,11 @@ def test_the_vocabularys_padding_is_never_sampled_or_counted(checkpoint_of, llm_
 @pytest.mark.features
 @pytest.mark.parametrize("family", ["Llava", "Qwen2VL"])
 def test_the_encoders_work_is_split_over_the_devices(family, checkpoint_of):
-    def flops(ways):
-        setup = Setup(load_config({"model": checkpoint_of(family), **SMALL, "tensor_parallel_size": ways}))
-        graph = next(graph for graph in setup.graphs() if graph.name.startswith("encode"))
-        return setup.builder().load([graph])[graph.name].cost_analysis()["flops"]
+    def flops(tp_size):
+        engine_config = EngineConfig(
+            load_config({"model": checkpoint_of(family), **SMALL, "tensor_parallel_size": tp_size})
+        )
+        graph = next(graph for graph in engine_config.graphs() if graph.name.startswith("encode"))
+        return engine_config.builder().load([graph])[graph.name].cost_analysis()["flops"]
 
     assert flops(2) < 0.6 * flops(1)

@@ -9,28 +9,32 @@ from contextlib import closing
 import pytest
 
 from benchmarks.roofline import MODELS, described, inspect, own_flops
-from precompile.child import LoweringProcess
+from precompile.tracing import LoweringProcess
 from tests.runner.test_shapes import stand_in
 from tests.runner.test_tpu_graphs import LAYERS, shallow
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
-from tpu_mm.runner.memory import plan_memory
+from tpu_mm.engine.config import EngineConfig
+from tpu_mm.runner.memory_plan import plan_memory
 
 SMALLER = {"quantization": "int8", "kv_cache_dtype": "fp8"}
 
 
 def setup_of(target, **options):
-    return Setup(load_config(options), stand_in(target))
+    return EngineConfig(load_config(options), stand_in(target))
 
 
 def print_facts(model):
     """In a process of its own, as `described` needs."""
     with closing(LoweringProcess()) as lowering:
         for options in ({}, SMALLER):
-            setup = Setup(load_config({"model": model, **options}), described("v5e-4"))
-            graphs = [graph for graph in setup.graphs() if graph.name in ("decode-16", "sample-8", "encode-image-576")]
-            facts = {x.name: inspect(x, setup, lowering) | {"own": own_flops(setup, x.name)} for x in graphs}
-            print(json.dumps([facts, setup.layout.bytes_per_token("bfloat16")]))
+            engine_config = EngineConfig(load_config({"model": model, **options}), described("v5e-4"))
+            graphs = [
+                graph for graph in engine_config.graphs() if graph.name in ("decode-16", "sample-8", "encode-image-576")
+            ]
+            facts = {
+                x.name: inspect(x, engine_config, lowering) | {"own": own_flops(engine_config, x.name)} for x in graphs
+            }
+            print(json.dumps([facts, engine_config.layout.bytes_per_token("bfloat16")]))
 
 
 @pytest.mark.slow
@@ -54,9 +58,9 @@ def test_each_weight_is_multiplied_once_and_int8_halves_the_traffic(tmp_path):
 @pytest.mark.parametrize("model", ["llava-1.5-7b", "qwen2.5-vl-7b", "qwen2-audio-7b"])
 def test_a_7b_model_fits_one_v5e_chip_in_int8(model):
     def plan(target, **options):
-        setup = setup_of(target, model=MODELS / model, max_model_len=4096, **options)
-        planned = plan_memory(setup.model, setup.layout, setup.shapes)
-        return planned.weights, planned.kv_pages // setup.shapes.kv_pages
+        engine_config = setup_of(target, model=MODELS / model, max_model_len=4096, **options)
+        planned = plan_memory(engine_config.model, engine_config.layout, engine_config.shapes)
+        return planned.weights, planned.kv_pages // engine_config.shapes.num_kv_pages
 
     with pytest.raises(ValueError, match=r"does not fit v5e-1.*--quantization int8"):
         plan("v5e-1")

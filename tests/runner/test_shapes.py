@@ -4,14 +4,12 @@ from types import SimpleNamespace
 import pytest
 import transformers as hf
 
-from precompile.accelerators import accelerator
-from precompile.target import Target, attached
+from precompile.target import Target, accelerator, attached
 from tpu_mm.config.sources import load_config
 from tpu_mm.models.families.text import LanguageModel
-from tpu_mm.runner.layout import Layout
-from tpu_mm.runner.memory import plan_memory
-from tpu_mm.runner.sizing import choose_shapes
-from tpu_mm.scheduling.buckets import ladder
+from tpu_mm.runner.memory_plan import choose_shapes, plan_memory
+from tpu_mm.runner.weight_layout import WeightLayout
+from tpu_mm.scheduling.limits import bucket_sizes
 
 
 def stand_in(name):
@@ -41,7 +39,12 @@ def test_token_buckets_double_and_then_step_by_the_gap(gap, expected, monkeypatc
 
 
 def test_the_largest_bucket_is_the_limit_however_small():
-    assert [ladder((1, 4, 16), largest) for largest in (1, 3, 16, 17)] == [(1,), (1, 3), (1, 4, 16), (1, 4, 16, 17)]
+    assert [bucket_sizes((1, 4, 16), largest) for largest in (1, 3, 16, 17)] == [
+        (1,),
+        (1, 3),
+        (1, 4, 16),
+        (1, 4, 16, 17),
+    ]
 
 
 def test_defaults_follow_the_target():
@@ -54,7 +57,7 @@ def test_pages_grow_until_the_tpu_kernels_table_fits():
 
 def test_the_default_length_shrinks_to_what_the_chip_holds():
     chosen = shapes(V5E, layers=32)
-    assert 2048 < chosen.max_length == chosen.kv_pages * chosen.page_size < 8192
+    assert 2048 < chosen.max_model_len == chosen.num_kv_pages * chosen.page_size < 8192
 
 
 def test_without_chunked_prefill_a_step_holds_any_prompt():
@@ -99,16 +102,19 @@ def test_each_option_that_a_refusal_offers_makes_the_model_fit(options, offered)
         shapes(V5E, **options)
     remedies = dict(re.findall(r"--([\w-]+) ([\w.-]+)", str(refusal.value).partition("It would fit with")[2]))
     assert list(remedies) == offered
-    assert shapes(stand_in(remedies.pop("target")), **options).max_length >= 2048
+    assert shapes(stand_in(remedies.pop("target")), **options).max_model_len >= 2048
     for name, value in remedies.items():
-        assert shapes(V5E, **options | {name.replace("-", "_"): value}).max_length >= 2048
+        assert shapes(V5E, **options | {name.replace("-", "_"): value}).max_model_len >= 2048
 
 
 @pytest.mark.parametrize(("name", "share"), [("v5e-4", 0.9), ("v5e-4", 0.5), ("v6e-1", 0.9), ("v4-8", 0.9)])
 def test_the_kv_cache_takes_what_the_plan_leaves(name, share):
     target = stand_in(name)
-    chosen, layout = shapes(target, 32, gpu_memory_utilization=share), Layout(llama(32), len(target.devices), True)
+    chosen, layout = (
+        shapes(target, 32, gpu_memory_utilization=share),
+        WeightLayout(llama(32), len(target.devices), True),
+    )
     plan = plan_memory(llama(32), layout, chosen)
-    assert plan.weights == pytest.approx(2 * 6_738_415_616 / layout.ways, rel=1e-3)
-    assert plan.kv_pages == chosen.kv_pages * 32 * 2**19 // layout.ways  # a token has 512 KiB
-    assert 0 <= share * target.chip.memory - (plan.total - plan.temporaries) < plan.kv_pages / chosen.kv_pages
+    assert plan.weights == pytest.approx(2 * 6_738_415_616 / layout.tp_size, rel=1e-3)
+    assert plan.kv_pages == chosen.num_kv_pages * 32 * 2**19 // layout.tp_size  # a token has 512 KiB
+    assert 0 <= share * target.chip.memory - (plan.total - plan.temporaries) < plan.kv_pages / chosen.num_kv_pages

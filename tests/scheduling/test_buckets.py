@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.padding import padding
 from tpu_mm.runner.shapes import CPU, TPU
-from tpu_mm.scheduling.buckets import best_batch, cut
+from tpu_mm.scheduling.limits import best_batch, tokens_to_run
 
 TOKENS = (1, 4, 16, 32, 64, 128, 256)
 
@@ -22,13 +22,13 @@ TOKENS = (1, 4, 16, 32, 64, 128, 256)
     ],
 )
 def test_a_chunk_is_cut_to_a_bucket_where_that_saves_work(tokens, others, step_cost, expected):
-    assert cut(TOKENS, tokens, others, step_cost, not others) == expected
+    assert tokens_to_run(TOKENS, tokens, others, step_cost, not others) == expected
 
 
 def test_a_cut_runs_at_least_half_of_a_chunk():
     for others in range(33):
         for chunk in range(1, TOKENS[-1] - others + 1):
-            assert cut(TOKENS, others + chunk, others, 16, not others) - others >= chunk / 2, (others, chunk)
+            assert tokens_to_run(TOKENS, others + chunk, others, 16, not others) - others >= chunk / 2, (others, chunk)
 
 
 @pytest.mark.parametrize(

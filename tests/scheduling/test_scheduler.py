@@ -11,20 +11,27 @@ from hypothesis import strategies as st
 
 from tpu_mm import SamplingParams
 from tpu_mm.errors import RequestError
-from tpu_mm.records.request import TEXT, Item, Piece, Placeholder, Prompt, Request
-from tpu_mm.scheduling.limits import Limits
+from tpu_mm.request import TEXT, EncoderUnit, EngineCoreRequest, MultiModalItem, Placeholder, Prompt
+from tpu_mm.scheduling.limits import SchedulerLimits
 from tpu_mm.scheduling.scheduler import Scheduler
 
 PLACEHOLDER, BREAK, EOS = 1, 2, 0
-LIMITS = Limits(slots=4, step_tokens=64, step_rows=64, page_size=4, kv_pages=64, pool_pages=8)
+LIMITS = SchedulerLimits(
+    max_num_seqs=4,
+    max_num_batched_tokens=64,
+    max_num_encoder_embeds=64,
+    page_size=4,
+    num_kv_pages=64,
+    num_encoder_pages=8,
+)
 
 
 def item(name, *piece_rows):
     """Each piece's rows are followed by a text token, as in a tiled layout."""
     ids = np.array([token for rows in piece_rows for token in [PLACEHOLDER] * rows + [BREAK]])
-    pieces = tuple(Piece({"name": (name, index)}, rows) for index, rows in enumerate(piece_rows))
+    pieces = tuple(EncoderUnit({"name": (name, index)}, rows) for index, rows in enumerate(piece_rows))
     gather = np.where(ids == PLACEHOLDER, (ids == PLACEHOLDER).cumsum() - 1, TEXT)
-    return Item("image", name.encode(), pieces, ids, gather, "image")
+    return MultiModalItem("image", name.encode(), pieces, ids, gather, "image")
 
 
 ITEMS = [item("a", 5), item("b", 5), item("c", 6, 6, 4), item("d", 16), item("e", 3, 3)]
@@ -33,15 +40,15 @@ ITEMS = [item("a", 5), item("b", 5), item("c", 6, 6, 4), item("d", 16), item("e"
 def request(name, parts, max_tokens, whole_items=False):
     ids, placeholders = [], []
     for part in parts:
-        if isinstance(part, Item):
+        if isinstance(part, MultiModalItem):
             placeholders.append(Placeholder(part, len(ids)))
-        ids += part.token_ids.tolist() if isinstance(part, Item) else part
+        ids += part.token_ids.tolist() if isinstance(part, MultiModalItem) else part
     spans = tuple((each.start, each.end) for each in placeholders if whole_items)
-    horizons = np.zeros(len(ids), np.int32)
+    bidirectional_ends = np.zeros(len(ids), np.int32)
     for start, end in spans:
-        horizons[start:end] = end
-    prompt = Prompt(ids, np.arange(len(ids))[None], tuple(placeholders), horizons)
-    return Request(name, prompt, SamplingParams(), 0, max_tokens, frozenset([EOS]))
+        bidirectional_ends[start:end] = end
+    prompt = Prompt(ids, np.arange(len(ids))[None], tuple(placeholders), bidirectional_ends)
+    return EngineCoreRequest(name, prompt, SamplingParams(), 0, max_tokens, frozenset([EOS]))
 
 
 def next_token(context):
@@ -56,7 +63,7 @@ def embedding(piece, row):
 def expected_answer(asked):
     context, answer = list(asked.prompt.token_ids), []
     for each in asked.prompt.placeholders:
-        rows = [embedding(piece, row) for piece in each.item.pieces for row in range(piece.rows)]
+        rows = [embedding(piece, row) for piece in each.item.units for row in range(piece.num_embeds)]
         for offset in np.flatnonzero(each.item.gather != TEXT):
             context[each.start + offset] = rows[each.item.gather[offset]]
     while len(answer) < asked.max_tokens and EOS not in answer:
@@ -74,16 +81,16 @@ class Simulation:
 
     def step(self):
         earlier = len(self.in_flight)
-        if plan := self.scheduler.plan():
+        if plan := self.scheduler.schedule():
             self.plans.append(plan)
             self.in_flight.append(self.run(plan))
         if earlier:
-            drawn = self.scheduler.update(self.in_flight.popleft())
-            for name, token in zip(drawn.names, drawn.ids, strict=True):
+            drawn = self.scheduler.update_from_output(self.in_flight.popleft())
+            for name, token in zip(drawn.request_ids, drawn.token_ids, strict=True):
                 if name:
                     assert name not in self.finished
                     self.answers.setdefault(name, []).append(token)
-            self.finished |= drawn.ends.keys()
+            self.finished |= drawn.finish_reasons.keys()
 
     def drain(self):
         for _ in range(3000):
@@ -94,25 +101,27 @@ class Simulation:
 
     def run(self, plan):
         limits = self.limits
-        assert sum(plan.counts) <= limits.step_tokens
-        batches = [[each.piece.rows for each in run] for _, run in groupby(plan.encodes, lambda each: each.batch)]
+        assert sum(plan.num_scheduled_tokens) <= limits.max_num_batched_tokens
+        batches = [
+            [each.unit.num_embeds for each in run] for _, run in groupby(plan.encoder_inputs, lambda each: each.batch)
+        ]
         if buckets := limits.encoder_buckets.get("image"):
             assert all(sum(batch) <= buckets[-1] for batch in batches)
         else:
-            assert len(batches) <= 1 or sum(map(sum, batches)) <= limits.step_rows
-        for join in plan.joins:
-            assert 0 <= join.slot < limits.slots
-            self.slots[join.slot] = {"tokens": join.token_ids.tolist(), "done": join.cached, "pages": []}
+            assert len(batches) <= 1 or sum(map(sum, batches)) <= limits.max_num_encoder_embeds
+        for join in plan.new_requests:
+            assert 0 <= join.slot < limits.max_num_seqs
+            self.slots[join.slot] = {"tokens": join.token_ids.tolist(), "done": join.num_computed_tokens, "pages": []}
         for slot, pages in plan.new_pages:
-            assert all(0 <= page < limits.kv_pages for page in pages)
+            assert all(0 <= page < limits.num_kv_pages for page in pages)
             self.slots[slot]["pages"] += pages
-        for encode in plan.encodes:
-            assert encode.pool_rows.max() < limits.pool_pages * 16
-            self.pool |= {place: embedding(encode.piece, row) for row, place in enumerate(encode.pool_rows)}
+        for encode in plan.encoder_inputs:
+            assert encode.pool_rows.max() < limits.num_encoder_pages * 16
+            self.pool |= {place: embedding(encode.unit, row) for row, place in enumerate(encode.pool_rows)}
 
         embedded = {at + i: self.pool[row] for at, rows in plan.embeds for i, row in enumerate(rows) if row != TEXT}
-        places = iter(range(sum(plan.counts)))
-        for slot, count in zip(plan.slots, plan.counts):
+        places = iter(range(sum(plan.num_scheduled_tokens)))
+        for slot, count in zip(plan.slots, plan.num_scheduled_tokens):
             state = self.slots[slot]
             for index in range(state["done"], state["done"] + count):
                 self.kv[self.address(state, index)] = embedded.get(next(places), state["tokens"][index])
@@ -136,7 +145,7 @@ events = st.one_of(
     st.tuples(st.just("abort"), st.integers(0, 12)),
 )
 any_limits = st.builds(
-    Limits,
+    SchedulerLimits,
     slots=st.integers(1, 5),
     step_tokens=st.sampled_from([1, 3, 8, 21, 80]),
     step_rows=st.sampled_from([1, 8, 64]),
@@ -161,7 +170,7 @@ def test_every_request_ends_with_the_right_tokens_and_everything_comes_back(limi
         if kind == "add":
             new = request(str(len(asked)), *details)
             try:
-                scheduler.add(new)
+                scheduler.add_request(new)
             except RequestError:
                 continue
             asked[new.id] = new
@@ -169,7 +178,7 @@ def test_every_request_ends_with_the_right_tokens_and_everything_comes_back(limi
             for _ in range(details[0]):
                 simulation.step()
         elif (name := str(details[0])) in asked and name not in simulation.finished:
-            scheduler.remove(name)
+            scheduler.finish_request(name)
             aborted.add(name)
     simulation.drain()
 
@@ -177,35 +186,39 @@ def test_every_request_ends_with_the_right_tokens_and_everything_comes_back(limi
     for name, each in asked.items():
         answer = simulation.answers.get(name, [])
         assert answer == expected_answer(each)[: len(answer) if name in aborted else None]
-    assert sorted(scheduler.kv.take(limits.kv_pages)) == list(range(limits.kv_pages))
-    assert sorted(scheduler.pool.pin(item("z", limits.pool_pages * 16)).rows) == list(range(limits.pool_pages * 16))
-    assert sorted(scheduler._free_slots) == list(range(limits.slots))
+    assert sorted(scheduler.kv_cache_manager.allocate(limits.num_kv_pages)) == list(range(limits.num_kv_pages))
+    assert sorted(scheduler.encoder_cache_manager.pin(item("z", limits.num_encoder_pages * 16)).rows) == list(
+        range(limits.num_encoder_pages * 16)
+    )
+    assert sorted(scheduler._free_slots) == list(range(limits.max_num_seqs))
 
 
 def plans_for(limits, *rounds):
     simulation = Simulation(limits)
     for number, prompts in enumerate(rounds):
         for index, each in enumerate(prompts):
-            simulation.scheduler.add(each if isinstance(each, Request) else request(f"{number}.{index}", each, 1))
+            simulation.scheduler.add_request(
+                each if isinstance(each, EngineCoreRequest) else request(f"{number}.{index}", each, 1)
+            )
         simulation.drain()
     return simulation.plans
 
 
 def encoded(plans):
-    return [encode.piece.kwargs["name"] for plan in plans for encode in plan.encodes]
+    return [encode.unit.kwargs["name"] for plan in plans for encode in plan.encoder_inputs]
 
 
 def test_a_step_is_planned_before_the_last_ones_token_is_known():
     scheduler = Scheduler(LIMITS)
-    scheduler.add(request("r", [[3, 4, 5]], 2))
-    assert [scheduler.plan().counts, scheduler.plan().counts] == [[3], [1]]
-    scheduler.update([9])
-    assert scheduler.plan() is None, "both tokens are planned already"
+    scheduler.add_request(request("r", [[3, 4, 5]], 2))
+    assert [scheduler.schedule().num_scheduled_tokens, scheduler.schedule().num_scheduled_tokens] == [[3], [1]]
+    scheduler.update_from_output([9])
+    assert scheduler.schedule() is None, "both tokens are planned already"
 
 
 def test_a_chunk_ends_inside_an_item_where_the_encoder_budget_does():
-    plans = plans_for(replace(LIMITS, step_rows=6), [[[3], ITEMS[2]]])
-    assert [(plan.counts, encoded([plan])) for plan in plans] == [
+    plans = plans_for(replace(LIMITS, max_num_encoder_embeds=6), [[[3], ITEMS[2]]])
+    assert [(plan.num_scheduled_tokens, encoded([plan])) for plan in plans] == [
         ([8], [("c", 0)]),
         ([7], [("c", 1)]),
         ([5], [("c", 2)]),
@@ -213,8 +226,8 @@ def test_a_chunk_ends_inside_an_item_where_the_encoder_budget_does():
 
 
 def test_items_stay_whole_when_asked():
-    plans = plans_for(replace(LIMITS, step_tokens=8, chunk_items=False), [[[3, 4, 5], ITEMS[0], ITEMS[1]]])
-    assert [plan.counts for plan in plans] == [[3], [6], [6]]
+    plans = plans_for(replace(LIMITS, max_num_batched_tokens=8, chunk_items=False), [[[3, 4, 5], ITEMS[0], ITEMS[1]]])
+    assert [plan.num_scheduled_tokens for plan in plans] == [[3], [6], [6]]
 
 
 def test_a_shared_item_is_encoded_once():
@@ -224,19 +237,21 @@ def test_a_shared_item_is_encoded_once():
 
 def test_the_least_recently_used_item_is_evicted():
     a, b, _, d, _ = ITEMS
-    plans = plans_for(replace(LIMITS, pool_pages=2, prefix_caching=False), [[a]], [[b]], [[a]], [[d]], [[a]], [[b]])
+    plans = plans_for(
+        replace(LIMITS, num_encoder_pages=2, prefix_caching=False), [[a]], [[b]], [[a]], [[d]], [[a]], [[b]]
+    )
     assert [name for name, _ in encoded(plans)] == ["a", "b", "d", "b"]
 
 
 def test_pieces_under_a_cached_prefix_are_not_encoded_again():
-    plans = plans_for(replace(LIMITS, pool_pages=1), [[ITEMS[2]]], [[ITEMS[3]]], [[ITEMS[2]]])
-    assert plans[-1].joins[0].cached == 16
+    plans = plans_for(replace(LIMITS, num_encoder_pages=1), [[ITEMS[2]]], [[ITEMS[3]]], [[ITEMS[2]]])
+    assert plans[-1].new_requests[0].num_computed_tokens == 16
     assert encoded(plans[-1:]) == [("c", 2)]
 
 
 def test_a_cache_hit_does_not_split_a_span_that_the_model_needs_whole():
     first, second = (request(name, [[3] * 5, ITEMS[0], [token] * 3], 1, True) for name, token in [("x", 4), ("y", 5)])
-    assert plans_for(LIMITS, [first], [second])[-1].joins[0].cached == 4
+    assert plans_for(LIMITS, [first], [second])[-1].new_requests[0].num_computed_tokens == 4
 
 
 @pytest.mark.parametrize(
@@ -250,22 +265,22 @@ def test_a_cache_hit_does_not_split_a_span_that_the_model_needs_whole():
 )
 def test_a_request_that_could_never_finish_is_refused(limits, prompt, message):
     with pytest.raises(RequestError, match=message):
-        Scheduler(replace(LIMITS, **limits)).add(request("r", prompt, 1))
+        Scheduler(replace(LIMITS, **limits)).add_request(request("r", prompt, 1))
 
 
 def test_a_waiting_requests_piece_fills_the_padding_and_is_no_cache_hit():
-    simulation = Simulation(replace(LIMITS, slots=1, encoder_buckets={"image": (10, 32)}))
+    simulation = Simulation(replace(LIMITS, max_num_seqs=1, encoder_buckets={"image": (10, 32)}))
     for name, each in zip("xy", ITEMS):
-        simulation.scheduler.add(request(name, [each], 1))
+        simulation.scheduler.add_request(request(name, [each], 1))
     simulation.drain()
     assert [encoded([plan]) for plan in simulation.plans] == [[("a", 0), ("b", 0)], []]
-    assert simulation.scheduler.encoder_cache.hits == 0
+    assert simulation.scheduler.encoder_cache_stats.hits == 0
 
 
 def test_an_answers_pages_serve_the_next_turn():
     simulation = Simulation(LIMITS)
-    simulation.scheduler.add(replace(request("x", [[3, 4, 5]], 10), eos_token_ids=frozenset()))
+    simulation.scheduler.add_request(replace(request("x", [[3, 4, 5]], 10), eos_token_ids=frozenset()))
     simulation.drain()
-    simulation.scheduler.add(request("y", [[3, 4, 5], simulation.answers["x"], [6]], 1))
+    simulation.scheduler.add_request(request("y", [[3, 4, 5], simulation.answers["x"], [6]], 1))
     simulation.drain()
-    assert simulation.plans[-1].joins[0].cached == 12
+    assert simulation.plans[-1].new_requests[0].num_computed_tokens == 12

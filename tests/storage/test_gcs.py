@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from precompile import gcs as gcs_module
 from precompile.bundle import Bundle, Entry
 from precompile.errors import PrecompileError
-from precompile.storage import gcs as gcs_module
 from tests.models.test_checkpoints import doubled
 from tests.precompile.test_build import DOUBLE, X, load
 from tests.support.asking import flags, imported, run_command
@@ -20,10 +20,10 @@ from tests.support.checkpoints.parts import weights_in
 from tests.support.processes import free_port
 from tpu_mm.cli.main import run
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.setup import Setup
+from tpu_mm.engine.config import EngineConfig
 from tpu_mm.errors import CheckpointError
-from tpu_mm.models.checkpoint import Checkpoint
-from tpu_mm.models.weights import Weights
+from tpu_mm.loader.checkpoint import Checkpoint
+from tpu_mm.loader.weights import Weights
 
 WARMUP = Path(__file__).parents[2] / "scripts/warmup"
 BUNDLE = "gs://bucket/bundle"
@@ -73,17 +73,19 @@ def test_weights_in_a_bucket_are_those_of_the_folder(gcs, checkpoint_of):
     remote = gcs.put_folder("my models/llava+1", checkpoint_of("Llava")) + "/"
     read = []
     for model in (remote, checkpoint_of("Llava")):
-        setup = Setup(load_config({"model": model, **TINY}))
-        weights = Weights(setup.model, setup.checkpoint.weight_files())
-        read.append({name: weights.read(name, each, "float32") for name, each in setup.layout.recipes.items()})
+        engine_config = EngineConfig(load_config({"model": model, **TINY}))
+        weights = Weights(engine_config.model, engine_config.checkpoint.weight_files())
+        read.append(
+            {name: weights.read(name, each, "float32") for name, each in engine_config.layout.param_sources.items()}
+        )
     np.testing.assert_equal(*read)
 
 
 def test_a_changed_model_is_not_taken_from_the_cache(gcs, checkpoint_of):
     options = {"model": gcs.put_folder("llama", checkpoint_of("Llama")), **TINY}
-    assert Setup(load_config(options)).model.decoder.max_length == 2048
+    assert EngineConfig(load_config(options)).model.decoder.max_length == 2048
     gcs.put("llama/config.json", (checkpoint_of("Llama") / "config.json").read_text().replace("2048", "1024"))
-    assert Setup(load_config(options)).model.decoder.max_length == 1024
+    assert EngineConfig(load_config(options)).model.decoder.max_length == 1024
 
 
 def test_a_shard_that_is_uploaded_during_a_start_is_not_mixed_in(gcs, checkpoint_of):
@@ -110,7 +112,7 @@ def test_a_config_that_is_uploaded_after_the_listing_is_not_cached_as_the_listed
 def test_a_missing_shard_is_named(gcs, checkpoint_of, tmp_path):
     part = shutil.copytree(checkpoint_of("Llava"), tmp_path / "part", ignore=shutil.ignore_patterns("model-00002*"))
     with pytest.raises(CheckpointError, match=r"gs://bucket/part has no model-00002-of-00003\.safetensors"):
-        Setup(load_config({"model": gcs.put_folder("part", part), **TINY})).checkpoint.weight_files()
+        EngineConfig(load_config({"model": gcs.put_folder("part", part), **TINY})).checkpoint.weight_files()
 
 
 @pytest.mark.parametrize(

@@ -73,13 +73,13 @@ def limited(llm, **limits):
     """Tighter limits on the same graphs, with empty caches. Yields the plans that were run."""
     engine, usual, plans = llm._engine, llm._engine.scheduler.limits, []
     engine.scheduler = Scheduler(replace(usual, **limits))
-    start = engine.runner.start
-    engine.runner.start = lambda plan: plans.append(plan) or start(plan)
+    start = engine.executor.execute_model
+    engine.executor.execute_model = lambda plan: plans.append(plan) or start(plan)
     try:
         yield plans
-        assert engine.scheduler.kv.free == engine.scheduler.limits.kv_pages
+        assert engine.scheduler.kv_cache_manager.num_free_pages == engine.scheduler.limits.num_kv_pages
     finally:
-        del engine.runner.start
+        del engine.executor.execute_model
         engine.scheduler = Scheduler(usual)
 
 

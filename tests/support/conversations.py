@@ -3,7 +3,7 @@
 from tests.support.asking import chat, film, photo, sound
 from tests.support.checkpoints import BUILDERS, MODALITIES, ONE_IMAGE
 from tpu_mm.inputs.chat import Chat
-from tpu_mm.scheduling.limits import POOL_PAGE, pages_for
+from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, pages_for
 
 MULTIMODAL = [family for family in BUILDERS if MODALITIES[family]]
 
@@ -50,6 +50,9 @@ def conversations(family):
 
 def least_pool(llm, chats):
     """In pages: what the largest item needs, or all the items of a prompt if a span may hold them."""
-    together = sum if llm._engine.setup.model.longest_span else max
-    prompts = [llm._engine.prompts.prepare(Chat(each)) for each in chats]
-    return max(together([0, *(pages_for(p.item.rows, POOL_PAGE) for p in prompt.placeholders)]) for prompt in prompts)
+    together = sum if llm._engine.engine_config.model.longest_span else max
+    prompts = [llm._engine.preprocessor.prepare(Chat(each)) for each in chats]
+    return max(
+        together([0, *(pages_for(p.item.num_embeds, ENCODER_PAGE_SIZE) for p in prompt.placeholders)])
+        for prompt in prompts
+    )

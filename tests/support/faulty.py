@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from tests.support.scripted import run_scripted_command
-from tpu_mm.runner.runner import Runner
+from tpu_mm.runner.model_runner import ModelRunner
 
-FAULT, usual = Path(os.environ["FAULT"]), Runner.start
+FAULT, usual = Path(os.environ["FAULT"]), ModelRunner.execute_model
 
 
 def start(runner, plan):
@@ -24,5 +24,5 @@ def start(runner, plan):
 
 
 if __name__ == "__main__":
-    Runner.start = start
+    ModelRunner.execute_model = start
     run_scripted_command()

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import jax.monitoring
 import pytest
 
-from precompile import build
-from precompile.child import LoweringProcess
+from precompile import compile as build
+from precompile.tracing import LoweringProcess
 from tests.support.buckets import cloud_storage
 from tests.support.checkpoints import BUILDERS, CLASSIFIERS, SIBLINGS
 from tests.support.processes import running_hosts
@@ -48,7 +48,9 @@ def transformers_of(checkpoint_of):
 def two_buckets():
     """Of tokens, and one of requests."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tpu_mm.runner.sizing.ladder", lambda _, largest, gap=0: (16, largest)[largest <= 16 :])
+        patch.setattr(
+            "tpu_mm.runner.memory_plan.bucket_sizes", lambda _, largest, gap=0: (16, largest)[largest <= 16 :]
+        )
         yield
 
 
@@ -61,7 +63,7 @@ def few_quick_graphs():
         return compile_graph(replace(graph, compiler_options={**graph.compiler_options, **UNOPTIMISED}), *rest)
 
     with two_buckets(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("precompile.build.compile_graph", compile_quickly)
+        patch.setattr("precompile.compile.compile_graph", compile_quickly)
         yield
 
 
@@ -76,7 +78,7 @@ def lowering_process():
     shared = LoweringProcess()
     lent = SimpleNamespace(lower=shared.lower, close=lambda: None)
     with closing(shared), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("precompile.build.LoweringProcess", lambda: lent)
+        patch.setattr("precompile.compile.LoweringProcess", lambda: lent)
         yield shared
 
 
@@ -104,13 +106,16 @@ def llm_of(engines):
     for llm in used:
         scheduler = llm._engine.scheduler
         assert not scheduler.running and not scheduler.waiting
-        assert (scheduler.kv.free, scheduler.pool.available) == (scheduler.limits.kv_pages, scheduler.limits.pool_pages)
+        assert (scheduler.kv_cache_manager.num_free_pages, scheduler.encoder_cache_manager.num_available_pages) == (
+            scheduler.limits.num_kv_pages,
+            scheduler.limits.num_encoder_pages,
+        )
 
 
 @pytest.fixture
 def scripted(monkeypatch):
     """Engines that start in this process have no graphs and no weights."""
-    monkeypatch.setattr("tpu_mm.engine.engine.start_runner", start_runner)
+    monkeypatch.setattr("tpu_mm.engine.core.start_runner", start_runner)
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ So an edit compiles only the graphs that it changes, and models whose shapes agr
 import jax
 import pytest
 
-from precompile import build
+from precompile import compile as build
 from precompile.bundle import Bundle
-from precompile.executable import compile_graph, load_executable
-from precompile.key import digest, key_of
+from precompile.compile import compile_graph, load_executable
+from precompile.graph import digest, key_of
 
 OF_THE_COMPILER = ("target", "device.", "version.", "compiler_options.", "cpu_features")
 

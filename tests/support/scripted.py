@@ -10,15 +10,14 @@ from functools import cache, partial
 import numpy as np
 
 from tpu_mm.cli.main import main
-from tpu_mm.engine import engine
-from tpu_mm.kernels.sampling import SlotState
-from tpu_mm.models.encoders.encoder import SEGMENT_IDS
-from tpu_mm.records.request import TEXT
-from tpu_mm.records.sampling_params import MAX_LOGPROBS
+from tpu_mm.engine import core
+from tpu_mm.kernels.sampler import SlotState
+from tpu_mm.models.encoder_inputs.base import SEGMENT_IDS
+from tpu_mm.request import TEXT
 from tpu_mm.runner import graphs
-from tpu_mm.runner.runner import Runner
-from tpu_mm.runner.settings import settings_packing
-from tpu_mm.runner.slots import ON_DEVICE, batch_packing
+from tpu_mm.runner.input_batch import ON_DEVICE, batch_packing, settings_packing
+from tpu_mm.runner.model_runner import ModelRunner
+from tpu_mm.sampling_params import MAX_LOGPROBS
 
 
 class Result(np.ndarray):
@@ -42,14 +41,16 @@ def weights(count):
 class Script:
     """A token's KV, a row of the pool and a hidden state are one number each."""
 
-    def __init__(self, setup):
-        self.shapes, self.vocab = setup.shapes, setup.model.decoder.vocab
+    def __init__(self, engine_config):
+        self.shapes, self.vocab = engine_config.shapes, engine_config.model.decoder.vocab_size
 
     def allocate(self):
         shapes = self.shapes
-        pages = np.zeros(shapes.kv_pages * shapes.page_size + 1)  # padding writes one past the end
-        pool = np.zeros(shapes.pool_rows + 1).view(Result)
-        slots = SlotState(np.zeros(shapes.slots, np.int32), seen=None, bias=np.zeros((shapes.slots, self.vocab)))
+        pages = np.zeros(shapes.num_kv_pages * shapes.page_size + 1)  # padding writes one past the end
+        pool = np.zeros(shapes.encoder_cache_size + 1).view(Result)
+        slots = SlotState(
+            np.zeros(shapes.max_num_seqs, np.int32), seen=None, bias=np.zeros((shapes.max_num_seqs, self.vocab))
+        )
         return pages, pool, slots
 
     def seat(self, slots, slot, seen, bias):
@@ -69,19 +70,19 @@ class Script:
         batch, page_size = packing.fields(packed), self.shapes.page_size
         tokens = np.where(batch.token_ids == ON_DEVICE, last_token[batch.slots], batch.token_ids)
         merged = np.where(batch.pool_rows == TEXT, tokens, pool[batch.pool_rows])
-        pages[batch.kv_slots] = merged + np.sin(batch.positions.sum(axis=0))
-        hidden = np.zeros(self.shapes.slots).view(Result)
-        for row, place in enumerate(batch.sample_places[: batch.count[0]]):
-            request = np.searchsorted(batch.starts, place, side="right") - 1
-            context = np.arange(batch.kv_lens[request])
+        pages[batch.slot_mapping] = merged + np.sin(batch.positions.sum(axis=0))
+        hidden = np.zeros(self.shapes.max_num_seqs).view(Result)
+        for row, place in enumerate(batch.logits_indices[: batch.num_seqs[0]]):
+            request = np.searchsorted(batch.query_start_loc, place, side="right") - 1
+            context = np.arange(batch.seq_lens[request])
             kv = pages[page_table[request, context // page_size] * page_size + context % page_size]
-            hidden[row] = kv @ weights(self.shapes.max_length)[context]
+            hidden[row] = kv @ weights(self.shapes.max_model_len)[context]
         return hidden, pages
 
     def sample(self, packing, slots, hidden, packed, allowed):
         settings = packing.fields(packed)
         table = np.zeros((len(packed), 3 + 2 * MAX_LOGPROBS), np.int32)
-        for row in np.flatnonzero(settings.slot < self.shapes.slots):
+        for row in np.flatnonzero(settings.slot < self.shapes.max_num_seqs):
             logits = 2 * np.sin(hidden[row] * weights(self.vocab) + np.arange(self.vocab))
             noise = np.random.default_rng([*settings.seed[row], settings.drawn[row]]).gumbel(size=self.vocab)
             scores = (
@@ -98,22 +99,24 @@ class Script:
         return table.view(Result), slots
 
 
-def start_runner(setup):
-    setup.announce()
-    script, shapes = Script(setup), setup.shapes
+def start_runner(engine_config):
+    engine_config.announce()
+    script, shapes = Script(engine_config), engine_config.shapes
     executables = {graphs.ALLOCATE: script.allocate, graphs.SEAT: script.seat}
     for encoder, buckets in shapes.encoder_buckets.items():
         executables |= {graphs.encode_name(encoder, rows): script.encode for rows in buckets}
     for tokens in shapes.token_buckets:
-        packing = batch_packing(shapes, setup.model.position_axes, tokens)
+        packing = batch_packing(shapes, engine_config.model.position_axes, tokens)
         executables[graphs.decode_name(tokens)] = partial(script.decode, packing)
     for requests in shapes.request_buckets:
-        executables[graphs.sample_name(requests)] = partial(script.sample, settings_packing(requests, shapes.slots))
-    return Runner(setup.model, shapes, setup.target, executables)
+        executables[graphs.sample_name(requests)] = partial(
+            script.sample, settings_packing(requests, shapes.max_num_seqs)
+        )
+    return ModelRunner(engine_config.model, shapes, engine_config.target, executables)
 
 
 def run_scripted_command():
-    engine.start_runner = start_runner
+    core.start_runner = start_runner
     main()
 
 

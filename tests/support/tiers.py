@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from precompile.build import Builder
+from precompile.compile import Builder
 
 BUDGETS = {"no-model": 4, "families": 9, "features": 6, "slow": 35}
 seconds = Counter()

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from precompile import key
+from precompile import graph
 
 MISSING = find_spec("libtpu") is None
 
@@ -25,6 +25,6 @@ def a_version_for_stand_ins():
     """Some tests run the TPU's layouts on CPU devices. Their graphs' keys ask for a compiler that they never use."""
     with pytest.MonkeyPatch.context() as patch:
         if MISSING:
-            real = key.version
-            patch.setattr(key, "version", lambda library: "none" if library == "libtpu" else real(library))
+            real = graph.version
+            patch.setattr(graph, "version", lambda library: "none" if library == "libtpu" else real(library))
         yield

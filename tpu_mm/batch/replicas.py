@@ -18,15 +18,14 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from precompile.errors import PrecompileError, first_line
-from tpu_mm.batch.identity import Contents
-from tpu_mm.batch.ledger import Source
-from tpu_mm.batch.places import absolute
-from tpu_mm.batch.rows import Result, Row
+from tpu_mm.batch.requests import Row, RowResult, absolute
+from tpu_mm.batch.result_ids import Contents
+from tpu_mm.batch.results import RowSource
 from tpu_mm.config.options import Config
 from tpu_mm.errors import HostError, OptionError, UserError
 
 if TYPE_CHECKING:
-    from tpu_mm.engine.setup import Setup
+    from tpu_mm.engine.config import EngineConfig
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +38,10 @@ PATHS = ("model", "chat_template", "download_dir", "allowed_local_media_path")
 class Desk:
     """Holds the rows that are out, and takes each one's first result."""
 
-    def __init__(self, source: Source, finished: Collection[str], size: int) -> None:
+    def __init__(self, source: RowSource, finished: Collection[str], size: int) -> None:
         self._rows, self._size = (row for row in source.rows() if row.key not in finished), size
         self._out: dict[int, dict[str, Row]] = {}
-        self._cut, self._results = 0, list[Result]()
+        self._cut, self._results = 0, list[RowResult]()
 
     def take(self, chunk: int) -> list[Row]:
         while self._cut <= chunk:
@@ -50,13 +49,13 @@ class Desk:
             self._cut += 1
         return list(self._out.get(chunk, {}).values())
 
-    def give(self, chunk: int, results: list[Result]) -> None:
+    def give(self, chunk: int, results: list[RowResult]) -> None:
         waiting = self._out.get(chunk, {})
         self._results += [result for result in results if waiting.pop(result.key, None)]
         if not waiting:
             self._out.pop(chunk, None)
 
-    def collect(self) -> list[Result]:
+    def collect(self) -> list[RowResult]:
         results, self._results = self._results, []
         return results
 
@@ -106,7 +105,7 @@ class Replicas:
             self.close()
             raise
 
-    def answer(self, source: Source, finished: Collection[str], left: int) -> Iterator[list[Result]]:
+    def answer(self, source: RowSource, finished: Collection[str], left: int) -> Iterator[list[RowResult]]:
         self._once(_fill_bundle)
         size = max(min(left // (4 * AT_ONCE * self._count), LARGEST_CHUNK), 1)
         chunks = -(-left // size)
@@ -137,7 +136,7 @@ class Replicas:
         ray.shutdown()
         self._threads.shutdown(wait=False)
 
-    def _once(self, work: Callable[["Setup"], Any]) -> Any:
+    def _once(self, work: Callable[["EngineConfig"], Any]) -> Any:
         """On a node that could hold a replica, since this one may have neither its chips nor the model."""
         with _failures_named():
             outcome = ray.get(ray.remote(max_calls=1)(_with_setup).options(**self._needs).remote(work, self._config))
@@ -165,7 +164,7 @@ def _connect(address: str) -> None:
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 
-def _with_setup(work: Callable[["Setup"], Any], config: Config) -> Any:
+def _with_setup(work: Callable[["EngineConfig"], Any], config: Config) -> Any:
     """It returns a fault of the user's, which Ray would dress up if it were raised."""
     from tpu_mm.batch.worker import checked_setup
 
@@ -175,6 +174,6 @@ def _with_setup(work: Callable[["Setup"], Any], config: Config) -> Any:
         return error
 
 
-def _fill_bundle(setup: "Setup") -> None:
+def _fill_bundle(engine_config: "EngineConfig") -> None:
     """Before the replicas would each compile."""
-    setup.builder().store(setup.graphs())
+    engine_config.builder().store(engine_config.graphs())

@@ -15,13 +15,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from precompile.errors import PrecompileError
-from precompile.storage.folder import GCS, Denied, Listed
-from precompile.storage.locations import open_folder
-from tpu_mm.batch.places import split
-from tpu_mm.batch.rows import Row, fingerprint
+from precompile.storage import GCS, Denied, Listed, open_folder
+from tpu_mm.batch.requests import Row, fingerprint, split
 from tpu_mm.config.options import Config
 from tpu_mm.errors import RequestError
-from tpu_mm.inputs.urls import MAX_BYTES, read_url
+from tpu_mm.inputs.fetch import MAX_BYTES, read_url
 
 DIGITS = 8  # of a name's fingerprint, and of its contents'
 LONGEST_PATH = 4096

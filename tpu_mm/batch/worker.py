@@ -14,17 +14,16 @@ from typing import Any
 
 from precompile.errors import PrecompileError
 from tpu_mm.api.errors import ApiError, as_api_error
-from tpu_mm.api.service import Call, Service
-from tpu_mm.batch.identity import Contents
-from tpu_mm.batch.ledger import Source
-from tpu_mm.batch.result_ids import join_marks
+from tpu_mm.api.serving import OpenAIServing, RequestContext
+from tpu_mm.batch.requests import Row, RowResult, failed, fingerprint
+from tpu_mm.batch.result_ids import Contents, join_marks
+from tpu_mm.batch.results import RowSource
 from tpu_mm.batch.row_files import RowFiles
-from tpu_mm.batch.rows import Result, Row, failed, fingerprint
 from tpu_mm.config.options import Config
-from tpu_mm.engine.admission import Admitted
-from tpu_mm.engine.engine import Engine
-from tpu_mm.engine.loop import Delta, StepLoop
-from tpu_mm.engine.setup import Setup, set_up
+from tpu_mm.engine.async_llm import AsyncLLM, CompletionDelta
+from tpu_mm.engine.config import EngineConfig, create_engine_config
+from tpu_mm.engine.core import LLMEngine
+from tpu_mm.engine.input_processor import ProcessedRequest
 from tpu_mm.errors import CheckpointError
 
 log = logging.getLogger(__name__)
@@ -36,20 +35,20 @@ TICK_SECONDS = 0.5
 _marks: ContextVar[dict[str, str]] = ContextVar("marks")  # of the files that the present row has read
 
 
-def checked_setup(config: Config) -> Setup:
-    return Service.checked(set_up(config))
+def checked_setup(config: Config) -> EngineConfig:
+    return OpenAIServing.checked(create_engine_config(config))
 
 
 class LocalEngine:
     """A job's engine in this process. It starts only if there are rows to answer."""
 
     def __init__(self, config: Config) -> None:
-        self._setup = checked_setup(config)
+        self._engine_config = checked_setup(config)
         self._worker: Worker | None = None
-        self.contents = Contents.of(self._setup)
+        self.contents = Contents.of(self._engine_config)
 
-    def answer(self, source: Source, finished: Collection[str], left: int) -> Iterator[list[Result]]:
-        self._worker = Worker(self._setup, source.base, self.contents)
+    def answer(self, source: RowSource, finished: Collection[str], left: int) -> Iterator[list[RowResult]]:
+        self._worker = Worker(self._engine_config, source.base, self.contents)
         return self._worker.answer(row for row in source.rows() if row.key not in finished)
 
     def close(self) -> None:
@@ -65,24 +64,24 @@ class _Events(asyncio.SelectorEventLoop):
 
 
 class Worker:
-    def __init__(self, setup: Setup, base: str, contents: Contents) -> None:
+    def __init__(self, engine_config: EngineConfig, base: str, contents: Contents) -> None:
         """`contents` is what the results' ids will say of the model."""
-        self._config, self._events, self._held = setup.config, _Events(), 0
-        self._files = RowFiles(base, setup.config)
-        engine = Engine(setup)
-        if difference := Contents.of(setup).difference(contents):
+        self._config, self._events, self._held = engine_config.config, _Events(), 0
+        self._files = RowFiles(base, engine_config.config)
+        engine = LLMEngine(engine_config)
+        if difference := Contents.of(engine_config).difference(contents):
             raise CheckpointError(f"since the job began, {difference}")
-        self._loop = StepLoop(engine, self._events)
-        self._service = Service(self._loop, self._hold, self._read)
+        self._loop = AsyncLLM(engine, self._events)
+        self._service = OpenAIServing(self._loop, self._hold, self._read)
         self._preparing, self._failure = asyncio.Semaphore(PREPARING), list[BaseException]()
-        self._ahead = 2 * self._loop.engine.setup.limits.slots + PREPARING
+        self._ahead = 2 * self._loop.engine.engine_config.limits.max_num_seqs + PREPARING
         self._stepping = threading.Thread(target=self._step, name="tpu-mm steps", daemon=True)
         self._stepping.start()
         threading.Thread(target=self._events.run_forever, name="tpu-mm rows", daemon=True).start()
 
-    def answer(self, rows: Iterable[Row]) -> Iterator[list[Result]]:
+    def answer(self, rows: Iterable[Row]) -> Iterator[list[RowResult]]:
         """Results as they finish, and at least an empty list each tick. Several threads may call it at once."""
-        rows, done, begun = iter(rows), queue.SimpleQueue[Future[Result]](), 0
+        rows, done, begun = iter(rows), queue.SimpleQueue[Future[RowResult]](), 0
         while True:
             for row in itertools.islice(rows, self._ahead - begun):
                 asyncio.run_coroutine_threadsafe(self._answer(row), self._events).add_done_callback(done.put)
@@ -115,13 +114,13 @@ class Worker:
         _marks.get().update(self._files.mark(source, data))
         return data
 
-    async def _answer(self, row: Row) -> Result:
+    async def _answer(self, row: Row) -> RowResult:
         marks: dict[str, str] = {}
         _marks.set(marks)
         result = await self._complete(row)
         return result._replace(files=join_marks(marks.copy()))  # a failed row's other fetches may still be running
 
-    async def _complete(self, row: Row) -> Result:
+    async def _complete(self, row: Row) -> RowResult:
         if row.fault:
             return failed(row, ApiError(400, row.fault))
         # A row's draw does not depend on which rows ran before it, or where.
@@ -132,9 +131,9 @@ class Worker:
                 async with self._preparing:
                     while self._held > HELD_BYTES:
                         await asyncio.sleep(0.01)
-                    call = Call(body, row.size, time.monotonic(), lambda _: None, cleanup)
+                    call = RequestContext(body, row.size, time.monotonic(), lambda _: None, cleanup)
                     completion = await self._service.complete(call, row.chat)
-                return Result(
+                return RowResult(
                     row.key, row.custom_id, completion.reply.whole([x async for x in completion.deltas]), None
                 )
         except PrecompileError:  # Cloud Storage is down, which would fail every row
@@ -144,7 +143,7 @@ class Worker:
                 log.exception("the row %r failed", row.custom_id)
             return failed(row, fault)
 
-    def _hold(self, call: Call, admitted: Admitted) -> Callable[[Delta], None]:
+    def _hold(self, call: RequestContext, admitted: ProcessedRequest) -> Callable[[CompletionDelta], None]:
         size = sum(each.item.nbytes for each in admitted.prompt.placeholders)
         self._held += size
         call.cleanup.callback(lambda: setattr(self, "_held", self._held - size))

@@ -13,17 +13,14 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from precompile.extras import require_extra
-from tpu_mm.batch.ledger import Ledger, Source
-from tpu_mm.batch.media_files import MediaFiles
-from tpu_mm.batch.places import absolute
-from tpu_mm.batch.request_file import RequestFile
-from tpu_mm.batch.rows import Result
-from tpu_mm.cli.parser import SAMPLING
+from tpu_mm.batch.requests import MediaFiles, RequestFile, RowResult, absolute
+from tpu_mm.batch.results import Ledger, RowSource
+from tpu_mm.cli.main import SAMPLING
 from tpu_mm.config.options import Config, flag
-from tpu_mm.engine.logs import show_logs
-from tpu_mm.engine.together import on_every_host
+from tpu_mm.engine.bootstrap import on_every_host
 from tpu_mm.errors import OptionError, UserError
-from tpu_mm.records.sampling_params import SamplingParams
+from tpu_mm.process import show_logs
+from tpu_mm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from tpu_mm.batch.replicas import Replicas
@@ -70,7 +67,7 @@ def _engines(arguments: Namespace, config: Config, on_ray: bool) -> "LocalEngine
     return LocalEngine(config)
 
 
-def _source(arguments: Namespace, config: Config) -> Source:
+def _source(arguments: Namespace, config: Config) -> RowSource:
     given = {name: value for name in SAMPLING if (value := getattr(arguments, name)) is not None}
     if arguments.prompt is None:
         if os.path.isdir(arguments.input) or arguments.input.endswith("/") or "*" in arguments.input:
@@ -97,7 +94,7 @@ def _wants_ray(arguments: Namespace, config: Config) -> bool:
     return True
 
 
-def _record(batches: Iterator[list[Result]], ledger: Ledger) -> tuple[int, float]:
+def _record(batches: Iterator[list[RowResult]], ledger: Ledger) -> tuple[int, float]:
     """Returns the tokens generated, and the seconds."""
     tokens, start, every = 0, time.monotonic(), 0.2 if sys.stderr.isatty() else 10  # a log needs fewer lines
     with tqdm(

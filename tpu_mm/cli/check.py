@@ -11,19 +11,18 @@ import numpy as np
 import torch
 
 from tpu_mm.cli.files import load_files, sample_of, sample_photos
-from tpu_mm.cli.peers import ASKS, as_prompt, reference_for, require_reference
-from tpu_mm.cli.reference import Question, Reference
+from tpu_mm.cli.reference import ASKS, Question, Reference, as_prompt, reference_for, require_reference
 from tpu_mm.cli.table import print_table
 from tpu_mm.config.options import Config
-from tpu_mm.engine.admission import admit
-from tpu_mm.engine.engine import Engine
-from tpu_mm.engine.setup import Setup, set_up
-from tpu_mm.engine.together import on_every_host
+from tpu_mm.engine.bootstrap import on_every_host
+from tpu_mm.engine.config import EngineConfig, create_engine_config
+from tpu_mm.engine.core import LLMEngine
+from tpu_mm.engine.input_processor import process_inputs
 from tpu_mm.errors import OptionError, RequestError
 from tpu_mm.inputs.chat import Chat
-from tpu_mm.inputs.fitting import Budget, largest_image
-from tpu_mm.records.outputs import Logprob, RequestOutput
-from tpu_mm.records.sampling_params import MAX_LOGPROBS, SamplingParams
+from tpu_mm.inputs.prompt_budget import PromptBudget, largest_image
+from tpu_mm.outputs import Logprob, RequestOutput
+from tpu_mm.sampling_params import MAX_LOGPROBS, SamplingParams
 
 TOP = 5  # tokens compared at each place
 YARDSTICK_TOKENS = 16  # transformers' own error is measured on at least so many, since one place may be lucky
@@ -139,86 +138,91 @@ def run(arguments: Namespace, config: Config) -> int:
 
 def _check(arguments: Namespace, config: Config) -> int:
     given = load_files(arguments.media, config)
-    setup = set_up(config)
-    require_reference(setup.checkpoint)
-    cases = _cases(setup, given)
+    engine_config = create_engine_config(config)
+    require_reference(engine_config.checkpoint)
+    cases = _cases(engine_config, given)
     if not cases:
         raise OptionError("transformers runs this model only with an image, and --limit-mm-per-prompt allows none")
-    bfloat16 = setup.shapes.dtype == "bfloat16"
+    bfloat16 = engine_config.shapes.dtype == "bfloat16"
     asked = SamplingParams(temperature=0, max_tokens=arguments.max_tokens, ignore_eos=True, logprobs=MAX_LOGPROBS)
     params = replace(asked, max_tokens=max(arguments.max_tokens, YARDSTICK_TOKENS)) if bfloat16 else asked
-    sizes = [_sizes(setup, question) for question in cases.values()]
+    sizes = [_sizes(engine_config, question) for question in cases.values()]
     # A bad case is refused before the compile.
-    admitted = [admit(setup, _prompt(setup, question, size), params) for question, size in zip(cases.values(), sizes)]
-    engine = Engine(setup)
-    outputs = [engine.add(each, streamed=False) for each in admitted]
-    while engine.busy:
+    admitted = [
+        process_inputs(engine_config, _prompt(engine_config, question, size), params)
+        for question, size in zip(cases.values(), sizes)
+    ]
+    engine = LLMEngine(engine_config)
+    outputs = [engine.add_request(each, streamed=False) for each in admitted]
+    while engine.has_unfinished_requests:
         engine.step()
 
-    reference = reference_for(setup)
+    reference = reference_for(engine_config)
     inputs = [reference.inputs([question], size) for question, size in zip(cases.values(), sizes)]
     answers = list(map(Answer, outputs, inputs))
     exact = [answer.followed_by(reference) for answer in answers]
     if bfloat16:
         reference.load(torch.bfloat16)
-    roundings = ["int8"] * setup.layout.int8 + ["fp8"] * setup.shapes.fp8
+    roundings = ["int8"] * engine_config.layout.int8 + ["fp8"] * engine_config.shapes.fp8
     results = []
     for case, answer, expected in zip(cases, answers, exact):
         narrow = answer.followed_by(reference) if bfloat16 else None
         results.append(compare(case, answer, expected, narrow, arguments.max_tokens, len(roundings)))
 
     if arguments.json:
-        print(json.dumps(_report(setup, results), indent=2))
+        print(json.dumps(_report(engine_config, results), indent=2))
     else:
         print_table([_row(result) for result in results])
-        print(_verdict(setup.shapes.dtype, roundings, results))
+        print(_verdict(engine_config.shapes.dtype, roundings, results))
     return 0 if all(result.passed for result in results) else 1
 
 
-def _sizes(setup: Setup, asked: Question) -> dict[str, Any] | None:
+def _sizes(engine_config: EngineConfig, asked: Question) -> dict[str, Any] | None:
     """Processor options for images that the context cannot hold, so that transformers scales them as we do."""
     text, media = asked
     images = [source for modality, source in media if modality == "image"]
-    makers, given = setup.media.makers, setup.media.given
+    makers, given = engine_config.mm_processor.processors, engine_config.mm_processor.engine_options
     if not images or "image" not in makers or not largest_image(makers["image"], given["image"]):
         return None
-    token_ids = setup.prompts.tokenize(as_prompt(setup, (text, []))) + [-1] * PLACEHOLDER_TOKENS * len(images)
-    bounded = Budget(makers, {"image": images}, given, token_ids).bounded("image", [given["image"]] * len(images))
+    token_ids = engine_config.preprocessor.tokenize(as_prompt(engine_config, (text, []))) + [
+        -1
+    ] * PLACEHOLDER_TOKENS * len(images)
+    bounded = PromptBudget(makers, {"image": images}, given, token_ids).bounded("image", [given["image"]] * len(images))
     scaled = next((each for each in bounded if each != given["image"]), None)
     return {"images_kwargs": {"size": makers["image"].options(scaled)["size"]}} if scaled else None
 
 
-def _prompt(setup: Setup, asked: Question, sizes: dict[str, Any] | None) -> Chat | str:
-    prompt = as_prompt(setup, asked)
+def _prompt(engine_config: EngineConfig, asked: Question, sizes: dict[str, Any] | None) -> Chat | str:
+    prompt = as_prompt(engine_config, asked)
     return replace(prompt, mm_processor_kwargs=sizes) if isinstance(prompt, Chat) else prompt
 
 
-def _cases(setup: Setup, given: list[tuple[str, Any]]) -> dict[str, Question]:
+def _cases(engine_config: EngineConfig, given: list[tuple[str, Any]]) -> dict[str, Question]:
     text: Question = "Explain in a few sentences why the sky is blue.", []
-    cases = {"text": text} if setup.checkpoint.reader.takes_text_alone else {}
+    cases = {"text": text} if engine_config.checkpoint.hf_adapter.takes_text_alone else {}
     if given:
         return cases | {f"{each[0]} {n}": (ASKS[each[0]], [each]) for n, each in enumerate(given, 1)}
-    for modality in setup.media.makers:
+    for modality in engine_config.mm_processor.processors:
         cases["one image" if modality == "image" else modality] = ASKS[modality], [(modality, sample_of(modality))]
         if modality == "image":
             two = "How do these pictures differ?", [(modality, photo) for photo in sample_photos()[:2]]
             with suppress(RequestError):  # the limits may not allow it
-                admit(setup, as_prompt(setup, two), SamplingParams(min_tokens=16))
+                process_inputs(engine_config, as_prompt(engine_config, two), SamplingParams(min_tokens=16))
                 cases["two images"] = two
     return cases
 
 
-def _report(setup: Setup, results: Sequence[Comparison]) -> dict[str, Any]:
+def _report(engine_config: EngineConfig, results: Sequence[Comparison]) -> dict[str, Any]:
     def named(difference: Difference | None) -> dict[str, float] | None:
         return {"largest_difference": difference.largest, "mean_difference": difference.mean} if difference else None
 
     return {
-        "model": setup.config.model,
-        "target": setup.target.name,
-        "dtype": setup.shapes.dtype,
+        "model": engine_config.config.model,
+        "target": engine_config.target.name,
+        "dtype": engine_config.shapes.dtype,
         "bounds": named(_highest([result.bound for result in results])),
-        "quantization": setup.config.quantization,
-        "kv_cache_dtype": setup.config.kv_cache_dtype,
+        "quantization": engine_config.config.quantization,
+        "kv_cache_dtype": engine_config.config.kv_cache_dtype,
         "cases": [
             asdict(each) | {"bound": named(each.bound), "transformers_bfloat16": named(each.transformers_bfloat16)}
             for each in results

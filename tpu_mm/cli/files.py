@@ -9,8 +9,8 @@ from PIL import Image
 
 from tpu_mm.config.options import Config
 from tpu_mm.inputs.audio import load_audio
-from tpu_mm.inputs.images import load_image
-from tpu_mm.inputs.limits import MediaLimits
+from tpu_mm.inputs.base import MediaLimits
+from tpu_mm.inputs.image_files import load_image
 from tpu_mm.inputs.video import load_video
 
 PACKAGE = Path(__file__).parents[1]

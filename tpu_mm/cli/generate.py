@@ -5,12 +5,12 @@ from argparse import Namespace
 from typing import Any
 
 from tpu_mm.cli.files import load_files
-from tpu_mm.cli.parser import SAMPLING
-from tpu_mm.collector import collector_paused
+from tpu_mm.cli.main import SAMPLING
 from tpu_mm.config.options import Config
-from tpu_mm.engine.together import on_every_host
+from tpu_mm.engine.bootstrap import on_every_host
 from tpu_mm.errors import RequestError
-from tpu_mm.records.sampling_params import SamplingParams
+from tpu_mm.process import collector_paused
+from tpu_mm.sampling_params import SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -30,30 +30,32 @@ def _generate(arguments: Namespace, config: Config) -> int:
 
     # After the checks above, which should not wait for torch to import.
     with collector_paused():
-        from tpu_mm.engine.admission import admit, model_defaults
-        from tpu_mm.engine.engine import Engine
-        from tpu_mm.engine.setup import set_up
+        from tpu_mm.engine.config import create_engine_config
+        from tpu_mm.engine.core import LLMEngine
+        from tpu_mm.engine.input_processor import model_defaults, process_inputs
         from tpu_mm.inputs.chat import Chat, question
 
-    setup = set_up(config)
+    engine_config = create_engine_config(config)
     try:
-        params = SamplingParams(**unlimited | model_defaults(setup) | given)
+        params = SamplingParams(**unlimited | model_defaults(engine_config) | given)
     except RequestError as error:
-        raise RequestError(f"with {setup.checkpoint.generation_config.source}, {error}") from error
+        raise RequestError(f"with {engine_config.checkpoint.generation_config.source}, {error}") from error
     # A base model has no chat template, and continues the text as it is.
-    as_chat = media or setup.prompts.chats.template
-    admitted = admit(setup, Chat(question(arguments.prompt, media)) if as_chat else arguments.prompt, params)
+    as_chat = media or engine_config.preprocessor.chats.template
+    admitted = process_inputs(
+        engine_config, Chat(question(arguments.prompt, media)) if as_chat else arguments.prompt, params
+    )
 
-    engine = Engine(setup)
-    answer, shown = engine.add(admitted).outputs[0], 0
-    while engine.busy:
+    engine = LLMEngine(engine_config)
+    answer, shown = engine.add_request(admitted).outputs[0], 0
+    while engine.has_unfinished_requests:
         engine.step()
         text = answer.text.lstrip() if as_chat else answer.text
         print(text[shown:], end="", flush=True)
         shown = len(text)
     print(flush=True)
     if answer.finish_reason == "length":
-        full = len(admitted.prompt.token_ids) + admitted.max_tokens >= setup.shapes.max_length
+        full = len(admitted.prompt.token_ids) + admitted.max_tokens >= engine_config.shapes.max_model_len
         limit = "--max-model-len" if full else "--max-tokens"
         log.warning("the answer was cut at %d tokens; raise %s for more", admitted.max_tokens, limit)
     return 0

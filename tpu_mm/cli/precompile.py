@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from precompile.accelerators import GIB
-from precompile.build import Report
-from precompile.target import Target, named
+from precompile.compile import Report
+from precompile.target import GIB, Target, named
 from tpu_mm.cli.table import print_table
 from tpu_mm.config.options import Config
-from tpu_mm.engine.together import current_slice, on_every_host
+from tpu_mm.engine.bootstrap import current_hosts, on_every_host
 from tpu_mm.errors import OptionError
 
 MIB = 2**20
@@ -42,22 +41,22 @@ def run(arguments: Namespace, config: Config) -> int:
 
 def _precompile(config: Config, target: Target | None, as_json: bool) -> int:
     # After the target, whose errors should not wait for torch to import.
-    from tpu_mm.engine.setup import Setup
-    from tpu_mm.engine.start import agree_on_graphs
-    from tpu_mm.runner.memory import REMEDY, account, gib
+    from tpu_mm.engine.config import EngineConfig
+    from tpu_mm.engine.executor import agree_on_graphs
+    from tpu_mm.runner.memory_plan import REMEDY, account, gib
 
-    setup, hosts = Setup(config, target), current_slice()
-    setup.announce()
+    engine_config, hosts = EngineConfig(config, target), current_hosts()
+    engine_config.announce()
     if hosts:
-        agree_on_graphs(setup, hosts.group)
-    builder, target = setup.builder(), setup.target
-    reports = builder.store(setup.graphs())
+        agree_on_graphs(engine_config, hosts.group)
+    builder, target = engine_config.builder(), engine_config.target
+    reports = builder.store(engine_config.graphs())
     if hosts:
         hosts.finish_together()
 
-    memory = account(setup.model, setup.layout, setup.shapes, target, reports)
+    memory = account(engine_config.model, engine_config.layout, engine_config.shapes, target, reports)
     summary = {"model": config.model, "target": target.name, "bundle": builder.bundle.location}
-    summary |= {"devices": len(target.devices), "hosts": target.hosts, "options": setup.summary()}  # type: ignore[dict-item]
+    summary |= {"devices": len(target.devices), "hosts": target.hosts, "options": engine_config.summary()}  # type: ignore[dict-item]
     if as_json:
         print(json.dumps(summary | {"graphs": list(map(asdict, reports)), "bytes_per_device": memory}, indent=2))
     else:

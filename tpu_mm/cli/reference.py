@@ -9,6 +9,17 @@ from typing import Any
 import torch
 import transformers
 
+from tpu_mm.engine.config import EngineConfig
+from tpu_mm.engine.core import LLMEngine
+from tpu_mm.engine.input_processor import process_inputs
+from tpu_mm.errors import OptionError
+from tpu_mm.inputs.audio import AudioProcessor
+from tpu_mm.inputs.chat import Chat, question
+from tpu_mm.inputs.video import VideoProcessor
+from tpu_mm.loader.checkpoint import Checkpoint
+from tpu_mm.outputs import RequestOutput
+from tpu_mm.sampling_params import SamplingParams
+
 Question = tuple[str, Sequence[tuple[str, Any]]]  # text, and each piece of media with its modality
 # A modality and a source -> what the processor takes for one placeholder each, and its options.
 Prepare = Callable[[str, Any], tuple[list[Any], dict[str, Any]]]
@@ -105,3 +116,48 @@ class Reference:
                 arguments.setdefault(name, []).extend([sources] if modality == "image" else sources)
                 arguments[f"{name}_kwargs"] = prepared[0][1]
         return arguments
+
+
+ASKS = {"image": "Describe this picture.", "video": "Describe this video.", "audio": "What is said here?"}
+
+
+def require_reference(checkpoint: Checkpoint) -> None:
+    if not checkpoint.hf_adapter.in_transformers:
+        raise OptionError(f"transformers lacks {checkpoint.family.__name__}, so there is nothing to compare with")
+
+
+def reference_for(engine_config: EngineConfig) -> Reference:
+    media = engine_config.mm_processor
+
+    def prepare(modality: str, source: Any) -> tuple[list[Any], dict[str, Any]]:
+        maker, given = media.processors[modality], media.engine_options[modality]
+        if isinstance(maker, VideoProcessor):
+            arguments = maker.arguments(source, "the video", given)
+            return arguments["videos"], arguments["videos_kwargs"]
+        options = maker.options(given)
+        return maker.clips(source) if isinstance(maker, AudioProcessor) else [source], options
+
+    engine_config.checkpoint.fetch_weights()
+    return Reference(
+        engine_config.checkpoint.folder,
+        prepare,
+        engine_config.preprocessor.chats.template,
+        engine_config.checkpoint.config,
+    )
+
+
+def as_prompt(engine_config: EngineConfig, asked: Question) -> Chat | str:
+    return Chat(question(*asked)) if engine_config.preprocessor.chats.template or asked[1] else asked[0]
+
+
+def ask(
+    engine: LLMEngine, questions: Sequence[Question], tokens: int, logprobs: int | None = None
+) -> list[RequestOutput]:
+    """Queue greedy answers of exactly so many tokens."""
+    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=logprobs)
+    return [
+        engine.add_request(
+            process_inputs(engine.engine_config, as_prompt(engine.engine_config, each), params), streamed=False
+        )
+        for each in questions
+    ]

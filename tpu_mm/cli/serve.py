@@ -9,15 +9,14 @@ from asyncio import AbstractEventLoop
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tpu_mm.collector import collector_paused
 from tpu_mm.config.options import Config
-from tpu_mm.engine.together import current_slice, on_every_host
+from tpu_mm.engine.bootstrap import current_hosts, on_every_host
 from tpu_mm.errors import HostError
-from tpu_mm.server.life import Life
-from tpu_mm.server.listener import bind, listen
+from tpu_mm.process import collector_paused
+from tpu_mm.server.http_server import ServerState, bind, listen
 
 if TYPE_CHECKING:
-    from tpu_mm.engine.loop import StepLoop
+    from tpu_mm.engine.async_llm import AsyncLLM
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +29,10 @@ def run(arguments: Namespace, config: Config) -> int:
         max_media_seconds=config.max_media_seconds or MEDIA_SECONDS,
         max_video_pixels=config.max_video_pixels or VIDEO_PIXELS,
     )
-    life, listening = Life(config), False
+    life, listening = ServerState(config), False
 
     def on_signal(number: int, _: object) -> None:
-        hosts = current_slice()
+        hosts = current_hosts()
         if hosts and hosts.group.membership.host and not hosts.group.asked_to_stop:
             hosts.group.asked_to_stop = True  # host 0 hears of it, and needs this host until it has drained
         elif listening:
@@ -54,19 +53,19 @@ def run(arguments: Namespace, config: Config) -> int:
         if not isinstance(error, HostError):
             log.exception("the step loop has failed")
         life.fail(error)
-    threading.Event().wait()  # `Life.watch` ends the process
+    threading.Event().wait()  # `ServerState.watch` ends the process
     return 1
 
 
-def _warm_up(life: Life, config: Config, events: AbstractEventLoop) -> "StepLoop":
+def _warm_up(life: ServerState, config: Config, events: AbstractEventLoop) -> "AsyncLLM":
     # Only now, so that /health answers while torch is imported.
     with collector_paused():
-        from tpu_mm.api.service import Service
-        from tpu_mm.engine.engine import Engine
-        from tpu_mm.engine.setup import set_up
-        from tpu_mm.server.opening import open_for_requests
+        from tpu_mm.api.serving import OpenAIServing
+        from tpu_mm.engine.config import create_engine_config
+        from tpu_mm.engine.core import LLMEngine
+        from tpu_mm.server.app import open_for_requests
 
-    engine = Engine(Service.checked(set_up(config)))
+    engine = LLMEngine(OpenAIServing.checked(create_engine_config(config)))
     gc.collect()
     gc.freeze()  # or each full collection would stop the step loop while it walks the libraries' objects
     return open_for_requests(life, engine, events)

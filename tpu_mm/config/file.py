@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from precompile.storage.locations import read_file
+from precompile.storage import read_file
 from tpu_mm.errors import OptionError
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.

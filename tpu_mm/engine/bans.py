@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tpu_mm.engine.grammars import Grammar
-from tpu_mm.models.generation import GenerationConfig, Tokens
-from tpu_mm.records.sampling_params import SamplingParams
+from tpu_mm.engine.structured_output import Grammar
+from tpu_mm.loader.generation_config import GenerationConfig, Tokens
+from tpu_mm.sampling_params import SamplingParams
 
 
 class Followers:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from tpu_mm.records.sampling_params import SamplingParams
+from tpu_mm.sampling_params import SamplingParams
 
 CONTEXT = 16  # the most prompt tokens to decode along
 INCOMPLETE = "\ufffd"
 
 
-def token_speller(tokenizer: Any) -> Callable[[int], str]:
+def token_decoder(tokenizer: Any) -> Callable[[int], str]:
     """Gives a token's text as it reads inside a text. SentencePiece drops the space of a token that comes first."""
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     before = tokenizer.encode("a", add_special_tokens=False)

@@ -8,27 +8,53 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
 from tpu_mm.config.sources import load_config
-from tpu_mm.engine.admission import Admitted, ToClassify, admit, admit_to_classify, model_defaults
-from tpu_mm.engine.engine import Engine
-from tpu_mm.engine.progress import Progress
+from tpu_mm.engine.bootstrap import join_hosts
+from tpu_mm.engine.config import create_engine_config
+from tpu_mm.engine.core import LLMEngine
+from tpu_mm.engine.input_processor import (
+    ProcessedPoolingRequest,
+    ProcessedRequest,
+    model_defaults,
+    process_inputs,
+    process_pooling_inputs,
+)
 from tpu_mm.engine.right_of_way import quick_switches
-from tpu_mm.engine.setup import set_up
-from tpu_mm.engine.together import join_hosts
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.chat import Chat
-from tpu_mm.records.outputs import ClassificationRequestOutput, Output, RequestOutput
-from tpu_mm.records.pooling_params import PoolingParams
-from tpu_mm.records.sampling_params import SamplingParams
+from tpu_mm.outputs import AnyRequestOutput, ClassificationRequestOutput, RequestOutput
+from tpu_mm.sampling_params import PoolingParams, SamplingParams
+
+
+class ProgressBar:
+    def __init__(self, prompts: int, use_tqdm: Any) -> None:
+        make = use_tqdm if callable(use_tqdm) else tqdm
+        self._bar = make(total=prompts, desc="Prompts", unit="prompt", miniters=0) if use_tqdm else None
+        self._start = time.perf_counter()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def update(self, grown: list[AnyRequestOutput], tokens: int) -> None:
+        """`tokens` counts from the call's start."""
+        if self._bar is not None and grown:
+            rate = tokens / (time.perf_counter() - self._start)
+            self._bar.set_postfix_str(f"output: {rate:.1f} tokens/s", refresh=False)
+            self._bar.update(sum(output.finished for output in grown))
+
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Pairs = Sequence[tuple[Any, Any]]  # each prompt, with its params
-A = TypeVar("A", Admitted, ToClassify)
-T = TypeVar("T", bound=Output)
+A = TypeVar("A", ProcessedRequest, ProcessedPoolingRequest)
+T = TypeVar("T", bound=AnyRequestOutput)
 
 WRITE_SECONDS = 0.02  # between two turns of the writer, which only the bar and stop strings wait for
 HELD_MEDIA_BYTES = 2**31  # processed media that a call keeps ahead of need; the rest is processed again in its turn
@@ -43,7 +69,7 @@ class LLM:
     def __init__(self, model: str | None = None, **options: Any) -> None:
         config = load_config({"model": model, **options})
         join_hosts(config)
-        self._engine = Engine(set_up(config))
+        self._engine = LLMEngine(create_engine_config(config))
         self._lock = threading.Lock()
 
     def generate(
@@ -64,7 +90,7 @@ class LLM:
         """Each label's probability for a prompt or a list of them, from a ForSequenceClassification model."""
         _refuse(others)
         given = _paired(_listed(prompts), pooling_params or PoolingParams(), "pooling_params")
-        return self._run(given, admit_to_classify, self._engine.add_to_classify, use_tqdm)
+        return self._run(given, process_pooling_inputs, self._engine.add_pooling_request, use_tqdm)
 
     def chat(
         self,
@@ -108,43 +134,48 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without sampling_params uses: our defaults, under the model's generation_config.json."""
         try:
-            return SamplingParams(**model_defaults(self._engine.setup))
+            return SamplingParams(**model_defaults(self._engine.engine_config))
         except RequestError as error:
             raise RequestError(f"in the model's generation_config.json, {error}; pass sampling_params") from error
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:
-            self._engine.forget_prefixes()
+            self._engine.reset_prefix_cache()
         return True
 
     def reset_mm_cache(self) -> None:
         with self._lock:
-            self._engine.forget_media()
+            self._engine.reset_mm_cache()
 
     @cached_property
     def _callers_tokenizer(self) -> Any:
-        return copy.deepcopy(self._engine.setup.checkpoint.tokenizer)
+        return copy.deepcopy(self._engine.engine_config.checkpoint.tokenizer)
 
     def _answer(self, prompts: Sequence[Any], params: Params, use_tqdm: Any) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
-        add = partial(self._engine.add, streamed=False)
-        return self._run(_paired(prompts, params, "sampling_params"), admit, add, use_tqdm)
+        add = partial(self._engine.add_request, streamed=False)
+        return self._run(_paired(prompts, params, "sampling_params"), process_inputs, add, use_tqdm)
 
     def _run(self, prompts: Pairs, check: Callable[..., A], add: Callable[[A], T], use_tqdm: Any) -> list[T]:
         engine = self._engine
         outputs: list[T] = []
         with self._lock:
             queue = self._admit_all(prompts, check, bool(use_tqdm))
-            before, progress = engine.writer.tokens, Progress(len(prompts), use_tqdm)
+            before, progress = engine.output_processor.tokens, ProgressBar(len(prompts), use_tqdm)
 
             def write() -> None:
-                progress.update(engine.writer.write(engine.way.give), engine.writer.tokens - before)
+                progress.update(
+                    engine.output_processor.write(engine.right_of_way.give), engine.output_processor.tokens - before
+                )
 
             try:
                 with progress, quick_switches(), ThreadPoolExecutor(1) as thread:
                     writing, due = thread.submit(write), 0.0
-                    while len(outputs) < len(prompts) or engine.busy:
-                        while len(outputs) < len(prompts) and engine.waiting < engine.setup.limits.slots:
+                    while len(outputs) < len(prompts) or engine.has_unfinished_requests:
+                        while (
+                            len(outputs) < len(prompts)
+                            and engine.num_waiting < engine.engine_config.limits.max_num_seqs
+                        ):
                             outputs.append(add(next(queue)))
                         engine.advance()
                         if time.monotonic() > due and writing.done():
@@ -154,7 +185,7 @@ class LLM:
                     write()
             finally:
                 for output in outputs:
-                    engine.abort(output)
+                    engine.abort_request(output)
         return outputs
 
     def _admit_all(self, prompts: Pairs, check: Callable[..., A], show: bool) -> Iterator[A]:
@@ -162,7 +193,7 @@ class LLM:
 
         def admit_one(index: int) -> A:
             try:
-                return check(self._engine.setup, *prompts[index])
+                return check(self._engine.engine_config, *prompts[index])
             except RequestError as error:
                 if len(prompts) == 1:
                     raise

@@ -1,16 +1,20 @@
-"""Any audio, as one channel of float32 samples from -1 to 1."""
+"""Audio as one channel of float32 samples, and as a multimodal item."""
 
+import hashlib
 import itertools
 import numbers
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 import soxr
 
+from tpu_mm.inputs.base import USUAL, MediaLimits, ModalityProcessor, keyed
 from tpu_mm.inputs.containers import File, opened, reading
-from tpu_mm.inputs.limits import USUAL, MediaLimits
+from tpu_mm.models.encoder_inputs.base import Options
+from tpu_mm.models.encoder_inputs.mel import STRIDE
+from tpu_mm.request import MultiModalItem
 
 MOST_SAMPLES = 2**28  # of a file: 93 minutes at 48 kHz, and 1 GiB
 MOST_CHANNELS = 64
@@ -154,3 +158,48 @@ def _correlation(first: np.ndarray, second: np.ndarray) -> float:
     with np.errstate(all="ignore"):  # it is NaN for silence, and below nothing
         first, second = first - first.mean(), second - second.mean()
         return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second)))
+
+
+class AudioProcessor(ModalityProcessor):
+    modality = "audio"
+
+    @property
+    def known_options(self) -> Set[str]:
+        return {"sampling_rate"}
+
+    def options(self, given: Options, frames: int = 1) -> dict[str, Any]:
+        if given.get("sampling_rate") not in (None, rate := self.hf_preprocessor.sampling_rate):
+            raise ValueError(f"sampling_rate is the model's, {rate}; give a clip's own as (array, rate)")
+        return {"sampling_rate": rate}
+
+    def make(self, source: Any, name: str, given: Options) -> MultiModalItem:
+        options = self.options(given)
+        if isinstance(source, bytes | os.PathLike):
+            digest, process = keyed(
+                source, name, lambda key: self._item(load_audio(source, name, self.limits), name, options, key)
+            )
+            return self._cached(digest, "file", process)
+        audio = load_audio(source, name, self.limits)
+        digest = hashlib.sha256(audio.samples.data).digest()
+        return self._cached(digest, audio.rate, lambda key: self._item(audio, name, options, key))
+
+    def _item(self, audio: Audio, name: str, options: Options, key: bytes) -> MultiModalItem:
+        extractor = self.hf_preprocessor
+        seconds = len(audio.samples) / (audio.rate or extractor.sampling_rate)
+        row_samples = self.layout.patches(1) * STRIDE * extractor.hop_length
+        self._check_length(
+            f"{name} lasts {seconds:.0f} s", seconds * extractor.sampling_rate / row_samples, "shorten it"
+        )
+        clips = self.clips(audio)
+        return self._checked(self._process(name, key, len(clips), audio=clips, audio_kwargs=options), name)
+
+    def sample(self) -> Any:
+        return np.zeros(1600, np.float32)
+
+    def clips(self, audio: Audio) -> list[np.ndarray]:
+        """transformers' processors drop what is past the window. Silence makes the last clip long enough for a row."""
+        samples = audio.at(self.hf_preprocessor.sampling_rate)
+        window = self.hf_preprocessor.n_samples if self.checkpoint.hf_adapter.cuts_audio else max(len(samples), 1)
+        *whole, last = np.split(samples, range(window, len(samples), window))
+        least = (STRIDE + 1) * self.hf_preprocessor.hop_length
+        return [*whole, np.pad(last, (0, max(least - len(last), 0)))]

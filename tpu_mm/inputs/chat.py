@@ -13,15 +13,21 @@ from transformers.utils.chat_template_utils import encode_marked_chat
 from tpu_mm.config.file import read_text
 from tpu_mm.config.options import Config
 from tpu_mm.errors import RequestError
-from tpu_mm.inputs.media import refusal
-from tpu_mm.inputs.messages import Message, read_message
-from tpu_mm.inputs.omissions import refuse_omissions
-from tpu_mm.inputs.parts import Part
+from tpu_mm.inputs.chat_messages import Message, Part, read_message
+from tpu_mm.inputs.chat_template import (
+    Template,
+    any_of,
+    mark,
+    mark_parts,
+    media_part,
+    refuse_omissions,
+    text_part,
+    unmarked,
+)
+from tpu_mm.inputs.fetch import read_url
+from tpu_mm.inputs.multimodal import refusal
 from tpu_mm.inputs.placeholders import Text
-from tpu_mm.inputs.templates import Template, media_part, text_part
-from tpu_mm.inputs.typed_text import any_of, mark, mark_parts, unmarked
-from tpu_mm.inputs.urls import read_url
-from tpu_mm.models.checkpoint import Checkpoint
+from tpu_mm.loader.checkpoint import Checkpoint
 
 # These hold other people's words, which must not open or close a turn.
 UNTRUSTED_ROLES = ("user", "tool")
@@ -59,13 +65,13 @@ def load_template(given: str) -> str:
 class ChatRenderer:
     def __init__(self, checkpoint: Checkpoint, placeholders: Mapping[str, str], config: Config) -> None:
         self._tokenizer, self._placeholders, self._config = checkpoint.tokenizer, placeholders, config
-        own = checkpoint.processor.chat_template or self._tokenizer.chat_template or checkpoint.reader.template
+        own = checkpoint.processor.chat_template or self._tokenizer.chat_template or checkpoint.hf_adapter.template
         own = own.get("default") if isinstance(own, dict) else own
         self.template: str | None = load_template(config.chat_template) if config.chat_template else own
         self._template_of = lru_cache(KEPT_TEMPLATES)(partial(Template, tokenizer=self._tokenizer))
-        self._may_take_parts = checkpoint.reader.template_takes_parts
+        self._may_take_parts = checkpoint.hf_adapter.template_takes_parts
         # As in transformers: a processor starts a chat with BOS, if its tokenizer would, and a tokenizer does not.
-        bos, special = [self._tokenizer.bos_token_id], placeholders and checkpoint.reader.adds_special_tokens
+        bos, special = [self._tokenizer.bos_token_id], placeholders and checkpoint.hf_adapter.adds_special_tokens
         self._start = bos if special and self._tokenizer.encode("")[:1] == bos else []
 
         # The model was trained on its own template, so that one's tokens keep their power under any other.

@@ -7,12 +7,12 @@ from functools import partial
 from typing import NamedTuple
 
 from tpu_mm.errors import RequestError
-from tpu_mm.inputs.typed_text import START
-from tpu_mm.models.checkpoint import Checkpoint
-from tpu_mm.models.encoders.encoder import Encoder
-from tpu_mm.records.request import TEXT, Item, Placeholder
+from tpu_mm.inputs.chat_template import START
+from tpu_mm.loader.checkpoint import Checkpoint
+from tpu_mm.models.encoder_inputs.base import EncoderLayout
+from tpu_mm.request import TEXT, MultiModalItem, Placeholder
 
-Items = Mapping[str, Sequence[Item]]  # by modality
+Items = Mapping[str, Sequence[MultiModalItem]]  # by modality
 
 
 class Text(NamedTuple):
@@ -23,9 +23,9 @@ class Text(NamedTuple):
 
 
 class Placeholders:
-    def __init__(self, checkpoint: Checkpoint, encoders: Mapping[str, Encoder]) -> None:
+    def __init__(self, checkpoint: Checkpoint, encoders: Mapping[str, EncoderLayout]) -> None:
         self._tokenizer, self._encoders, processor = checkpoint.tokenizer, encoders, checkpoint.processor
-        self.frame = partial(checkpoint.reader.frame, processor)
+        self.frame = partial(checkpoint.hf_adapter.frame, processor)
         self.spellings = {modality: str(getattr(processor, f"{modality}_token")) for modality in encoders}
 
     def expand(self, token_ids: list[int], text: Text | None, items: Items) -> tuple[list[int], list[Placeholder]]:
@@ -55,7 +55,7 @@ class Placeholders:
             done = place + 1
         return expanded + token_ids[done:], placeholders
 
-    def _reworded(self, text: Text, items: Items) -> tuple[list[int], list[Item]]:
+    def _reworded(self, text: Text, items: Items) -> tuple[list[int], list[MultiModalItem]]:
         """The prompt's ids with each item's words around one token, which stands for all of its own."""
         patterns = []
         for modality in items:
@@ -78,7 +78,7 @@ class Placeholders:
             )
         return Text(text, encode)
 
-    def _in_order(self, modalities: list[str], items: Items) -> list[Item]:
+    def _in_order(self, modalities: list[str], items: Items) -> list[MultiModalItem]:
         for modality, each in items.items():
             if (count := modalities.count(modality)) != len(each):
                 raise RequestError(
@@ -89,12 +89,12 @@ class Placeholders:
         return [next(queues[modality]) for modality in modalities]
 
 
-def _lead(item: Item) -> int:
+def _lead(item: MultiModalItem) -> int:
     """Tokens before the first that takes a row."""
     return int((item.gather != TEXT).argmax())
 
 
-def _anchor(item: Item) -> int:
+def _anchor(item: MultiModalItem) -> int:
     return int(item.token_ids[_lead(item)])
 
 
@@ -111,8 +111,8 @@ def _find_expanded(token_ids: list[int], items: Items) -> list[Placeholder]:
                     fitting.append((Placeholder(item, start), queue))
             if not fitting:
                 return []
-            placeholder, queue = max(fitting, key=lambda each: each[0].item.rows)
-            if sum(each.item.rows == placeholder.item.rows for each, _ in fitting) > 1:
+            placeholder, queue = max(fitting, key=lambda each: each[0].item.num_embeds)
+            if sum(each.item.num_embeds == placeholder.item.num_embeds for each, _ in fitting) > 1:
                 raise RequestError("an image and a video have the same tokens here; leave their placeholders single")
             queue.popleft()
             found.append(placeholder)

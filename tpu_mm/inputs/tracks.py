@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import BinaryIO, NamedTuple
 
-from tpu_mm.inputs.truncation import View
+from tpu_mm.inputs.containers import View
 
 EBML = b"\x1a\x45\xdf\xa3"
 SEGMENT, TRACKS, TRACK, VIDEO = b"\x18\x53\x80\x67", b"\x16\x54\xae\x6b", b"\xae", b"\xe0"

@@ -1,4 +1,4 @@
-"""Any video, as a count of evenly spaced frames and a way to get some of them, as a player shows them."""
+"""A video as a multimodal item: which frames to take, and what the processor must know of their times."""
 
 import hashlib
 import math
@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from transformers.video_utils import VideoMetadata
 
-from tpu_mm.errors import suggest
-from tpu_mm.inputs.animations import frames_of, pillow_footage
+from tpu_mm.errors import RequestError, suggest
+from tpu_mm.inputs.base import USUAL, MediaLimits, ModalityProcessor, keyed
 from tpu_mm.inputs.containers import File, file_digest, reading
-from tpu_mm.inputs.images import load_image
-from tpu_mm.inputs.limits import USUAL, MediaLimits
-from tpu_mm.inputs.streams import stream_footage
-from tpu_mm.inputs.timeline import Footage
+from tpu_mm.inputs.footage import Footage, frames_of, pillow_footage
+from tpu_mm.inputs.image_files import load_image
+from tpu_mm.inputs.video_streams import stream_footage
+from tpu_mm.models.encoder_inputs.base import Extent, Options
+from tpu_mm.request import MultiModalItem
 
 METADATA = ("fps", "duration", "total_num_frames", "frames_indices", "do_sample_frames")
 INCIDENTAL = ("width", "height", "video_backend")  # the rest of vLLM's and transformers' metadata
@@ -153,3 +155,100 @@ def _from_footage(footage: Footage, digest: Callable[[], bytes], name: str, limi
             return array
 
     return Video(len(shown), footage.size, digest, metadata, frames, USUAL_FPS)
+
+
+SAMPLING = (
+    "do_sample_frames",
+    "fps",
+    "num_frames",
+    "min_frames",
+    "max_frames",
+    "max_duration",
+    "max_fps",
+    "initial_shift",
+)
+SLACK = 2  # of the estimate of a frame's rows
+
+
+class VideoProcessor(ModalityProcessor):
+    modality = "video"
+
+    def options(self, given: Options, frames: int = 1) -> dict[str, Any]:
+        """For frames that have been chosen."""
+        for name in given.keys() & {"fps", "num_frames"}:
+            value, whole = given[name], name == "num_frames"
+            if value is not None and not (isinstance(value, int if whole else int | float) and 0 < value < math.inf):
+                raise ValueError(f"{name} must be a {'whole ' * whole}number above 0")
+        rest = {name: value for name, value in given.items() if name not in SAMPLING}
+        return super().options(rest, frames) | {"do_sample_frames": False}
+
+    def make(self, source: Any, name: str, given: Options) -> MultiModalItem:
+        self.options(given)  # refuse a bad one before it is used
+
+        def process(key: bytes) -> MultiModalItem:
+            arguments = self.arguments(load_video(source, name, self.limits), name, given)
+            return self._checked(self._process(name, key, **arguments), name)
+
+        if isinstance(source, bytes | os.PathLike):
+            digest, process_file = keyed(source, name, process)
+            return self._cached(digest, ["file", given], process_file)
+        source = load_video(source, name, self.limits)
+        return self._cached(source.digest(), [source.count, source.size, source.metadata, given], process)
+
+    def sample(self) -> Any:
+        return np.zeros((2, 64, 64, 3), np.uint8)
+
+    def arguments(self, video: Video, name: str, given: Options) -> dict[str, Any]:
+        """For the processor: the chosen frames, and their options."""
+        known, frame_rows = video.metadata, self.layout.frame_rows(given, self.budget, Extent(1, *video.size))
+        # Frames that come with no rate are as many a second as were asked for.
+        fps = known.get("fps") or given.get("fps") or video.assumed_fps
+        indices = np.array(known.get("frames_indices", range(video.count)))
+        metadata = VideoMetadata(known.get("total_num_frames", video.count), fps, duration=known.get("duration"))
+
+        chosen = np.arange(video.count)
+        if given.get("do_sample_frames", known.get("do_sample_frames") or given.get("num_frames")):
+            chosen = self._sampled(video.count, fps * video.count / metadata.total_num_frames, name, given)
+            if not (given.get("fps") or given.get("num_frames")):  # left to us, so it must fit
+                chosen = _thinned(chosen, int(self.budget.item / frame_rows))
+        self._check_length(
+            f"{name} has {len(chosen)} frames",
+            len(chosen) * frame_rows / SLACK,
+            "take fewer, as with num_frames in mm_processor_kwargs",
+        )
+        # Some processors refuse fewer frames than share a patch.
+        chosen = np.pad(chosen, (0, max(self._depth - len(chosen), 0)), "edge")
+        metadata.frames_indices = indices[chosen].tolist()
+        options = self.options(given, len(chosen)) | {
+            "video_metadata": [metadata],
+            "input_data_format": "channels_last",
+        }
+        return {"videos": [video.frames(chosen.tolist())], "videos_kwargs": options}
+
+    @property
+    def _depth(self) -> int:
+        return getattr(self.hf_preprocessor, "temporal_patch_size", None) or 1
+
+    def _sampled(self, count: int, fps: float, name: str, given: Options) -> np.ndarray:
+        """Evenly spread for a count, and otherwise as the model's processor takes them."""
+        asked = {option: given[option] for option in SAMPLING[1:] if given.get(option) is not None}
+        most = min(asked.get("num_frames", math.inf), asked.get("max_frames", math.inf), count)
+        # Some processors take num_frames only as a limit on their rate, and others round it.
+        if count <= self._depth or ("num_frames" in asked and "fps" not in asked):
+            return _thinned(np.arange(count), most)
+        if not ("fps" in asked or self.hf_preprocessor.fps or self.hf_preprocessor.num_frames):
+            asked["fps"] = min(USUAL_FPS, fps)
+        if "fps" in asked:  # some processors fail where that gives no frame
+            asked["fps"] = max(asked["fps"], 1.001 * fps / count)
+        try:
+            chosen = self.hf_preprocessor.sample_frames(VideoMetadata(count, fps, duration=count / fps), **asked)
+        except Exception as error:
+            raise RequestError(f"the model's processor cannot choose frames of {name}: {error}") from error
+        chosen = np.minimum(np.asarray(chosen), count - 1)
+        return chosen if most == count else _thinned(chosen, most)  # not every processor reads these limits
+
+
+def _thinned(indices: np.ndarray, most: int) -> np.ndarray:
+    if len(indices) <= most:
+        return indices
+    return indices[np.linspace(0, len(indices) - 1, max(most, 1)).round().astype(int)]

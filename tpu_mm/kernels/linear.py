@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier as barrier
 
-from tpu_mm.kernels.softmax import matmul
+from tpu_mm.kernels.attention_xla import matmul
 
 FEW_ROWS = 128
 

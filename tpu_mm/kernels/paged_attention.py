@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention as pallas_attention
 
+from tpu_mm.kernels.attention_pallas import row_attention
+from tpu_mm.kernels.attention_xla import ragged_paged_attention as portable_attention
 from tpu_mm.kernels.page_types import FP8, from_stored, to_stored
-from tpu_mm.kernels.portable_attention import ragged_paged_attention as portable_attention
-from tpu_mm.kernels.row_attention import row_attention
 
 LANES = 128  # the Pallas kernels want head_dim in multiples of this
 QUERY_BLOCK = 32
@@ -45,7 +45,8 @@ def paged_attention(
     page_table: jax.Array,
     starts: jax.Array,
     count: jax.Array,
-    horizons: jax.Array | None = None,  # [tokens]; a token sees ahead to those that have the same, unless it is 0
+    bidirectional_ends: jax.Array
+    | None = None,  # [tokens]; a token sees ahead to those that have the same, unless it is 0
     *,
     scale: float,
     window: int | None,
@@ -61,13 +62,16 @@ def paged_attention(
     operands = jnp.pad(q, widen), pages, kv_lens, page_table, starts, count
     options: dict[str, Any] = {"sm_scale": scale, "sliding_window": window, "soft_cap": soft_cap}
     if not tpu:
-        return portable_attention(*operands, horizons, **options), pages
+        return portable_attention(*operands, bidirectional_ends, **options), pages
     # The kernel's own table of block sizes asks the attached device, and there may be none.
     page_bytes = pages.size // len(pages) * q.dtype.itemsize  # as the kernel widens it
     options["num_kv_pages_per_block"] = max(min(CONTEXT_BLOCK_BYTES // page_bytes, page_table.shape[1], 16), 1)
     scales: Any = {"k_scale": 1.0, "v_scale": 1.0} if fp8 else {}  # only with these does it widen the cache's values
     kernel: Any = partial(pallas_attention, num_queries_per_block=min(QUERY_BLOCK, tokens), **scales)
     if pages.ndim == 3:
-        kernel = partial(row_attention, ahead=None if horizons is None else (from_stored(stored, q.dtype), horizons))
+        kernel = partial(
+            row_attention,
+            ahead=None if bidirectional_ends is None else (from_stored(stored, q.dtype), bidirectional_ends),
+        )
     with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
         return kernel(*operands, **options)[..., :dim], pages

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpu_mm.models.attention import KVCache
-from tpu_mm.models.contract import Model, MultiModalModel
-from tpu_mm.models.registry import Blueprint
+from tpu_mm.layers.attention import KVCache
+from tpu_mm.models.interfaces import Model, MultiModalModel
+from tpu_mm.models.registry import ModelDefinition
 
 
 class _Bound(nn.Module):
@@ -20,8 +20,10 @@ class _Bound(nn.Module):
         return self.function(self.model, *args)
 
 
-def with_model(blueprint: Blueprint, function: Callable[..., Any], weights: dict[str, Tensor], *args: Any) -> Any:
-    bound = _Bound(blueprint.build(), function)
+def with_model(
+    definition: ModelDefinition, function: Callable[..., Any], weights: dict[str, Tensor], *args: Any
+) -> Any:
+    bound = _Bound(definition.build(), function)
     parameters, named = dict(bound.named_parameters()), {f"model.{name}": weight for name, weight in weights.items()}
     for name in named.keys() - parameters.keys():  # the layout's own forms of a matrix
         owner, _, form = name.rpartition(".")

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from tpu_mm.api.service import Call
-from tpu_mm.engine.admission import Admitted
-from tpu_mm.engine.engine import Engine
-from tpu_mm.engine.loop import Delta
+from tpu_mm.api.serving import RequestContext
+from tpu_mm.engine.async_llm import CompletionDelta
+from tpu_mm.engine.core import LLMEngine
+from tpu_mm.engine.input_processor import ProcessedRequest
 
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2.5, 5, 7.5)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -26,7 +26,7 @@ HISTOGRAMS = {
 
 
 class Metrics:
-    def __init__(self, engine: Engine, model: str) -> None:
+    def __init__(self, engine: LLMEngine, model: str) -> None:
         self._engine, self._model, self.registry = engine, model, prometheus.CollectorRegistry()
         self._prompt_tokens = self._generated = 0
         self._finished = {"stop": 0, "length": 0, "error": 0}
@@ -41,11 +41,11 @@ class Metrics:
         prometheus.ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
-    def watch(self, call: Call, admitted: Admitted) -> Callable[[Delta], None]:
+    def watch(self, call: RequestContext, admitted: ProcessedRequest) -> Callable[[CompletionDelta], None]:
         observe, arrived, prompt = self._observe, call.arrived, len(admitted.prompt.token_ids)
         seen: dict[int, tuple[float, float, int]] = {}  # of each answer: the first and the latest time, and tokens
 
-        def note(delta: Delta) -> None:
+        def note(delta: CompletionDelta) -> None:
             first, latest, tokens = seen.get(delta.answer, (delta.time, delta.time, 0))
             for _ in range(len(delta.token_ids) - (not tokens)):  # tokens that come together share the wait
                 observe["inter_token_latency_seconds"]((delta.time - latest) / len(delta.token_ids))
@@ -69,9 +69,13 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         """The engine's totals are plain numbers, so reading them never waits for a step."""
         engine, scheduler = self._engine, self._engine.scheduler
-        prefixes, items, processed = scheduler.prefix_cache, scheduler.encoder_cache, engine.setup.media.cache.hits
-        decoder, encoder = engine.runner.decoder_padding, engine.runner.encoder_padding
-        used = 1 - scheduler.kv.free / scheduler.limits.kv_pages
+        prefixes, items, processed = (
+            scheduler.prefix_cache_stats,
+            scheduler.encoder_cache_stats,
+            engine.engine_config.mm_processor.cache.hits,
+        )
+        decoder, encoder = engine.executor.decoder_padding, engine.executor.encoder_padding
+        used = 1 - scheduler.kv_cache_manager.num_free_pages / scheduler.limits.num_kv_pages
         gauges = [
             ("vllm:num_requests_running", "Answers that have a slot.", len(scheduler.running)),
             ("vllm:num_requests_waiting", "Answers that wait for one.", len(scheduler.waiting)),
@@ -81,7 +85,7 @@ class Metrics:
         counters = [
             ("vllm:prompt_tokens", "Prompt tokens of the answers that have begun.", self._prompt_tokens),
             ("vllm:generation_tokens", "Tokens generated.", self._generated),
-            ("vllm:num_preemptions", "Answers that lost their pages to older ones.", scheduler.preemptions),
+            ("vllm:num_preemptions", "Answers that lost their pages to older ones.", scheduler.num_preemptions),
             ("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.", prefixes.queries),
             ("vllm:prefix_cache_hits", "Those that it had.", prefixes.hits),
             ("vllm:mm_cache_queries", "Items looked up among the processed media.", processed.queries),
@@ -93,10 +97,14 @@ class Metrics:
             ("tpu_mm:decoder_padding_tokens", "Those that were padding.", decoder.wasted),
             ("tpu_mm:encoder_tokens", "Tokens in the encoders' buckets that have run.", encoder.rows),
             ("tpu_mm:encoder_padding_tokens", "Those that were padding.", encoder.wasted),
-            ("tpu_mm:steps", "Turns of the step loop.", engine.pace.steps),
-            ("tpu_mm:step_host_seconds", "Their time, less the waits for the device.", engine.pace.host),
-            ("tpu_mm:step_wait_seconds", "Those waits.", engine.pace.waiting),
-            ("tpu_mm:device_idle_seconds", "The most that the device waited for the host.", engine.pace.device_idle),
+            ("tpu_mm:steps", "Turns of the step loop.", engine.step_stats.num_steps),
+            ("tpu_mm:step_host_seconds", "Their time, less the waits for the device.", engine.step_stats.host_seconds),
+            ("tpu_mm:step_wait_seconds", "Those waits.", engine.step_stats.wait_seconds),
+            (
+                "tpu_mm:device_idle_seconds",
+                "The most that the device waited for the host.",
+                engine.step_stats.device_idle_seconds,
+            ),
         ]
         for family, listed in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, meaning, value in listed:

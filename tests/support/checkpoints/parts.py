@@ -8,9 +8,9 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from tokenizers import pre_tokenizers
 
-from tpu_mm.models.checkpoint import Checkpoint
-from tpu_mm.models.parameters import recipes
-from tpu_mm.models.weights import Weights
+from tpu_mm.layers.linear import param_sources
+from tpu_mm.loader.checkpoint import Checkpoint
+from tpu_mm.loader.weights import Weights
 
 # 3 KV heads, as in the Smol models: the TPU's layout pads them.
 TEXT = {
@@ -126,4 +126,4 @@ def weights_of(folder, dtype="float32"):
 def weights_in(checkpoint, dtype="float32"):
     model = checkpoint.family(checkpoint.config)
     weights = Weights(model, checkpoint.weight_files())
-    return {name: weights.read(name, recipe, dtype) for name, recipe in recipes(model).items()}
+    return {name: weights.read(name, recipe, dtype) for name, recipe in param_sources(model).items()}

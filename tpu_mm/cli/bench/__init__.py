@@ -15,14 +15,14 @@ from precompile.extras import require_extra
 from tpu_mm.cli.bench.report import draw_chart, print_report
 from tpu_mm.cli.bench.starts import start
 from tpu_mm.cli.bench.workloads import Bench
-from tpu_mm.cli.parser import WORKLOADS
-from tpu_mm.cli.peers import require_reference
+from tpu_mm.cli.main import WORKLOADS
+from tpu_mm.cli.reference import require_reference
 from tpu_mm.config.options import DEFAULT_MODEL, Config
 from tpu_mm.config.values import local_path
-from tpu_mm.engine.logs import show_logs
-from tpu_mm.engine.together import current_slice, on_every_host
+from tpu_mm.engine.bootstrap import current_hosts, on_every_host
 from tpu_mm.errors import OptionError
-from tpu_mm.models.checkpoint import Checkpoint
+from tpu_mm.loader.checkpoint import Checkpoint
+from tpu_mm.process import show_logs
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def _bench(arguments: Namespace, config: Config) -> int:
     torch.set_num_threads(threads)  # what XLA takes
 
     workloads = [name for name in WORKLOADS if name in (arguments.workload or WORKLOADS)]
-    if current_slice() and "start" in workloads:
+    if current_hosts() and "start" in workloads:
         if arguments.workload:
             raise OptionError("--workload start needs one host: it times a new process, which the others cannot join")
         log.info("leaving out the start workload, which needs one host")
@@ -68,9 +68,9 @@ def _bench(arguments: Namespace, config: Config) -> int:
         log.info("measuring %s", name)
         results += getattr(bench, name.replace("-", "_"))()
 
-    report = {"model": config.model, "target": bench.setup.target.name, "cpu": cpu_name(), "threads": threads}
+    report = {"model": config.model, "target": bench.engine_config.target.name, "cpu": cpu_name(), "threads": threads}
     listed = [asdict(result) | {"speed_ratio": result.speed_ratio} for result in results]
-    report |= {"options": bench.setup.summary(), "limits": limits, "results": listed}
+    report |= {"options": bench.engine_config.summary(), "limits": limits, "results": listed}
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:

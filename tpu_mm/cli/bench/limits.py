@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from precompile.target import Target
 from tpu_mm.cli.reference import Question, Reference
-from tpu_mm.kernels.softmax import matmul
+from tpu_mm.kernels.attention_xla import matmul
 
 # Rows, inputs and outputs. One row against a matrix that no cache holds takes as long as reading it does.
 CPU_SHAPES, CPU_STREAM = [(2048, 2048, 2048), (1024, 768, 3072), (256, 576, 1536)], (1, 2048, 2**16)
@@ -21,14 +21,14 @@ TRIES, CALLS = 5, 3
 
 
 @dataclass(frozen=True)
-class Limits:
+class DeviceLimits:
     """By library. On a TPU they are one device's, times the devices."""
 
     flops_per_second: dict[str, float]
     bytes_per_second: dict[str, float]
 
 
-def measure_limits(target: Target, dtype: str) -> Limits:
+def measure_limits(target: Target, dtype: str) -> DeviceLimits:
     shapes, stream = (TPU_SHAPES, TPU_STREAM) if target.chip else (CPU_SHAPES, CPU_STREAM)
     devices, kind = (len(target.devices), jax.numpy.dtype(dtype)) if target.chip else (1, np.dtype("float32"))
     flops: dict[str, float] = {}
@@ -36,7 +36,7 @@ def measure_limits(target: Target, dtype: str) -> Limits:
         for library, seconds in _times(target, shape, kind).items():
             flops[library] = max(flops.get(library, 0), devices * 2 * float(np.prod(shape)) / seconds)
     size = devices * stream[1] * stream[2] * kind.itemsize
-    return Limits(flops, {library: size / seconds for library, seconds in _times(target, stream, kind).items()})
+    return DeviceLimits(flops, {library: size / seconds for library, seconds in _times(target, stream, kind).items()})
 
 
 def encoder_flops(reference: Reference, question: Question) -> int:

@@ -16,24 +16,23 @@ import urllib3
 
 from tpu_mm.cli.reference import Question
 from tpu_mm.config.options import Config
-from tpu_mm.engine.engine import Engine
+from tpu_mm.engine.core import LLMEngine
 from tpu_mm.errors import UserError
-from tpu_mm.server.life import Life
-from tpu_mm.server.listener import bind, listen
-from tpu_mm.server.opening import open_for_requests
+from tpu_mm.server.app import open_for_requests
+from tpu_mm.server.http_server import ServerState, bind, listen
 
 
 class Server:
     def __init__(self, config: Config) -> None:
         self.key = secrets.token_hex()
         config = replace(config, host="127.0.0.1", port=0, api_key=(self.key,))
-        bound, self._life = bind(config), Life(config)
+        bound, self._life = bind(config), ServerState(config)
         self.url = f"http://127.0.0.1:{bound.getsockname()[1]}/v1"
         self._events = listen(self._life, config, bound)
 
-    def seconds(self, engine: Engine, questions: Sequence[Question], tokens: int) -> float:
+    def seconds(self, engine: LLMEngine, questions: Sequence[Question], tokens: int) -> float:
         """For all of them at once, streamed. Each photo goes as a JPEG."""
-        chat = bool(engine.setup.prompts.chats.template)
+        chat = bool(engine.engine_config.preprocessor.chats.template)
         options = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True, "stream": True}
         bodies = [_body(each, chat) | options for each in questions]
         with self.serving(engine), urllib3.PoolManager(maxsize=len(bodies)) as client:
@@ -43,7 +42,7 @@ class Server:
             return time.perf_counter() - start
 
     @contextmanager
-    def serving(self, engine: Engine) -> Iterator[None]:
+    def serving(self, engine: LLMEngine) -> Iterator[None]:
         # FastAPI keeps its routes for ever, and must not keep the engine's memory with them.
         loop = open_for_requests(self._life, weakref.proxy(engine), self._events)
 

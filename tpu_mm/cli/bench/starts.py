@@ -7,24 +7,24 @@ import time
 from dataclasses import asdict, replace
 from functools import partial
 
-from tpu_mm.cli.bench.results import Result, medians
+from tpu_mm.cli.bench.report import WorkloadResult, medians
 from tpu_mm.cli.reference import Reference
 from tpu_mm.config.options import Config
 from tpu_mm.errors import UserError
-from tpu_mm.models.checkpoint import Checkpoint
+from tpu_mm.loader.checkpoint import Checkpoint
 
 OURS = "import json; from tpu_mm import LLM; LLM(**json.loads(argument))"
 THEIRS = f"from {Reference.__module__} import Reference; Reference(argument)"
 
 
-def start(config: Config, checkpoint: Checkpoint, repeats: int) -> Result:
+def start(config: Config, checkpoint: Checkpoint, repeats: int) -> WorkloadResult:
     """Both sides read the same folder, so the hub's response time counts for neither."""
     checkpoint.fetch_weights()
     config = replace(config, model=str(checkpoint.folder), revision=None)
     _time_process(OURS, json.dumps(asdict(config)))  # fills the bundle
     ours = partial(_time_process, OURS, json.dumps(asdict(replace(config, require_bundle=True))))
     seconds, peer = medians(lambda: [ours(), _time_process(THEIRS, config.model)], repeats)
-    return Result("start", seconds, "transformers", peer)
+    return WorkloadResult("start", seconds, "transformers", peer)
 
 
 def _time_process(code: str, argument: str) -> float:

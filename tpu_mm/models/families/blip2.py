@@ -6,15 +6,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from tpu_mm.errors import CheckpointError
-from tpu_mm.models.attention import Attention, plainly
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.layers import Linear
+from tpu_mm.layers.attention import Attention, plainly
+from tpu_mm.layers.linear import Linear, parameter
+from tpu_mm.layers.transformer import Layer, LayerConfig
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.interfaces import HFAdapter, MultiModalModel, plain_template
 from tpu_mm.models.names import Names, under
-from tpu_mm.models.parameters import parameter
-from tpu_mm.models.reader import Reader, plain_template
 from tpu_mm.models.towers.tiled import CLIP_PARTS, Tile, TileTower
-from tpu_mm.models.transformer import Layer, LayerShape
 
 PREFIXES = {
     "language_model.model.decoder.": "decoder.",
@@ -37,7 +35,7 @@ QFORMER = {
 SPELLINGS = {".qkv.": (".q_proj.", ".k_proj.", ".v_proj."), ".self_attn.projection.": (".self_attn.o_proj.",)}
 
 
-class Blip2Reader(Reader):
+class Blip2Adapter(HFAdapter):
     template = plain_template(user="Question: {} ", assistant="Answer: {} ", answer="Answer:")
     takes_text_alone = False
 
@@ -57,22 +55,22 @@ class Blip2Reader(Reader):
 
 
 class QueryLayer(Layer):
-    def __init__(self, shape: LayerShape, image_width: int | None) -> None:
+    def __init__(self, shape: LayerConfig, image_width: int | None) -> None:
         super().__init__(shape)
         if image_width:
             self.cross_attn = Attention(shape.width, shape.heads, shape.biased, inputs=(shape.width, image_width))
             self.cross_norm = shape.norm()
 
     def read(self, queries: Tensor, image: Tensor) -> Tensor:
-        x = self.mix(queries, None, plainly())
+        x = self.attention(queries, None, plainly())
         if hasattr(self, "cross_attn"):
             x = self.cross_norm(x + self.cross_attn(x, None, plainly(), image))
-        return self.feed(x)
+        return self.feed_forward(x)
 
 
 class Blip2(MultiModalModel):
     architectures = ("Blip2ForConditionalGeneration",)
-    reader = Blip2Reader
+    hf_adapter = Blip2Adapter
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -80,10 +78,10 @@ class Blip2(MultiModalModel):
         if text.model_type != "opt":
             raise CheckpointError(f"BLIP-2 with {text.model_type} is not supported; Salesforce/blip2-opt-2.7b is")
         self.decoder = Decoder(text, text.tie_word_embeddings)
-        shape = LayerShape.from_config(vision, biased="qkvo" if vision.qkv_bias else "o")
+        shape = LayerConfig.from_config(vision, biased="qkvo" if vision.qkv_bias else "o")
         tile = Tile(3, vision.image_size, vision.patch_size)
         self.tower = TileTower(shape, tile, vision.num_hidden_layers, class_token=True)
-        shape = LayerShape.from_config(former, norm_on="sum")
+        shape = LayerConfig.from_config(former, norm_on="sum")
         self.queries, self.query_norm = parameter(config.num_query_tokens, shape.width), shape.norm()
         self.qformer = nn.ModuleList(
             QueryLayer(shape, None if layer % former.cross_attention_frequency else self.tower.width)

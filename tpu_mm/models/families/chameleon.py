@@ -6,17 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.encoders.tiles import Tiles
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.encoder_inputs.tiles import Tiles
+from tpu_mm.models.interfaces import HFAdapter, MultiModalModel, plain_template
 from tpu_mm.models.names import Names
-from tpu_mm.models.reader import Reader, plain_template
 from tpu_mm.models.towers import vqgan
 
 CODE, DIGITS = "IMGIMG", str.maketrans("ABCDEFGHIJ", "0123456789")  # the token of code 12 is IMGIMGBCZ
 
 
-class ChameleonReader(Reader):
+class ChameleonAdapter(HFAdapter):
     template = plain_template(image="<image>")
 
     def process(self, processor: Any, text: str, **arguments: Any) -> dict[str, np.ndarray]:
@@ -29,7 +28,7 @@ class ChameleonReader(Reader):
 
 class Chameleon(MultiModalModel):
     architectures = ("ChameleonForConditionalGeneration",)
-    reader = ChameleonReader
+    hf_adapter = ChameleonAdapter
     names = Names(
         {
             "model.": "decoder.",
@@ -48,7 +47,7 @@ class Chameleon(MultiModalModel):
         vq = config.vq_config
         self.decoder, self.tower = Decoder(config, config.tie_word_embeddings), vqgan.Vqgan(vq)
         self.code_tokens = torch.zeros(vq.num_embeddings, dtype=torch.int32)
-        self.unwritten = torch.zeros(self.decoder.vocab, dtype=torch.bool)
+        self.unwritten = torch.zeros(self.decoder.vocab_size, dtype=torch.bool)
         codes = {name: token for name, token in config.vocabulary_map.items() if name.startswith(CODE)}
         numbers = [int(name[len(CODE) : -1].translate(DIGITS)) for name in codes]
         self.code_tokens[numbers] = torch.tensor(list(codes.values()), dtype=torch.int32)

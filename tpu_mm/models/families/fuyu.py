@@ -9,17 +9,16 @@ import transformers
 from torch import Tensor
 
 from tpu_mm.errors import RequestError
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.encoders.patches import LonePatches
-from tpu_mm.models.layers import Linear
+from tpu_mm.layers.linear import Linear
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.encoder_inputs.patches import LonePatches
+from tpu_mm.models.interfaces import HFAdapter, MultiModalModel, plain_template
 from tpu_mm.models.names import Names, llava_prefixes, under
-from tpu_mm.models.reader import Reader, plain_template
 
 START, ANSWER = "<s>", "<0x04>"  # around the text that follows an image
 
 
-class FuyuReader(Reader):
+class FuyuAdapter(HFAdapter):
     template = plain_template(user="{}\n", assistant="{}\n")
 
     def config(self, companions: Mapping[str, Path]) -> Any:
@@ -45,7 +44,7 @@ class FuyuReader(Reader):
 
 class Fuyu(MultiModalModel):
     architectures = ("FuyuForCausalLM",)
-    reader = FuyuReader
+    hf_adapter = FuyuAdapter
     names = Names(llava_prefixes({}) | under(("", "model."), {"vision_embed_tokens.": "projector."}))
 
     def __init__(self, config: Any) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.layers import Linear
-from tpu_mm.models.norms import GemmaNorm
+from tpu_mm.layers.linear import Linear
+from tpu_mm.layers.norms import GemmaNorm
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.towers.tiled import clip_or_siglip, llava_names, squares
-from tpu_mm.records.request import TEXT, Placeholder
+from tpu_mm.request import TEXT, Placeholder
 
 PROJECTION = "mm_input_projection_weight"
 

@@ -10,16 +10,15 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.encoders.patches import PatchGrid, PositionTable
-from tpu_mm.models.layers import GatedMLP, Linear
+from tpu_mm.layers.attention import in_sections
+from tpu_mm.layers.linear import GatedMLP, Linear
+from tpu_mm.layers.norms import LayerNorm, RMSNorm
+from tpu_mm.layers.transformer import LayerConfig
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.encoder_inputs.patches import PatchGrid, PositionTable
+from tpu_mm.models.interfaces import HFAdapter, MultiModalModel
 from tpu_mm.models.names import Names
-from tpu_mm.models.norms import LayerNorm, RMSNorm
-from tpu_mm.models.reader import Reader
-from tpu_mm.models.rotary import in_sections
 from tpu_mm.models.towers.native import BLOCK_SPELLINGS, NativeTower, patch_of, visual_prefixes
-from tpu_mm.models.transformer import LayerShape
 
 VISUAL = {
     "post_conv_layernorm.": "tower.patch_norm.",
@@ -32,7 +31,7 @@ VISUAL = {
 }
 
 
-class Glm4vReader(Reader):
+class Glm4vAdapter(HFAdapter):
     def config(self, companions: Mapping[str, Path]) -> Any:
         """The first release has the decoder's fields at the top, where transformers no longer looks for them."""
         if self.fields.get("text_config"):
@@ -44,7 +43,7 @@ class Glm4vReader(Reader):
 
 class Glm4v(MultiModalModel):
     architectures = ("Glm4vForConditionalGeneration",)
-    reader = Glm4vReader
+    hf_adapter = Glm4vAdapter
     names = Names(visual_prefixes(VISUAL, nested_on_hub=True), BLOCK_SPELLINGS)
 
     def __init__(self, config: Any) -> None:
@@ -58,7 +57,7 @@ class Glm4v(MultiModalModel):
         image = PatchGrid(config.image_token_id, patch_of(vision), self.merge, table, size_counts_frames=True)
         self.encoders = {"image": image, "video": replace(image, video=True)}
         sizes, biased = (vision.hidden_size, vision.num_heads, width), "qkv" if vision.attention_bias else ""
-        shape = LayerShape.of_tower(
+        shape = LayerConfig.of_tower(
             *sizes, vision.hidden_act, vision.rms_norm_eps, biased=biased, mlp_bias=False, norm_type=RMSNorm, gated=True
         )
         self.tower = NativeTower(image, shape, vision, patch_bias=True, patch_norm=True)

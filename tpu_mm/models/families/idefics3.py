@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.layers import Linear
+from tpu_mm.layers.linear import Linear
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.names import Names, under
 from tpu_mm.models.towers.tiled import CLIP_PARTS, CLIP_SPELLINGS, clip_or_siglip, squares
 

@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from tpu_mm.errors import CheckpointError
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.layers import llava_projector
+from tpu_mm.layers.linear import llava_projector
+from tpu_mm.layers.norms import LayerNorm, NormOverHeads, RMSNorm
+from tpu_mm.layers.transformer import LayerConfig
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.names import Names, llava_prefixes, under
-from tpu_mm.models.norms import LayerNorm, NormOverHeads, RMSNorm
 from tpu_mm.models.towers.tiled import Tile, TileTower, squares
-from tpu_mm.models.transformer import LayerShape
 
 TOWER = {
     "embeddings.cls_token": "tower.class_embedding",
@@ -47,7 +47,7 @@ class InternVL(MultiModalModel):
             raise CheckpointError("InternVL needs use_absolute_position_embeddings, and must drop its class token")
         # The published checkpoints have a head of their own, and only the text config says so.
         self.decoder = Decoder(text, config.tie_word_embeddings and text.tie_word_embeddings)
-        shape = LayerShape.from_config(
+        shape = LayerConfig.from_config(
             vision,
             norm_type=RMSNorm if vision.norm_type == "rms_norm" else LayerNorm,
             biased="qkvo" if vision.attention_bias else "o",

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.layers import llava_projector
+from tpu_mm.layers.linear import llava_projector
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.towers.tiled import llava_names, llava_tower
 
 

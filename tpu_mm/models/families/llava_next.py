@@ -5,12 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from tpu_mm.errors import CheckpointError
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.encoders.any_resolution import AnyResolution
-from tpu_mm.models.encoders.tiles import FRAMES
-from tpu_mm.models.layers import llava_projector
-from tpu_mm.models.parameters import parameter
+from tpu_mm.layers.linear import llava_projector, parameter
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.encoder_inputs.tiles import FRAMES, AnyResolution
+from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.towers.tiled import NEWLINE, llava_names, llava_tower, squares, with_newlines
 
 

@@ -7,13 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.encoders.any_resolution import BoundedResolution, stretch
-from tpu_mm.models.encoders.encoder import Arrays, taking
-from tpu_mm.models.encoders.tiles import FRAMES, SHARES, TAPS, Tiles
-from tpu_mm.models.layers import llava_projector
-from tpu_mm.models.parameters import parameter
+from tpu_mm.layers.linear import llava_projector, parameter
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.encoder_inputs.base import Arrays, taking
+from tpu_mm.models.encoder_inputs.tiles import FRAMES, SHARES, TAPS, BoundedResolution, Tiles, stretch
+from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.towers.tiled import NEWLINE, llava_names, llava_tower, tapped, with_newlines
 
 

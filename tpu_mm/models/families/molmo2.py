@@ -8,18 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tpu_mm.models.attention import Attention, plainly
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.encoders.pooled import PooledCrops
-from tpu_mm.models.encoders.tiles import SHARES, TAPS
-from tpu_mm.models.layers import GatedMLP
+from tpu_mm.layers.attention import Attention, plainly
+from tpu_mm.layers.linear import GatedMLP, Heads
+from tpu_mm.layers.transformer import LayerConfig
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.encoder_inputs.tiles import SHARES, TAPS, PooledCrops
+from tpu_mm.models.interfaces import HFAdapter, MultiModalModel
 from tpu_mm.models.names import Names, llava_prefixes, under
-from tpu_mm.models.parameters import Heads
-from tpu_mm.models.reader import Reader
 from tpu_mm.models.towers.tiled import Tile, TileTower, tapped
-from tpu_mm.models.transformer import LayerShape
-from tpu_mm.records.request import Placeholder
+from tpu_mm.request import Placeholder
 
 TOWER = {"patch_embedding.": "tower.patch_embedding.", "positional_embedding": "tower.position_embedding.weight"}
 ADAPTER = {"image_pooling_2d.": "pooling.", "image_projector.": "projector."}
@@ -40,7 +37,7 @@ SPELLINGS = {
 }
 
 
-class Molmo2Reader(Reader):
+class Molmo2Adapter(HFAdapter):
     def process(self, processor: Any, text: str, **arguments: Any) -> dict[str, np.ndarray]:
         processed = super().process(processor, text, **arguments)
         return processed | {"input_ids": processed["input_ids"][1:]}
@@ -54,7 +51,7 @@ class Molmo2Reader(Reader):
 
 class Molmo2(MultiModalModel):
     architectures = ("Molmo2ForConditionalGeneration",)
-    reader = Molmo2Reader
+    hf_adapter = Molmo2Adapter
     names = Names(PREFIXES | llava_prefixes(ADAPTER), SPELLINGS, continued={".wte.embedding": ".wte.new_embedding"})
 
     def __init__(self, config: Any) -> None:
@@ -62,7 +59,7 @@ class Molmo2(MultiModalModel):
         vision, adapter = config.vision_config, config.adapter_config
         self.decoder = Decoder(config.text_config, tied=False)
         self.longest_span = self.decoder.max_length
-        shape = LayerShape.from_config(vision, biased="qkvo" if vision.attention_bias else "")
+        shape = LayerConfig.from_config(vision, biased="qkvo" if vision.attention_bias else "")
         states = [layer + (layer >= 0) for layer in adapter.vision_feature_layer]
         tile = Tile(vision.num_channels, vision.image_size[0], vision.patch_size)
         self.tower = tower = TileTower(shape, tile, vision.num_hidden_layers, states, flat_patches=True)
@@ -89,5 +86,5 @@ class Molmo2(MultiModalModel):
         """An item's own tokens lie past the head's vocabulary. A video's timestamps do not, and stay causal."""
         spans = np.zeros_like(token_ids)
         for each in placeholders:
-            spans[each.start : each.end] = each.item.token_ids >= self.decoder.vocab
+            spans[each.start : each.end] = each.item.token_ids >= self.decoder.vocab_size
         return spans

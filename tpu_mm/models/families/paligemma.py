@@ -7,15 +7,14 @@ import numpy as np
 from torch import Tensor
 
 from tpu_mm.errors import CheckpointError, RequestError
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.layers import Linear
-from tpu_mm.models.reader import Reader, plain_template
+from tpu_mm.layers.linear import Linear
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.interfaces import HFAdapter, MultiModalModel, plain_template
 from tpu_mm.models.towers.tiled import clip_or_siglip, llava_names
-from tpu_mm.records.request import Placeholder
+from tpu_mm.request import Placeholder
 
 
-class PaliGemmaReader(Reader):
+class PaliGemmaAdapter(HFAdapter):
     template = plain_template()
     takes_text_alone = False
 
@@ -39,13 +38,13 @@ class PaliGemmaReader(Reader):
 
 class PaliGemma(MultiModalModel):
     architectures = ("PaliGemmaForConditionalGeneration",)
-    reader = PaliGemmaReader
+    hf_adapter = PaliGemmaAdapter
     names = llava_names({"linear.": "projector."})
 
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.decoder = Decoder(config.text_config, config.tie_word_embeddings)
-        self.longest_span = min(filter(None, [self.decoder.max_length, *self.decoder.variant.windows]))
+        self.longest_span = min(filter(None, [self.decoder.max_length, *self.decoder.config.windows]))
         self.tower = clip_or_siglip(config.vision_config)
         if self.tower.rows >= self.longest_span:
             raise CheckpointError(

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from tpu_mm.errors import CheckpointError
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.encoders.patches import PatchRows
-from tpu_mm.models.layers import llava_projector
+from tpu_mm.layers.linear import llava_projector
+from tpu_mm.layers.norms import RMSNorm
+from tpu_mm.layers.transformer import LayerConfig
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.encoder_inputs.patches import PatchRows
+from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.names import Names, llava_prefixes, under
-from tpu_mm.models.norms import RMSNorm
 from tpu_mm.models.towers.native import NativeTower
-from tpu_mm.models.transformer import LayerShape
 
 TOWER = {"patch_conv.": "tower.patch_embedding.", "ln_pre.": "tower.patch_norm.", "transformer.": "tower.encoder."}
 
@@ -42,7 +42,7 @@ class Pixtral(MultiModalModel):
         image = PatchRows(config.image_token_id, (vision.num_channels, vision.patch_size, vision.patch_size))
         self.encoders = {"image": image}
         sizes = vision.hidden_size, vision.num_attention_heads, vision.intermediate_size
-        shape = LayerShape.of_tower(
+        shape = LayerConfig.of_tower(
             *sizes, vision.hidden_act, eps=1e-5, biased="", mlp_bias=False, norm_type=RMSNorm, gated=True
         )
         self.tower = NativeTower(image, shape, vision, patch_norm=True, alternate_rates=True)

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.encoders.patches import PatchGrid
+from tpu_mm.layers.attention import in_sections
+from tpu_mm.layers.norms import RMSNorm
+from tpu_mm.layers.transformer import LayerConfig
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.encoder_inputs.patches import PatchGrid
+from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.names import Names
-from tpu_mm.models.norms import RMSNorm
-from tpu_mm.models.rotary import in_sections
 from tpu_mm.models.towers.native import BLOCK_SPELLINGS, MERGER_NAMES, Merger, NativeTower, patch_of, visual_prefixes
-from tpu_mm.models.transformer import LayerShape
 
 
 class Qwen25VL(MultiModalModel):
@@ -33,7 +33,7 @@ class Qwen25VL(MultiModalModel):
         )
         self.encoders = {"image": image, "video": video}
         sizes = vision.hidden_size, vision.num_heads, vision.intermediate_size
-        shape = LayerShape.of_tower(*sizes, vision.hidden_act, eps=1e-6, norm_type=RMSNorm, gated=True)
+        shape = LayerConfig.of_tower(*sizes, vision.hidden_act, eps=1e-6, norm_type=RMSNorm, gated=True)
         self.tower = NativeTower(image, shape, vision, unwindowed=vision.fullatt_block_indexes)
         self.merger = Merger(shape.norm(), shape.width * merge**2, vision.out_hidden_size)
 

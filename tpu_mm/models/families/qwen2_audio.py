@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.encoders.mel import MelFrames
-from tpu_mm.models.layers import Linear
+from tpu_mm.layers.linear import Linear
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.encoder_inputs.mel import MelFrames
+from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.names import OPT_LAYER, Names, llava_prefixes
 from tpu_mm.models.towers import whisper
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.encoders.patches import PatchGrid
+from tpu_mm.layers.attention import in_sections
+from tpu_mm.layers.transformer import LayerConfig
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.encoder_inputs.patches import PatchGrid
+from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.names import Names
-from tpu_mm.models.rotary import in_sections
 from tpu_mm.models.towers.native import BLOCK_SPELLINGS, MERGER_NAMES, Merger, NativeTower, patch_of, visual_prefixes
-from tpu_mm.models.transformer import LayerShape
 
 
 class Qwen2VL(MultiModalModel):
@@ -27,7 +27,9 @@ class Qwen2VL(MultiModalModel):
         image = PatchGrid(config.image_token_id, patch_of(vision), vision.spatial_merge_size)
         self.encoders = {"image": image, "video": replace(image, token_id=config.video_token_id, video=True)}
         width = vision.embed_dim
-        shape = LayerShape.of_tower(width, vision.num_heads, int(width * vision.mlp_ratio), vision.hidden_act, eps=1e-6)
+        shape = LayerConfig.of_tower(
+            width, vision.num_heads, int(width * vision.mlp_ratio), vision.hidden_act, eps=1e-6
+        )
         self.tower = NativeTower(image, shape, vision)
         self.merger = Merger(shape.norm(), width * image.merge**2, vision.hidden_size)
 

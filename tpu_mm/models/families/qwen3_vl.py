@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpu_mm.models.attention import KVCache
-from tpu_mm.models.contract import MultiModalModel
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.encoders.patches import PatchGrid, PositionTable
+from tpu_mm.layers.attention import KVCache, in_turns
+from tpu_mm.layers.norms import LayerNorm
+from tpu_mm.layers.transformer import LayerConfig
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.encoder_inputs.patches import PatchGrid, PositionTable
+from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.names import Names
-from tpu_mm.models.norms import LayerNorm
-from tpu_mm.models.rotary import in_turns
 from tpu_mm.models.towers.native import BLOCK_SPELLINGS, Merger, NativeTower, patch_of, visual_prefixes
-from tpu_mm.models.transformer import LayerShape
 
 VISUAL = {"pos_embed.": "tower.position_embedding.", "merger.": "merger.", "deepstack_merger_list.": "side_mergers."}
 
@@ -35,7 +34,7 @@ class Qwen3VL(MultiModalModel):
         video = replace(image, token_id=config.video_token_id, video=True, size_counts_frames=True)
         # The processor gives each time step a timestamp and brackets of its own.
         self.encoders = {"image": image, "video": replace(video, swallows=("<|vision_start|>", "<|vision_end|>"))}
-        shape = LayerShape.of_tower(
+        shape = LayerConfig.of_tower(
             vision.hidden_size, vision.num_heads, vision.intermediate_size, vision.hidden_act, eps=1e-6
         )
         self.tower = NativeTower(image, shape, vision, patch_bias=True)

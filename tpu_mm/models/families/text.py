@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from tpu_mm.errors import CheckpointError
-from tpu_mm.models.contract import Model
-from tpu_mm.models.decoders.decoder import Decoder
-from tpu_mm.models.layers import Linear
+from tpu_mm.layers.linear import Linear
+from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.interfaces import Model
 from tpu_mm.models.names import DECODER, Names
 
 STEMS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "OPT", "Persimmon")
@@ -19,7 +19,7 @@ class TextOnly(Model):
         if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
             raise CheckpointError("a text model that attends in both directions is not supported")
         self.decoder = Decoder(config, tied)
-        self.names = Names(dict.fromkeys(self.decoder.variant.roots, DECODER) | head)
+        self.names = Names(dict.fromkeys(self.decoder.config.roots, DECODER) | head)
 
 
 class LanguageModel(TextOnly):
@@ -38,8 +38,8 @@ class Classifier(TextOnly):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config, True, {"score.": "score.", "lm_head.": "decoder.lm_head."})
-        self.labels = config.num_labels
-        self.score = Linear(self.decoder.width, self.labels, bias=False)
+        self.num_labels = config.num_labels
+        self.score = Linear(self.decoder.width, self.num_labels, bias=False)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        return self.score.product(hidden_states, self.labels, float32=True)
+        return self.score.matmul(hidden_states, self.num_labels, float32=True)

@@ -5,13 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tpu_mm.models.attention import within_segments
-from tpu_mm.models.encoders.encoder import SEGMENT_IDS, SUBSEGMENTS
-from tpu_mm.models.encoders.patches import Patches
-from tpu_mm.models.layers import MLP, Embedding, Linear
-from tpu_mm.models.norms import Norm
-from tpu_mm.models.rotary import Rotary, frequencies
-from tpu_mm.models.transformer import LayerShape, Stack
+from tpu_mm.layers.attention import Rotary, frequencies, within_segments
+from tpu_mm.layers.linear import MLP, Embedding, Linear
+from tpu_mm.layers.norms import Norm
+from tpu_mm.layers.transformer import LayerConfig, Stack
+from tpu_mm.models.encoder_inputs.base import SEGMENT_IDS, SUBSEGMENTS
+from tpu_mm.models.encoder_inputs.patches import Patches
 
 # How Qwen2-VL and its heirs spell a layer.
 BLOCK_SPELLINGS = {
@@ -44,7 +43,7 @@ class NativeTower(nn.Module):
     def __init__(
         self,
         patches: Patches,
-        shape: LayerShape,
+        shape: LayerConfig,
         vision: Any,  # the config, for its depth and rope
         *,
         patch_bias: bool = False,

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from tpu_mm.errors import CheckpointError
-from tpu_mm.models.attention import within_tiles
-from tpu_mm.models.encoders.tiles import Tiles
-from tpu_mm.models.layers import Embedding, Linear
+from tpu_mm.layers.attention import within_tiles
+from tpu_mm.layers.linear import Embedding, Linear, parameter
+from tpu_mm.layers.norms import LayerNorm
+from tpu_mm.layers.transformer import LayerConfig, Stack
+from tpu_mm.models.encoder_inputs.tiles import Tiles
 from tpu_mm.models.names import Names, llava_prefixes, under
-from tpu_mm.models.norms import LayerNorm
-from tpu_mm.models.parameters import parameter
-from tpu_mm.models.transformer import LayerShape, Stack
 
 CLIP_PARTS = {
     "embeddings.patch_embedding.": "tower.patch_embedding.",
@@ -44,7 +43,7 @@ class TileTower(nn.Module):
 
     def __init__(
         self,
-        shape: LayerShape,
+        shape: LayerConfig,
         tile: Tile,
         depth: int,
         states: int | Sequence[int] | None = None,  # which to join, from the input's 0; None is the last, normed
@@ -98,7 +97,7 @@ def clip_or_siglip(
     if kind not in ("clip_vision_model", "siglip_vision_model", "idefics3_vision", "smolvlm_vision"):
         raise CheckpointError(f"the tower {kind} is not supported here; CLIP and SigLIP are")
     clip, tile = kind == "clip_vision_model", Tile(vision.num_channels, vision.image_size, vision.patch_size)
-    shape, depth = LayerShape.from_config(vision), vision.num_hidden_layers
+    shape, depth = LayerConfig.from_config(vision), vision.num_hidden_layers
     return TileTower(shape, tile, depth, states, class_token=clip, like_clip=clip, drop_first=drop_first, **rest)
 
 

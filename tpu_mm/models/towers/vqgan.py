@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tpu_mm.models.attention import Attention, plainly
-from tpu_mm.models.layers import Embedding
-from tpu_mm.models.norms import LayerNorm
-from tpu_mm.models.parameters import Heads, parameter
+from tpu_mm.layers.attention import Attention, plainly
+from tpu_mm.layers.linear import Embedding, Heads, parameter
+from tpu_mm.layers.norms import LayerNorm
 
 GROUPS = 32
 SPELLINGS = {

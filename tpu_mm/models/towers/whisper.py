@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tpu_mm.errors import CheckpointError
-from tpu_mm.models.attention import within_segments
-from tpu_mm.models.encoders.encoder import SEGMENT_IDS, SUBSEGMENTS
-from tpu_mm.models.encoders.mel import KERNEL
-from tpu_mm.models.layers import Embedding, Linear
+from tpu_mm.layers.attention import within_segments
+from tpu_mm.layers.linear import Embedding, Linear
+from tpu_mm.layers.transformer import LayerConfig, Stack
+from tpu_mm.models.encoder_inputs.base import SEGMENT_IDS, SUBSEGMENTS
+from tpu_mm.models.encoder_inputs.mel import KERNEL
 from tpu_mm.models.names import under
-from tpu_mm.models.transformer import LayerShape, Stack
 
 EPS = 1e-5
 
@@ -31,7 +31,7 @@ class WhisperTower(nn.Module):
         if type(config).model_type not in ("whisper", "qwen2_audio_encoder"):
             raise CheckpointError(f"the audio tower {config.model_type} is not supported; Whisper is")
         sizes = config.d_model, config.encoder_attention_heads, config.encoder_ffn_dim
-        shape = LayerShape.of_tower(*sizes, config.activation_function, EPS, biased="qvo")
+        shape = LayerConfig.of_tower(*sizes, config.activation_function, EPS, biased="qvo")
         self.conv1 = Linear((config.num_mel_bins, KERNEL), shape.width)
         self.conv2 = Linear((shape.width, KERNEL), shape.width)
         self.embed_positions = Embedding(config.max_source_positions, shape.width)

@@ -1,1 +1,0 @@
-"""A piece of media -> an item, through the model's own processor."""

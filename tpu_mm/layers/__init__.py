@@ -1,0 +1,1 @@
+"""The parts that towers and decoders are made of."""

@@ -1,1 +1,0 @@
-"""Plain data that crosses the border between two parts."""
