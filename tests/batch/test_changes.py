@@ -177,7 +177,7 @@ def test_weights_that_change_while_the_engine_starts_answer_no_row(job, tmp_path
     monkeypatch.setattr(core, "start_runner", start_during_an_upload)
     (tmp_path / "in.jsonl").write_text(many_rows(4))
     status, said = job()
-    assert status == 2 and "changed" in said and len(lines(tmp_path / "out")) == 3
+    assert status == 2 and "written to since it was opened" in said and len(lines(tmp_path / "out")) == 3
 
 
 def test_results_of_format_1_resume_and_need_no_model_once_finished(job, tmp_path):

@@ -15,6 +15,8 @@ from tpu_mm.loader import tensor_files
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.loader.tensor_files import TensorFile
 
+HEADER_BYTES = 4096
+
 
 @pytest.fixture
 def model(checkpoint_of, tmp_path, monkeypatch):
@@ -26,10 +28,15 @@ def model(checkpoint_of, tmp_path, monkeypatch):
 
 @pytest.fixture
 def reads(monkeypatch):
+    """The sizes of the reads that are more than a file's header."""
     sizes, read = [], TensorFile.read
-    monkeypatch.setattr(
-        TensorFile, "read", lambda file, start, end: sizes.append(end - start) or read(file, start, end)
-    )
+
+    def counted(file, start, end):
+        if end - start > HEADER_BYTES:
+            sizes.append(end - start)
+        return read(file, start, end)
+
+    monkeypatch.setattr(TensorFile, "read", counted)
     return sizes
 
 

@@ -79,7 +79,7 @@ def test_plans_arrive_whole_an_item_crosses_once_and_a_decode_step_is_small(fami
     chats = [chat(cat, "What is this?"), chat("And this? ", cat), chat("Hi")]
     lengths = [40, 40, 220]
     params = [greedy(tokens, logit_bias={5: 0.5}, stop=["never"]) for tokens in lengths]
-    with limited(llm, step_tokens=16, prefix_caching=False) as plans:
+    with limited(llm, max_num_batched_tokens=16, prefix_caching=False) as plans:
         llm.chat(chats, params)
     for plan in plans:
         assert described(crossed(plan)) == described(plan)

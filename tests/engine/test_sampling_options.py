@@ -46,7 +46,7 @@ def test_penalties_and_bias_follow_vllms_formulas(llm, transformers_of, options)
 
 
 def test_a_slot_keeps_nothing_of_its_last_request(llm):
-    with limited(llm, slots=1):
+    with limited(llm, max_num_seqs=1):
         before = answer(llm, greedy()).token_ids
         answer(llm, greedy(logit_bias={5: 100}, repetition_penalty=2, allowed_token_ids=[5, 6], min_tokens=4))
         assert answer(llm, greedy()).token_ids == before

@@ -26,7 +26,7 @@ def test_forms_share_steps_with_free_answers_and_survive_preemption(llm_of, comp
     params.append(formed(json={"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "maxItems": 2}))
     prompts = [f"Question {number}" for number in range(len(params))]
     alone = [llm.generate(prompt, each)[0] for prompt, each in zip(prompts, params)]
-    with limited(llm, kv_pages=7):
+    with limited(llm, num_kv_pages=7):
         assert_same(llm.generate(prompts, params), alone)
         assert llm._engine.scheduler.num_preemptions
     *patterns, choice, listed = (each.outputs[0].text for each in alone[1:])

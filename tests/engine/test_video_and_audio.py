@@ -55,13 +55,13 @@ def test_one_frame_and_any_odd_count_run(family, llm_of, transformers_of):
 
 @pytest.mark.parametrize("family", ["Qwen2VL", "Qwen25VL"])
 def test_a_long_video_is_scaled_to_fit_and_encoded_over_several_steps(family, llm_of, transformers_of, compiles):
-    llm, reference, video = llm_of(family), transformers_of(family), film("cat", 41, (84, 84))
+    llm, reference, video = llm_of(family), transformers_of(family), film("cat", 41, (112, 112))
     compiles.clear()
-    with limited(llm, step_rows=16) as plans:
+    with limited(llm, max_num_encoder_embeds=36) as plans:
         (output,) = llm.chat(chat(video, "Hi"), greedy())
-    assert [piece.num_embeds for piece in pieces(plans)] == [4] * 21 and compiles == []
+    assert [piece.num_embeds for piece in pieces(plans)] == [9] * 21 and compiles == []
     assert max(len(plan.encoder_inputs) for plan in plans) == 4
-    size = {"shortest_edge": 56 * 56, "longest_edge": 128 // 21 * 28 * 28}
+    size = {"shortest_edge": 56 * 56, "longest_edge": 192 // 21 * 28 * 28}  # three quarters of the context
     reference.assert_matches(output, reference.inputs(chat(video, "Hi"), size=size))
 
 
@@ -70,7 +70,7 @@ def test_a_long_file_loses_frames_unless_a_rate_is_asked_for(family, llm_of):
     llm, messages = llm_of(family), asking("video", video_file(film("cat", 300, (192, 128))[0], 1))
     with limited(llm) as plans:
         llm.chat(messages, greedy(1))
-    assert len(pieces(plans)) > 1 and 32 < sum(piece.num_embeds for piece in pieces(plans)) <= 128
+    assert len(pieces(plans)) > 1 and 32 < sum(piece.num_embeds for piece in pieces(plans)) <= 192
     with limited(llm) as plans:
         llm.chat(messages, greedy(1), mm_processor_kwargs={"num_frames": 4})
     assert len(pieces(plans)) == 2

@@ -71,7 +71,7 @@ def test_more_prompts_than_slots_in_any_chunks_and_up_to_the_length_limit(checkp
     prompts = [random.integers(0, 200, length).tolist() for length in [256, *random.integers(1, 40, 20)]]
     expected = logits_of(checkpoint_of(QWEN), outputs := llm.classify(prompts)).softmax(-1)
     assert_scores(outputs, expected)
-    with limited(llm, step_tokens=7, kv_pages=16):
+    with limited(llm, max_num_batched_tokens=7, num_kv_pages=16):
         assert_scores(llm.classify(prompts), expected)
 
 

@@ -52,7 +52,7 @@ def test_a_pool_for_one_item_serves_a_prompt_with_several(family, modality, llm_
             llm.chat(messages, greedy())
         return
     expected = llm.chat(messages, greedy())
-    with limited(llm, pool_pages=least_pool(llm, [messages])):
+    with limited(llm, num_encoder_pages=least_pool(llm, [messages])):
         assert_same(llm.chat(messages, greedy()), expected)
 
 

@@ -50,7 +50,7 @@ def test_chunked_equals_whole(family, llm_of):
     assert sorted(n for plan in plans for n in plan.num_scheduled_tokens if n > 1) == sorted(
         len(o.prompt_token_ids) for o in whole
     )
-    with limited(llm, step_tokens=(step := least_step(llm, chats)), step_rows=1) as plans:
+    with limited(llm, max_num_batched_tokens=(step := least_step(llm, chats)), max_num_encoder_embeds=1) as plans:
         assert_same(llm.chat(chats, greedy()), whole)
     assert max(sum(plan.num_scheduled_tokens) for plan in plans) == step
     for first, *early in (
@@ -87,7 +87,7 @@ def test_preempted_equals_not(family, caching, llm_of):
     params = greedy(40, temperature=0.8, seed=5, repetition_penalty=1.3, frequency_penalty=0.5)
     expected = llm.chat(chats, params)
     pages = max(len(output.prompt_token_ids) + 40 for output in expected) // 16 + 1
-    with limited(llm, kv_pages=pages, pool_pages=max(least_pool(llm, chats), 5), prefix_caching=caching):
+    with limited(llm, num_kv_pages=pages, num_encoder_pages=max(least_pool(llm, chats), 5), prefix_caching=caching):
         assert_same(llm.chat(chats, params), expected)
         assert llm._engine.scheduler.num_preemptions > 0
 

@@ -30,7 +30,7 @@ def test_a_span_moves_across_a_chunk_edge(family, llm_of, transformers_of):
     reference.assert_matches(whole, reference.inputs(messages))
     step, prompt = end + 2, {"prompt_token_ids": whole.prompt_token_ids, "multi_modal_data": {"image": CAT}}
     for edge in range(max(start - 1, 1), end + 2):
-        with limited(llm, step_tokens=step, prefix_caching=False, token_buckets=()) as plans:
+        with limited(llm, max_num_batched_tokens=step, prefix_caching=False, token_buckets=()) as plans:
             _, output = llm.generate([{"prompt_token_ids": [7] * (step - edge)}, prompt], [greedy(1), greedy(3)])
         assert_same([output], [whole])
         slot = [join.slot for plan in plans for join in plan.new_requests][1]
@@ -62,9 +62,9 @@ def test_a_span_too_long_for_a_step_is_refused_by_name(family, llm_of):
     llm, messages = llm_of(family), chat(CAT, "Hi")
     ((start, end),) = spans_of(llm, messages)
     message = f"tokens {start} to {end} of the prompt attend in both directions, .* raise --max-num-batched-tokens"
-    with limited(llm, step_tokens=end - start - 1), pytest.raises(ValueError, match=message):
+    with limited(llm, max_num_batched_tokens=end - start - 1), pytest.raises(ValueError, match=message):
         llm.chat(messages)
-    with limited(llm, step_tokens=end - start):
+    with limited(llm, max_num_batched_tokens=end - start):
         assert llm.chat(messages, greedy(2))[0].finished
 
 

@@ -146,12 +146,12 @@ events = st.one_of(
 )
 any_limits = st.builds(
     SchedulerLimits,
-    slots=st.integers(1, 5),
-    step_tokens=st.sampled_from([1, 3, 8, 21, 80]),
-    step_rows=st.sampled_from([1, 8, 64]),
+    max_num_seqs=st.integers(1, 5),
+    max_num_batched_tokens=st.sampled_from([1, 3, 8, 21, 80]),
+    max_num_encoder_embeds=st.sampled_from([1, 8, 64]),
     page_size=st.sampled_from([2, 4]),
-    kv_pages=st.integers(10, 30),
-    pool_pages=st.sampled_from([1, 1, 2, 4, 9]),
+    num_kv_pages=st.integers(10, 30),
+    num_encoder_pages=st.sampled_from([1, 1, 2, 4, 9]),
     token_buckets=st.sampled_from([(), (1, 4, 8, 16, 32, 80)]),
     encoder_buckets=st.sampled_from([{}, {"image": (8, 16, 32)}]),
     step_cost=st.sampled_from([0, 4]),
@@ -257,9 +257,13 @@ def test_a_cache_hit_does_not_split_a_span_that_the_model_needs_whole():
 @pytest.mark.parametrize(
     ("limits", "prompt", "message"),
     [
-        ({"pool_pages": 1}, [[3], item("z", 17)], "image 1 needs 17 rows of the embedding pool, which has 16"),
-        ({"pool_pages": 1, "chunk_prompts": False}, ITEMS[:2], "2 items must run in one step and need 32 rows"),
-        ({"step_tokens": 16, "chunk_items": False}, [ITEMS[3]], "tokens 0 to 17 of the prompt must run in one step"),
+        ({"num_encoder_pages": 1}, [[3], item("z", 17)], "image 1 needs 17 rows of the embedding pool, which has 16"),
+        ({"num_encoder_pages": 1, "chunk_prompts": False}, ITEMS[:2], "2 items must run in one step and need 32 rows"),
+        (
+            {"max_num_batched_tokens": 16, "chunk_items": False},
+            [ITEMS[3]],
+            "tokens 0 to 17 of the prompt must run in one step",
+        ),
         ({"kv_pages": 2}, [[3] * 9], "needs 9 tokens of KV cache, which holds 8"),
     ],
 )

@@ -61,7 +61,7 @@ def plain_template(image: str = "", user: str = "{}", assistant: str = "{}", ans
 
     def turn(form: str) -> str:
         before, after = map(json.dumps, form.split("{}"))
-        parts = "message['content']" if image else "message['content'] if part['type'] == 'text'"
+        parts = "message['content'] if part['text']" + (" or part['type'] != 'text'" if image else "")
         # A line break keeps two texts apart, and two turns that have no words of their own.
         gap = "{{ '\\n' if not loop.first and loop.previtem['type'] == part['type'] == 'text' else '' }}"
         part = f"{{{{ part['text'] if part['type'] == 'text' else {json.dumps(image)} }}}}"
