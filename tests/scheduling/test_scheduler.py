@@ -264,7 +264,7 @@ def test_a_cache_hit_does_not_split_a_span_that_the_model_needs_whole():
             [ITEMS[3]],
             "tokens 0 to 17 of the prompt must run in one step",
         ),
-        ({"kv_pages": 2}, [[3] * 9], "needs 9 tokens of KV cache, which holds 8"),
+        ({"num_kv_pages": 2}, [[3] * 9], "needs 9 tokens of KV cache, which holds 8"),
     ],
 )
 def test_a_request_that_could_never_finish_is_refused(limits, prompt, message):
