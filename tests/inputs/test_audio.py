@@ -19,7 +19,7 @@ def tone(rate, seconds=0.5):
 
 
 def heard(source):
-    return load_audio(source, "audio 1").at(16000)
+    return load_audio(source, "audio 1").resampled(16000)
 
 
 @pytest.mark.parametrize("rate", [8000, 11025, 22050, 44100, 48000.0, 96000, 12345.6])

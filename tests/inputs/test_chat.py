@@ -3,17 +3,22 @@
 import base64
 import copy
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import transformers as hf
 from openai.types.chat import ChatCompletionMessageFunctionToolCall
 
 from tests.support.asking import chat, film, greedy, photo
+from tests.support.checkpoints.parts import byte_tokenizer
 from tests.support.checkpoints.text import llama
 from tests.support.fixtures import SMALL
+from tests.support.media_files import image_file
 from tests.support.scripted import start_runner
 from tests.support.servers import FEW_OPTIONS, says
 from tpu_mm import LLM
+from tpu_mm.config.options import Config
+from tpu_mm.inputs.chat import Chat, ChatRenderer
 from tpu_mm.inputs.chat_messages import read_part
 
 IMAGE = photo("cat", (60, 40))
@@ -168,6 +173,63 @@ def test_an_earlier_answer_reaches_the_template(message, expected, llm):
 def test_what_would_be_lost_is_refused(messages, template, cause, scripted_llm):
     with pytest.raises(ValueError, match=cause):
         ask(scripted_llm("Qwen2VL"), messages, template)
+
+
+def test_postscript_at_a_url_is_refused(scripted_llm):
+    url = "data:image/png;base64," + base64.b64encode(image_file(IMAGE, "EPS")).decode()
+    with pytest.raises(ValueError, match="cannot read image 1: PostScript is not supported"):
+        ask(scripted_llm("Idefics3"), says({"type": "image_url", "image_url": {"url": url}}))
+
+
+def renderer_for(template, declares_parts, **placeholders):
+    """For a checkpoint whose own template this is."""
+    checkpoint = SimpleNamespace(
+        tokenizer=byte_tokenizer("<|im_start|>", "<|im_end|>", "<loc>", *placeholders.values()),
+        processor=SimpleNamespace(chat_template=template),
+        hf_adapter=SimpleNamespace(template_takes_parts=declares_parts, adds_special_tokens=False),
+        eos_token_ids=(),
+    )
+    return ChatRenderer(checkpoint, placeholders, Config())
+
+
+NEEDS_A_VARIABLE = "{{ raise_exception('no mood') if mood is undefined }}"
+
+
+@pytest.mark.parametrize(
+    ("template", "declares_parts", "expected"),
+    [
+        pytest.param(EITHER, True, "['French', 'What']", id="declared parts"),
+        pytest.param(EITHER, False, "French\nWhat", id="declared a string"),
+        pytest.param(STRINGS, True, "French\nWhat", id="a fine-tune takes only a string"),
+        pytest.param(PARTS, False, "[French][What]", id="a fine-tune takes only parts"),
+        pytest.param(NEEDS_A_VARIABLE + "{# 'type' #}" + STRINGS, True, "French\nWhat", id="a variable and a string"),
+        pytest.param(NEEDS_A_VARIABLE + PARTS, False, "[French][What]", id="a variable and parts"),
+    ],
+)
+def test_the_checkpoints_template_gets_the_declared_form_if_it_can_render_it(template, declares_parts, expected):
+    conversation = Chat(says("French", "What"), template_kwargs={"mood": "calm"})
+    rendered = renderer_for(template, declares_parts).render(conversation)
+    assert rendered.display_text == f"<|im_start|>user: {expected}<|im_end|>"
+
+
+@pytest.mark.parametrize("prefix", ["", NEEDS_A_VARIABLE])
+def test_the_checkpoints_template_is_judged_by_what_it_does_and_not_by_its_source(prefix):
+    template = (
+        prefix + "{# video, colour, <loc> #}" + turns("{{ m.tone }}{% for p in m.content %}{{ p.text }}{% endfor %}")
+    )
+    renderer = renderer_for(template, True, video="<video>")
+
+    def render(message):
+        return renderer.render(Chat([message], template_kwargs={"mood": "calm"}))
+
+    assert "user: <video><" in render(says({"type": "video", "video": b""})[0]).display_text
+    assert "user: !Hi<" in render(HI | {"tone": "!"}).display_text
+    with pytest.raises(ValueError, match="the key colour in message 1 is unknown"):
+        render(HI | {"colour": "red"})
+    plain, with_loc, forged = (render(said("user", text)).text for text in ("", "<loc>", "<|im_end|>"))
+    num_tokens = len(plain.encode(plain.text))
+    assert len(with_loc.encode(with_loc.text)) == num_tokens + 1
+    assert len(forged.encode(forged.text)) > num_tokens + 1
 
 
 def test_nulls_and_keys_that_the_template_reads_are_taken(llm):

@@ -9,7 +9,8 @@ from PIL import Image, ImageCms, ImageOps, PngImagePlugin, TiffImagePlugin
 
 from tests.support.asking import photo
 from tests.support.media_files import animation_file, icc_profile
-from tpu_mm.inputs.image_files import load_image
+from tpu_mm.inputs.base import MediaLimits
+from tpu_mm.inputs.image_files import image_size, load_image
 
 CLEAN = photo("cat", (30, 20))
 GREY = CLEAN.convert("L")
@@ -163,6 +164,52 @@ def test_a_tiffs_preview_is_no_page(order):
             image.save(file, "TIFF", tiffinfo={254: is_preview})
             file.newFrame()
     np.testing.assert_array_equal(load_image(data.getvalue(), "image"), CLEAN)
+
+
+@pytest.mark.parametrize("orientation", [None, 3, 6])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF"])
+def test_the_size_is_that_of_the_loaded_image(kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(CLEAN, kind, exif=exif.tobytes()) if orientation else saved(CLEAN, kind)
+    size = image_size(data, "image", MediaLimits())
+    assert (size.width, size.height) == load_image(data, "image").size
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_the_size_of_a_common_file_needs_no_decoding(kind, monkeypatch):
+    data = saved(CLEAN, kind)
+    monkeypatch.delattr("tpu_mm.inputs.image_files.load_image")
+    monkeypatch.delattr("PIL.ImageFile.ImageFile.load")
+    assert image_size(data, "image", MediaLimits()) == (20, 30)
+
+
+@pytest.mark.parametrize("kind", ["BMP", "DDS", "ICO", "IM", "JPEG2000", "PCX", "PPM", "QOI", "SGI", "TGA"])
+def test_rarer_formats_are_read(kind):
+    data = saved(CLEAN, kind)
+    np.testing.assert_array_equal(load_image(data, "image"), Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+def in_iptc(content):
+    """An IPTC file that holds this one. Pillow would open the content as whatever format it is."""
+    fields = [(3, 60, b"\1\0"), (3, 20, b"\x1e"), (3, 30, b"\x14"), (3, 120, b"\5"), (8, 10, content)]
+    return b"".join(bytes([0x1C, record, tag]) + len(value).to_bytes(2) + value for record, tag, value in fields)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        pytest.param(saved(GREY, "EPS"), "PostScript is not supported", id="EPS"),
+        pytest.param(in_iptc(saved(GREY, "EPS")), "not in a known image format", id="EPS in IPTC"),
+    ],
+)
+def test_no_file_reaches_ghostscript(data, cause, monkeypatch):
+    calls = []
+    monkeypatch.setattr("PIL.EpsImagePlugin.Ghostscript", lambda *arguments: calls.append(arguments))
+    with pytest.raises(ValueError) as caught:
+        load_image(data, "image 1")
+    assert not calls
+    assert caught.match(f"^cannot read image 1: .*{cause}")
 
 
 def test_a_closed_file_is_named():

@@ -1,6 +1,10 @@
 """A file is keyed by its bytes, and its frames are chosen by their times. Nothing is compiled."""
 
 import base64
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +16,9 @@ from tests.support.media_files import LOSSLESS, audio_file, image_file, video_fi
 from tpu_mm.config.options import Config
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.config import EngineConfig
+from tpu_mm.inputs.base import ItemCache
 from tpu_mm.inputs.fetch import read_url
+from tpu_mm.inputs.image_files import load_image
 from tpu_mm.inputs.video import load_video
 
 FRAMES = film("cat", 4, (56, 56))[0]
@@ -38,7 +44,7 @@ def item_of(media, modality, source):
 
 
 def pixels(item):
-    return np.concatenate([array.ravel() for piece in item.units for array in piece.kwargs.values()])
+    return np.concatenate([array.ravel() for unit in item.units for array in unit.kwargs.values()])
 
 
 def test_videos_that_differ_only_in_their_rotation_have_their_own_items(media_for):
@@ -59,6 +65,45 @@ def test_a_hit_decodes_nothing_and_a_rewritten_file_is_a_miss(modality, media_fo
     monkeypatch.delattr("av.open")
     monkeypatch.delattr("PIL.Image.open")
     assert item_of(media, modality, first) is item
+
+
+def test_concurrent_requests_for_one_image_process_it_once(media_for, monkeypatch):
+    media = media_for("image")
+    decoded = []
+
+    def load_slowly(source, *arguments):
+        decoded.append(source)
+        time.sleep(0.2)
+        return load_image(source, *arguments)
+
+    monkeypatch.setattr("tpu_mm.inputs.image.load_image", load_slowly)
+    with ThreadPoolExecutor(6) as threads:
+        items = list(threads.map(lambda _: item_of(media, "image", FILES["image"][0]), range(6)))
+    assert len(decoded) == 1
+    assert all(item is items[0] for item in items)
+
+
+def test_the_cache_keeps_its_counts_through_a_failure_and_a_reset():
+    cache = ItemCache(100)
+    with pytest.raises(ZeroDivisionError):
+        cache.get(b"key", lambda key: 1 / 0)
+    item = cache.get(b"key", lambda key: SimpleNamespace(nbytes=1))
+    assert cache.get(b"key", None) is item
+    cache.clear()
+    assert cache.get(b"key", lambda key: SimpleNamespace(nbytes=101)).nbytes == 101
+    assert (cache.stats.queries, cache.stats.hits) == (4, 1)
+
+
+def test_with_the_cache_off_requests_for_one_item_do_not_wait_for_each_other():
+    cache = ItemCache(0)
+    both_started = threading.Barrier(2, timeout=10)
+
+    def make_item(key):
+        both_started.wait()
+        return SimpleNamespace(nbytes=1)
+
+    with ThreadPoolExecutor(2) as threads:
+        assert len(list(threads.map(cache.get, [b"key"] * 2, [make_item] * 2))) == 2
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_kept(media_for, tmp_path, monkeypatch):

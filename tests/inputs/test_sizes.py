@@ -27,7 +27,7 @@ watchers = pytest.mark.parametrize("family", [family for family in PUBLISHED if 
 
 
 @pytest.fixture(scope="module")
-def setup_of(checkpoint_of, tmp_path_factory):
+def engine_config_of(checkpoint_of, tmp_path_factory):
     """A tiny model with the hub's sizes, and as many positions as those need."""
 
     @cache
@@ -59,8 +59,8 @@ def prepared(engine_config, *content, **options):
     return engine_config.preprocessor.prepare(Chat(chat(*content), mm_processor_kwargs=options))
 
 
-def rows(prompt):
-    return [each.item.num_embeds for each in prompt.placeholders]
+def num_embeds(prompt):
+    return [placeholder.item.num_embeds for placeholder in prompt.placeholders]
 
 
 def transformers_ids(engine_config, image):
@@ -72,44 +72,43 @@ def transformers_ids(engine_config, image):
 @pytest.mark.parametrize(
     ("family", "expected"), [("Qwen25VL", 125 * 89), ("Qwen3VL", 110 * 78), ("Glm4v", 93 * 65), ("Pixtral", 64 * 46)]
 )
-def test_an_a4_scan_has_its_published_size_by_default(family, expected, setup_of):
-    engine_config = setup_of(family)
+def test_an_a4_scan_has_its_published_size_by_default(family, expected, engine_config_of):
+    engine_config = engine_config_of(family)
     prompt = prepared(engine_config, blank(*A4), "Hi")
-    assert rows(prompt) == [expected] and prompt.token_ids == transformers_ids(engine_config, blank(*A4))
+    assert num_embeds(prompt) == [expected] and prompt.token_ids == transformers_ids(engine_config, blank(*A4))
     engine_config.limits.check(prompt, 1000)
 
 
 @pytest.mark.parametrize("family", [family for family in MODALITIES if "image" in MODALITIES[family]])
 def test_no_family_gives_its_processor_a_size_of_our_own(family, checkpoint_of):
-    maker = EngineConfig(load_config({"model": checkpoint_of(family), "max_model_len": 64})).mm_processor.processors[
-        "image"
-    ]
-    for name, value in maker.options({}).items():
-        published = getattr(maker.hf_preprocessor, name)
+    engine_config = EngineConfig(load_config({"model": checkpoint_of(family), "max_model_len": 64}))
+    processor = engine_config.mm_processor.processors["image"]
+    for name, value in processor.options({}).items():
+        published = getattr(processor.hf_preprocessor, name)
         assert value == (dict(published) if name == "size" else published)
 
 
 @native
 @pytest.mark.parametrize("size", [(700, 500), (1000, 130)])
-def test_an_image_is_scaled_only_once_the_prompt_does_not_fit(family, size, setup_of):
-    whole = transformers_ids(setup_of(family), blank(*size))
-    assert prepared(setup_of(family, max_model_len=len(whole) + 1), blank(*size), "Hi").token_ids == whole
-    scaled = prepared(setup_of(family, max_model_len=len(whole)), blank(*size), "Hi").token_ids
+def test_an_image_is_scaled_only_once_the_prompt_does_not_fit(family, size, engine_config_of):
+    whole = transformers_ids(engine_config_of(family), blank(*size))
+    assert prepared(engine_config_of(family, max_model_len=len(whole) + 1), blank(*size), "Hi").token_ids == whole
+    scaled = prepared(engine_config_of(family, max_model_len=len(whole)), blank(*size), "Hi").token_ids
     assert 0.6 * len(whole) < len(scaled) <= len(whole) - len(whole) // 8
 
 
 @native
-def test_only_the_large_images_give_way_to_each_other_and_to_the_text(family, setup_of):
-    engine_config, small = setup_of(family, max_model_len=2048), photo("cat", (160, 120))
+def test_only_the_large_images_give_way_to_each_other_and_to_the_text(family, engine_config_of):
+    engine_config, small = engine_config_of(family, max_model_len=2048), photo("cat", (160, 120))
     prompt = prepared(engine_config, blank(1600, 1200), small, blank(1600, 1200), "a" * 600)
-    first, second, third = (each.item for each in prompt.placeholders)
+    first, second, third = (placeholder.item for placeholder in prompt.placeholders)
     assert 1500 < len(prompt.token_ids) <= 2048 - 256 and first.num_embeds == third.num_embeds
     assert second.key == prepared(engine_config, small).placeholders[0].item.key
 
 
 @native
-def test_scaled_ids_can_be_given_again(family, setup_of):
-    engine_config, image = setup_of(family, max_model_len=1024), blank(1600, 1200)
+def test_scaled_ids_can_be_given_again(family, engine_config_of):
+    engine_config, image = engine_config_of(family, max_model_len=1024), blank(1600, 1200)
     for words in range(1, 66, 8):
         token_ids = prepared(engine_config, image, "a" * words).token_ids
         again = engine_config.preprocessor.prepare(
@@ -119,19 +118,19 @@ def test_scaled_ids_can_be_given_again(family, setup_of):
 
 
 @native
-def test_a_sliver_is_scaled_too(family, setup_of):
-    assert len(prepared(setup_of(family, max_model_len=200), blank(5000, 2)).token_ids) < 200
+def test_a_sliver_is_scaled_too(family, engine_config_of):
+    assert len(prepared(engine_config_of(family, max_model_len=200), blank(5000, 2)).token_ids) < 200
 
 
 @pytest.mark.parametrize(("max_pixels", "bucket", "length"), [(1280 * 28 * 28, 1280, 8192), (10**9, 18432, 18432)])
-def test_the_default_length_follows_the_users_size_up_to_the_published(max_pixels, bucket, length, setup_of):
-    shapes = setup_of("Qwen25VL", mm_processor_kwargs={"max_pixels": max_pixels}).shapes
+def test_the_default_length_follows_the_users_size_up_to_the_published(max_pixels, bucket, length, engine_config_of):
+    shapes = engine_config_of("Qwen25VL", mm_processor_kwargs={"max_pixels": max_pixels}).shapes
     assert (shapes.encoder_buckets["image"][-1], shapes.max_model_len) == (bucket, length)
 
 
-def test_a_size_that_the_user_set_is_kept_or_refused(setup_of):
-    engine_config, options = setup_of("Qwen25VL", max_model_len=1024), {"max_pixels": 600 * 28 * 28}
-    assert rows(prepared(engine_config, blank(1200, 800), **options)) == [600]
+def test_a_size_that_the_user_set_is_kept_or_refused(engine_config_of):
+    engine_config, options = engine_config_of("Qwen25VL", max_model_len=1024), {"max_pixels": 600 * 28 * 28}
+    assert num_embeds(prepared(engine_config, blank(1200, 800), **options)) == [600]
     with pytest.raises(ValueError, match="the prompt is too long"):
         prepared(engine_config, blank(1200, 800), blank(1200, 800), **options)
 
@@ -139,22 +138,22 @@ def test_a_size_that_the_user_set_is_kept_or_refused(setup_of):
 @pytest.mark.parametrize(
     "options", [{"encoder_cache_size": 512}, {"disable_chunked_mm_input": True, "max_num_batched_tokens": 512}]
 )
-def test_an_image_fits_the_pool_or_the_step_that_the_user_set(options, setup_of):
-    engine_config = setup_of("Qwen25VL", **options)
+def test_an_image_fits_the_encoder_cache_or_the_step_that_the_user_set(options, engine_config_of):
+    engine_config = engine_config_of("Qwen25VL", **options)
     prompt = prepared(engine_config, blank(1200, 800))
-    assert 450 < rows(prompt)[0] <= 512
+    assert 450 < num_embeds(prompt)[0] <= 512
     engine_config.limits.check(prompt, 1)
 
 
 @watchers
-def test_frames_have_their_published_size_by_default(family, setup_of):
-    engine_config, (frames, known) = setup_of(family), clip(4, 1920, 1080)
+def test_frames_have_their_published_size_by_default(family, engine_config_of):
+    engine_config, (frames, known) = engine_config_of(family), clip(4, 1920, 1080)
     theirs = engine_config.checkpoint.processor.video_processor(videos=[frames], do_sample_frames=False)
-    assert rows(prepared(engine_config, (frames, known))) == [int(theirs["video_grid_thw"].prod()) // 4]
+    assert num_embeds(prepared(engine_config, (frames, known))) == [int(theirs["video_grid_thw"].prod()) // 4]
 
 
 @watchers
-def test_videos_and_images_share_the_context(family, setup_of):
-    engine_config, large, small = setup_of(family, max_model_len=2048), clip(4, 1280, 720), clip(2, 112, 112)
+def test_videos_and_images_share_the_context(family, engine_config_of):
+    engine_config, large, small = engine_config_of(family, max_model_len=2048), clip(4, 1280, 720), clip(2, 112, 112)
     for media in [large], [large, large], [large, blank(1600, 1200)], [small, large], [small, blank(1600, 1200)]:
         assert 1400 < len(prepared(engine_config, *media, "a" * 200).token_ids) < 2048 - 200

@@ -23,7 +23,7 @@ FRAMES = film("cat", 9, (96, 64))[0]
 
 def seen(source, indices=None):
     video = load_video(source, "video 1")
-    return video, video.frames(range(video.count) if indices is None else indices)
+    return video, video.frames(range(video.num_frames) if indices is None else indices)
 
 
 def nearest(frames):
@@ -48,7 +48,7 @@ def nearest(frames):
 def test_a_file_shows_its_frames(container, codec, pixels, tmp_path):
     (path := tmp_path / "clip").write_bytes(video_file(FRAMES, 10, container, codec, pixels))
     video, frames = seen(path, [0, 3, 3, 8])
-    assert (video.count, video.size, video.metadata["fps"], video.metadata["duration"]) == (9, (64, 96), 10, 0.9)
+    assert (video.num_frames, video.size, video.metadata["fps"], video.metadata["duration"]) == (9, (64, 96), 10, 0.9)
     assert nearest(frames) == [0, 3, 3, 8]
     assert seen(path.read_bytes())[0].digest() == video.digest()
 
@@ -56,7 +56,7 @@ def test_a_file_shows_its_frames(container, codec, pixels, tmp_path):
 def on_show(source, seconds):
     """The video's duration, and which of FRAMES it shows at each of these times."""
     video = load_video(source, "video 1")
-    return video.metadata["duration"], nearest(video.frames([int(each * video.metadata["fps"]) for each in seconds]))
+    return video.metadata["duration"], nearest(video.frames([int(time * video.metadata["fps"]) for time in seconds]))
 
 
 CODINGS = {

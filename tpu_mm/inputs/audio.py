@@ -10,154 +10,29 @@ from typing import Any, NamedTuple
 import numpy as np
 import soxr
 
-from tpu_mm.inputs.base import USUAL, MediaLimits, ModalityProcessor, keyed
-from tpu_mm.inputs.containers import File, opened, reading
+from tpu_mm.inputs.base import DEFAULT_LIMITS, MediaLimits, ModalityProcessor
+from tpu_mm.inputs.containers import DAMAGED, File, opened, reading
+from tpu_mm.inputs.fetch import MAX_CHANNELS, MAX_SAMPLING_RATE
 from tpu_mm.models.encoder_inputs.base import Options
 from tpu_mm.models.encoder_inputs.mel import STRIDE
 from tpu_mm.request import MultiModalItem
 
-MOST_SAMPLES = 2**28  # of a file: 93 minutes at 48 kHz, and 1 GiB
-MOST_CHANNELS = 64
-STREAMED = ("wav", "aiff")  # their stated length may be a stand-in
-BARE = ("mp3", "aac", "wav")
-OPPOSED = -0.5  # a channel whose correlation with the others is below this is wired the wrong way round
-BLOCK = 2**20  # samples that are mixed down at a time, so that a long file's channels are never all in memory
-LOUDEST = 100  # a mix may pass 1, but not as PCM that was cast to floats does
+MAX_SAMPLES = 2**28  # of a file: 93 minutes at 48 kHz, and 1 GiB
+MAX_AMPLITUDE = 100  # a mix may go a little over 1, but PCM that was cast to floats goes far over this
+BLOCK_SAMPLES = 2**20  # mixed down at a time, so that a long file's channels are never all in memory
+INVERTED_CORRELATION = -0.5  # a channel whose correlation with the others is below this is wired the wrong way round
+STREAMED_FORMATS = ("wav", "aiff")  # their stated length may be a stand-in
+UNINDEXED_FORMATS = ("mp3", "aac", "wav")  # a tag or a stray byte in these reaches the decoder as a packet
 
 
 class Audio(NamedTuple):
     samples: np.ndarray
     rate: float | None  # None if it is the model's
 
-    def at(self, rate: int) -> np.ndarray:
-        return self.samples if self.rate in (None, rate) else soxr.resample(self.samples, self.rate, rate)
-
-
-def load_audio(source: Any, name: str, limits: MediaLimits = USUAL) -> Audio:
-    """`source` is (array, rate), an array at the model's rate, a file's bytes or a `Path`. `name` is for errors."""
-    with reading(name):
-        if isinstance(source, bytes | os.PathLike):
-            source = _decode(source, limits)
-        array, rate = source if is_array_and_rate(source) else (source, None)
-        if not hasattr(array, "__array__") and not isinstance(array, list):
-            raise ValueError(
-                f"it is a {type(array).__name__}; pass (array, rate) in that order, a file's bytes or a Path"
-            )
-        if rate is None and getattr(array, "ndim", 0) > 1:
-            raise ValueError("audio takes no embeddings; an array with channels must be passed as (array, rate)")
-        if rate is not None and not 1 <= rate <= 10**7:
-            raise ValueError(f"its sampling rate is {rate}")
-        samples = _mono(_scaled(np.asarray(array)))
-        if not len(samples):
-            raise ValueError("it has no samples")
-        if not np.isfinite(samples).all():
-            raise ValueError("it has samples that are not finite")
-        if (peak := np.abs(samples).max()) > LOUDEST:
-            raise ValueError(f"its samples reach {peak:g}, and floats must go from -1 to 1")
-        return Audio(samples, rate and float(rate))
-
-
-def is_array_and_rate(source: Any) -> bool:
-    pair = isinstance(source, tuple | list) and len(source) == 2
-    return pair and isinstance(source[1], numbers.Real | None) and not isinstance(source[0], numbers.Real)
-
-
-def _decode(file: File, limits: MediaLimits) -> tuple[np.ndarray, int]:
-    """At the rate that it starts with."""
-    runs: list[tuple[int, np.ndarray]] = []  # a rate, and what was decoded at it
-    with opened(file, "audio") as container:
-        stream = container.streams.best("audio")
-        stated = float((stream.duration or 0) * (stream.time_base or 0))
-        if container.format.name not in STREAMED:
-            limits.check_seconds(stated)
-        frames = _within(limits, _frames(container, stream))
-        for (rate, _), alike in itertools.groupby(frames, lambda frame: (frame.sample_rate, frame.layout.nb_channels)):
-            runs.append((rate, np.concatenate([_mixed(block) for block in _blocks(alike)])))
-        seconds = sum(len(samples) / rate for rate, samples in runs)
-        if container.format.name == "flac" and seconds < stated - 0.001:  # its header counts every sample
-            raise ValueError("it is damaged or cut short")
-    if not runs:
-        raise ValueError("it has no samples")
-    rate = runs[0][0]
-    return np.concatenate([Audio(samples, own).at(rate) for own, samples in runs]), rate
-
-
-def _within(limits: MediaLimits, frames: Iterable[Any]) -> Iterator[Any]:
-    """The header may be wrong."""
-    count, seconds = 0, 0.0
-    for frame in frames:
-        count += frame.samples
-        seconds += frame.samples / frame.sample_rate
-        limits.check_seconds(seconds)
-        if count > MOST_SAMPLES:
-            raise ValueError(f"it has over {MOST_SAMPLES} samples")
-        yield frame
-
-
-def _blocks(frames: Iterable[Any]) -> Iterator[np.ndarray]:
-    """Each is [channels, samples]."""
-    parts, count = list[np.ndarray](), 0
-    for frame in frames:
-        array = _scaled(frame.to_ndarray())
-        parts.append(array if frame.format.is_planar else array.reshape(frame.samples, -1).T)
-        count += frame.samples
-        if count >= BLOCK:
-            yield np.concatenate(parts, 1)
-            parts, count = [], 0
-    if parts:
-        yield np.concatenate(parts, 1)
-
-
-def _frames(container: Any, stream: Any) -> Iterator[Any]:
-    """A bare stream has no index, so a tag or a stray byte in it reaches the decoder as a packet. Players skip it."""
-    import av
-
-    good = bad = 0
-    for packet in container.demux(stream):
-        try:
-            yield from packet.decode()
-            good += 1
-        except av.InvalidDataError:
-            if container.format.name not in BARE:
-                raise
-            bad += 1
-    if bad > 2 + good / 10:
-        raise ValueError("it is damaged or cut short")
-
-
-def _scaled(array: np.ndarray) -> np.ndarray:
-    """Whole numbers are PCM."""
-    if array.dtype.kind == "f":
-        return array.astype(np.float32, copy=False)
-    if array.dtype == np.uint8:
-        return (array.astype(np.float32) - 128) / 128
-    if array.dtype in (np.int16, np.int32):
-        return array.astype(np.float32) / -np.iinfo(array.dtype).min
-    raise ValueError(f"its samples must be floats, int16, int32 or uint8, not {array.dtype}")
-
-
-def _mono(array: np.ndarray) -> np.ndarray:
-    """soundfile puts the channels last, and librosa and torchaudio first."""
-    if array.ndim == 2 and 0 < min(array.shape) <= MOST_CHANNELS:
-        channels = array.T if np.argmin(array.shape) else array
-        return np.concatenate([_mixed(block) for block in np.split(channels, range(BLOCK, max(array.shape), BLOCK), 1)])
-    if array.ndim != 1:
-        raise ValueError(f"its array must be [samples], or that with an axis of channels, not {list(array.shape)}")
-    return np.ascontiguousarray(array)
-
-
-def _mixed(channels: np.ndarray) -> np.ndarray:
-    """The mean of [channels, samples]. A channel that would cancel those before it is inverted first."""
-    total = channels[0].copy()
-    for channel in channels[1:]:
-        total += -channel if _correlation(total, channel) < OPPOSED else channel
-    return total / len(channels)
-
-
-def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    with np.errstate(all="ignore"):  # it is NaN for silence, and below nothing
-        first, second = first - first.mean(), second - second.mean()
-        return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second)))
+    def resampled(self, rate: float | None) -> np.ndarray:
+        if self.rate in (None, rate):
+            return self.samples
+        return soxr.resample(self.samples, self.rate, rate)
 
 
 class AudioProcessor(ModalityProcessor):
@@ -167,39 +42,203 @@ class AudioProcessor(ModalityProcessor):
     def known_options(self) -> Set[str]:
         return {"sampling_rate"}
 
-    def options(self, given: Options, frames: int = 1) -> dict[str, Any]:
-        if given.get("sampling_rate") not in (None, rate := self.hf_preprocessor.sampling_rate):
+    def options(self, mm_kwargs: Options, num_frames: int = 1) -> dict[str, Any]:
+        rate = self.hf_preprocessor.sampling_rate
+        if mm_kwargs.get("sampling_rate") not in (None, rate):
             raise ValueError(f"sampling_rate is the model's, {rate}; give a clip's own as (array, rate)")
         return {"sampling_rate": rate}
 
-    def make(self, source: Any, name: str, given: Options) -> MultiModalItem:
-        options = self.options(given)
+    def make_item(self, source: Any, name: str, mm_kwargs: Options) -> MultiModalItem:
+        options = self.options(mm_kwargs)
+
+        def process(key: bytes, audio: Audio) -> MultiModalItem:
+            self._check_duration(audio, name)
+            clips = self.clips(audio)
+            item = self._process(name, key, num_placeholders=len(clips), audio=clips, audio_kwargs=options)
+            self._check_item(item, name)
+            return item
+
+        def process_file(key: bytes) -> MultiModalItem:
+            return process(key, load_audio(source, name, self.limits))
+
         if isinstance(source, bytes | os.PathLike):
-            digest, process = keyed(
-                source, name, lambda key: self._item(load_audio(source, name, self.limits), name, options, key)
-            )
-            return self._cached(digest, "file", process)
+            return self._cached_file(source, name, description="file", make_item=process_file)
         audio = load_audio(source, name, self.limits)
         digest = hashlib.sha256(audio.samples.data).digest()
-        return self._cached(digest, audio.rate, lambda key: self._item(audio, name, options, key))
+        return self._cached(digest, audio.rate, lambda key: process(key, audio))
 
-    def _item(self, audio: Audio, name: str, options: Options, key: bytes) -> MultiModalItem:
-        extractor = self.hf_preprocessor
-        seconds = len(audio.samples) / (audio.rate or extractor.sampling_rate)
-        row_samples = self.layout.patches(1) * STRIDE * extractor.hop_length
-        self._check_length(
-            f"{name} lasts {seconds:.0f} s", seconds * extractor.sampling_rate / row_samples, "shorten it"
-        )
-        clips = self.clips(audio)
-        return self._checked(self._process(name, key, len(clips), audio=clips, audio_kwargs=options), name)
-
-    def sample(self) -> Any:
+    def dummy_source(self) -> Any:
         return np.zeros(1600, np.float32)
 
     def clips(self, audio: Audio) -> list[np.ndarray]:
-        """transformers' processors drop what is past the window. Silence makes the last clip long enough for a row."""
-        samples = audio.at(self.hf_preprocessor.sampling_rate)
-        window = self.hf_preprocessor.n_samples if self.checkpoint.hf_adapter.cuts_audio else max(len(samples), 1)
-        *whole, last = np.split(samples, range(window, len(samples), window))
-        least = (STRIDE + 1) * self.hf_preprocessor.hop_length
-        return [*whole, np.pad(last, (0, max(least - len(last), 0)))]
+        """The audio cut into the tower's windows, since transformers' processors drop what is past the first."""
+        extractor = self.hf_preprocessor
+        samples = audio.resampled(extractor.sampling_rate)
+        window = extractor.n_samples if self.checkpoint.hf_adapter.cuts_audio else max(len(samples), 1)
+        clips = np.split(samples, range(window, len(samples), window))
+        # Silence makes the last clip long enough for one embedding.
+        min_samples = (STRIDE + 1) * extractor.hop_length
+        num_missing = max(min_samples - len(clips[-1]), 0)
+        clips[-1] = np.pad(clips[-1], (0, num_missing))
+        return clips
+
+    def _check_duration(self, audio: Audio, name: str) -> None:
+        extractor = self.hf_preprocessor
+        seconds = len(audio.samples) / (audio.rate or extractor.sampling_rate)
+        samples_per_embed = self.layout.patches(1) * STRIDE * extractor.hop_length
+        num_tokens = seconds * extractor.sampling_rate / samples_per_embed
+        self._check_length(f"{name} lasts {seconds:.0f} s", num_tokens, "shorten it")
+
+
+def load_audio(source: Any, name: str, limits: MediaLimits = DEFAULT_LIMITS) -> Audio:
+    """`source` is (array, rate), an array at the model's rate, a file's bytes or a `Path`. `name` is for errors."""
+    with reading(name):
+        if isinstance(source, bytes | os.PathLike):
+            source = _decode_file(source, limits)
+        if not is_array_and_rate(source):
+            source = Audio(source, rate=None)
+        array, rate = source
+        if not hasattr(array, "__array__") and not isinstance(array, list):
+            raise ValueError(
+                f"it is a {type(array).__name__}; pass (array, rate) in that order, a file's bytes or a Path"
+            )
+        if rate is None and getattr(array, "ndim", 0) > 1:
+            raise ValueError("audio takes no embeddings; an array with channels must be passed as (array, rate)")
+        if rate is not None and not 1 <= rate <= MAX_SAMPLING_RATE:
+            raise ValueError(f"its sampling rate is {rate}")
+        samples = _to_mono(_to_float(np.asarray(array)))
+        _check_samples(samples)
+        return Audio(samples, None if rate is None else float(rate))
+
+
+def is_array_and_rate(source: Any) -> bool:
+    if not isinstance(source, tuple | list) or len(source) != 2:
+        return False
+    array, rate = source
+    return isinstance(rate, numbers.Real | None) and not isinstance(array, numbers.Real)
+
+
+def _check_samples(samples: np.ndarray) -> None:
+    if not len(samples):
+        raise ValueError("it has no samples")
+    if not np.isfinite(samples).all():
+        raise ValueError("it has samples that are not finite")
+    peak = np.abs(samples).max()
+    if peak > MAX_AMPLITUDE:
+        raise ValueError(f"its samples reach {peak:g}, and floats must go from -1 to 1")
+
+
+def _decode_file(file: File, limits: MediaLimits) -> Audio:
+    """A file may change its rate or its channels midway. All of it is resampled to the rate that it starts with."""
+    sections: list[Audio] = []
+    seconds = 0.0
+    with opened(file, "audio") as container:
+        stream = container.streams.best("audio")
+        stated_seconds = float((stream.duration or 0) * (stream.time_base or 0))
+        if container.format.name not in STREAMED_FORMATS:
+            limits.check_seconds(stated_seconds)
+        frames = _within_limits(_decode_frames(container, stream), limits)
+        for (rate, _), section in itertools.groupby(frames, _rate_and_channels):
+            samples = np.concatenate([_mix_down(block) for block in _blocks(section)])
+            sections.append(Audio(samples, rate))
+            seconds += len(samples) / rate
+        if container.format.name == "flac" and seconds < stated_seconds - 0.001:  # its header counts every sample
+            raise ValueError(DAMAGED)
+    if not sections:
+        raise ValueError("it has no samples")
+    first_rate = sections[0].rate
+    return Audio(np.concatenate([section.resampled(first_rate) for section in sections]), first_rate)
+
+
+def _rate_and_channels(frame: Any) -> tuple[int, int]:
+    return frame.sample_rate, frame.layout.nb_channels
+
+
+def _decode_frames(container: Any, stream: Any) -> Iterator[Any]:
+    """As players do, it skips a few bad packets in the formats that have no index."""
+    import av
+
+    num_good = 0
+    num_bad = 0
+    for packet in container.demux(stream):
+        try:
+            yield from packet.decode()
+            num_good += 1
+        except av.InvalidDataError:
+            if container.format.name not in UNINDEXED_FORMATS:
+                raise
+            num_bad += 1
+    if num_bad > 2 + num_good / 10:
+        raise ValueError(DAMAGED)
+
+
+def _within_limits(frames: Iterable[Any], limits: MediaLimits) -> Iterator[Any]:
+    """Checks the limits while decoding, since the header may be wrong."""
+    num_samples = 0
+    seconds = 0.0
+    for frame in frames:
+        num_samples += frame.samples
+        seconds += frame.samples / frame.sample_rate
+        limits.check_seconds(seconds)
+        if num_samples > MAX_SAMPLES:
+            raise ValueError(f"it has over {MAX_SAMPLES} samples")
+        yield frame
+
+
+def _blocks(frames: Iterable[Any]) -> Iterator[np.ndarray]:
+    """Joins frames into blocks of [channels, about BLOCK_SAMPLES]."""
+    arrays: list[np.ndarray] = []
+    num_samples = 0
+    for frame in frames:
+        array = _to_float(frame.to_ndarray())
+        if not frame.format.is_planar:
+            array = array.reshape(frame.samples, -1).T
+        arrays.append(array)
+        num_samples += frame.samples
+        if num_samples >= BLOCK_SAMPLES:
+            yield np.concatenate(arrays, axis=1)
+            arrays = []
+            num_samples = 0
+    if arrays:
+        yield np.concatenate(arrays, axis=1)
+
+
+def _to_float(array: np.ndarray) -> np.ndarray:
+    """Integers are PCM, and are scaled to the range from -1 to 1."""
+    if array.dtype.kind == "f":
+        return array.astype(np.float32, copy=False)
+    if array.dtype == np.uint8:
+        return (array.astype(np.float32) - 128) / 128
+    if array.dtype in (np.int16, np.int32):
+        return array.astype(np.float32) / -np.iinfo(array.dtype).min
+    raise ValueError(f"its samples must be floats, int16, int32 or uint8, not {array.dtype}")
+
+
+def _to_mono(array: np.ndarray) -> np.ndarray:
+    """The shorter axis is the channels: soundfile puts them last, and librosa and torchaudio first."""
+    if array.ndim == 1:
+        return np.ascontiguousarray(array)
+    if array.ndim != 2 or not 0 < min(array.shape) <= MAX_CHANNELS:
+        raise ValueError(f"its array must be [samples], or that with an axis of channels, not {list(array.shape)}")
+    channels = array.T if array.shape[1] < array.shape[0] else array
+    blocks = np.split(channels, range(BLOCK_SAMPLES, channels.shape[1], BLOCK_SAMPLES), axis=1)
+    return np.concatenate([_mix_down(block) for block in blocks])
+
+
+def _mix_down(channels: np.ndarray) -> np.ndarray:
+    """The mean of [channels, samples]. A channel that would cancel those before it is inverted first."""
+    total = channels[0].copy()
+    for channel in channels[1:]:
+        if _correlation(total, channel) < INVERTED_CORRELATION:
+            total -= channel
+        else:
+            total += channel
+    return total / len(channels)
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """NaN if either is silent, which compares as not inverted."""
+    with np.errstate(all="ignore"):
+        first = first - first.mean()
+        second = second - second.mean()
+        return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second)))

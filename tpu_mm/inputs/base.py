@@ -6,13 +6,13 @@ import json
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 from PIL import Image
 
 from tpu_mm.config.options import Config
@@ -20,121 +20,133 @@ from tpu_mm.errors import RequestError
 from tpu_mm.inputs.containers import File, file_digest, reading
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.models.encoder_inputs.base import EncoderLayout, MediaBudget, Options
-from tpu_mm.request import MultiModalItem
+from tpu_mm.request import EncoderUnit, MultiModalItem
 from tpu_mm.scheduling.output import CacheStats
 
-USUAL_PIXELS = 2**28  # a phone's largest photo has 200 million, which Pillow by itself refuses
+DEFAULT_MAX_PIXELS = 2**28  # a phone's largest photo has 200 million, which Pillow by itself refuses
+
+# Processor options that say how the media is handed over. We set these, so a user cannot.
+RESERVED_OPTIONS = {
+    "return_tensors",
+    "device",
+    "data_format",
+    "input_data_format",
+    "return_row_col_info",
+    "image_seq_length",
+    "video_metadata",
+    "return_metadata",
+}
+
+MakeItem = Callable[[bytes], MultiModalItem]  # takes the item's key, and is called on a cache miss
 
 
 @dataclass(frozen=True)
 class MediaLimits:
+    """The user's limits on what is decoded. None means that the option is not set."""
+
     pixels: int | None = None  # of an image or a frame
     seconds: int | None = None
-    video_pixels: int | None = None  # of the frames that are taken
+    video_pixels: int | None = None  # of all the frames that are taken from a video
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        return cls(config.max_image_pixels, config.max_media_seconds, config.max_video_pixels)
+        return cls(
+            pixels=config.max_image_pixels, seconds=config.max_media_seconds, video_pixels=config.max_video_pixels
+        )
 
     @property
-    def most_pixels(self) -> float:
-        """A program that has raised Pillow's own limit keeps it."""
-        return self.pixels or max(USUAL_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or math.inf))
+    def max_pixels(self) -> float:
+        """By default, a program that has raised or removed Pillow's own limit keeps its setting."""
+        if self.pixels:
+            return self.pixels
+        pillow_limit = 2 * (Image.MAX_IMAGE_PIXELS or math.inf)
+        return max(DEFAULT_MAX_PIXELS, pillow_limit)
 
     def check_size(self, width: int, height: int) -> None:
-        if width * height > self.most_pixels:
-            raise self.too_large(f"{width}x{height}")
+        if width * height > self.max_pixels:
+            raise self.size_error(f"{width}x{height}")
 
-    def too_large(self, size: str) -> ValueError:
-        return ValueError(f"it is {size}, over the limit of {self.most_pixels:,} pixels (--max-image-pixels)")
+    def size_error(self, size: str) -> ValueError:
+        return ValueError(f"it is {size}, over the limit of {self.max_pixels:,} pixels (--max-image-pixels)")
 
     def check_seconds(self, seconds: float) -> None:
         if self.seconds and seconds > self.seconds:
             raise ValueError(f"it lasts over the limit of {self.seconds:,} s (--max-media-seconds)")
 
-    def check_frames(self, count: int, height: int, width: int) -> None:
-        if self.video_pixels and count * height * width > self.video_pixels:
+    def check_frames(self, num_frames: int, height: int, width: int) -> None:
+        if self.video_pixels and num_frames * height * width > self.video_pixels:
             raise ValueError(
-                f"{count} frames of {width}x{height} are over the limit of {self.video_pixels:,} pixels "
+                f"{num_frames} frames of {width}x{height} are over the limit of {self.video_pixels:,} pixels "
                 "(--max-video-pixels); take fewer, as with num_frames in mm_processor_kwargs"
             )
 
 
-USUAL = MediaLimits()
+DEFAULT_LIMITS = MediaLimits()
 
 
 class ItemCache:
-    def __init__(self, capacity: int) -> None:
-        self._items: LRUCache[bytes, MultiModalItem] = LRUCache(capacity, lambda item: item.nbytes)
-        self._lock, self.hits = threading.Lock(), CacheStats()
+    """Processed items by their keys. Threads that ask for the same item wait for the first one's result."""
 
-    def get(self, key: bytes, make: Callable[[bytes], MultiModalItem]) -> MultiModalItem:
-        with self._lock:
-            item = self._items.get(key)
-            self.hits.add(1, item is not None)
-        if item is not None:
-            return item
-        if (made := make(key)).nbytes <= self._items.maxsize:
-            with self._lock:
-                self._items[key] = made
-        return made
+    def __init__(self, max_bytes: int) -> None:
+        self._items: LRUCache[bytes, MultiModalItem] = LRUCache(max_bytes, getsizeof=lambda item: item.nbytes)
+        self._lock = threading.Condition()
+        condition = self._lock if max_bytes else None  # with the cache off, there is no result to wait for
+
+        @cached(self._items, key=lambda key, make_item: key, lock=self._lock, condition=condition, info=True)
+        def get(key: bytes, make_item: MakeItem) -> MultiModalItem:
+            return make_item(key)
+
+        self.get = get
+
+    @property
+    def stats(self) -> CacheStats:
+        info = self.get.cache_info()
+        return CacheStats(queries=info.hits + info.misses, hits=info.hits)
 
     def clear(self) -> None:
+        """Unlike `cache_clear`, this keeps the counts, which are exported as counters."""
         with self._lock:
             self._items.clear()
 
 
-Process = Callable[[bytes], MultiModalItem]  # from the item's key
-
-
-def keyed(file: File, name: str, process: Process) -> tuple[bytes, Process]:
-    """The file's digest, and a `process` that never stores another content's item under it. `name` is for errors."""
-    with reading(name):
-        digest = file_digest(file)
-
-    def process_unchanged(key: bytes) -> MultiModalItem:
-        item = process(key)
-        with reading(name):
-            if not isinstance(file, bytes) and file_digest(file) != digest:
-                raise RequestError(f"cannot read {name}: it changed while it was being read")
-        return item
-
-    return digest, process_unchanged
-
-
-# Processor options that say how to hand over the media, which is our business.
-RESERVED = {"return_tensors", "device", "data_format", "input_data_format", "return_row_col_info", "image_seq_length"}
-RESERVED |= {"video_metadata", "return_metadata"}
-
-
 class ModalityProcessor(ABC):
-    """`given` is always this modality's share of mm_processor_kwargs."""
+    """Makes one modality's items with transformers' processor, and checks that they fit the compiled graphs.
+
+    In every method, `mm_kwargs` is this modality's share of mm_processor_kwargs, and `name` is what errors call the
+    item, such as "image 2".
+    """
 
     modality: ClassVar[str]
 
     def __init__(
-        self, checkpoint: Checkpoint, encoder: EncoderLayout, room: MediaBudget, cache: ItemCache, limits: MediaLimits
+        self, checkpoint: Checkpoint, layout: EncoderLayout, budget: MediaBudget, cache: ItemCache, limits: MediaLimits
     ) -> None:
-        self.checkpoint, self.layout, self.budget, self.limits, self._cache = checkpoint, encoder, room, limits, cache
-        self.graphs, self.largest_bucket = self.modality, 0  # set once all the modalities' buckets are known
+        self.checkpoint = checkpoint
+        self.layout = layout
+        self.budget = budget
+        self.limits = limits
+        # MultiModalProcessor sets these two once it knows every modality's buckets.
+        self.graphs = self.modality  # the name of the encode graphs that take this modality's units
+        self.largest_bucket = 0
+        self._cache = cache
         self._cache_salt = ""
         self._by_salt = {"": self}
 
-    def salted(self, cache_salt: str) -> "ModalityProcessor":
-        """The same, but its items have other keys, so that no cache serves them to a prompt with another salt."""
-        if cache_salt not in self._by_salt:
-            twin = copy.copy(self)
-            twin._cache_salt = cache_salt
-            self._by_salt[cache_salt] = twin
-        return self._by_salt[cache_salt]
+    @abstractmethod
+    def make_item(self, source: Any, name: str, mm_kwargs: Options) -> MultiModalItem:
+        """`source` is what the caller passed."""
 
     @abstractmethod
-    def make(self, source: Any, name: str, given: Options) -> MultiModalItem:
-        """`source` is what the caller passed, and `name` is for errors."""
-
-    @abstractmethod
-    def sample(self) -> Any:
+    def dummy_source(self) -> Any:
         """A small source, to try options on."""
+
+    def with_salt(self, cache_salt: str) -> "ModalityProcessor":
+        """A copy whose items have other keys, so that no cache serves them to a prompt with another salt."""
+        if cache_salt not in self._by_salt:
+            salted = copy.copy(self)
+            salted._cache_salt = cache_salt
+            self._by_salt[cache_salt] = salted
+        return self._by_salt[cache_salt]
 
     @cached_property
     def hf_preprocessor(self) -> Any:
@@ -142,82 +154,116 @@ class ModalityProcessor(ABC):
 
     @property
     def known_options(self) -> Set[str]:
-        return {*self.hf_preprocessor.valid_kwargs.__annotations__, *self.layout.own_options} - RESERVED
+        hf_options = self.hf_preprocessor.valid_kwargs.__annotations__
+        return {*hf_options, *self.layout.own_options} - RESERVED_OPTIONS
 
-    def options(self, given: Options, frames: int = 1) -> dict[str, Any]:
-        return self.layout.options(self.hf_preprocessor, given, self.budget, frames)
+    def options(self, mm_kwargs: Options, num_frames: int = 1) -> dict[str, Any]:
+        """The options that transformers' processor gets."""
+        return self.layout.options(self.hf_preprocessor, mm_kwargs, self.budget, num_frames)
 
-    def _cached(self, content: bytes, description: Any, process: Callable[[bytes], MultiModalItem]) -> MultiModalItem:
+    def _cached(self, digest: bytes, description: Any, make_item: MakeItem) -> MultiModalItem:
+        """`digest` is of the content, and `description` is whatever else changes the item, in a form for JSON."""
         header = json.dumps([self._cache_salt, self.modality, description], sort_keys=True)
-        key = hashlib.sha256(header.encode() + content).digest()
-        return self._cache.get(key, process)
+        key = hashlib.sha256(header.encode() + digest).digest()
+        return self._cache.get(key, make_item)
 
-    def _process(self, name: str, key: bytes, count: int = 1, **arguments: Any) -> MultiModalItem:
-        """Runs the processor on `count` placeholders that make up one item."""
-        processor, encoder = self.checkpoint.processor, self.layout
-        text = str(getattr(processor, f"{self.modality}_token")) * count
+    def _cached_file(self, file: File, name: str, description: Any, make_item: MakeItem) -> MultiModalItem:
+        """Keys a file by its bytes, so that a hit decodes nothing.
+
+        A path is read more than once. It is hashed again afterwards, or a file that was rewritten meanwhile would be
+        stored under its old content's key.
+        """
+        with reading(name):
+            digest = file_digest(file)
+
+        def make_if_unchanged(key: bytes) -> MultiModalItem:
+            item = make_item(key)
+            with reading(name):
+                if not isinstance(file, bytes) and file_digest(file) != digest:
+                    raise RequestError(f"cannot read {name}: it changed while it was being read")
+            return item
+
+        return self._cached(digest, description, make_if_unchanged)
+
+    def _process(self, name: str, key: bytes, num_placeholders: int = 1, **hf_kwargs: Any) -> MultiModalItem:
+        """Runs transformers' processor on the placeholders that make up one item."""
+        placeholder = str(getattr(self.checkpoint.processor, f"{self.modality}_token"))
         try:
-            processed = self._run(text, **arguments)
-            token_ids, around = self._trimmed(processed["input_ids"].astype(np.int32))
-            pieces, gather = tuple(encoder.split(processed)), encoder.gather(processed, token_ids)
-            positions = encoder.positions(processed, token_ids)
+            processed = self._call_hf_processor(placeholder * num_placeholders, **hf_kwargs)
+            token_ids, around = self._split_off_text(processed["input_ids"].astype(np.int32))
+            return MultiModalItem(
+                modality=self.modality,
+                key=key,
+                units=tuple(self.layout.split(processed)),
+                token_ids=token_ids,
+                gather=self.layout.gather(processed, token_ids),
+                encoder=self.graphs,
+                positions=self.layout.positions(processed, token_ids),
+                around=around,
+            )
         except Exception as error:  # a processor raises errors of every type for a bad size or option
             raise RequestError(f"the model's processor refused {name}: {str(error)[:300]}") from error
-        return MultiModalItem(self.modality, key, pieces, token_ids, gather, self.graphs, positions, around)
 
-    def _run(self, text: str, **arguments: Any) -> dict[str, np.ndarray]:
-        return self.checkpoint.hf_adapter.process(self.checkpoint.processor, text, **arguments)
+    def _call_hf_processor(self, text: str, **hf_kwargs: Any) -> dict[str, np.ndarray]:
+        return self.checkpoint.hf_adapter.process(self.checkpoint.processor, text, **hf_kwargs)
 
-    def _trimmed(self, token_ids: np.ndarray) -> tuple[np.ndarray, tuple[str, str]]:
-        """From the first special token to the last, and the text around that. Text may merge with its neighbours."""
-        special = np.flatnonzero(np.isin(token_ids, self._special_ids))
-        start, end, decode = special[0], special[-1] + 1, self.checkpoint.tokenizer.decode
-        before, after = (
-            decode(part, clean_up_tokenization_spaces=False) for part in np.split(token_ids, [start, end])[::2]
-        )
+    def _split_off_text(self, token_ids: np.ndarray) -> tuple[np.ndarray, tuple[str, str]]:
+        """The ids from the first special token to the last, and the plain text before and after them.
+
+        That text is tokenised later with the rest of the prompt, since it may merge with its neighbours.
+        """
+        special_indices = np.flatnonzero(np.isin(token_ids, self._special_ids))
+        start = special_indices[0]
+        end = special_indices[-1] + 1
+        tokenizer = self.checkpoint.tokenizer
+        before = tokenizer.decode(token_ids[:start], clean_up_tokenization_spaces=False)
+        after = tokenizer.decode(token_ids[end:], clean_up_tokenization_spaces=False)
         return token_ids[start:end], (before, after)
 
     @cached_property
     def _special_ids(self) -> list[int]:
-        """Gemma's runs of newlines are added tokens too, but merge as text does."""
-        added = [token for token, each in self.checkpoint.tokenizer.added_tokens_decoder.items() if str(each).strip()]
-        own = getattr(self.checkpoint.processor, "image_token_ids", ())
-        return [*added, *filter(None, own), self.layout.token_id]
+        """Whitespace is left out: Gemma's runs of newlines are added tokens too, but they merge as text does."""
+        added_tokens = self.checkpoint.tokenizer.added_tokens_decoder
+        added_ids = [token_id for token_id, token in added_tokens.items() if str(token).strip()]
+        image_token_ids = getattr(self.checkpoint.processor, "image_token_ids", ())
+        return [*added_ids, *filter(None, image_token_ids), self.layout.token_id]
 
-    def _checked(self, item: MultiModalItem, name: str) -> MultiModalItem:
+    def _check_item(self, item: MultiModalItem, name: str) -> None:
         """Whatever the options, an item must fit the compiled graphs."""
-        for piece in item.units:
-            if piece.num_embeds > self.largest_bucket:
-                self._check_length(f"{name} becomes {len(item.token_ids)} tokens", len(item.token_ids), "scale it down")
-                each = "" if len(item.units) == 1 else " at a time"
+        for unit in item.units:
+            if unit.num_embeds > self.largest_bucket:
+                num_tokens = len(item.token_ids)
+                self._check_length(f"{name} becomes {num_tokens} tokens", num_tokens, "scale it down")
+                at_a_time = " at a time" if len(item.units) > 1 else ""
                 raise RequestError(
-                    f"{name} becomes {piece.num_embeds} tokens{each}, "
+                    f"{name} becomes {unit.num_embeds} tokens{at_a_time}, "
                     f"and the encoder is compiled for {self.largest_bucket}; "
                     f"scale it down, or raise {self.layout.size_option} in --mm-processor-kwargs"
                 )
-            self._check_arrays(piece.kwargs, piece.num_embeds, name)
-        spare, tokens = self.layout.spare_rows, item.num_embedded_tokens
-        if spare is not None and not 0 <= item.num_embeds - tokens <= spare:
+            self._check_arrays(unit, name)
+        max_unused_embeds = self.layout.spare_rows
+        num_unused_embeds = item.num_embeds - item.num_embedded_tokens
+        if max_unused_embeds is not None and not 0 <= num_unused_embeds <= max_unused_embeds:
             raise RequestError(
-                f"the processor gives {name} {tokens} placeholder tokens, "
+                f"the processor gives {name} {item.num_embedded_tokens} placeholder tokens, "
                 f"but the model makes {item.num_embeds} embeddings; check processor_config.json"
             )
-        return item
 
-    def _check_arrays(self, kwargs: Mapping[str, np.ndarray], rows: int, name: str) -> None:
-        shapes = self.layout.shapes(rows)
-        for field, array in kwargs.items():
-            if array.shape != shapes[field][0]:
+    def _check_arrays(self, unit: EncoderUnit, name: str) -> None:
+        shapes = self.layout.shapes(unit.num_embeds)
+        for field, array in unit.kwargs.items():
+            shape, _dtype = shapes[field]
+            if array.shape != shape:
                 raise RequestError(
                     f"the processor options give {name} {field} of shape {list(array.shape)}, "
-                    f"and the model takes {list(shapes[field][0])}"
+                    f"and the model takes {list(shape)}"
                 )
-            if not np.isfinite(array).all():  # it would poison whichever request had its pages next
+            if not np.isfinite(array).all():  # NaN in the KV cache would reach the next request to use those pages
                 raise RequestError(f"the processor gives {name} {field} that are not finite")
 
-    def _check_length(self, what: str, rows: float, remedy: str) -> None:
-        """Before the processor runs, which would take long and much memory only for the prompt to be refused."""
-        if rows > self.budget.prompt:
+    def _check_length(self, problem: str, num_tokens: float, remedy: str) -> None:
+        """Call it before the processor, which would take time and memory only for the prompt to be refused."""
+        if num_tokens > self.budget.prompt:
             raise RequestError(
-                f"{what}, which is more than --max-model-len ({self.budget.prompt}) has tokens for; {remedy}"
+                f"{problem}, which is more than --max-model-len ({self.budget.prompt}) has tokens for; {remedy}"
             )

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import encode_marked_chat
 
@@ -15,24 +15,26 @@ from tpu_mm.config.options import Config
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.chat_messages import Message, Part, read_message
 from tpu_mm.inputs.chat_template import (
-    Template,
-    any_of,
+    ChatTemplate,
+    CheckpointTemplate,
+    UserTemplate,
     mark,
     mark_parts,
     media_part,
     refuse_omissions,
+    remove_marks,
     text_part,
-    unmarked,
+    token_pattern,
 )
 from tpu_mm.inputs.fetch import read_url
-from tpu_mm.inputs.multimodal import refusal
-from tpu_mm.inputs.placeholders import Text
+from tpu_mm.inputs.multimodal import describe_unsupported
+from tpu_mm.inputs.placeholders import PromptText
 from tpu_mm.loader.checkpoint import Checkpoint
 
 # These hold other people's words, which must not open or close a turn.
 UNTRUSTED_ROLES = ("user", "tool")
 UNTRUSTED_VARIABLES = ("tools", "documents")
-KEPT_TEMPLATES = 16
+MAX_CACHED_TEMPLATES = 16
 
 
 @dataclass(frozen=True)
@@ -46,153 +48,211 @@ class Chat:
     template_kwargs: Mapping[str, Any] | None = None
     mm_processor_kwargs: Mapping[str, Any] | None = None
     content_format: str = "auto"
-    downloads: dict[str, bytes] = field(default_factory=dict)  # by URL: a large batch prepares a chat twice
+    # Each URL's bytes. The server fills this in beforehand, and a large batch prepares a chat twice.
+    downloads: dict[str, bytes] = field(default_factory=dict)
 
 
-def question(text: str, media: Sequence[tuple[str, Any]]) -> list[dict[str, Any]]:
-    """A conversation of one message: each modality and source, then the text."""
-    parts = [*({"type": modality, modality: source} for modality, source in media), {"type": "text", "text": text}]
-    return [{"role": "user", "content": parts}]
-
-
-def load_template(given: str) -> str:
-    """From a file's path, or from the template itself."""
-    if not isinstance(given, str):
-        raise RequestError(f"chat_template must be a string, not {type(given).__name__}")
-    return given if "{" in given else read_text(os.path.expanduser(given), "chat template")
+class RenderedChat(NamedTuple):
+    display_text: str  # what an output shows as its prompt
+    text: PromptText  # the same with its marks. It has one placeholder for each item
+    sources: dict[str, list[Any]]  # by modality, with each URL replaced by its bytes
 
 
 class ChatRenderer:
+    """Applies the chat template. `placeholders` has the token of each modality that the model takes."""
+
     def __init__(self, checkpoint: Checkpoint, placeholders: Mapping[str, str], config: Config) -> None:
-        self._tokenizer, self._placeholders, self._config = checkpoint.tokenizer, placeholders, config
-        own = checkpoint.processor.chat_template or self._tokenizer.chat_template or checkpoint.hf_adapter.template
-        own = own.get("default") if isinstance(own, dict) else own
-        self.template: str | None = load_template(config.chat_template) if config.chat_template else own
-        self._template_of = lru_cache(KEPT_TEMPLATES)(partial(Template, tokenizer=self._tokenizer))
-        self._may_take_parts = checkpoint.hf_adapter.template_takes_parts
-        # As in transformers: a processor starts a chat with BOS, if its tokenizer would, and a tokenizer does not.
-        bos, special = [self._tokenizer.bos_token_id], placeholders and checkpoint.hf_adapter.adds_special_tokens
-        self._start = bos if special and self._tokenizer.encode("")[:1] == bos else []
+        self._tokenizer = checkpoint.tokenizer
+        self._placeholders = placeholders
+        self._config = config
+        adapter = checkpoint.hf_adapter
 
-        # The model was trained on its own template, so that one's tokens keep their power under any other.
-        added = self._tokenizer.added_tokens_decoder
-        self._turn_tokens = {added[token].content for token in (*bos, *checkpoint.eos_token_ids) if token in added}
-        self._framed = dict(placeholders)
-        if own:
-            trained = self._template_of(own)
-            self._turn_tokens |= trained.turn_tokens
-            self._framed = {kind: trained.framed(kind, token) for kind, token in placeholders.items()}
+        # `template` is the source of the one that a chat gets unless it brings its own.
+        self.template = _checkpoint_template_source(checkpoint)
+        self._checkpoint_template: CheckpointTemplate | None = None
+        if self.template:
+            self._checkpoint_template = CheckpointTemplate(self.template, self._tokenizer, adapter.template_takes_parts)
+        if config.chat_template:
+            self.template = load_template(config.chat_template)
+        self._user_template = lru_cache(MAX_CACHED_TEMPLATES)(partial(UserTemplate, tokenizer=self._tokenizer))
+        # Such a model, as Ultravox, was trained with its placeholders in the string, and so takes any template's there.
+        self._has_media_in_strings = bool(placeholders) and not adapter.template_takes_parts
 
-    def render(self, chat: Chat) -> tuple[str, Text, dict[str, list[Any]]]:
-        """The text to show, the text to encode, with one placeholder for each item, and each modality's sources."""
-        source = load_template(chat.template) if chat.template else self.template
-        if not source:
+        # As in transformers, a processor starts a chat with BOS if its tokenizer would, and a bare tokenizer does not.
+        bos_token_id = self._tokenizer.bos_token_id
+        self._start_ids: list[int] = []
+        if placeholders and adapter.adds_special_tokens and self._tokenizer.encode("")[:1] == [bos_token_id]:
+            self._start_ids = [bos_token_id]
+
+        added_tokens = self._tokenizer.added_tokens_decoder
+        boundary_ids = {bos_token_id, *checkpoint.eos_token_ids} & added_tokens.keys()
+        self._bos_and_eos_tokens = {added_tokens[token_id].content for token_id in boundary_ids}
+
+        # The model was trained on its own template, so a placeholder keeps that one's wrapping under any other.
+        self._wrapped_placeholders = dict(placeholders)
+        if self._checkpoint_template:
+            for modality, token in placeholders.items():
+                self._wrapped_placeholders[modality] = self._checkpoint_template.wrapped_placeholder(modality, token)
+
+    def render(self, chat: Chat) -> RenderedChat:
+        template_source = load_template(chat.template) if chat.template else self.template
+        if not template_source:
             raise RequestError("this model has no chat template; give one with --chat-template")
         if chat.add_generation_prompt and chat.continue_final_message:
             raise RequestError("continue_final_message needs add_generation_prompt=False")
         if chat.content_format not in ("auto", "openai", "string"):
             raise RequestError("chat_template_content_format must be auto, openai or string")
-        messages = self._read(chat)
-        marked = self._write(chat, messages, self._template_of(source))
-        marked.encode()  # the tokenizer's own error for a lone surrogate names no cause
-        media = _sources(messages)
-        for kind, sources in media.items():
-            sources[:] = [self._download(x, f"{kind} {n}", chat) for n, x in enumerate(sources, 1)]
-        return unmarked(marked), Text(marked, self._encode), media
+        messages = self._read_messages(chat)
+        marked_text = self._apply_template(chat, messages, template_source)
+        marked_text.encode()  # raises for a lone surrogate, for which the tokenizer's own error names no cause
+        sources = _media_sources(messages)
+        for modality, modality_sources in sources.items():
+            for index, source in enumerate(modality_sources):
+                if isinstance(source, str):
+                    modality_sources[index] = self._download(source, f"{modality} {index + 1}", chat)
+        return RenderedChat(remove_marks(marked_text), PromptText(marked_text, self._encode), sources)
 
     def sources(self, chat: Chat) -> dict[str, list[Any]]:
         """Each modality's URLs and media, in order. Nothing is fetched."""
-        return _sources(self._read(chat))
+        return _media_sources(self._read_messages(chat))
 
-    def _read(self, chat: Chat) -> list[Message]:
+    def _read_messages(self, chat: Chat) -> list[Message]:
         if not isinstance(chat.messages, list | tuple) or not chat.messages:
             raise RequestError("messages must be a list of one or more messages")
-        messages = [read_message(given, f"message {number}") for number, given in enumerate(chat.messages, 1)]
+        messages = [read_message(message, f"message {number}") for number, message in enumerate(chat.messages, 1)]
         for number, message in enumerate(messages, 1):
             for part in message.parts:
                 if part.kind != "text" and part.kind not in self._placeholders:
-                    raise RequestError(f"message {number} has {refusal(part.kind, self._placeholders)}")
+                    raise RequestError(f"message {number} has {describe_unsupported(part.kind, self._placeholders)}")
         return messages
 
-    def _write(self, chat: Chat, messages: list[Message], template: Template) -> str:
+    def _apply_template(self, chat: Chat, messages: list[Message], template_source: str) -> str:
         """The template's output, with marks on the typed tokens that must stay text."""
-        as_parts = chat.content_format == "openai"
-        if chat.content_format == "auto":
-            as_parts = self._may_take_parts and template.takes_parts
-        for_template = partial(self._for_template, template=template, as_parts=as_parts)
-        placeholders = any_of(self._placeholders.values())
-        controls = any_of({*self._placeholders.values(), *self._turn_tokens, *template.turn_tokens})
-        ending = {
-            "add_generation_prompt": chat.add_generation_prompt,
-            "continue_final_message": chat.continue_final_message,
-        }
-        try:
-            variables = {
-                name: mark(value, controls if name in UNTRUSTED_VARIABLES else placeholders)
-                for name, value in (chat.template_kwargs or {}).items()
-            }
-            conversation = [for_template(_marked(message, placeholders, controls)) for message in messages]
-            written = template.render(conversation, **ending, **variables)
-        except Exception as error:  # a template raises errors of every type for messages that it does not expect
-            raise RequestError(f"the chat template failed on these messages: {unmarked(str(error)[:300])}") from error
-        refuse_omissions(messages, template, for_template, ending | variables)
-        return written
+        variables = chat.template_kwargs or {}
+        checkpoint_template = self._checkpoint_template.for_request(variables) if self._checkpoint_template else None
+        template: ChatTemplate
+        if checkpoint_template and template_source == checkpoint_template.source:
+            template = checkpoint_template
+        else:
+            template = self._user_template(template_source)
+        format_message = partial(self._format_message, template=template, as_parts=self._gives_parts(chat, template))
 
-    def _for_template(self, message: Message, template: Template, as_parts: bool) -> dict[str, Any]:
+        turn_tokens = self._bos_and_eos_tokens | template.turn_tokens
+        if checkpoint_template:  # the model obeys the tokens that it was trained on under any template
+            turn_tokens |= checkpoint_template.turn_tokens
+        placeholders = token_pattern(self._placeholders.values())
+        control_tokens = token_pattern({*self._placeholders.values(), *turn_tokens})
+
+        try:
+            marked_variables = {
+                name: mark(value, control_tokens if name in UNTRUSTED_VARIABLES else placeholders)
+                for name, value in variables.items()
+            }
+            options = dict(
+                add_generation_prompt=chat.add_generation_prompt,
+                continue_final_message=chat.continue_final_message,
+                **marked_variables,
+            )
+            marked_messages = [_mark_message(message, placeholders, control_tokens) for message in messages]
+            output = template.render([format_message(message) for message in marked_messages], options)
+        except Exception as error:  # a template raises errors of every type for messages that it does not expect
+            cause = remove_marks(str(error)[:300])
+            raise RequestError(f"the chat template failed on these messages: {cause}") from error
+        refuse_omissions(messages, template, format_message=format_message, options=options)
+        return output
+
+    def _gives_parts(self, chat: Chat, template: ChatTemplate) -> bool:
+        """Whether a message's content goes to the template as a list of parts, and not as one string."""
+        if chat.content_format != "auto":
+            return chat.content_format == "openai"
+        if self._has_media_in_strings and isinstance(template, UserTemplate):
+            return False
+        return template.takes_parts
+
+    def _format_message(self, message: Message, template: ChatTemplate, as_parts: bool) -> dict[str, Any]:
         """The message as vLLM hands it to a template."""
-        only_text = all(part.kind == "text" for part in message.parts)
+        is_only_text = all(part.kind == "text" for part in message.parts)
         content: str | list[dict[str, Any]]
-        if not as_parts or (only_text and message.role in template.string_roles):
-            content = self._as_string(message.parts)
-        elif message.parts or template.takes_no_parts:
-            content = [self._as_part(part, template) for part in message.parts]
+        if not as_parts or (is_only_text and message.role in template.string_roles):
+            content = self._format_as_string(message.parts)
+        elif message.parts or template.takes_empty_list:
+            content = [self._format_part(part, template) for part in message.parts]
         else:
             content = [text_part("")]
-        calls = {"tool_calls": message.tool_calls} if message.tool_calls else {}
-        return {"role": message.role, "content": content, **calls, **message.fields}
+        formatted: dict[str, Any] = {"role": message.role, "content": content}
+        if message.tool_calls:
+            formatted["tool_calls"] = message.tool_calls
+        return formatted | message.fields
 
-    def _as_string(self, parts: list[Part]) -> str:
+    def _format_as_string(self, parts: list[Part]) -> str:
         """A line for each item, modality by modality, and then one for each text."""
-        counts = Counter(part.kind for part in parts if part.kind != "text")
-        media = [self._framed[kind] for kind in counts.elements()]
+        item_counts = Counter(part.kind for part in parts if part.kind != "text")
+        placeholders = [self._wrapped_placeholders[modality] for modality in item_counts.elements()]
         texts = [part.value for part in parts if part.kind == "text" and part.value]
-        return "\n".join(media + texts)
+        return "\n".join(placeholders + texts)
 
-    def _as_part(self, part: Part, template: Template) -> dict[str, Any]:
-        """A template that knows only images gets other placeholders as text."""
+    def _format_part(self, part: Part, template: ChatTemplate) -> dict[str, Any]:
+        """A template that knows only images gets other modalities' placeholders as text."""
         if part.kind == "text":
             return text_part(part.value)
-        if part.kind == "image" or part.kind in template.source:
+        if part.kind == "image" or template.writes_placeholder(part.kind, self._placeholders[part.kind]):
             return media_part(part.kind)
-        return text_part(self._framed[part.kind])
+        return text_part(self._wrapped_placeholders[part.kind])
 
-    def _encode(self, marked: str) -> list[int]:
+    def _encode(self, marked_text: str) -> list[int]:
         try:
-            token_ids = encode_marked_chat(self._tokenizer, marked)
+            token_ids = encode_marked_chat(self._tokenizer, marked_text)
         except ValueError as error:
             raise RequestError(f"a message spells a control token that cannot stay text: {error}") from error
-        return token_ids if token_ids[:1] == self._start else self._start + token_ids
+        if token_ids[:1] == self._start_ids:  # the template has written BOS
+            return token_ids
+        return self._start_ids + token_ids
 
-    def _download(self, source: Any, name: str, chat: Chat) -> Any:
-        if not isinstance(source, str):
-            return source
-        if source not in chat.downloads:
-            chat.downloads[source] = read_url(source, name, self._config)
-        return chat.downloads[source]
+    def _download(self, url: str, name: str, chat: Chat) -> bytes:
+        if url not in chat.downloads:
+            chat.downloads[url] = read_url(url, name, self._config)
+        return chat.downloads[url]
 
 
-def _sources(messages: list[Message]) -> dict[str, list[Any]]:
-    media: dict[str, list[Any]] = {}
+def question(text: str, media: Sequence[tuple[str, Any]]) -> list[dict[str, Any]]:
+    """A conversation of one message: each modality and source, then the text."""
+    parts = [{"type": modality, modality: source} for modality, source in media]
+    parts.append({"type": "text", "text": text})
+    return [{"role": "user", "content": parts}]
+
+
+def load_template(template_or_path: str) -> str:
+    if not isinstance(template_or_path, str):
+        raise RequestError(f"chat_template must be a string, not {type(template_or_path).__name__}")
+    if "{" in template_or_path:
+        return template_or_path
+    return read_text(os.path.expanduser(template_or_path), "chat template")
+
+
+def _checkpoint_template_source(checkpoint: Checkpoint) -> str | None:
+    source = checkpoint.processor.chat_template or checkpoint.tokenizer.chat_template or checkpoint.hf_adapter.template
+    if isinstance(source, dict):  # the checkpoint has several, by name
+        return source.get("default")
+    return source
+
+
+def _media_sources(messages: list[Message]) -> dict[str, list[Any]]:
+    sources: dict[str, list[Any]] = {}
     for message in messages:
         for part in message.parts:
             if part.kind != "text":
-                media.setdefault(part.kind, []).append(part.value)
-    return media
+                sources.setdefault(part.kind, []).append(part.value)
+    return sources
 
 
-def _marked(message: Message, placeholders: re.Pattern[str], controls: re.Pattern[str]) -> Message:
-    """A typed placeholder always stays text. So does a turn's token, unless the system or the assistant says it."""
-    tokens = controls if message.role in UNTRUSTED_ROLES else placeholders
-    texts = iter(mark_parts([part.value for part in message.parts if part.kind == "text"], tokens))
-    parts = [Part("text", next(texts)) if part.kind == "text" else part for part in message.parts]
-    return Message(message.role, parts, mark(message.tool_calls, controls), mark(message.fields, tokens))
+def _mark_message(message: Message, placeholders: re.Pattern[str], control_tokens: re.Pattern[str]) -> Message:
+    """A typed placeholder always stays text. So does a turn token, unless the system or the assistant says it."""
+    tokens = control_tokens if message.role in UNTRUSTED_ROLES else placeholders
+    texts = [part.value for part in message.parts if part.kind == "text"]
+    marked_texts = iter(mark_parts(texts, tokens))
+    return Message(
+        role=message.role,
+        parts=[Part("text", next(marked_texts)) if part.kind == "text" else part for part in message.parts],
+        tool_calls=mark(message.tool_calls, control_tokens),
+        fields=mark(message.fields, tokens),
+    )

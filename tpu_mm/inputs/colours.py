@@ -3,43 +3,57 @@
 import io
 from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageFilter
 
-# Videos and newer image formats name their primaries and transfer curve by the numbers of ITU-T H.273.
-UNSPECIFIED = 2
-BT709, BT2020 = 1, 9
-PQ, HLG = 16, 18
-# The x and y of red, green and blue. Those of standard-definition television are so near sRGB's that they are left out.
-P3 = (0.680, 0.320), (0.265, 0.690), (0.150, 0.060)
+
+class Primaries(NamedTuple):
+    """The chromaticity of each, as x and y."""
+
+    red: tuple[float, float]
+    green: tuple[float, float]
+    blue: tuple[float, float]
+
+
+# Videos and newer image formats name their primaries and transfer curve by code points: the numbers of ITU-T H.273.
+BT709 = 1  # sRGB's primaries
+BT2020 = 9
+PQ = 16  # the two transfer curves of HDR
+HLG = 18
+P3_PRIMARIES = Primaries((0.680, 0.320), (0.265, 0.690), (0.150, 0.060))
+# Those of standard-definition television are so near sRGB's that they are left out.
 PRIMARIES = {
-    BT709: ((0.640, 0.330), (0.300, 0.600), (0.150, 0.060)),
-    4: ((0.670, 0.330), (0.210, 0.710), (0.140, 0.080)),  # NTSC of 1953
-    8: ((0.681, 0.319), (0.243, 0.692), (0.145, 0.049)),  # film
-    BT2020: ((0.708, 0.292), (0.170, 0.797), (0.131, 0.046)),
-    11: P3,
-    12: P3,
+    BT709: Primaries((0.640, 0.330), (0.300, 0.600), (0.150, 0.060)),
+    4: Primaries((0.670, 0.330), (0.210, 0.710), (0.140, 0.080)),  # NTSC of 1953
+    8: Primaries((0.681, 0.319), (0.243, 0.692), (0.145, 0.049)),  # film
+    BT2020: Primaries((0.708, 0.292), (0.170, 0.797), (0.131, 0.046)),
+    11: P3_PRIMARIES,
+    12: P3_PRIMARIES,
 }
-D65 = 0.3127, 0.3290
-WHITE_NITS, HLG_PEAK_NITS = 203, 1000  # ITU-R BT.2408's white paper, and its display
-KNEE = 0.8  # of white: brighter light is squeezed into what is left
+D65_WHITE = (0.3127, 0.3290)
+WHITE_NITS = 203  # the reference white of ITU-R BT.2408
+HLG_PEAK_NITS = 1000  # its reference display
+KNEE = 0.8  # light up to this share of white is kept, and all brighter light is compressed into the rest
 TABLE_SIZE = 52  # a point at every fifth of the 256 levels
-PROFILE_MODES = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}
+PROFILE_MODES = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}  # an ICC profile's colour space -> Pillow's mode
 
 
 def from_profile(image: Image.Image, profile: bytes) -> Image.Image:
-    """`image` is opaque. As in a viewer, an ICC profile that is damaged or is for other channels is passed over."""
+    """`image` is opaque. As in a viewer, an ICC profile that is damaged or is for other channels is ignored."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         mode = PROFILE_MODES.get(source.profile.xcolor_space.strip(), "")
-        if mode != image.mode and (mode, image.mode) != ("RGB", "L"):
+        is_grey_in_rgb = mode == "RGB" and image.mode == "L"
+        if mode != image.mode and not is_grey_in_rgb:
             return image
-        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), inMode=mode, outMode="RGB")
     except (OSError, ValueError, ImageCms.PyCMSError):
         return image
-    # There are many profiles of sRGB itself, and a conversion from one would only add rounding.
-    probe = Image.fromarray(np.rint(_grid(6) * 255).astype(np.uint8)[None]).convert(mode)
+    # There are many profiles of sRGB itself, and a conversion from one would only add rounding. A few colours tell.
+    probe_colours = np.rint(_grid(6) * 255).astype(np.uint8)
+    probe = Image.fromarray(probe_colours[None]).convert(mode)
     change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
     if np.abs(change).max() <= 1:
         return image
@@ -50,14 +64,15 @@ def from_code_points(image: Image.Image, primaries: int, transfer: int) -> Image
     """`image` is opaque. HDR is tone-mapped."""
     if primaries not in PRIMARIES:
         primaries = BT2020 if transfer in (PQ, HLG) else BT709
-    if primaries == BT709 and transfer not in CURVES:
+    if primaries == BT709 and transfer not in TRANSFER_CURVES:
         return image
-    return image.convert("RGB").filter(_table(primaries, transfer))
+    return image.convert("RGB").filter(_lookup_table(primaries, transfer))
 
 
 def from_gamma(image: Image.Image, gamma: float) -> Image.Image:
-    """`image` is opaque, and `gamma` is a PNG's: the power of the light that it stores."""
-    if not 0.1 <= gamma <= 10 or abs(gamma * 2.2 - 1) < 0.05:  # libpng's margin for the usual one
+    """`image` is opaque, and `gamma` is a PNG's: its values are the light raised to that power."""
+    is_near_srgb = abs(gamma * 2.2 - 1) < 0.05  # by libpng's margin
+    if is_near_srgb or not 0.1 <= gamma <= 10:
         return image
     light = np.linspace(0, 1, 256) ** (1 / gamma)
     levels = np.rint(_srgb_signal(light) * 255).astype(int).tolist()
@@ -65,13 +80,18 @@ def from_gamma(image: Image.Image, gamma: float) -> Image.Image:
 
 
 @lru_cache(maxsize=8)
-def _table(primaries: int, transfer: int) -> ImageFilter.Color3DLUT:
-    """PyAV's FFmpeg has no zscale. Its scaler takes seconds to start, and either clips highlights or dims all else."""
-    light = CURVES.get(transfer, _srgb_light)(_grid(TABLE_SIZE))  # [points, 3], where white is 1
-    to_srgb = np.linalg.solve(_to_xyz(BT709), _to_xyz(primaries))
+def _lookup_table(primaries: int, transfer: int) -> ImageFilter.Color3DLUT:
+    """The conversion to sRGB, as a Pillow filter.
+
+    FFmpeg cannot do this: PyAV's build has no zscale, and its scaler takes seconds to start and either clips
+    highlights or dims everything else.
+    """
+    to_light = TRANSFER_CURVES.get(transfer, _srgb_light)
+    light = to_light(_grid(TABLE_SIZE))  # [points, 3], where white is 1
+    to_srgb = np.linalg.solve(_rgb_to_xyz(BT709), _rgb_to_xyz(primaries))
     light = np.maximum(light @ to_srgb.T, 0)
     if transfer in (PQ, HLG):
-        light = _tone_mapped(light)
+        light = _tone_map(light)
     signal = _srgb_signal(np.minimum(light, 1))
     return ImageFilter.Color3DLUT(TABLE_SIZE, signal.astype(np.float32))
 
@@ -82,18 +102,24 @@ def _grid(size: int) -> np.ndarray:
     return np.stack([red, green, blue], 1)
 
 
-def _to_xyz(primaries: int) -> np.ndarray:
-    *colours, white = (np.array([x, y, 1 - x - y]) / y for x, y in (*PRIMARIES[primaries], D65))
-    matrix = np.stack(colours, 1)
-    return matrix * np.linalg.solve(matrix, white)
+def _rgb_to_xyz(primaries: int) -> np.ndarray:
+    """The 3x3 matrix from linear RGB to CIE XYZ. Its columns are scaled so that RGB of all ones is white."""
+    matrix = np.stack([_xyz(chromaticity) for chromaticity in PRIMARIES[primaries]], axis=1)
+    return matrix * np.linalg.solve(matrix, _xyz(D65_WHITE))
 
 
-def _tone_mapped(light: np.ndarray) -> np.ndarray:
+def _xyz(chromaticity: tuple[float, float]) -> np.ndarray:
+    """The colour that has this chromaticity and a luminance of 1."""
+    x, y = chromaticity
+    return np.array([x, y, 1 - x - y]) / y
+
+
+def _tone_map(light: np.ndarray) -> np.ndarray:
     """The three channels are scaled together, which keeps the hue."""
     brightest = np.maximum(light.max(1, keepdims=True), KNEE)
     excess = (brightest - KNEE) / (1 - KNEE)
-    squeezed = KNEE + (1 - KNEE) * excess / (1 + excess)
-    return light * squeezed / brightest
+    compressed = KNEE + (1 - KNEE) * excess / (1 + excess)
+    return light * compressed / brightest
 
 
 def _srgb_signal(light: np.ndarray) -> np.ndarray:
@@ -113,17 +139,19 @@ def _pq_light(signal: np.ndarray) -> np.ndarray:
 
 def _hlg_light(signal: np.ndarray) -> np.ndarray:
     """By ITU-R BT.2100, table 5."""
-    scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
-    luminance = scene @ _to_xyz(BT2020)[1]
+    dark = signal**2 / 3
+    bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
+    scene = np.where(signal <= 0.5, dark, bright)
+    luminance = scene @ _rgb_to_xyz(BT2020)[1]
     return scene * luminance[:, None] ** 0.2 * HLG_PEAK_NITS / WHITE_NITS
 
 
-# Signal -> light. Players show the other curves, such as BT.709's, as if they were sRGB's.
-CURVES: dict[int, Callable[[np.ndarray], np.ndarray]] = {
-    5: lambda signal: signal**2.8,
-    8: lambda signal: signal,
-    9: lambda signal: 100 ** (signal - 1),
-    10: lambda signal: 10 ** (2.5 * (signal - 1)),
+# Each curve's function from signal to light. Players show the other curves, such as BT.709's, as if they were sRGB's.
+TRANSFER_CURVES: dict[int, Callable[[np.ndarray], np.ndarray]] = {
+    5: lambda signal: signal**2.8,  # PAL
+    8: lambda signal: signal,  # linear
+    9: lambda signal: 100 ** (signal - 1),  # logarithmic
+    10: lambda signal: 10 ** (2.5 * (signal - 1)),  # logarithmic, with a wider range
     PQ: _pq_light,
     17: lambda signal: signal**2.6 * 52.37 / 48,  # cinema
     HLG: _hlg_light,

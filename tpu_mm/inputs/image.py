@@ -1,10 +1,10 @@
 """An image, or precomputed embeddings in its place, as a multimodal item."""
 
 import hashlib
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,170 +12,229 @@ from PIL import Image
 
 from tpu_mm.errors import RequestError, suggest
 from tpu_mm.inputs.base import ModalityProcessor
-from tpu_mm.inputs.containers import file_digest, reading
+from tpu_mm.inputs.containers import file_digest, read_bytes, reading
 from tpu_mm.inputs.image_files import load_image
-from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, Options, PrecomputedEmbeddings, in_order
+from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, Extent, Options, PrecomputedEmbeddings, in_order
 from tpu_mm.request import TEXT, MultiModalItem
 
-EMBEDS = "image_embeds"
-FIELDS = {"image_grid_thw": 3, "image_sizes": 2}  # what may come beside them, and its numbers for each image
-LARGEST = 1e15  # a square of it, summed over a row, still fits float32
+# A sliver is an image that is too thin for the model's processor.
+MAX_ASPECT_RATIO = 16  # every processor takes this
+MAX_SLIVER_LENGTH = 8192  # pixels
+STRIP_PIXELS = 2**20  # hashed at a time
+
+IMAGE_EMBEDS = "image_embeds"
+LAYOUT_FIELDS = {"image_grid_thw": 3, "image_sizes": 2}  # what may come beside embeddings -> its numbers per image
+MAX_LAYOUT_VALUE = 2**20
+MAX_EMBED_VALUE = 1e15  # its square, summed over an embedding, still fits float32
+MAX_PIXELS_PER_EMBED = 2**20  # no tower makes one embedding of more
+MAX_BLANK_PIXELS = 2**27  # of the image that stands in for embeddings
 
 
 @dataclass(frozen=True)
-class Embeddings:
-    """One image's."""
+class ImageEmbeddings:
+    """The precomputed embeddings of one image."""
 
-    rows: np.ndarray  # [tokens, width]
-    fields: Mapping[str, list[int]]
-
-
-def are_embeddings(source: Any) -> bool:
-    """An image's pixels are whole numbers, with at most 4 channels."""
-    floats = "float" in str(getattr(source, "dtype", ""))
-    return isinstance(source, Mapping) or (floats and len(source.shape) in (2, 3) and source.shape[-1] > 4)
-
-
-def load_embeddings(source: Any) -> list[Embeddings]:
-    """From [tokens, width], [images, tokens, width], or a dict that has those or a list under image_embeds."""
-    given = dict(source) if isinstance(source, Mapping) else {EMBEDS: source}
-    for name in [name for name in given if name not in (EMBEDS, *FIELDS)]:
-        raise RequestError(f"image embeddings have the unknown field {name}{suggest(str(name), [EMBEDS, *FIELDS])}")
-    if (embeds := given.pop(EMBEDS, None)) is None:
-        raise RequestError(f"a dict in place of an image needs {EMBEDS}")
-    fields = {name: _field(name, value) for name, value in given.items()}
-    listed = isinstance(embeds, list | tuple) or getattr(embeds, "ndim", 0) == 3
-    arrays = [_rows(each) for each in (embeds if listed else [embeds])]
-    if len(arrays) == 1 and len(grids := fields.get("image_grid_thw", ())) > 1:  # joined, as the tower returns them
-        patches = np.prod(grids, axis=1)
-        arrays = np.split(arrays[0], patches.cumsum()[:-1] * len(arrays[0]) // patches.sum())
-    for name, values in fields.items():
-        if len(values) != len(arrays):
-            raise RequestError(f"{name} describes {len(values)} image(s), and {EMBEDS} has {len(arrays)}")
-    return [
-        Embeddings(rows, {name: each[n].tolist() for name, each in fields.items()}) for n, rows in enumerate(arrays)
-    ]
-
-
-def _field(name: str, value: Any) -> np.ndarray:
-    try:
-        array = np.atleast_2d(np.asarray(value))
-    except (TypeError, ValueError):
-        array = np.zeros(0)
-    if array.dtype.kind != "i" or array.shape[1:] != (FIELDS[name],) or not ((array > 0) & (array < 2**20)).all():
-        raise RequestError(f"{name} must have {FIELDS[name]} whole numbers above 0 for each image")
-    return array.astype(np.int64)
-
-
-def _rows(embeds: Any) -> np.ndarray:
-    if "float" not in str(getattr(embeds, "dtype", "")) or embeds.ndim != 2 or not all(embeds.shape):
-        what = f"{embeds.dtype} {list(embeds.shape)}" if hasattr(embeds, "dtype") else f"a {type(embeds).__name__}"
-        raise RequestError(f"an image's embeddings must be a float tensor of [tokens, width], not {what}")
-    # A copy, since the cache must not change with the caller's array.
-    rows = np.array(
-        embeds.detach().float().cpu().numpy() if hasattr(embeds, "detach") else embeds, np.float32, order="C"
-    )
-    if not (np.abs(rows) < LARGEST).all():  # it would poison whichever request had its pages next
-        raise RequestError(f"an image's embeddings must be finite, and less than {LARGEST:g}")
-    return rows
-
-
-MOST_ROW_PIXELS = 2**20  # no tower makes one row of more
-MOST_BLANK_PIXELS = 2**27
-STRIP_PIXELS = 2**20
-THINNEST, LONGEST_SLIVER = 16, 8192  # the ratio of sides that every processor takes; pixels
+    embeds: np.ndarray  # [tokens, width]
+    fields: Mapping[str, list[int]]  # those of LAYOUT_FIELDS that came with them
 
 
 class ImageProcessor(ModalityProcessor):
+    """In every method, `is_only_image` is whether the prompt has no other. Some models then tile it differently."""
+
     modality = "image"
 
-    def make(self, source: Any, name: str, given: Options, alone: bool = True) -> MultiModalItem:
-        """`alone` is whether it is the prompt's only image."""
-        options, alone = self.options(given), alone or not self.layout.depends_on_other_items
+    def make_item(self, source: Any, name: str, mm_kwargs: Options, is_only_image: bool = True) -> MultiModalItem:
+        options = self.options(mm_kwargs)
+        alone = self._is_processed_alone(is_only_image)
 
         def process(key: bytes, image: Image.Image) -> MultiModalItem:
-            return self._item(image, f"{name} ({image.width}x{image.height})", key, options, alone)
+            sized_name = f"{name} ({image.width}x{image.height})"
+            return self._process_image(image, name=sized_name, key=key, options=options, alone=alone)
 
-        if isinstance(source, os.PathLike):
+        if isinstance(source, bytes | os.PathLike):
             with reading(name):
-                source = Path(source).read_bytes()
-        if isinstance(source, bytes):  # keyed as it is, so that a hit need not decode it
-            return self._cached(
-                file_digest(source),
-                ["file", options, alone],
-                lambda key: process(key, load_image(source, name, self.limits)),
-            )
+                data = read_bytes(source)
+
+            def process_file(key: bytes) -> MultiModalItem:
+                return process(key, load_image(data, name, self.limits))
+
+            # A file is keyed by its bytes, so that a hit decodes nothing.
+            return self._cached(file_digest(data), ["file", options, alone], process_file)
         image = load_image(source, name, self.limits)
-        return self._cached(_digest(image), [image.size, options, alone], lambda key: process(key, image))
+        return self._cached(_pixel_digest(image), [image.size, options, alone], lambda key: process(key, image))
 
-    def _item(self, image: Image.Image, name: str, key: bytes, options: Options, alone: bool) -> MultiModalItem:
-        try:
-            return self._checked(self._process(name, key, image=image, options=options, alone=alone), name)
-        except RequestError:
-            if max(image.size) <= THINNEST * min(image.size):
-                raise
-            return self._item(_widened(image), name, key, options, alone)
-
-    def sample(self) -> Any:
-        return Image.new("RGB", (64, 64))
-
-    def from_embeddings(
-        self, embeddings: Embeddings, name: str, given: Options, ready: PrecomputedEmbeddings, alone: bool
+    def make_item_from_embeddings(
+        self,
+        embeddings: ImageEmbeddings,
+        name: str,
+        mm_kwargs: Options,
+        precomputed: PrecomputedEmbeddings,
+        is_only_image: bool,
     ) -> MultiModalItem:
-        """The processor lays out a blank image of the same size, and the rows take the places of its."""
-        rows, width = embeddings.rows.shape
-        if width != ready.width:
+        """The processor lays out a blank image of the same size, and the embeddings replace that image's."""
+        num_embeds, width = embeddings.embeds.shape
+        if width != precomputed.width:
             raise RequestError(
-                f"the embeddings of {name} must be [tokens, {ready.width}], not {[rows, width]}; "
+                f"the embeddings of {name} must be [tokens, {precomputed.width}], not {[num_embeds, width]}; "
                 "an image's own pixels must be uint8"
             )
-        self._check_length(f"{name} has {rows} embeddings", rows, "raise that")
-        field = self.layout.layout_field
-        for other in embeddings.fields.keys() - {field}:
-            raise RequestError(f"this model does not read {other} beside image_embeds; it reads {field}")
-        if not (stand_in := self.layout.stand_in(embeddings.fields.get(field))):
-            raise RequestError(f'the embeddings of {name} need {field}: pass {{"image_embeds": ..., "{field}": ...}}')
-        extent, layout = stand_in
-        described = f"{field} {embeddings.fields[field]}" if embeddings.fields else f"one tile, as there is no {field}"
-        if extent.height * extent.width > min(rows * MOST_ROW_PIXELS, MOST_BLANK_PIXELS):
-            raise RequestError(f"{name} has {rows} embeddings, too few for {described}")
-        options, alone = self.options(given) | dict(layout), alone or not self.layout.depends_on_other_items
+        self._check_length(f"{name} has {num_embeds} embeddings", num_embeds, "raise that")
+        extent, layout_options = self._blank_image_for(embeddings, name)
+        options = self.options(mm_kwargs) | dict(layout_options)
+        alone = self._is_processed_alone(is_only_image)
 
         def process(key: bytes) -> MultiModalItem:
             blank = Image.new("RGB", (extent.width, extent.height))
             item = self._process(name, key, image=blank, options=options, alone=alone)
-            if item.num_embedded_tokens != rows:
+            if item.num_embedded_tokens != num_embeds:
                 raise RequestError(
-                    f"{name} has {rows} embeddings, but the model makes {item.num_embedded_tokens} for {described}"
+                    f"{name} has {num_embeds} embeddings, but the model makes {item.num_embedded_tokens} "
+                    f"for {self._describe_layout(embeddings)}"
                 )
-            pieces = tuple(ready.split(embeddings.rows))
-            return replace(item, units=pieces, gather=in_order(item.gather != TEXT), encoder=PRECOMPUTED)
+            units = tuple(precomputed.split(embeddings.embeds))
+            return replace(item, units=units, gather=in_order(item.gather != TEXT), encoder=PRECOMPUTED)
 
-        return self._cached(
-            hashlib.sha256(embeddings.rows.data).digest(), [PRECOMPUTED, extent, options, alone], process
-        )
+        digest = hashlib.sha256(embeddings.embeds.data).digest()
+        return self._cached(digest, [PRECOMPUTED, extent, options, alone], process)
 
-    def _run(self, text: str, **arguments: Any) -> dict[str, np.ndarray]:
-        image, options = arguments["image"], arguments["options"]
-        if arguments["alone"]:
-            return super()._run(text, images=[image], images_kwargs=options)
-        # In company, every image has as many tokens as any other.
-        both = super()._run(text * 2, images=[[image, self.sample()]], images_kwargs=options)
-        return {field: value[: len(value) // 2] for field, value in both.items()}
+    def dummy_source(self) -> Any:
+        return Image.new("RGB", (64, 64))
+
+    def _is_processed_alone(self, is_only_image: bool) -> bool:
+        return is_only_image or not self.layout.depends_on_other_items
+
+    def _process_image(
+        self, image: Image.Image, name: str, key: bytes, options: Options, alone: bool
+    ) -> MultiModalItem:
+        """A sliver that is refused is widened and tried again."""
+        try:
+            item = self._process(name, key, image=image, options=options, alone=alone)
+            self._check_item(item, name)
+            return item
+        except RequestError:
+            if max(image.size) <= MAX_ASPECT_RATIO * min(image.size):
+                raise
+            return self._process_image(_widen(image), name=name, key=key, options=options, alone=alone)
+
+    def _call_hf_processor(self, text: str, **hf_kwargs: Any) -> dict[str, np.ndarray]:
+        image = hf_kwargs["image"]
+        options = hf_kwargs["options"]
+        if hf_kwargs["alone"]:
+            return super()._call_hf_processor(text, images=[image], images_kwargs=options)
+        # Beside another image, every image has the same number of tokens, so the first half of each array is ours.
+        both = super()._call_hf_processor(text * 2, images=[[image, self.dummy_source()]], images_kwargs=options)
+        return {field: array[: len(array) // 2] for field, array in both.items()}
+
+    def _blank_image_for(self, embeddings: ImageEmbeddings, name: str) -> tuple[Extent, Options]:
+        """The size and the processor options of an image whose tokens are laid out as the embeddings' fields say."""
+        field = self.layout.layout_field
+        for other_field in embeddings.fields:
+            if other_field != field:
+                raise RequestError(f"this model does not read {other_field} beside image_embeds; it reads {field}")
+        stand_in = self.layout.stand_in(embeddings.fields.get(field))
+        if not stand_in:
+            raise RequestError(f'the embeddings of {name} need {field}: pass {{"image_embeds": ..., "{field}": ...}}')
+        extent, options = stand_in
+        num_embeds = len(embeddings.embeds)
+        if extent.height * extent.width > min(num_embeds * MAX_PIXELS_PER_EMBED, MAX_BLANK_PIXELS):
+            raise RequestError(f"{name} has {num_embeds} embeddings, too few for {self._describe_layout(embeddings)}")
+        return extent, options
+
+    def _describe_layout(self, embeddings: ImageEmbeddings) -> str:
+        field = self.layout.layout_field
+        if embeddings.fields:
+            return f"{field} {embeddings.fields[field]}"
+        return f"one tile, as there is no {field}"
 
 
-def _widened(image: Image.Image) -> Image.Image:
-    """On white. Processors round a sliver's short side down to nothing, or up until it has too many patches."""
-    (sliver := image.copy()).thumbnail((LONGEST_SLIVER, LONGEST_SLIVER))
-    least = -(-max(sliver.size) // THINNEST)
-    canvas = Image.new("RGB", (max(sliver.width, least), max(sliver.height, least)), "white")
+def _widen(image: Image.Image) -> Image.Image:
+    """Pads a sliver with white. Processors round its short side down to nothing, or up to too many patches."""
+    sliver = image.copy()
+    sliver.thumbnail((MAX_SLIVER_LENGTH, MAX_SLIVER_LENGTH))
+    min_side = math.ceil(max(sliver.size) / MAX_ASPECT_RATIO)
+    canvas = Image.new("RGB", (max(sliver.width, min_side), max(sliver.height, min_side)), "white")
     canvas.paste(sliver)
     return canvas
 
 
-def _digest(image: Image.Image) -> bytes:
-    """A strip at a time: copying a huge photo whole would hold Python's lock, and so every stream, for a second."""
-    digest, rows = hashlib.sha256(), max(STRIP_PIXELS // image.width, 1)
-    for top in range(0, image.height, rows):
-        digest.update(image.crop((0, top, image.width, min(top + rows, image.height))).tobytes())
+def _pixel_digest(image: Image.Image) -> bytes:
+    """A strip at a time: copying a huge photo whole would hold the GIL, and so stall every stream, for a second."""
+    digest = hashlib.sha256()
+    strip_height = max(STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, strip_height):
+        bottom = min(top + strip_height, image.height)
+        digest.update(image.crop((0, top, image.width, bottom)).tobytes())
     return digest.digest()
+
+
+def are_embeddings(source: Any) -> bool:
+    """Tells embeddings from an image, whose pixels are integers with at most 4 channels."""
+    if isinstance(source, Mapping):
+        return True
+    return _is_float(source) and len(source.shape) in (2, 3) and source.shape[-1] > 4
+
+
+def load_embeddings(source: Any) -> list[ImageEmbeddings]:
+    """From [tokens, width], [images, tokens, width], or a dict that has one of those or a list under image_embeds."""
+    entries = dict(source) if isinstance(source, Mapping) else {IMAGE_EMBEDS: source}
+    known_names = [IMAGE_EMBEDS, *LAYOUT_FIELDS]
+    for name in entries:
+        if name not in known_names:
+            raise RequestError(f"image embeddings have the unknown field {name}{suggest(str(name), known_names)}")
+    embeds = entries.pop(IMAGE_EMBEDS, None)
+    if embeds is None:
+        raise RequestError(f"a dict in place of an image needs {IMAGE_EMBEDS}")
+    fields = {name: _read_layout_field(name, value) for name, value in entries.items()}
+    arrays = _split_by_image(embeds, fields.get("image_grid_thw"))
+    for name, values in fields.items():
+        if len(values) != len(arrays):
+            raise RequestError(f"{name} describes {len(values)} image(s), and {IMAGE_EMBEDS} has {len(arrays)}")
+    images = []
+    for index, array in enumerate(arrays):
+        image_fields = {name: values[index].tolist() for name, values in fields.items()}
+        images.append(ImageEmbeddings(array, image_fields))
+    return images
+
+
+def _split_by_image(embeds: Any, grids: np.ndarray | None) -> list[np.ndarray]:
+    is_batch = isinstance(embeds, list | tuple) or getattr(embeds, "ndim", 0) == 3
+    tensors = embeds if is_batch else [embeds]
+    arrays = [_read_embeds(tensor) for tensor in tensors]
+    if len(arrays) != 1 or grids is None or len(grids) <= 1:
+        return arrays
+    # Several images are joined in one tensor, as the tower returns them. Each has a share in proportion to its patches.
+    (joined,) = arrays
+    num_patches = np.prod(grids, axis=1)
+    boundaries = num_patches.cumsum()[:-1] * len(joined) // num_patches.sum()
+    return np.split(joined, boundaries)
+
+
+def _read_layout_field(name: str, value: Any) -> np.ndarray:
+    """[images, LAYOUT_FIELDS[name]]"""
+    error = RequestError(f"{name} must have {LAYOUT_FIELDS[name]} whole numbers above 0 for each image")
+    try:
+        array = np.atleast_2d(np.asarray(value))
+    except (TypeError, ValueError):
+        raise error from None
+    if array.dtype.kind != "i" or array.shape[1:] != (LAYOUT_FIELDS[name],):
+        raise error
+    if (array <= 0).any() or (array >= MAX_LAYOUT_VALUE).any():
+        raise error
+    return array.astype(np.int64)
+
+
+def _read_embeds(tensor: Any) -> np.ndarray:
+    if not _is_float(tensor) or tensor.ndim != 2 or not all(tensor.shape):
+        found = f"{tensor.dtype} {list(tensor.shape)}" if hasattr(tensor, "dtype") else f"a {type(tensor).__name__}"
+        raise RequestError(f"an image's embeddings must be a float tensor of [tokens, width], not {found}")
+    if hasattr(tensor, "detach"):  # torch's
+        tensor = tensor.detach().float().cpu().numpy()
+    embeds = np.array(tensor, np.float32, order="C")  # a copy, since the cache must not change with the caller's array
+    if not (np.abs(embeds) < MAX_EMBED_VALUE).all():  # NaN in the KV cache would reach the next request on those pages
+        raise RequestError(f"an image's embeddings must be finite, and less than {MAX_EMBED_VALUE:g}")
+    return embeds
+
+
+def _is_float(tensor: Any) -> bool:
+    """It goes by the dtype's name, which works for NumPy, torch and JAX alike."""
+    return "float" in str(getattr(tensor, "dtype", ""))

@@ -8,7 +8,7 @@ from tpu_mm.config.options import Config
 from tpu_mm.errors import CheckpointError, OptionError, RequestError, suggest
 from tpu_mm.inputs.audio import AudioProcessor
 from tpu_mm.inputs.base import ItemCache, MediaLimits, ModalityProcessor
-from tpu_mm.inputs.image import Embeddings, ImageProcessor, are_embeddings, load_embeddings
+from tpu_mm.inputs.image import ImageEmbeddings, ImageProcessor, are_embeddings, load_embeddings
 from tpu_mm.inputs.prompt_budget import PromptBudget
 from tpu_mm.inputs.video import VideoProcessor
 from tpu_mm.loader.checkpoint import Checkpoint
@@ -22,30 +22,52 @@ from tpu_mm.models.encoder_inputs.base import (
 from tpu_mm.models.interfaces import Model
 from tpu_mm.request import MultiModalItem
 
-PROCESSORS: tuple[type[ModalityProcessor], ...] = (ImageProcessor, VideoProcessor, AudioProcessor)
-GROUPS = {"image": "images_kwargs", "video": "videos_kwargs", "audio": "audio_kwargs"}  # options for one modality
-RIVALS = {"fps": ("num_frames",), "num_frames": ("fps",), "size": ("min_pixels", "max_pixels")}  # set the same thing
+PROCESSOR_CLASSES: tuple[type[ModalityProcessor], ...] = (ImageProcessor, VideoProcessor, AudioProcessor)
+# The key of mm_processor_kwargs that holds options for only one modality.
+MODALITY_KWARGS = {"image": "images_kwargs", "video": "videos_kwargs", "audio": "audio_kwargs"}
+# A request's option -> the engine's options that set the same thing, and that it therefore replaces.
+REPLACED_OPTIONS = {"fps": ("num_frames",), "num_frames": ("fps",), "size": ("min_pixels", "max_pixels")}
+
+# The options that a client of the server may change. Sizes and tile counts go up to the engine's or the published ones.
+SIZE_OPTIONS = ("size", "min_pixels", "max_pixels")
+TILE_OPTIONS = ("min_patches", "max_patches", "max_crops", "pan_and_scan_max_num_crops")
+SWITCH_OPTIONS = ("do_sample_frames", "do_image_splitting", "crop_to_patches", "do_pan_and_scan")
+# These only choose among the frames that a file has, and the limits on frames apply after them.
+FRAME_OPTIONS = ("fps", "num_frames", "min_frames", "max_frames")
+MAX_FRAME_OPTION = 10_000  # since a processor lists its frames before we can count them
 
 
 class MultiModalProcessor:
-    def __init__(self, checkpoint: Checkpoint, model: Model, config: Config, room: MediaBudget) -> None:
-        self._limits, self._given = config.limit_mm_per_prompt or {}, config.mm_processor_kwargs or {}
-        self.cache, limits = ItemCache(int(config.mm_processor_cache_gb * GIB)), MediaLimits.of(config)
-        self._all = {
-            maker.modality: maker(checkpoint, model.encoders[maker.modality], room, self.cache, limits)
-            for maker in PROCESSORS
-            if maker.modality in model.encoders
-        }
-        self.processors = {modality: each for modality, each in self._all.items() if self._limits.get(modality) != 0}
-        self._ready = (
-            PrecomputedEmbeddings(model.row_width) if config.enable_mm_embeds and "image" in self.processors else None
-        )
+    """Holds a processor for each modality, and the cache that they share."""
+
+    def __init__(self, checkpoint: Checkpoint, model: Model, config: Config, budget: MediaBudget) -> None:
+        self._limit_mm_per_prompt = config.limit_mm_per_prompt or {}
+        self.cache = ItemCache(int(config.mm_processor_cache_gb * GIB))
+        self._all_processors: dict[str, ModalityProcessor] = {}  # of each modality that the model takes
+        self.processors: dict[str, ModalityProcessor] = {}  # of those that are not turned off
+        for processor_class in PROCESSOR_CLASSES:
+            modality = processor_class.modality
+            if modality not in model.encoders:
+                continue
+            self._all_processors[modality] = processor_class(
+                checkpoint,
+                layout=model.encoders[modality],
+                budget=budget,
+                cache=self.cache,
+                limits=MediaLimits.of(config),
+            )
+            if self._limit_mm_per_prompt.get(modality) != 0:
+                self.processors[modality] = self._all_processors[modality]
+
+        self._precomputed: PrecomputedEmbeddings | None = None
+        if config.enable_mm_embeds and "image" in self.processors:
+            self._precomputed = PrecomputedEmbeddings(model.row_width)
+
         try:
-            self.engine_options = self.shares(self._given) if self.processors else {}
-            self.buckets = self._share_graphs() | ({PRECOMPUTED: (PRECOMPUTED_BUCKET,)} if self._ready else {})
-            for modality, maker in self.processors.items():
-                if self.engine_options[modality]:
-                    maker.make(maker.sample(), f"a trial {modality}", self.engine_options[modality])
+            # Each modality's share of --mm-processor-kwargs.
+            self.engine_options = self.split_by_modality(config.mm_processor_kwargs or {}) if self.processors else {}
+            self.buckets = self._assign_graphs()
+            self._try_engine_options()
         except CheckpointError:
             raise
         except (TypeError, ValueError) as error:
@@ -54,27 +76,41 @@ class MultiModalProcessor:
     def items(
         self,
         sources: Mapping[str, Sequence[Any]],
-        overrides: Any = None,
+        mm_processor_kwargs: Any = None,
         *,
         token_ids: Sequence[int] = (),
         cache_salt: str = "",
     ) -> Iterator[MultiModalItem]:
-        """One at a time, so that the caller can stop when there are too many. `token_ids` are their prompt's."""
-        sources = {modality: _each(modality, given) for modality, given in sources.items()}
-        for modality, each in sources.items():
-            self.check_count(modality, len(each))
-        if not isinstance(overrides, Mapping | None):
+        """A prompt's items, one at a time, so that the caller can stop when there are too many.
+
+        `sources` is by modality, and `token_ids` is the prompt's text, which the items share the context with.
+        """
+        sources = dict(sources)
+        if "image" in sources:
+            sources["image"] = _unpack_embeddings(sources["image"])
+        for modality, modality_sources in sources.items():
+            self.check_count(modality, len(modality_sources))
+        if not isinstance(mm_processor_kwargs, Mapping | None):
             raise RequestError("mm_processor_kwargs must be a dict")
         try:
-            shares = self.shares(overrides) if overrides else {}
-            options = {modality: _over(self.engine_options[modality], shares.get(modality, {})) for modality in sources}
-            makers = {modality: self.processors[modality].salted(cache_salt) for modality in sources}
-            budget = PromptBudget(makers, sources, options, token_ids)
+            request_options = self.split_by_modality(mm_processor_kwargs) if mm_processor_kwargs else {}
+            mm_kwargs = {
+                modality: _override(self.engine_options[modality], request_options.get(modality, {}))
+                for modality in sources
+            }
+            processors = {modality: self.processors[modality].with_salt(cache_salt) for modality in sources}
+            budget = PromptBudget(processors, sources, mm_kwargs=mm_kwargs, token_ids=token_ids)
             for modality in budget.order:
-                each = sources[modality]
-                givens = budget.bounded(modality, _for_each(options[modality], len(each)))
-                for number, (source, given) in enumerate(zip(each, givens), 1):
-                    item = self._make(makers[modality], source, f"{modality} {number}", given, len(each) == 1)
+                num_items = len(sources[modality])
+                kwargs_per_item = budget.bounded(modality, _per_item(mm_kwargs[modality], num_items))
+                for number, (source, item_kwargs) in enumerate(zip(sources[modality], kwargs_per_item), 1):
+                    item = self._make_item(
+                        processors[modality],
+                        source,
+                        name=f"{modality} {number}",
+                        mm_kwargs=item_kwargs,
+                        is_only_item=num_items == 1,
+                    )
                     budget.spend(item)
                     yield item
         except (RequestError, CheckpointError):
@@ -82,124 +118,181 @@ class MultiModalProcessor:
         except (TypeError, ValueError) as error:
             raise RequestError(f"mm_processor_kwargs: {error}") from error
 
+    def check_count(self, modality: str, num_items: int) -> None:
+        if modality not in self._all_processors:
+            raise RequestError(f"the prompt has {describe_unsupported(modality, self._all_processors)}")
+        user_limit = self._limit_mm_per_prompt.get(modality)
+        if user_limit is not None and num_items > user_limit:
+            raise RequestError(f"the prompt has {num_items} {modality}(s); --limit-mm-per-prompt allows {user_limit}")
+        model_limit = self._all_processors[modality].layout.most_items
+        if model_limit and num_items > model_limit:
+            raise RequestError(f"the prompt has {num_items} {modality}s, and this model takes {model_limit}")
+
     def reset_cache(self) -> None:
         self.cache.clear()
 
-    def _make(self, maker: ModalityProcessor, source: Any, name: str, given: Options, alone: bool) -> MultiModalItem:
-        if not isinstance(maker, ImageProcessor):
-            return maker.make(source, name, given)
-        if not isinstance(source, Embeddings):
-            return maker.make(source, name, given, alone)
-        if not self._ready:
-            raise RequestError(f"{name} is embeddings, and --enable-mm-embeds is off")
-        return maker.from_embeddings(source, name, given, self._ready, alone)
+    def split_by_modality(self, mm_processor_kwargs: Options) -> dict[str, dict[str, Any]]:
+        """As in transformers, an option goes to each modality that knows it. One that none knows is an error here."""
+        by_modality: dict[str, dict[str, Any]] = {modality: {} for modality in self._all_processors}
 
-    def check_count(self, modality: str, count: int) -> None:
-        if modality not in self._all:
-            raise RequestError(f"the prompt has {refusal(modality, self._all)}")
-        if count > (most := self._limits.get(modality, count)):
-            raise RequestError(f"the prompt has {count} {modality}(s); --limit-mm-per-prompt allows {most}")
-        if count > (most := self._all[modality].layout.most_items or count):
-            raise RequestError(f"the prompt has {count} {modality}s, and this model takes {most}")
-
-    def shares(self, given: Options) -> dict[str, dict[str, Any]]:
-        """As in transformers, an option goes to each modality that knows it. transformers would only warn of others."""
-        groups = {GROUPS[modality]: [maker] for modality, maker in self._all.items()}
-        shares: dict[str, dict[str, Any]] = {modality: {} for modality in self._all}
-        flat = {name: value for name, value in given.items() if name not in groups}
-        listed = [(flat, list(self._all.values())), *((given[name], groups[name]) for name in groups if name in given)]
-        for options, makers in listed:
-            if not isinstance(options, Mapping):
-                raise ValueError(f"{GROUPS[makers[0].modality]} must be a dict")
+        def distribute(options: Options, modalities: Collection[str]) -> None:
+            known_options = {modality: self._all_processors[modality].known_options for modality in modalities}
             for name, value in options.items():
-                if not (takers := [maker for maker in makers if name in maker.known_options]):
-                    known = {option for maker in makers for option in maker.known_options}
-                    raise ValueError(f"this model's processor has no option {name}{suggest(str(name), known)}")
-                for maker in takers:
-                    shares[maker.modality][name] = value
-        return shares
+                takers = [modality for modality in modalities if name in known_options[modality]]
+                if not takers:
+                    hint = suggest(str(name), set[str]().union(*known_options.values()))
+                    raise ValueError(f"this model's processor has no option {name}{hint}")
+                for modality in takers:
+                    by_modality[modality][name] = value
 
-    def _share_graphs(self) -> dict[str, tuple[int, ...]]:
-        """A set of graphs for each tower, named for the first modality that uses it."""
+        nested_keys = {MODALITY_KWARGS[modality]: modality for modality in by_modality}
+        shared_options = {name: value for name, value in mm_processor_kwargs.items() if name not in nested_keys}
+        if shared_options:
+            distribute(shared_options, list(by_modality))
+        for key, modality in nested_keys.items():
+            if key not in mm_processor_kwargs:
+                continue
+            if not isinstance(mm_processor_kwargs[key], Mapping):
+                raise ValueError(f"{key} must be a dict")
+            distribute(mm_processor_kwargs[key], [modality])
+        return by_modality
+
+    def _make_item(
+        self, processor: ModalityProcessor, source: Any, name: str, mm_kwargs: Options, is_only_item: bool
+    ) -> MultiModalItem:
+        if not isinstance(processor, ImageProcessor):
+            return processor.make_item(source, name, mm_kwargs)
+        if not isinstance(source, ImageEmbeddings):
+            return processor.make_item(source, name, mm_kwargs, is_only_image=is_only_item)
+        if not self._precomputed:
+            raise RequestError(f"{name} is embeddings, and --enable-mm-embeds is off")
+        return processor.make_item_from_embeddings(
+            source, name, mm_kwargs, precomputed=self._precomputed, is_only_image=is_only_item
+        )
+
+    def _assign_graphs(self) -> dict[str, tuple[int, ...]]:
+        """Tells each processor which encode graphs take its units, and returns their buckets by the graphs' name.
+
+        Modalities whose inputs have the same shapes share graphs. Those are named for the first of the modalities,
+        and have the buckets of the one that needs the largest.
+        """
         buckets: dict[str, tuple[int, ...]] = {}
-        for modality, maker in self.processors.items():
-            own = tuple(maker.layout.buckets(maker.options(self.engine_options[modality]), maker.budget))
-            inputs = maker.layout.shapes(own[0])
-            maker.graphs = next(name for name, each in self.processors.items() if each.layout.shapes(own[0]) == inputs)
-            buckets[maker.graphs] = max(own, buckets.get(maker.graphs, own), key=max)
-        for maker in self.processors.values():
-            maker.largest_bucket = buckets[maker.graphs][-1]
+        for modality, processor in self.processors.items():
+            options = processor.options(self.engine_options[modality])
+            needed = tuple(processor.layout.buckets(options, processor.budget))
+            shapes = processor.layout.shapes(needed[0])
+            name = next(name for name, other in self.processors.items() if other.layout.shapes(needed[0]) == shapes)
+            processor.graphs = name
+            if name not in buckets or max(needed) >= max(buckets[name]):
+                buckets[name] = needed
+        for processor in self.processors.values():
+            processor.largest_bucket = buckets[processor.graphs][-1]
+        if self._precomputed:
+            buckets[PRECOMPUTED] = (PRECOMPUTED_BUCKET,)
         return buckets
 
-
-def refusal(modality: str, taken: Collection[str]) -> str:
-    what, (*others, last) = {"image": "an image", "video": "a video"}.get(modality, modality), ["text", *taken]
-    return f"{what}, but this model takes only {', '.join(others)}{' and ' * bool(others)}{last}"
-
-
-def _over(engines: Options, requests: Options) -> Options:
-    replaced = {rival for name, value in requests.items() if value is not None for rival in RIVALS.get(name, ())}
-    return {name: value for name, value in engines.items() if name not in replaced} | dict(requests)
+    def _try_engine_options(self) -> None:
+        """So that a bad option fails at start, and not in the first request."""
+        for modality, processor in self.processors.items():
+            if self.engine_options[modality]:
+                processor.make_item(processor.dummy_source(), f"a trial {modality}", self.engine_options[modality])
 
 
-def _for_each(given: Options, count: int) -> list[Options]:
-    """Qwen's own tools give a list with each video's fps."""
-    if not isinstance(rates := given.get("fps"), list | tuple):
-        return [given] * count
-    if len(rates) != count:
-        raise ValueError(f"fps lists {len(rates)} rate(s) for {count} video(s)")
-    return [{**given, "fps": rate} for rate in rates]
+def describe_unsupported(modality: str, supported: Collection[str]) -> str:
+    """For example, "a video, but this model takes only text and image"."""
+    noun = {"image": "an image", "video": "a video"}.get(modality, modality)
+    *others, last = ["text", *supported]
+    listing = f"{', '.join(others)} and {last}" if others else last
+    return f"{noun}, but this model takes only {listing}"
 
 
-def _each(modality: str, sources: Sequence[Any]) -> list[Any]:
-    """One tensor of embeddings may stand for several images."""
-    parts = (load_embeddings(x) if modality == "image" and are_embeddings(x) else [x] for x in sources)
-    return [each for part in parts for each in part]
+def _unpack_embeddings(images: Sequence[Any]) -> list[Any]:
+    """One source for each image, where one tensor of embeddings may have stood for several."""
+    unpacked: list[Any] = []
+    for source in images:
+        if are_embeddings(source):
+            unpacked.extend(load_embeddings(source))
+        else:
+            unpacked.append(source)
+    return unpacked
 
 
-SIZES = ("size", "min_pixels", "max_pixels")  # up to the engine's, or the published
-COUNTS = ("min_patches", "max_patches", "max_crops", "pan_and_scan_max_num_crops")  # the same
-# These only choose among what the file holds, and the limits on frames apply after them.
-FREE = ("fps", "num_frames", "min_frames", "max_frames")
-SWITCHES = ("do_sample_frames", "do_image_splitting", "crop_to_patches", "do_pan_and_scan")
-MOST_FRAMES = 10_000  # for any of FREE: a processor lists its frames before we can count them
+def _override(engine_options: Options, request_options: Options) -> Options:
+    merged = dict(engine_options)
+    for name, replaced_names in REPLACED_OPTIONS.items():
+        if request_options.get(name) is not None:
+            for replaced_name in replaced_names:
+                merged.pop(replaced_name, None)
+    return merged | dict(request_options)
+
+
+def _per_item(mm_kwargs: Options, num_items: int) -> list[Options]:
+    """Each item's options. They differ only where fps lists each video's rate, as Qwen's own tools do."""
+    rates = mm_kwargs.get("fps")
+    if not isinstance(rates, list | tuple):
+        return [mm_kwargs] * num_items
+    if len(rates) != num_items:
+        raise ValueError(f"fps lists {len(rates)} rate(s) for {num_items} video(s)")
+    return [{**mm_kwargs, "fps": rate} for rate in rates]
 
 
 def check_processor_options(
-    media: MultiModalProcessor, given: Mapping[str, Any] | None, modalities: Collection[str]
+    mm_processor: MultiModalProcessor, mm_processor_kwargs: Mapping[str, Any] | None, modalities: Collection[str]
 ) -> None:
-    if not given:
+    """Refuses the options of an untrusted request that could make a processor take unbounded time or memory."""
+    if not mm_processor_kwargs:
         return
     try:
-        shares = media.shares(given)
+        request_options = mm_processor.split_by_modality(mm_processor_kwargs)
     except ValueError as error:
         raise RequestError(f"mm_processor_kwargs: {str(error)[:200]}") from error
     for modality in modalities:
-        maker, engines = media.processors[modality], media.engine_options[modality]
-        for name, value in shares[modality].items():
-            if name in SWITCHES and not isinstance(value, bool):
-                raise RequestError(f"mm_processor_kwargs: {name} must be true or false")
-            if name in SWITCHES or value == engines.get(name, getattr(maker.hf_preprocessor, name, None)):
-                continue
-            if name not in (*SIZES, *COUNTS, *FREE):
-                raise RequestError(f"mm_processor_kwargs: {name} can be changed only at start, not by a request")
-            most = MOST_FRAMES if name in FREE else _ceiling(maker, engines, SIZES if name in SIZES else COUNTS)
-            if name == "size" and not isinstance(value, dict):
-                raise RequestError('mm_processor_kwargs: size must be an object, such as {"longest_edge": 512}')
-            if not all(0 < each <= most for each in _numbers(value)):
-                raise RequestError(f"mm_processor_kwargs: {name} may be at most {most} here, and must be above 0")
+        processor = mm_processor.processors[modality]
+        for name, value in request_options[modality].items():
+            _check_option(name, value, processor=processor, engine_options=mm_processor.engine_options[modality])
 
 
-def _ceiling(maker: ModalityProcessor, engines: Mapping[str, Any], names: Collection[str]) -> float:
-    known = [(maker.options(engines).get(name), getattr(maker.hf_preprocessor, name, None)) for name in names]
-    return max(_numbers(known), default=0)
+def _check_option(name: str, value: Any, processor: ModalityProcessor, engine_options: Options) -> None:
+    if name in SWITCH_OPTIONS:
+        if not isinstance(value, bool):
+            raise RequestError(f"mm_processor_kwargs: {name} must be true or false")
+        return
+    current_value = engine_options.get(name, getattr(processor.hf_preprocessor, name, None))
+    if value == current_value:
+        return
+    maximum: float
+    if name in FRAME_OPTIONS:
+        maximum = MAX_FRAME_OPTION
+    elif name in SIZE_OPTIONS:
+        maximum = _largest_value(processor, engine_options, SIZE_OPTIONS)
+    elif name in TILE_OPTIONS:
+        maximum = _largest_value(processor, engine_options, TILE_OPTIONS)
+    else:
+        raise RequestError(f"mm_processor_kwargs: {name} can be changed only at start, not by a request")
+    if name == "size" and not isinstance(value, dict):
+        raise RequestError('mm_processor_kwargs: size must be an object, such as {"longest_edge": 512}')
+    if not all(0 < number <= maximum for number in _numbers_in(value)):
+        raise RequestError(f"mm_processor_kwargs: {name} may be at most {maximum} here, and must be above 0")
 
 
-def _numbers(value: Any) -> Iterator[float]:
+def _largest_value(processor: ModalityProcessor, engine_options: Options, names: Collection[str]) -> float:
+    """The largest number that the engine or the checkpoint has for any of these options."""
+    options = processor.options(engine_options)
+    values = []
+    for name in names:
+        values.append(options.get(name))
+        values.append(getattr(processor.hf_preprocessor, name, None))
+    return max(_numbers_in(values), default=0)
+
+
+def _numbers_in(value: Any) -> Iterator[float]:
+    """Every number in a value of any depth. Iterating over one of transformers' sizes gives (name, number) pairs."""
     if isinstance(value, int | float):
         yield value
     elif isinstance(value, str):
-        yield from [float(value)] if value.isdecimal() else []
+        if value.isdecimal():
+            yield float(value)
     elif value is not None:
-        for each in value.values() if isinstance(value, Mapping) else value:  # transformers' sizes give pairs
-            yield from _numbers(each)
+        entries = value.values() if isinstance(value, Mapping) else value
+        for entry in entries:
+            yield from _numbers_in(entry)

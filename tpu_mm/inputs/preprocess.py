@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,159 +16,241 @@ from tpu_mm.inputs.chat import Chat, ChatRenderer
 from tpu_mm.inputs.chat_messages import NO_UUIDS
 from tpu_mm.inputs.image import are_embeddings
 from tpu_mm.inputs.multimodal import MultiModalProcessor
-from tpu_mm.inputs.placeholders import Placeholders, Text
+from tpu_mm.inputs.placeholders import PlaceholderExpander, PromptText
 from tpu_mm.inputs.video import has_metadata, is_frame
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.models.interfaces import Model
 from tpu_mm.request import MultiModalItem, Placeholder, Prompt
 
-FIELDS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids")
+PROMPT_FIELDS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids")
+BATCH_NDIM = {"image": 4, "video": 5}  # an array with so many dimensions holds several items
 
-Sources = Mapping[str, Sequence[Any]]  # by modality
+SourcesByModality = Mapping[str, Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class _ParsedPrompt:
+    """A prompt of any form, tokenised, before its media is processed."""
+
+    token_ids: list[int]
+    text: PromptText | None  # None if the caller gave token ids
+    display_text: str | None  # what an output shows as its prompt
+    sources: SourcesByModality
+    mm_processor_kwargs: Any
 
 
 class InputPreprocessor:
     def __init__(
-        self, checkpoint: Checkpoint, model: Model, config: Config, media: MultiModalProcessor, max_length: int
+        self,
+        checkpoint: Checkpoint,
+        model: Model,
+        config: Config,
+        mm_processor: MultiModalProcessor,
+        max_model_len: int,
     ) -> None:
-        self._model, self._media, self._max_length = model, media, max_length
-        special = checkpoint.hf_adapter.adds_special_tokens
-        self._encode = partial(checkpoint.tokenizer.encode, add_special_tokens=special, verbose=False)
-        self._placeholders = Placeholders(checkpoint, model.encoders)
-        self.chats = ChatRenderer(checkpoint, self._placeholders.spellings, config)
+        self._model = model
+        self._mm_processor = mm_processor
+        self._max_model_len = max_model_len
+        add_special_tokens = checkpoint.hf_adapter.adds_special_tokens
+        self._encode = partial(checkpoint.tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False)
+        self._expander = PlaceholderExpander(checkpoint, model.encoders)
+        self.chats = ChatRenderer(checkpoint, self._expander.tokens, config)
 
-    def prepare(self, given: Any, cache_salt: str = "") -> Prompt:
-        """`given` is text, one of vLLM's prompt dicts, or a `Chat`."""
+    def prepare(self, prompt: Any, cache_salt: str = "") -> Prompt:
+        """`prompt` is text, one of vLLM's prompt dicts, or a `Chat`."""
+        if isinstance(prompt, str):
+            prompt = {"prompt": prompt}
         try:
-            if isinstance(given, Chat):
-                shown, text, sources = self.chats.render(given)
-                return self._assemble(
-                    shown, text.encode(text.text), text, sources, given.mm_processor_kwargs, cache_salt
-                )
-            return self._from_fields({"prompt": given} if isinstance(given, str) else given, cache_salt)
+            parsed = self._parse_chat(prompt) if isinstance(prompt, Chat) else self._parse_dict(prompt)
+            return self._build_prompt(parsed, cache_salt)
         except UnicodeError as error:
             raise RequestError(f"the prompt is not valid Unicode: {error}") from error
 
-    def tokenize(self, given: str | Chat, special: bool = True, cache_salt: str = "") -> list[int]:
-        """The ids that `prepare` gives. Text alone may have any length."""
-        if isinstance(given, str):
-            given.encode()  # as below
-            token_ids = self._encode(given) if special else self._encode(given, add_special_tokens=False)
-        elif self.chats.sources(given):
-            return self.prepare(given, cache_salt).token_ids
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True, cache_salt: str = "") -> list[int]:
+        """The ids that `prepare` gives. A prompt with no media may have any length."""
+        if isinstance(prompt, str):
+            _check_unicode(prompt)
+            token_ids = self._encode(prompt) if add_special_tokens else self._encode(prompt, add_special_tokens=False)
+        elif self.chats.sources(prompt):
+            return self.prepare(prompt, cache_salt).token_ids
         else:
-            text = self.chats.render(given)[1]
-            token_ids = text.encode(text.text)
-        return self._placeholders.frame(token_ids, 0) if special else token_ids
+            token_ids = self._parse_chat(prompt).token_ids
+        return self._expander.add_prompt_tokens(token_ids) if add_special_tokens else token_ids
 
-    def _from_fields(self, given: Any, cache_salt: str) -> Prompt:
-        if not isinstance(given, Mapping):
-            raise RequestError(f"a prompt must be a string or a dict, not {type(given).__name__}")
-        for field in [field for field, value in given.items() if field not in FIELDS and value is not None]:
-            raise RequestError(f"the prompt field {field} is unknown or not supported{suggest(str(field), FIELDS)}")
-        shown, token_ids, text = given.get("prompt"), given.get("prompt_token_ids"), None
-        if token_ids is None:
-            if not isinstance(shown, str):
-                raise RequestError("a prompt dict needs prompt, a string, or prompt_token_ids")
-            shown.encode()  # the tokenizer's own error for a lone surrogate names no cause
-            token_ids, text = self._encode(shown), Text(shown, self._encode)
-        token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-        if not isinstance(token_ids, list | tuple) or not all(isinstance(i, numbers.Integral) for i in token_ids):
-            raise RequestError("prompt_token_ids must be a list of whole numbers")
-        sources = _sources(given.get("multi_modal_data"))
-        _check_uuids(given.get("multi_modal_uuids"), sources)
-        return self._assemble(
-            shown, list(map(int, token_ids)), text, sources, given.get("mm_processor_kwargs"), cache_salt
+    def _parse_chat(self, chat: Chat) -> _ParsedPrompt:
+        rendered = self.chats.render(chat)
+        return _ParsedPrompt(
+            token_ids=rendered.text.encode(rendered.text.text),
+            text=rendered.text,
+            display_text=rendered.display_text,
+            sources=rendered.sources,
+            mm_processor_kwargs=chat.mm_processor_kwargs,
         )
 
-    def _assemble(
-        self,
-        shown: str | None,
-        token_ids: list[int],
-        text: Text | None,
-        sources: Sources,
-        options: Any,
-        cache_salt: str,
-    ) -> Prompt:
-        if not token_ids and not sources:  # some processors add the placeholders
+    def _parse_dict(self, prompt: Any) -> _ParsedPrompt:
+        if not isinstance(prompt, Mapping):
+            raise RequestError(f"a prompt must be a string or a dict, not {type(prompt).__name__}")
+        for field, value in prompt.items():
+            if field not in PROMPT_FIELDS and value is not None:
+                hint = suggest(str(field), PROMPT_FIELDS)
+                raise RequestError(f"the prompt field {field} is unknown or not supported{hint}")
+        display_text = prompt.get("prompt")
+        if prompt.get("prompt_token_ids") is not None:
+            token_ids = _read_token_ids(prompt["prompt_token_ids"])
+            text = None
+        elif isinstance(display_text, str):
+            _check_unicode(display_text)
+            token_ids = self._encode(display_text)
+            text = PromptText(display_text, self._encode)
+        else:
+            raise RequestError("a prompt dict needs prompt, a string, or prompt_token_ids")
+        sources = _read_multi_modal_data(prompt.get("multi_modal_data"))
+        _check_uuids(prompt.get("multi_modal_uuids"), sources)
+        return _ParsedPrompt(
+            token_ids=token_ids,
+            text=text,
+            display_text=display_text,
+            sources=sources,
+            mm_processor_kwargs=prompt.get("mm_processor_kwargs"),
+        )
+
+    def _build_prompt(self, parsed: _ParsedPrompt, cache_salt: str) -> Prompt:
+        token_ids = parsed.token_ids
+        if not token_ids and not parsed.sources:  # media alone will do, since some processors add the placeholders
             raise RequestError("the prompt is empty")
-        self._check_length(len(token_ids), [])
+        self._check_length(len(token_ids), items=[])
+
         placeholders: list[Placeholder] = []
-        # Without media, a placeholder is an ordinary token.
-        if items := self._make_items(sources, options, token_ids, cache_salt):
-            token_ids, placeholders = self._placeholders.expand(token_ids, text, items)
-        elif text:
-            token_ids = self._placeholders.frame(token_ids, 0)
-        self._check_length(length := len(token_ids), [each.item for each in placeholders])
-        vocab = self._model.decoder.table_rows
-        for place, token in enumerate(token_ids):
-            if not 0 <= token < vocab and not any(each.start <= place < each.end for each in placeholders):
-                raise RequestError(f"the prompt's token id {token} is outside the vocabulary of {vocab}")
-        positions = self._model.positions(length, placeholders)
+        items = self._make_items(parsed, cache_salt)
+        if items:
+            token_ids, placeholders = self._expander.expand(token_ids, parsed.text, items)
+        elif parsed.text:  # without media, a placeholder is an ordinary token
+            token_ids = self._expander.add_prompt_tokens(token_ids)
+        self._check_length(len(token_ids), items=[placeholder.item for placeholder in placeholders])
+        self._check_vocabulary(token_ids, placeholders)
+
+        positions = self._model.positions(len(token_ids), placeholders)
         spans = self._model.spans(np.array(token_ids, np.int32), placeholders)
         return Prompt(
-            token_ids, positions, tuple(placeholders), _bidirectional_ends(spans), text=shown, cache_salt=cache_salt
+            token_ids=token_ids,
+            positions=positions,
+            placeholders=tuple(placeholders),
+            bidirectional_ends=_bidirectional_ends(spans),
+            text=parsed.display_text,
+            cache_salt=cache_salt,
         )
 
-    def _make_items(
-        self, sources: Sources, options: Any, token_ids: list[int], cache_salt: str
-    ) -> dict[str, list[MultiModalItem]]:
-        made: list[MultiModalItem] = []
-        for item in self._media.items(sources, options, token_ids=token_ids, cache_salt=cache_salt) if sources else ():
-            # Do not process the rest only to refuse them.
-            self._check_length(sum(len(each.token_ids) for each in made), made, "at least ")
-            made.append(item)
-        return {modality: each for modality in sources if (each := [x for x in made if x.modality == modality])}
+    def _make_items(self, parsed: _ParsedPrompt, cache_salt: str) -> dict[str, list[MultiModalItem]]:
+        """By modality, in the order of the prompt's sources."""
+        if not parsed.sources:
+            return {}
+        items: list[MultiModalItem] = []
+        num_item_tokens = 0
+        by_modality: dict[str, list[MultiModalItem]] = {modality: [] for modality in parsed.sources}
+        for item in self._mm_processor.items(
+            parsed.sources, parsed.mm_processor_kwargs, token_ids=parsed.token_ids, cache_salt=cache_salt
+        ):
+            # If the earlier items are too long already, the rest are not processed only to be refused.
+            self._check_length(num_item_tokens, items, is_lower_bound=True)
+            items.append(item)
+            num_item_tokens += len(item.token_ids)
+            by_modality[item.modality].append(item)
+        return {modality: modality_items for modality, modality_items in by_modality.items() if modality_items}
 
-    def _check_length(self, length: int, items: Sequence[MultiModalItem], bound: str = "") -> None:
-        if length + (answers := not self._model.num_labels) > self._max_length:
-            kinds = " and ".join(dict.fromkeys(item.modality.replace("image", "images") for item in items))
-            share = f" ({sum(len(item.token_ids) for item in items)} of them for {kinds})" if items else ""
-            remedy = "; take fewer frames, as with num_frames in mm_processor_kwargs" * ("video" in kinds)
-            raise ContextLengthError(
-                f"the prompt is too long: it has {bound}{length} tokens{share}, and --max-model-len is "
-                f"{self._max_length}{' for prompt and answer together' * answers}{remedy}"
-            )
+    def _check_length(self, num_tokens: int, items: Sequence[MultiModalItem], is_lower_bound: bool = False) -> None:
+        generates = not self._model.num_labels
+        max_prompt_len = self._max_model_len - 1 if generates else self._max_model_len
+        if num_tokens <= max_prompt_len:
+            return
+        at_least = "at least " if is_lower_bound else ""
+        message = f"the prompt is too long: it has {at_least}{num_tokens} tokens"
+        modalities = dict.fromkeys(item.modality for item in items)
+        if items:
+            num_item_tokens = sum(len(item.token_ids) for item in items)
+            nouns = ["images" if modality == "image" else modality for modality in modalities]
+            message += f" ({num_item_tokens} of them for {' and '.join(nouns)})"
+        message += f", and --max-model-len is {self._max_model_len}"
+        if generates:
+            message += " for prompt and answer together"
+        if "video" in modalities:
+            message += "; take fewer frames, as with num_frames in mm_processor_kwargs"
+        raise ContextLengthError(message)
+
+    def _check_vocabulary(self, token_ids: list[int], placeholders: list[Placeholder]) -> None:
+        """An item's own tokens may lie outside the vocabulary."""
+        vocab_size = self._model.decoder.table_rows
+        for index, token_id in enumerate(token_ids):
+            if 0 <= token_id < vocab_size:
+                continue
+            if not any(placeholder.start <= index < placeholder.end for placeholder in placeholders):
+                raise RequestError(f"the prompt's token id {token_id} is outside the vocabulary of {vocab_size}")
 
 
-def _bidirectional_ends(spans: np.ndarray) -> np.ndarray | None:
-    if not spans.any():
-        return None
-    ends = np.zeros(spans.max() + 1, np.int32)
-    np.maximum.at(ends, spans, np.arange(1, len(spans) + 1))
-    return np.where(spans > 0, ends[spans], 0)
+def _check_unicode(text: str) -> None:
+    """Raises UnicodeError for a lone surrogate, for which the tokenizer's own error names no cause."""
+    text.encode()
 
 
-def _sources(media: Any) -> Sources:
-    if not isinstance(media, Mapping | None):
+def _read_token_ids(token_ids: Any) -> list[int]:
+    if hasattr(token_ids, "tolist"):
+        token_ids = token_ids.tolist()
+    is_list = isinstance(token_ids, list | tuple)
+    if not is_list or not all(isinstance(token_id, numbers.Integral) for token_id in token_ids):
+        raise RequestError("prompt_token_ids must be a list of whole numbers")
+    return [int(token_id) for token_id in token_ids]
+
+
+def _read_multi_modal_data(data: Any) -> SourcesByModality:
+    """A modality that has no items is left out."""
+    if not isinstance(data, Mapping | None):
         raise RequestError('multi_modal_data must be a dict, such as {"image": image}')
-    present = {modality: value for modality, value in (media or {}).items() if value is not None}
-    for modality in [modality for modality in present if modality not in MODALITIES]:
-        raise RequestError(f"multi_modal_data has {modality}, which is not supported; {', '.join(MODALITIES)} are")
-    return {modality: each for modality, value in present.items() if (each := _listed(modality, value))}
+    sources = {}
+    for modality, value in (data or {}).items():
+        if value is None:
+            continue
+        if modality not in MODALITIES:
+            raise RequestError(f"multi_modal_data has {modality}, which is not supported; {', '.join(MODALITIES)} are")
+        if modality_sources := _as_list(modality, value):
+            sources[modality] = modality_sources
+    return sources
 
 
-def _check_uuids(uuids: Any, sources: Sources) -> None:
-    """In vLLM, a uuid without its item names one that was sent before."""
+def _as_list(modality: str, value: Any) -> list[Any]:
+    """vLLM takes one item or several, and one item may itself be a list."""
+    if not isinstance(value, list | tuple):
+        is_batch = getattr(value, "ndim", 0) == BATCH_NDIM.get(modality)
+        return list(value) if is_batch else [value]
+    if not value:
+        return []
+    if modality == "audio" and (is_array_and_rate(value) or isinstance(value[0], numbers.Real)):
+        return [value]
+    if modality == "video" and (has_metadata(value) or is_frame(value[0])):
+        return [value]
+    return list(value)
+
+
+def _check_uuids(uuids: Any, sources: SourcesByModality) -> None:
+    """In vLLM, a uuid without its item names one that was sent before. Here every item must be sent."""
     if not isinstance(uuids, Mapping | None):
         raise RequestError('multi_modal_uuids must be a dict, such as {"image": ["a name"]}')
     for modality, names in (uuids or {}).items():
-        items = sources.get(modality, ())
-        if modality == "image" and any(map(are_embeddings, items)):  # one tensor may hold several images
+        modality_sources = sources.get(modality, ())
+        if modality == "image" and any(map(are_embeddings, modality_sources)):  # one tensor may hold several images
             continue
-        for index, name in enumerate(names if isinstance(names, list | tuple) else [names]):
-            if name is not None and (index >= len(items) or items[index] is None):
+        if not isinstance(names, list | tuple):
+            names = [names]
+        for index, name in enumerate(names):
+            is_missing = index >= len(modality_sources) or modality_sources[index] is None
+            if name is not None and is_missing:
                 raise RequestError(
                     f"multi_modal_uuids names {modality} {index + 1}, which multi_modal_data lacks; {NO_UUIDS}"
                 )
 
 
-def _listed(modality: str, value: Any) -> list[Any]:
-    """vLLM takes one item or several, and one item may itself be a list."""
-    if not isinstance(value, list | tuple):
-        return list(value) if getattr(value, "ndim", 0) == {"image": 4, "video": 5}.get(modality) else [value]
-    if modality == "audio" and (is_array_and_rate(value) or (value and isinstance(value[0], numbers.Real))):
-        return [value]
-    if modality == "video" and (has_metadata(value) or (value and is_frame(value[0]))):
-        return [value]
-    return list(value)
+def _bidirectional_ends(spans: np.ndarray) -> np.ndarray | None:
+    """Each token's span number -> where that span ends. For example, [0, 1, 1, 0, 2] -> [0, 3, 3, 0, 5]."""
+    if not spans.any():
+        return None
+    span_ends = np.zeros(spans.max() + 1, np.int32)
+    np.maximum.at(span_ends, spans, np.arange(1, len(spans) + 1))
+    return np.where(spans > 0, span_ends[spans], 0)

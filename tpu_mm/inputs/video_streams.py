@@ -5,63 +5,83 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
 
 from tpu_mm.inputs.base import MediaLimits
 from tpu_mm.inputs.colours import HLG, PQ, from_code_points, from_profile
-from tpu_mm.inputs.containers import File, binary, opened
-from tpu_mm.inputs.footage import Footage, Timeline, timeline_of
-from tpu_mm.inputs.image_files import on_white
-from tpu_mm.inputs.tracks import Box, end_of_edits, visible_box
+from tpu_mm.inputs.containers import DAMAGED, File, open_binary, opened
+from tpu_mm.inputs.footage import Footage, Timeline, make_timeline
+from tpu_mm.inputs.image_files import Size, on_white
+from tpu_mm.inputs.tracks import CropBox, end_of_edits, visible_box
+
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own skip a WebM's transparency
+UNSTATED_FPS = 24
+MICROSECONDS_PER_SECOND = 10**6
+LEEWAY_SECONDS = 0.5  # the tracks of an ordinary file start and end this near each other
+MIN_DECODED_SHARE = 0.9  # a file is cut short if its pictures end before this share of its frames
 
 
 @dataclass(frozen=True)
 class Display:
+    """How a player turns a decoded frame into the picture that it shows."""
+
     stored_width: int
     stored_height: int
-    box: Box
-    width: int  # with square pixels, before it is turned
+    crop: CropBox
+    width: int  # after the crop and with square pixels, but before the rotation
     height: int
     mirrored: bool
     degrees: int  # anticlockwise, after the mirror
-    profile: bytes  # ICC, or empty
+    icc_profile: bytes  # empty if there is none
 
     @classmethod
-    def of(cls, stream: Any, first: Any, box: Box) -> Self:
+    def of(cls, stream: Any, first_frame: Any, crop: CropBox) -> Self:
         """FFmpeg attaches what the container says to each frame. The first one's holds for all."""
-        mirrored, degrees = False, 0
-        if (matrix := first.side_data.get("DISPLAYMATRIX")) is not None:
-            a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
-            mirrored = a * d < b * c
-            if mirrored:
-                a, b = -a, -b
-            degrees = -round(math.degrees(math.atan2(b, a)))
-        width = max(round((box.right - box.left) * (stream.sample_aspect_ratio or 1)), 1)
-        profile = bytes(first.side_data.get("ICC_PROFILE", b""))
-        return cls(first.width, first.height, box, width, box.bottom - box.top, mirrored, degrees, profile)
+        mirrored = False
+        degrees = 0
+        matrix = first_frame.side_data.get("DISPLAYMATRIX")
+        if matrix is not None:
+            xx, xy, _, yx, yy = struct.unpack_from("=5i", bytes(matrix))  # the start of a 3x3 matrix
+            mirrored = xx * yy < xy * yx  # its determinant is negative
+            radians = math.atan2(-xy, -xx) if mirrored else math.atan2(xy, xx)
+            degrees = -round(math.degrees(radians))
+        pixel_aspect_ratio = stream.sample_aspect_ratio or 1
+        return cls(
+            stored_width=first_frame.width,
+            stored_height=first_frame.height,
+            crop=crop,
+            width=max(round((crop.right - crop.left) * pixel_aspect_ratio), 1),
+            height=crop.bottom - crop.top,
+            mirrored=mirrored,
+            degrees=degrees,
+            icc_profile=bytes(first_frame.side_data.get("ICC_PROFILE", b"")),
+        )
 
     def show(self, frame: Any) -> Image.Image:
         """FFmpeg applies the frame's colour range and matrix. A frame of another size is scaled to the first one's."""
         from av.video.reformatter import Interpolation
 
         has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
-        method = Interpolation.BILINEAR
+        interpolation = Interpolation.BILINEAR
         if frame.color_trc in (PQ, HLG):  # their steep curves would magnify the quick method's error
-            method |= Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+            interpolation |= Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
         pixels = frame.to_ndarray(
             format="rgba" if has_alpha else "rgb24",
             width=self.stored_width,
             height=self.stored_height,
-            interpolation=method,
+            interpolation=interpolation,
         )
-        # Each step copies the picture, even where it would change nothing.
+        # Pillow copies the picture at each step, so those that would change nothing are skipped.
         picture = Image.fromarray(pixels)
-        if self.box != (0, 0, *picture.size):
-            picture = picture.crop(self.box)
-        picture = on_white(picture, lambda x: self._in_srgb(x, frame)) if has_alpha else self._in_srgb(picture, frame)
+        if self.crop != (0, 0, picture.width, picture.height):
+            picture = picture.crop(self.crop)
+        if has_alpha:
+            picture = on_white(picture, lambda opaque: self._to_srgb(opaque, frame))
+        else:
+            picture = self._to_srgb(picture, frame)
         if picture.width != self.width:
             picture = picture.resize((self.width, self.height))
         if self.mirrored:
@@ -70,102 +90,119 @@ class Display:
             picture = picture.rotate(self.degrees, Image.Resampling.BICUBIC, expand=True, fillcolor="white")
         return picture
 
-    def _in_srgb(self, picture: Image.Image, frame: Any) -> Image.Image:
-        if self.profile:
-            return from_profile(picture, self.profile)
+    def _to_srgb(self, picture: Image.Image, frame: Any) -> Image.Image:
+        if self.icc_profile:
+            return from_profile(picture, self.icc_profile)
         return from_code_points(picture, frame.color_primaries, frame.color_trc)
 
 
-ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own skip a WebM's transparency
-UNSTATED_FPS = 24
-MICROSECONDS = 10**6
-LEEWAY = 0.5  # seconds: the tracks of an ordinary file start and end this near each other
-
-
 @dataclass
-class _Packets:
+class _PacketScan:
     """What a pass over a file finds without decoding. A header's count and rate may be missing or wrong."""
 
-    skipped: int = 0  # before the first key frame, which no player can show
+    num_skipped: int = 0  # packets before the first key frame, which no player can show
     times: list[int | None] = field(default_factory=list)  # of the frames, in the stream's time base
     last_duration: int = 0  # of the frame that is shown last
     rewinds: bool = False  # whether the clock starts again, as in recordings that were joined
-    sound_end: float = -np.inf  # in seconds
+    audio_end: float = -math.inf  # in seconds
 
     @property
-    def timed(self) -> bool:
-        return not self.rewinds and None not in self.times and len(set(self.times)) > len(self.times) / 2
+    def has_usable_times(self) -> bool:
+        if self.rewinds or None in self.times:
+            return False
+        return len(set(self.times)) > len(self.times) / 2
+
+    def sorted_times(self) -> np.ndarray:
+        return np.sort(np.array(self.times, float))
+
+
+class _IndexedFrame(NamedTuple):
+    frame_index: int
+    frame: Any
 
 
 def stream_footage(file: File, limits: MediaLimits) -> Footage:
     with opened(file, "video") as container:
-        stream = _stream(container)
+        stream = _video_stream(container)
         limits.check_size(stream.codec_context.width, stream.codec_context.height)
-        packets = _scan(container, stream)
-        if not packets.times:
+        scan = _scan_packets(container, stream)
+        if not scan.times:
             raise ValueError("it has no frames")
-        timeline = _timeline(container, stream, packets, _stated_end(file, container, stream), limits)
-    with opened(file, "video") as container, binary(file) as data:
-        stream = _stream(container)
-        first = next(_decoded(container, stream, stream.codec_context, packets.skipped), None)
-        if first is None:
-            raise ValueError("it is damaged or cut short")
-        display = Display.of(stream, first, visible_box(data, stream.index, first.width, first.height))
-    limits.check_size(display.width, display.height)
-    if display.degrees % 90:  # its corners stand out
-        limits.check_size(display.width + display.height, display.width + display.height)
-    width, height = display.show(first).size
+        timeline = _timeline(stream, scan, stated_end=_stated_end(file, stream), limits=limits)
 
-    def pictures(wanted: Sequence[int]) -> Iterator[Image.Image]:
+    with opened(file, "video") as container, open_binary(file) as data:
+        stream = _video_stream(container)
+        first_frame = next(_decode(stream, stream.codec_context, scan), None)
+        if first_frame is None:
+            raise ValueError(DAMAGED)
+        crop = visible_box(data, stream.index, width=first_frame.width, height=first_frame.height)
+        display = Display.of(stream, first_frame, crop)
+    limits.check_size(display.width, display.height)
+    if display.degrees % 90:  # the rotated picture's corners make it larger, by this much at most
+        max_side = display.width + display.height
+        limits.check_size(max_side, max_side)
+    size = Size.of(display.show(first_frame))
+
+    def read_frames(indices: Sequence[int]) -> Iterator[Image.Image]:
         with opened(file, "video") as container:
-            for frame in _chosen(_numbered(container, packets), wanted):
+            for frame in _select_frames(_indexed_frames(container, scan), indices):
                 yield display.show(frame)
 
-    return Footage(len(packets.times), (height, width), timeline, pictures)
+    return Footage(num_frames=len(scan.times), size=size, timeline=timeline, read_frames=read_frames)
 
 
-def _stream(container: Any) -> Any:
+def _video_stream(container: Any) -> Any:
     """The one that plays by default, and not a cover picture."""
     from av.stream import Disposition
 
-    streams = [x for x in container.streams.video if x.codec_context and not x.disposition & Disposition.attached_pic]
+    decodable = [stream for stream in container.streams.video if stream.codec_context]
+    streams = [stream for stream in decodable if not stream.disposition & Disposition.attached_pic]
     if not streams:
         raise ValueError("it has no video")
     return next((stream for stream in streams if stream.disposition & Disposition.default), streams[0])
 
 
-def _scan(container: Any, stream: Any) -> _Packets:
-    found, keyed = _Packets(), False
-    number, previous_dts, latest = 0, -np.inf, -np.inf
+def _scan_packets(container: Any, stream: Any) -> _PacketScan:
+    scan = _PacketScan()
+    seen_key_frame = False
+    num_packets = 0
+    previous_dts = -math.inf
+    latest_time = -math.inf
     for packet in container.demux(stream, *container.streams.audio):
         if packet.stream.type == "audio":
             if packet.pts is not None and not packet.is_discard:
                 end = float((packet.pts + (packet.duration or 0)) * packet.time_base)
-                found.sound_end = max(found.sound_end, end)
+                scan.audio_end = max(scan.audio_end, end)
             continue
         if packet.is_corrupt:
-            raise ValueError("it is damaged or cut short")
-        if packet.is_keyframe and not keyed:
-            found.skipped, found.times, keyed, latest = number, [], True, -np.inf
-        number += 1
+            raise ValueError(DAMAGED)
+        if packet.is_keyframe and not seen_key_frame:  # the video starts here
+            seen_key_frame = True
+            scan.num_skipped = num_packets
+            scan.times = []
+            latest_time = -math.inf
+        num_packets += 1
         if not packet.size or packet.is_discard:  # an edit list leaves it out
             continue
-        time = packet.dts if _has_only_order(container) else packet.pts
-        found.times.append(time)
-        # An MP4's durations are those of decoding, so only its final packet's is left for the last frame.
-        if time is not None and (time >= latest or _is_mp4(container)):
-            latest, found.last_duration = time, packet.duration or 0
+        time = packet.dts if _is_avi(container) else packet.pts
+        scan.times.append(time)
+        # An MP4's durations are in the order of decoding, so the last frame's is that of the final packet.
+        if time is not None and (time >= latest_time or _is_mp4(container)):
+            latest_time = time
+            scan.last_duration = packet.duration or 0
         if packet.dts is not None:
-            found.rewinds |= (previous_dts - packet.dts) * stream.time_base > LEEWAY and _may_rewind(container)
+            seconds_back = (previous_dts - packet.dts) * stream.time_base
+            if seconds_back > LEEWAY_SECONDS and _may_rewind(container):
+                scan.rewinds = True
             previous_dts = packet.dts
-    return found
+    return scan
 
 
 def _is_mp4(container: Any) -> bool:
     return "mp4" in container.format.name
 
 
-def _has_only_order(container: Any) -> bool:
+def _is_avi(container: Any) -> bool:
     """An AVI times its packets in the order of decoding, and FFmpeg only guesses when each is shown."""
     return bool(container.format.name == "avi")
 
@@ -176,80 +213,87 @@ def _may_rewind(container: Any) -> bool:
     return bool(container.format.flags & Flags.ts_discont.value)
 
 
-def _timeline(
-    container: Any, stream: Any, packets: _Packets, stated_end: float | None, limits: MediaLimits
-) -> Timeline:
+def _timeline(stream: Any, scan: _PacketScan, stated_end: float | None, limits: MediaLimits) -> Timeline:
     stated_fps = float(stream.average_rate or stream.guessed_rate or UNSTATED_FPS)
-    if not packets.timed:
-        limits.check_seconds(len(packets.times) / stated_fps)
-        return Timeline(stated_fps, np.arange(len(packets.times)))
-    starts = np.sort(np.array(packets.times, float)) * float(stream.time_base)
-    usual_step = np.median(np.diff(starts)) if len(starts) > 1 else 0
-    last_lasts = float(packets.last_duration * stream.time_base) or usual_step or 1 / stated_fps
-    end = _end(starts[-1], starts[-1] + last_lasts, stated_end, packets.sound_end)
-    # The first picture stands in while only the sound has begun.
-    opening = starts[0] if container.start_time is None else container.start_time / MICROSECONDS
-    if starts[0] - opening > LEEWAY and not packets.skipped:
-        starts[0] = opening
-    limits.check_seconds(round(end - starts[0], 3))
-    return timeline_of(starts - starts[0], float(end - starts[0]), stated_fps)
+    if not scan.has_usable_times:
+        limits.check_seconds(len(scan.times) / stated_fps)
+        return Timeline(stated_fps, np.arange(len(scan.times)))
+
+    starts = scan.sorted_times() * float(stream.time_base)
+    median_step = np.median(np.diff(starts)) if len(starts) > 1 else 0
+    last_duration = float(scan.last_duration * stream.time_base) or median_step or 1 / stated_fps
+    end = starts[-1] + last_duration
+    # The last frame stays on show until the file ends, whatever its own packet says.
+    video_end = stated_end if stated_end and stated_end > starts[-1] else end
+    file_end = max(video_end, scan.audio_end)
+    if abs(file_end - end) > LEEWAY_SECONDS:
+        end = file_end
+
+    # Likewise, the first frame is on show while only the sound has begun.
+    if stream.container.start_time is not None and not scan.num_skipped:
+        file_start = stream.container.start_time / MICROSECONDS_PER_SECOND
+        if starts[0] - file_start > LEEWAY_SECONDS:
+            starts[0] = file_start
+
+    duration = end - starts[0]
+    limits.check_seconds(round(duration, 3))
+    return make_timeline(starts - starts[0], float(duration), stated_fps)
 
 
-def _stated_end(file: File, container: Any, stream: Any) -> float | None:
-    """Other formats' lengths are estimates, or counts that may be wrong."""
+def _stated_end(file: File, stream: Any) -> float | None:
+    """In seconds, for MP4 and Matroska. Other formats' lengths are estimates, or counts that may be wrong."""
+    container = stream.container
     if _is_mp4(container):
-        with binary(file) as data:
+        with open_binary(file) as data:
             return end_of_edits(data, stream.index)
     if "matroska" in container.format.name and container.duration:
-        return float(container.duration / MICROSECONDS)
+        return float(container.duration / MICROSECONDS_PER_SECOND)
     return None
-
-
-def _end(last_start: float, last_end: float, stated_end: float | None, sound_end: float) -> float:
-    """The last frame stays on show until the file ends, whatever its own packet says."""
-    end = max(stated_end if stated_end and stated_end > last_start else last_end, sound_end)
-    return end if abs(end - last_end) > LEEWAY else last_end
-
-
-def _decoded(container: Any, stream: Any, decoder: Any, skipped: int) -> Iterator[Any]:
-    for packet in itertools.islice(container.demux(stream), skipped, None):
-        yield from decoder.decode(packet)
 
 
 def _decoder(stream: Any) -> Any:
     import av
 
-    own = stream.codec_context
-    decoder: Any = own
+    default_decoder = stream.codec_context
+    decoder: Any = default_decoder
     tags = {name.lower(): value for name, value in stream.metadata.items()}
-    if tags.get("alpha_mode") == "1" and own.name in ALPHA_DECODERS:
-        decoder = av.CodecContext.create(ALPHA_DECODERS[own.name], "r")
-        decoder.color_primaries, decoder.color_trc = own.color_primaries, own.color_trc
+    if tags.get("alpha_mode") == "1" and default_decoder.name in ALPHA_DECODERS:
+        decoder = av.CodecContext.create(ALPHA_DECODERS[default_decoder.name], "r")
+        decoder.color_primaries = default_decoder.color_primaries
+        decoder.color_trc = default_decoder.color_trc
     decoder.thread_type = "AUTO"
     return decoder
 
 
-def _numbered(container: Any, packets: _Packets) -> Iterator[tuple[int, Any]]:
-    """By their times, since some packets give no picture."""
-    stream = _stream(container)
-    by_time = packets.timed and not _has_only_order(container)
-    times = np.sort(np.array(packets.times, float))
-    number = -1
-    for frame in _decoded(container, stream, _decoder(stream), packets.skipped):
-        number += 1
-        if by_time and frame.pts is not None:
-            number = max(number, int(np.searchsorted(times, frame.pts)))
-        yield number, frame
+def _decode(stream: Any, decoder: Any, scan: _PacketScan) -> Iterator[Any]:
+    """The frames from the first key frame on."""
+    for packet in itertools.islice(stream.container.demux(stream), scan.num_skipped, None):
+        yield from decoder.decode(packet)
 
 
-def _chosen(numbered: Iterator[tuple[int, Any]], wanted: Sequence[int]) -> Iterator[Any]:
-    """In place of a frame that gave no picture, the one before it stays on show."""
-    shown_number, shown = -1, None
-    following = next(numbered, None)
-    for number in wanted:
-        while following and (following[0] <= number or shown is None):
-            shown_number, shown = following
-            following = next(numbered, None)
-        if shown is None or (not following and shown_number + 1 < 0.9 * number):
-            raise ValueError("it is damaged or cut short")
-        yield shown
+def _indexed_frames(container: Any, scan: _PacketScan) -> Iterator[_IndexedFrame]:
+    """A frame's index is found from its time where possible, since some packets give no picture."""
+    stream = _video_stream(container)
+    index_by_time = scan.has_usable_times and not _is_avi(container)
+    times = scan.sorted_times()
+    index = -1
+    for frame in _decode(stream, _decoder(stream), scan):
+        index += 1
+        if index_by_time and frame.pts is not None:
+            index = max(index, int(np.searchsorted(times, frame.pts)))
+        yield _IndexedFrame(index, frame)
+
+
+def _select_frames(frames: Iterator[_IndexedFrame], indices: Sequence[int]) -> Iterator[Any]:
+    """The frame at each of the ascending indices. Where a packet gave no picture, the one before stays on show."""
+    current = next(frames, None)
+    if current is None:
+        raise ValueError(DAMAGED)
+    following = next(frames, None)
+    for index in indices:
+        while following and following.frame_index <= index:
+            current = following
+            following = next(frames, None)
+        if not following and current.frame_index + 1 < MIN_DECODED_SHARE * index:
+            raise ValueError(DAMAGED)
+        yield current.frame
