@@ -3,8 +3,8 @@
 A recorder that cannot seek leaves its lengths open, or writes a stand-in, and such a file counts as whole.
 
 The lengths are read here because FFmpeg cannot tell the two apart. It marks the last packet of a streamed WAV as
-corrupt, just as it does that of a cut one. It shows no sign of a cut Ogg, GIF or WMV, or of a cut near the end of most
-other formats. And packets that end before the stated duration may only mean that the last frame is held.
+corrupt, just as it does that of a cut one. It shows no sign of a cut Ogg, GIF or WMV, or of a cut near the end of an
+MP3, AIFF or WebM. And packets that end before the stated duration may only mean that the last frame is held.
 """
 
 import hashlib
