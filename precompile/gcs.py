@@ -4,8 +4,8 @@ import errno
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache, partial
 from typing import IO, Any
 
 from google.api_core import exceptions
@@ -15,93 +15,120 @@ from google.cloud import storage
 from google.cloud.storage.retry import DEFAULT_RETRY
 
 from precompile.errors import PrecompileError, first_line
-from precompile.storage import GCS, Denied, Listed, ServiceError
+from precompile.storage import GCS, Denied, GuardedFile, Listed, ServiceError
 
-RETRY_SECONDS = 15  # no new try starts after this
-TIMEOUT = (10, 20)  # seconds to connect, and of silence
+RETRY_SECONDS = 15  # no new attempt starts after this
+CONNECT_SECONDS = 10
+SILENCE_SECONDS = 20  # how long an open connection may send nothing
+NO_GENERATION = 0  # Cloud Storage's number for an object that does not exist
 
 
 class GcsFolder:
     def __init__(self, location: str) -> None:
         self.location = location.rstrip("/")
         self._bucket, _, path = self.location.removeprefix(GCS).partition("/")
-        self._prefix = path and path + "/"
-        self._generations: dict[str, int] = {}  # of the files that were read whole
+        self._prefix = f"{path}/" if path else ""
+        self._read_generations: dict[str, int] = {}  # of the files that were read whole
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        whole = start == 0 and end is None
-        span = {} if whole else {"start": start, "end": None if end is None else end - 1, "checksum": None}
-        with self._asking(name), suppress(exceptions.RequestRangeNotSatisfiable):
-            blob = self._blob(name)
-            data = blob.download_as_bytes(**span, **_patience())
-            if whole:
-                self._generations[name] = blob.generation
-            return data
+        blob = self._blob(name)
+        with self._reading(name), suppress(exceptions.RequestRangeNotSatisfiable):
+            if start == 0 and end is None:
+                data = blob.download_as_bytes(**_request_options())
+                self._read_generations[name] = blob.generation
+                return data
+            last = None if end is None else end - 1  # Google's ranges include their end
+            return blob.download_as_bytes(start=start, end=last, checksum=None, **_request_options())
         return b""
 
+    def open(self, name: str, buffer_size: int = io.DEFAULT_BUFFER_SIZE) -> io.BufferedReader:
+        """All of the file comes from the generation that was opened."""
+        blob = self._blob(name)
+        with self._reading(name):
+            blob.reload(**_request_options())  # fetches its generation, and its size for seeking
+        file = blob.open("rb", chunk_size=buffer_size, **_request_options())
+        return io.BufferedReader(GuardedFile(file, partial(self._reading_generation, name)), buffer_size)
+
     def write(self, name: str, data: bytes) -> None:
-        """Only the version that was read here is replaced. If another writer came first, that one's file stands."""
-        generation = self._generations.get(name, 0)
-        with self._asking(name), suppress(exceptions.PreconditionFailed):
-            self._blob(name).upload_from_file(
-                io.BytesIO(data), size=len(data), if_generation_match=generation, **_patience()
-            )
+        """Replaces only the generation that was read here. If another writer came first, that writer's file stays."""
+        file = io.BytesIO(data)
+        file.seek(0, io.SEEK_END)
+        self.replace(name, file, self._read_generations.get(name, NO_GENERATION))
 
     def list(self, subfolder: str = "") -> dict[str, Listed]:
         return {name: Listed(blob.size, blob.crc32c) for name, blob in self._blobs_in(subfolder).items()}
 
     def walk(self) -> Iterator[str]:
-        """Every file below it, a page at a time."""
-        with self._asking("", of_bucket=True):
-            for blob in _client().list_blobs(self._bucket, prefix=self._prefix, **_patience()):
+        """The name of every file below the folder, fetched a page at a time."""
+        with self._translating_errors("", listing=True):
+            for blob in _client().list_blobs(self._bucket, prefix=self._prefix, **_request_options()):
                 if not blob.name.endswith("/"):
                     yield blob.name.removeprefix(self._prefix)
 
     def generation(self, name: str) -> int:
-        """Of the file's present version, or 0 if there is none."""
-        with self._asking(name):
-            blob = _client().bucket(self._bucket).get_blob(self._prefix + name, **_patience())
-        return blob.generation if blob else 0
+        """The file's present generation, or 0 if there is no such file."""
+        with self._translating_errors(name):
+            blob = _client().bucket(self._bucket).get_blob(self._prefix + name, **_request_options())
+        return blob.generation if blob else NO_GENERATION
 
     def replace(self, name: str, file: IO[bytes], generation: int) -> int:
-        """Uploads up to the file's position over that version. Returns the new one, or 0 if another writer's stands."""
-        blob, size = self._blob(name), file.tell()
-        with self._asking(name), suppress(exceptions.PreconditionFailed):
-            blob.upload_from_file(file, rewind=True, size=size, if_generation_match=generation, **_patience())
+        """Upload `file`, up to its present position, over that generation.
+
+        Returns the new generation, or 0 if another writer came first.
+        """
+        blob = self._blob(name)
+        size = file.tell()
+        with self._translating_errors(name), suppress(exceptions.PreconditionFailed):
+            blob.upload_from_file(file, rewind=True, size=size, if_generation_match=generation, **_request_options())
             return blob.generation
-        return 0
+        return NO_GENERATION
 
     def delete(self, name: str) -> None:
-        with suppress(FileNotFoundError), self._asking(name):
-            self._blob(name).delete(**_patience())
+        blob = self._blob(name)
+        with suppress(FileNotFoundError), self._translating_errors(name):
+            blob.delete(**_request_options())
 
     def _blobs_in(self, subfolder: str) -> dict[str, Any]:
-        prefix = self._prefix + (subfolder and subfolder + "/")
-        with self._asking(subfolder, of_bucket=True):
-            blobs = _client().list_blobs(self._bucket, prefix=prefix, delimiter="/", **_patience())
-            found = {blob.name.removeprefix(prefix): blob for blob in blobs}
-        return {name: blob for name, blob in found.items() if name and "/" not in name}
+        prefix = f"{self._prefix}{subfolder}/" if subfolder else self._prefix
+        with self._translating_errors(subfolder, listing=True):
+            listing = _client().list_blobs(self._bucket, prefix=prefix, delimiter="/", **_request_options())
+            blobs = {blob.name.removeprefix(prefix): blob for blob in listing}
+        return {name: blob for name, blob in blobs.items() if name and "/" not in name}
 
     def _blob(self, name: str) -> Any:
-        return _client().bucket(self._bucket).blob(self._prefix + name)
+        with self._translating_errors(name):  # the first call looks for credentials
+            return _client().bucket(self._bucket).blob(self._prefix + name)
+
+    def _reading(self, name: str) -> AbstractContextManager[None]:
+        return self._translating_errors(name)
 
     @contextmanager
-    def _asking(self, name: str, of_bucket: bool = False) -> Iterator[None]:
-        """An outage is no OSError, so that no caller takes it for a fault of the user's."""
+    def _reading_generation(self, name: str) -> Iterator[None]:
+        """Around a read of a generation that is known to have existed."""
+        try:
+            with self._translating_errors(name):
+                yield
+        except FileNotFoundError as error:  # only a bucket with versioning keeps old generations
+            raise OSError(errno.ESTALE, "it has been replaced or deleted since it was listed; try again") from error
+
+    @contextmanager
+    def _translating_errors(self, name: str, listing: bool = False) -> Iterator[None]:
+        """Turn the client's errors into ours. An outage is not an OSError, so that no caller blames the user for it."""
         try:
             yield
         except exceptions.NotFound as error:
-            if of_bucket:
+            if listing:
                 raise ServiceError(errno.ENOENT, f"there is no bucket {self._bucket}") from error
             raise FileNotFoundError(errno.ENOENT, "no such object") from error
         except (exceptions.Forbidden, exceptions.Unauthorized) as error:
-            anonymous = isinstance(_client()._credentials, AnonymousCredentials)
-            remedy = (
-                "no Google credentials were found" if anonymous else "check the account's roles and the VM's scopes"
-            )
+            if isinstance(_client()._credentials, AnonymousCredentials):
+                remedy = "no Google credentials were found"
+            else:
+                remedy = "check the account's roles and the VM's scopes"
             raise Denied(errno.EACCES, f"access is denied; {remedy}") from error
         except exceptions.RetryError as error:
-            status = getattr(getattr(error.cause, "response", None), "status_code", None)
+            response = getattr(error.cause, "response", None)
+            status = getattr(response, "status_code", None)
             cause = f"HTTP {status}" if status else type(error.cause).__name__
             raise PrecompileError(
                 f"Cloud Storage is unreachable ({cause}): tried {self.location}/{name} for {RETRY_SECONDS} s"
@@ -119,23 +146,21 @@ class PinnedFolder(GcsFolder):
         super().__init__(location)
         self._pinned = super()._blobs_in("")
 
-    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        if name not in self._pinned:
-            raise FileNotFoundError(errno.ENOENT, "no such object")
-        try:
-            return super().read(name, start, end)
-        except FileNotFoundError as error:  # only a bucket with versioning keeps old generations
-            raise OSError(errno.ESTALE, "it has been replaced or deleted since it was listed; try again") from error
-
     def _blobs_in(self, subfolder: str) -> dict[str, Any]:
         return {} if subfolder else self._pinned
 
     def _blob(self, name: str) -> Any:
+        if name not in self._pinned:
+            raise FileNotFoundError(errno.ENOENT, "no such object")
         return _client().bucket(self._bucket).blob(self._prefix + name, generation=self._pinned[name].generation)
 
+    def _reading(self, name: str) -> AbstractContextManager[None]:
+        return self._reading_generation(name)
 
-def _patience() -> dict[str, Any]:
-    return {"timeout": TIMEOUT, "retry": DEFAULT_RETRY.with_delay(0.5, 4).with_timeout(RETRY_SECONDS)}
+
+def _request_options() -> dict[str, Any]:
+    retry = DEFAULT_RETRY.with_delay(initial=0.5, maximum=4).with_timeout(RETRY_SECONDS)
+    return {"timeout": (CONNECT_SECONDS, SILENCE_SECONDS), "retry": retry}
 
 
 def _client() -> storage.Client:
@@ -149,4 +174,4 @@ def _client_for(emulator: str | None) -> storage.Client:
     except auth_exceptions.DefaultCredentialsError:
         if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
             raise
-        return storage.Client.create_anonymous_client()  # a public bucket needs none
+        return storage.Client.create_anonymous_client()  # a public bucket needs no credentials

@@ -1,11 +1,15 @@
 """Folders of files, on this machine or on Cloud Storage."""
 
 import errno
+import io
 import os
 import uuid
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 from precompile.extras import require_extra
 
@@ -13,29 +17,34 @@ GCS = "gs://"
 
 
 class Listed(NamedTuple):
+    """What a folder's listing says about one file."""
+
     size: int
-    checksum: str | None  # where the store keeps one
+    checksum: str | None  # None if the store keeps no checksums
 
 
 class ServiceError(OSError):
-    """A remote store refuses. Unlike one bad file, that will hold for the next too."""
+    """A remote store refused a request. Unlike a fault in one file, this will also hold for the next file."""
 
 
 class Denied(ServiceError):
-    pass
+    """The credentials are missing, unusable or insufficient."""
 
 
 class Folder(Protocol):
     location: str
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        """A file, or as much of the range as it has."""
+        """The whole file, or as much of the range [start, end) as the file has."""
+
+    def open(self, name: str, buffer_size: int = io.DEFAULT_BUFFER_SIZE) -> io.BufferedReader:
+        """A seekable file that fetches `buffer_size` bytes at a time. It raises the same errors as `read`."""
 
     def write(self, name: str, data: bytes) -> None:
-        """A reader sees all of the file or none of it, whoever else is writing."""
+        """Write atomically: a reader sees all of the file or none of it, whoever else is writing."""
 
     def list(self, subfolder: str = "") -> dict[str, Listed]:
-        """The files that lie directly in it. One that does not exist has none."""
+        """The files that lie directly in the subfolder. A subfolder that does not exist has none."""
 
 
 class LocalFolder:
@@ -48,61 +57,109 @@ class LocalFolder:
                 file.seek(start)
             return file.read(-1 if end is None else end - start)
 
+    def open(self, name: str, buffer_size: int = io.DEFAULT_BUFFER_SIZE) -> io.BufferedReader:
+        return io.BufferedReader(open(Path(self.location, name), "rb", buffering=0), buffer_size)
+
     def write(self, name: str, data: bytes) -> None:
         path = Path(self.location, name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+        temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
         try:
-            draft.write_bytes(data)
-            draft.replace(path)
+            temporary.write_bytes(data)
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     def list(self, subfolder: str = "") -> dict[str, Listed]:
-        found = {}
+        files = {}
         for path in Path(self.location, subfolder).glob("*"):
             try:
                 if path.is_file():
-                    found[path.name] = Listed(path.stat().st_size, None)
-            except FileNotFoundError:  # another writer's draft
+                    files[path.name] = Listed(path.stat().st_size, checksum=None)
+            except FileNotFoundError:  # another writer has just renamed its temporary file
                 continue
-        return found
+        return files
 
 
 class HeldFolder(LocalFolder):
-    """A held file can still be read once another has taken its name. One that is written over is an error."""
+    """Keeps its files open, so that one can still be read after another file has taken its name.
+
+    Reading a file that has been overwritten in place is an error.
+    """
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
         self._descriptors: dict[str, int] = {}
-        self._statuses: dict[str, os.stat_result] = {}
+        self._first_statuses: dict[str, os.stat_result] = {}
 
     def hold(self, name: str) -> os.stat_result:
-        """Returns the file's status when it was first held."""
+        """Open the file, unless it is held already. Returns its status when it was first held."""
         if name not in self._descriptors:
             descriptor = os.open(Path(self.location, name), os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
-            self._statuses[name] = os.fstat(descriptor)
+            self._first_statuses[name] = os.fstat(descriptor)
             self._descriptors[name] = descriptor
-        return self._statuses[name]
+        return self._first_statuses[name]
 
     def status(self, name: str) -> os.stat_result:
-        """Of the held file, whatever has its name now."""
+        """The present status of the held file, whichever file has its name now."""
         self.hold(name)
         return os.fstat(self._descriptors[name])
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        held = self.hold(name)
-        descriptor = self._descriptors[name]
-        end = held.st_size if end is None else min(end, held.st_size)
+        size = self.hold(name).st_size
+        end = size if end is None else min(end, size)
         parts = []
-        while start < end and (part := os.pread(descriptor, end - start, start)):  # one call gives at most 2 GiB
-            parts.append(part)
-            start += len(part)
-        now = self.status(name)
-        if (now.st_size, now.st_mtime_ns) != (held.st_size, held.st_mtime_ns):
-            raise OSError(errno.ESTALE, "it has been written to since it was opened; try again")
+        with self._unchanged(name):
+            while start < end:  # one call returns at most 2 GiB
+                part = os.pread(self._descriptors[name], end - start, start)
+                if not part:
+                    break
+                parts.append(part)
+                start += len(part)
         return b"".join(parts)
+
+    def open(self, name: str, buffer_size: int = io.DEFAULT_BUFFER_SIZE) -> io.BufferedReader:
+        self.hold(name)
+        # This opens the held file again with a position of its own. A duplicated descriptor would share one.
+        file = open(f"/proc/self/fd/{self._descriptors[name]}", "rb", buffering=0)  # noqa: SIM115
+        return io.BufferedReader(GuardedFile(file, partial(self._unchanged, name)), buffer_size)
+
+    @contextmanager
+    def _unchanged(self, name: str) -> Iterator[None]:
+        """Raise after the body if the file has been written to since it was first held."""
+        first = self.hold(name)
+        yield
+        now = self.status(name)
+        if now.st_size != first.st_size or now.st_mtime_ns != first.st_mtime_ns:
+            raise OSError(errno.ESTALE, "it has been written to since it was opened; try again")
+
+
+class GuardedFile(io.RawIOBase):
+    """Runs each read of a file inside `guard()`, which is where a folder raises its own errors."""
+
+    def __init__(self, file: IO[bytes], guard: Callable[[], AbstractContextManager[None]]) -> None:
+        self._file = file
+        self._guard = guard
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        with self._guard():
+            data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
 
 def open_folder(location: str) -> Folder:
@@ -123,6 +180,7 @@ def pin_folder(location: str) -> Folder:
 
 
 def read_file(location: str) -> bytes:
+    """The contents of a local path or a gs:// object."""
     if not location.startswith(GCS):
         return LocalFolder("").read(location)
     bucket, _, name = location.removeprefix(GCS).partition("/")

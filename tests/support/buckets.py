@@ -19,11 +19,13 @@ BUCKET = "bucket"
 class Service(ThreadingHTTPServer):
     def __init__(self, emulator_port):
         super().__init__(("127.0.0.1", 0), Gate)
-        self.emulator_port, self.url = emulator_port, f"http://127.0.0.1:{self.server_port}"
+        self.emulator_port = emulator_port
+        self.emulator_url = f"http://127.0.0.1:{emulator_port}"
+        self.url = f"http://127.0.0.1:{self.server_port}"
         self.refuse = lambda method, path: None  # or a status
         self.requests = []  # the method, the path and the bytes answered
         self.one_at_a_time = threading.Lock()  # as the emulator takes them
-        endpoint = {"api_endpoint": f"http://127.0.0.1:{emulator_port}"}
+        endpoint = {"api_endpoint": self.emulator_url}
         self.bucket = storage.Client("none", AnonymousCredentials(), client_options=endpoint).bucket(BUCKET)
 
     def put(self, name, data):
@@ -59,6 +61,8 @@ class Gate(BaseHTTPRequestHandler):
                 connection.request(self.command, self.path, body, dict(self.headers))
                 response = connection.getresponse()
                 status, headers, answer = response.status, response.getheaders(), response.read()
+            # An object's download link must lead through the gate too.
+            answer = answer.replace(f"{self.server.emulator_url}/".encode(), f"{self.server.url}/".encode())
         self.server.requests.append((self.command, self.path, len(answer)))
         self.send_response_only(status)
         for name, value in (dict(headers) | {"Content-Length": len(answer)}).items():
