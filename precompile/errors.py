@@ -1,3 +1,6 @@
+"""The errors of the compile path."""
+
+
 class PrecompileError(RuntimeError):
     """A graph cannot be built, stored or loaded, or there is no device to run it."""
 
@@ -8,4 +11,5 @@ class BadTarget(PrecompileError, ValueError):
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, which may run to pages."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

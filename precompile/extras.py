@@ -4,11 +4,12 @@ from importlib import metadata
 
 from precompile.errors import PrecompileError
 
-PACKAGES = {"tpu": "libtpu", "gcs": "google-cloud-storage", "ray": "ray", "bench": "matplotlib"}  # of each extra
+# For each of tpu-mm's extras, the package that shows whether it is installed.
+PACKAGES = {"tpu": "libtpu", "gcs": "google-cloud-storage", "ray": "ray", "bench": "matplotlib"}
 
 
 def require_extra(extra: str, job: str) -> None:
-    """Imports nothing, so it can come before any slow work."""
+    """Raise unless the extra is installed. This imports nothing, so it can run before any slow work."""
     try:
         metadata.version(PACKAGES[extra])
     except metadata.PackageNotFoundError:

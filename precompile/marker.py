@@ -1,4 +1,4 @@
-"""How a PyTorch function leaves a place for a kernel, without importing torch_xla."""
+"""Markers: how a PyTorch function leaves a place for a JAX kernel, without importing torch_xla."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-ResultSpec = tuple[Sequence[int], torch.dtype]
+ResultSpec = tuple[Sequence[int], torch.dtype]  # a shape and a dtype
 
 emit: Callable[[str, Sequence[torch.Tensor], Sequence[ResultSpec], str], list[torch.Tensor]] | None = None
-"""Set by the lowering process."""
+"""Writes a marker into the module that is being traced. Only the lowering process sets it."""
 
 
 def mark(

@@ -1,4 +1,7 @@
-"""The client of the lowering process. torch_xla edits the environment and can abort, so it stays out of ours."""
+"""The client of the lowering process, which traces PyTorch functions to StableHLO.
+
+torch_xla edits the environment and can abort, so it runs in that child process and never in ours.
+"""
 
 import multiprocessing
 import os
@@ -12,6 +15,10 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from precompile.errors import PrecompileError
+
+# torch_xla and its own, older XLA read variables with these prefixes. Some change what it traces, as XLA_USE_BF16
+# does, and it aborts on a flag in XLA_FLAGS that only JAX knows.
+XLA_PREFIXES = ("XLA_", "PT_XLA_", "PJRT_", "LIBTPU_", "TPU_")
 
 
 class Shape(NamedTuple):
@@ -30,38 +37,37 @@ class Constant(NamedTuple):
     shape: Shape
 
 
-class Lowered(NamedTuple):
-    bytecode: bytes  # StableHLO
+class TorchModule(NamedTuple):
+    """A PyTorch function as a StableHLO module."""
+
+    bytecode: bytes
     sources: list[int | Constant]  # for each of the module's parameters: an index into the job's leaves, or a value
     leaves: list[Shape]  # the module's results
     results: Any  # a pytree of indices into `leaves`
 
 
-# torch_xla and its own, older XLA read variables with these prefixes. Some change what it traces, as XLA_USE_BF16
-# does, and it aborts on a flag in XLA_FLAGS that only JAX knows.
-XLA_PREFIXES = ("XLA_", "PT_XLA_", "PJRT_", "LIBTPU_", "TPU_")
-
-
 class LoweringProcess:
-    """Starts on the first job, and takes one at a time."""
+    """The child process. It starts with the first job, and takes one job at a time."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process: subprocess.Popen[bytes] | None = None
 
-    def lower(self, graph: str, job: LoweringJob) -> Lowered:
+    def lower(self, graph: str, job: LoweringJob) -> TorchModule:
         with self._lock:
             connection = self._connection
             try:
                 connection.send(job)
-                answer = connection.recv()
+                reply = connection.recv()
             except (EOFError, OSError):
-                answer = self._cause_of_death()
-        if isinstance(answer, str):
-            hint = "; install your Python's shared library, such as libpython3.11" if "libpython" in answer else ""
-            raise PrecompileError(f"cannot lower graph {graph}: {' '.join(answer.split())}{hint}")
-        return answer
+                reply = self._cause_of_death()
+        if isinstance(reply, TorchModule):
+            return reply
+        cause = " ".join(reply.split())
+        if "libpython" in cause:  # the dynamic loader reports a missing library only as text
+            cause += "; install your Python's shared library, such as libpython3.11"
+        raise PrecompileError(f"cannot lower graph {graph}: {cause}")
 
     def close(self) -> None:
         if self._process:
@@ -71,27 +77,28 @@ class LoweringProcess:
 
     @cached_property
     def _connection(self) -> Connection:
-        ours, theirs = multiprocessing.Pipe()
-        with theirs:
+        parent_end, child_end = multiprocessing.Pipe()
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "precompile.lower", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                env=_environment(),
+                [sys.executable, "-P", "-m", "precompile.lower", str(child_end.fileno())],
+                pass_fds=[child_end.fileno()],
+                env=_child_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
             )
-        return ours
+        return parent_end
 
     def _cause_of_death(self) -> str:
         assert self._process
         status = self._process.wait()
         self._log.seek(0)
-        last_words = self._log.read().decode(errors="replace").split("*** Begin stack trace")[0].strip()[-300:]
-        return f"the lowering process died with status {status}. {last_words}"
+        output = self._log.read().decode(errors="replace")
+        before_trace = output.partition("*** Begin stack trace")[0].strip()
+        return f"the lowering process died with status {status}. {before_trace[-300:]}"
 
 
-def _environment() -> dict[str, str]:
+def _child_environment() -> dict[str, str]:
     """The same on every machine, so that a graph does not depend on where it was lowered."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(XLA_PREFIXES)}
     return inherited | {

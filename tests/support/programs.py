@@ -11,7 +11,15 @@ from precompile.bundle import Bundle
 from precompile.compile import compile_graph, load_executable
 from precompile.graph import digest, key_of
 
-OF_THE_COMPILER = ("target", "device.", "version.", "compiler_options.", "cpu_features")
+OF_THE_COMPILER = (
+    "target",
+    "device.",
+    "version.",
+    "compiler_options.",
+    "cpu_features",
+    "XLA_FLAGS.",
+    "LIBTPU_INIT_ARGS.",
+)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,11 +1,10 @@
-"""tpu-mm precompile"""
+"""tpu-mm precompile: compile a model's graphs into the bundle, and report on their cost and memory."""
 
 import json
 import os
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 from precompile.compile import Report
 from precompile.target import GIB, Target, named
@@ -15,7 +14,7 @@ from tpu_mm.engine.bootstrap import current_hosts, on_every_host
 from tpu_mm.errors import OptionError
 
 MIB = 2**20
-PARTS = {
+MEMORY_LABELS = {
     "weights": "weights",
     "kv_pages": "KV pages",
     "embedding_pool": "embedding pool",
@@ -28,39 +27,57 @@ PARTS = {
 
 
 def run(arguments: Namespace, config: Config) -> int:
-    if arguments.target == "cpu" and (config.num_hosts or 1) > 1:  # no table describes CPU hosts: they must be there
+    several_hosts = (config.num_hosts or 1) > 1
+    if arguments.target == "cpu" and several_hosts:
+        # Unlike a TPU slice, several CPU hosts cannot be described from a table. They must really be there.
         os.environ["JAX_PLATFORMS"] = "cpu"
     elif arguments.target:
         target = named(arguments.target, config.tensor_parallel_size)
         if config.num_hosts not in (None, target.hosts):
             raise OptionError(f"--num-hosts is {config.num_hosts}, but {target.name} has {target.hosts}")
-        return _precompile(config, target, arguments.json)
+        return _precompile(config, target, as_json=arguments.json)
     with on_every_host(config, follow=False):
-        return _precompile(config, None, arguments.json)
+        return _precompile(config, target=None, as_json=arguments.json)
 
 
 def _precompile(config: Config, target: Target | None, as_json: bool) -> int:
-    # After the target, whose errors should not wait for torch to import.
+    """With no target, it compiles for the attached devices."""
+    # These import torch, which an error in the target should not wait for.
     from tpu_mm.engine.config import EngineConfig
     from tpu_mm.engine.executor import agree_on_graphs
     from tpu_mm.runner.memory_plan import REMEDY, account, gib
 
-    engine_config, hosts = EngineConfig(config, target), current_hosts()
+    engine_config = EngineConfig(config, target)
     engine_config.announce()
+    target = engine_config.target
+    hosts = current_hosts()
     if hosts:
         agree_on_graphs(engine_config, hosts.group)
-    builder, target = engine_config.builder(), engine_config.target
+    builder = engine_config.builder()
     reports = builder.store(engine_config.graphs())
     if hosts:
         hosts.finish_together()
 
-    memory = account(engine_config.model, engine_config.layout, engine_config.shapes, target, reports)
-    summary = {"model": config.model, "target": target.name, "bundle": builder.bundle.location}
-    summary |= {"devices": len(target.devices), "hosts": target.hosts, "options": engine_config.summary()}  # type: ignore[dict-item]
+    memory = account(engine_config.model, engine_config.layout, engine_config.shapes, target=target, reports=reports)
     if as_json:
-        print(json.dumps(summary | {"graphs": list(map(asdict, reports)), "bytes_per_device": memory}, indent=2))
+        summary = {
+            "model": config.model,
+            "target": target.name,
+            "bundle": builder.bundle.location,
+            "devices": len(target.devices),
+            "hosts": target.hosts,
+            "options": engine_config.summary(),
+            "graphs": [asdict(report) for report in reports],
+            "bytes_per_device": memory,
+        }
+        print(json.dumps(summary, indent=2))
     else:
-        _print_report(summary, reports, memory)
+        _print_graphs(reports)
+        print()
+        _print_memory(memory)
+        print(f"\ndevices: {len(target.devices)}, hosts: {target.hosts}")
+        print(f"{len(reports)} graphs for {target.name} are in {builder.bundle.location}")
+
     if target.chip and memory["total"] > memory["capacity"]:
         raise OptionError(
             f"with the compiler's figures, a device of {target.name} needs {gib(memory['total'])} GiB "
@@ -69,36 +86,35 @@ def _precompile(config: Config, target: Target | None, as_json: bool) -> int:
     return 0
 
 
-def _figure(value: float | None, unit: float) -> str:
-    return f"{value * unit:.2f}" if value else "-"
+def _print_graphs(reports: Sequence[Report]) -> None:
+    rows = [
+        {
+            "graph": report.graph,
+            "status": "compiled" if report.compiled else "in bundle",
+            "compile, s": f"{report.compile_seconds:.1f}",
+            "temporaries, MiB (estimate)": f"{report.temporary_bytes / MIB:.1f}",
+            "step, ms (estimate)": _format_figure(report.estimated_step_seconds, scale=1e3),
+            "roofline, ms (estimate)": _format_figure(report.roofline_seconds, scale=1e3),
+            "weights read, MiB": _format_figure(report.weight_bytes, scale=1 / MIB),
+            "GFLOP": _format_figure(report.flops, scale=1e-9),
+        }
+        for report in reports
+    ]
+    print_table(rows)
 
 
-def _print_report(summary: dict[str, Any], reports: Sequence[Report], memory: dict[str, int]) -> None:
-    print_table(
-        [
-            {
-                "graph": each.graph,
-                "status": "compiled" if each.compiled else "in bundle",
-                "compile, s": f"{each.compile_seconds:.1f}",
-                "temporaries, MiB (estimate)": f"{each.temporary_bytes / MIB:.1f}",
-                "step, ms (estimate)": _figure(each.estimated_step_seconds, 1e3),
-                "roofline, ms (estimate)": _figure(each.roofline_seconds, 1e3),
-                "weights read, MiB": _figure(each.weight_bytes, 1 / MIB),
-                "GFLOP": _figure(each.flops, 1e-9),
-            }
-            for each in reports
-        ]
-    )
-    print()
-    print_table(
-        [
-            {
-                "on each device": PARTS[part],
-                "GiB (estimate)": f"{size / GIB:.2f}",
-                "share": f"{size / memory['capacity']:.0%}",
-            }
-            for part, size in memory.items()
-        ]
-    )
-    print(f"\ndevices: {summary['devices']}, hosts: {summary['hosts']}")
-    print(f"{len(reports)} graphs for {summary['target']} are in {summary['bundle']}")
+def _print_memory(memory: dict[str, int]) -> None:
+    rows = [
+        {
+            "on each device": MEMORY_LABELS[part],
+            "GiB (estimate)": f"{num_bytes / GIB:.2f}",
+            "share": f"{num_bytes / memory['capacity']:.0%}",
+        }
+        for part, num_bytes in memory.items()
+    ]
+    print_table(rows)
+
+
+def _format_figure(value: float | None, scale: float) -> str:
+    """A dash stands for a figure that is zero, or that only a TPU has."""
+    return f"{value * scale:.2f}" if value else "-"
