@@ -7,21 +7,25 @@ from contextlib import contextmanager
 
 
 def show_logs() -> None:
-    """On standard error, unless the program has set up logging itself."""
-    for logger in map(logging.getLogger, ("tpu_mm", "precompile")):
-        if not logger.hasHandlers():
-            logger.addHandler(handler := logging.StreamHandler())
-            handler.setFormatter(logging.Formatter("tpu-mm: %(levelname)s: %(message)s"))
-            logger.setLevel(logger.level or logging.INFO)
-            logger.propagate = False
+    """Send our log lines to standard error, unless the program has set up logging itself."""
+    for name in ("tpu_mm", "precompile"):
+        logger = logging.getLogger(name)
+        if logger.hasHandlers():
+            continue
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("tpu-mm: %(levelname)s: %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(logger.level or logging.INFO)
+        logger.propagate = False
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    enabled = gc.isenabled()
+    """Turn the garbage collector off inside the block, for work such as imports that makes many lasting objects."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if enabled:
+        if was_enabled:
             gc.enable()

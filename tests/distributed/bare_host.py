@@ -22,7 +22,7 @@ actions = {
     "exit": sys.exit,
 }
 try:
-    print("met", group.gather(group.membership.host), flush=True)
+    print("met", group.gather(group.membership.host_id), flush=True)
     for line in sys.stdin:
         actions[line.strip()]()
         print("done:", line, flush=True)

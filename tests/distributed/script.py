@@ -40,7 +40,7 @@ print(json.dumps({"answers": answers, "devices": devices, "process_index": jax.p
 
 if "--for-ever" in sys.argv:
     start = llm._engine.executor.execute_model
-    llm._engine.executor.execute_model = lambda plan: print("stepping", flush=True) or start(plan)
+    llm._engine.executor.execute_model = lambda step: print("stepping", flush=True) or start(step)
     try:
         llm.generate(["Hi"] * 10_000, greedy(200), use_tqdm=False)
     except RuntimeError as error:

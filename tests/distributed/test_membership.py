@@ -30,7 +30,7 @@ def tpu_vm(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Metadata) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setenv("GCE_METADATA_IP", f"127.0.0.1:{server.server_port}")
-        monkeypatch.setattr("precompile.target.tpu_chips", lambda: 4)
+        monkeypatch.setattr("tpu_mm.distributed.cluster.tpu_chips", lambda: 4)
         monkeypatch.setattr(cloud_tpu_cluster, "running_in_cloud_tpu_vm", True)
         for name in ("JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY"):
             monkeypatch.delenv(name)
@@ -58,7 +58,7 @@ def test_metadata_that_does_not_answer_is_an_error_and_is_not_asked_off_a_tpu(tp
     monkeypatch.setenv("GCE_METADATA_IP", f"127.0.0.1:{free_port()}")
     with pytest.raises(HostError, match=r"cannot find the hosts of this TPU slice.*set --num-hosts"):
         membership()
-    monkeypatch.setattr("precompile.target.tpu_chips", lambda: 0)
+    monkeypatch.setattr("tpu_mm.distributed.cluster.tpu_chips", lambda: 0)
     assert membership() is None
 
 

@@ -1,4 +1,4 @@
-"""Where host 0 listens, and who gets its plans. Every address is on loopback, or in a namespace of the test's own."""
+"""Where host 0 listens, and who gets its steps. Every address is on loopback, or in a namespace of the test's own."""
 
 import time
 from ipaddress import ip_address
@@ -28,30 +28,30 @@ def by_hand(host, coordinator="127.0.0.1:1", **options):
     return network(num_hosts=2, host_id=host, coordinator=coordinator, **options)
 
 
-def assert_only_the_member_gets_plans(driver, member, outsiders):
+def assert_only_the_member_gets_steps(driver, member, outsiders):
     publisher = Publisher(driver)
     turned_away = [Subscriber(each, publisher.port) for each in outsiders]
-    assert not publisher.admit(1)
+    assert not publisher.accept(1)
     subscriber = Subscriber(member, publisher.port)
-    assert publisher.admit(PATIENCE)
+    assert publisher.accept(PATIENCE)
     publisher.send("a prompt")
     assert subscriber.receive() == ["a prompt"]
-    assert not publisher.admit(0.2) and not any(each._socket.poll(0) for each in turned_away)
+    assert not publisher.accept(0.2) and not any(each._socket.poll(0) for each in turned_away)
 
 
-def test_with_a_secret_only_its_holders_get_plans():
+def test_with_a_secret_only_its_holders_get_steps():
     member = by_hand(1, host_secret=SECRET)
-    other_key = Keys.of(SECRET)._replace(follower=zmq.curve_keypair()[1])
+    other_key = Keys.from_secret(SECRET)._replace(follower=zmq.curve_keypair()[1])
     outsiders = [
         by_hand(1),
         by_hand(1, host_secret=OTHER_SECRET),
         Network(member.membership, member.coordinator, other_key),
     ]
-    assert_only_the_member_gets_plans(by_hand(0, host_secret=SECRET), member, outsiders)
+    assert_only_the_member_gets_steps(by_hand(0, host_secret=SECRET), member, outsiders)
 
 
-def test_on_a_slice_only_its_workers_get_plans(monkeypatch):
-    monkeypatch.setattr("precompile.target.tpu_chips", lambda: 4)
+def test_on_a_slice_only_its_workers_get_steps(monkeypatch):
+    monkeypatch.setattr("tpu_mm.distributed.cluster.tpu_chips", lambda: 4)
     monkeypatch.setattr(cloud_tpu_cluster, "running_in_cloud_tpu_vm", True)
     monkeypatch.delenv("JAX_PLATFORMS")
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "127.0.0.2,127.0.0.3")
@@ -60,7 +60,7 @@ def test_on_a_slice_only_its_workers_get_plans(monkeypatch):
     monkeypatch.setenv("TPU_WORKER_ID", "1")
     member = network()
     outsider = Network(member.membership, member.coordinator, source=ip_address("127.0.0.4"))
-    assert_only_the_member_gets_plans(driver, member, [outsider])
+    assert_only_the_member_gets_steps(driver, member, [outsider])
 
 
 @pytest.mark.parametrize(

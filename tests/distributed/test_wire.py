@@ -1,6 +1,8 @@
 """What crosses between hosts, and how much of it."""
 
 import pickle
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -9,12 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.asking import chat, greedy, limited, photo
-from tpu_mm.distributed import transport
+from tpu_mm.distributed import serialization
+from tpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
 
 
 @st.composite
 def arrays(draw):
-    dtype = draw(st.sampled_from(list(transport.DTYPES.values())))
+    dtype = draw(st.sampled_from(list(serialization.DTYPES.values())))
     shape = draw(st.lists(st.integers(0, 3), max_size=3))
     array = np.random.default_rng(draw(st.integers(0, 9))).integers(0, 9, shape).astype(dtype)
     return draw(st.sampled_from([array, array.T, array[::2] if shape else array[()]]))
@@ -29,7 +32,7 @@ nests = st.recursive(
 
 
 def crossed(message):
-    return transport.decode_message([bytes(frame) for frame in transport.encode_message(message)])
+    return serialization.decode_message([bytes(frame) for frame in serialization.encode_message(message)])
 
 
 def described(value):
@@ -46,7 +49,7 @@ def described(value):
 
 
 def size(plan):
-    return sum(len(frame) for frame in transport.encode_message(["step", 0, plan]))
+    return sum(len(frame) for frame in serialization.encode_message(["step", 0, plan]))
 
 
 @given(nests)
@@ -56,7 +59,7 @@ def test_any_nesting_arrives_as_it_left(message):
 
 def test_bfloat16_crosses_as_two_bytes_a_value_without_a_copy():
     pixels = np.linspace(-1, 1, 4096).astype(ml_dtypes.bfloat16)
-    head, data = transport.encode_message({"pixels": [(pixels,)]})
+    head, data = serialization.encode_message({"pixels": [(pixels,)]})
     assert len(head) < 50 and len(data) == 2 * 4096 and np.shares_memory(data, pixels)
 
 
@@ -65,12 +68,30 @@ def test_bfloat16_crosses_as_two_bytes_a_value_without_a_copy():
 )
 def test_what_would_need_pickle_is_refused_by_name(value, name):
     with pytest.raises(TypeError, match=f"{name}.* cannot be sent"):
-        transport.encode_message({"kwargs": [value]})
+        serialization.encode_message({"kwargs": [value]})
 
 
 def test_a_pickle_is_not_a_message():
     with pytest.raises(ValueError, match="extra data"):
-        transport.decode_message([pickle.dumps({"a": 1})])
+        serialization.decode_message([pickle.dumps({"a": 1})])
+
+
+def test_sampling_params_arrive_with_huge_integers_and_lone_surrogates():
+    schema = StructuredOutputsParams(json={"type": "integer", "maximum": 10**30})
+    params = SamplingParams(seed=2**70, top_k=2**64, stop=["\ud800"], structured_outputs=schema)
+    assert crossed(params) == params
+
+
+def test_records_are_found_by_their_annotations_at_any_depth():
+    class Pages(NamedTuple):
+        slot: int
+        pages: list[int]
+
+    @dataclass
+    class Step:
+        new_pages: dict[str, list[Pages]] | None
+
+    assert serialization._find_records(Step) == {Step: ["new_pages"], Pages: ["slot", "pages"]}
 
 
 @pytest.mark.parametrize("family", ["Idefics3", "Qwen2VL"])

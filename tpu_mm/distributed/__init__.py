@@ -1,1 +1,1 @@
-"""Several hosts as one engine: finding each other, the plans on the wire, and what happens when one fails."""
+"""Several hosts as one engine: how they find each other, what they send, and what happens when one fails."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from functools import cached_property
 from ipaddress import IPv4Address, IPv6Address, ip_address
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import zmq
 from jax._src.clusters.cloud_tpu_cluster import GceTpuCluster, GkeTpuCluster
@@ -19,16 +19,27 @@ from precompile.target import tpu_chips
 from tpu_mm.config.options import Config, flag
 from tpu_mm.errors import HostError, OptionError
 
-PORT = 8476  # on a slice's worker 0
+DEFAULT_PORT = 8476  # on a slice's worker 0
+MIN_SECRET_LENGTH = 16  # whoever records a handshake can try guesses against it
+LOOKUP_INTERVAL_SECONDS = 0.5
+
+Address = IPv4Address | IPv6Address
 
 
 class Membership(NamedTuple):
-    hosts: int
-    host: int
+    """This host's place in the group. Each field is named after the option that sets it."""
+
+    num_hosts: int
+    host_id: int
     coordinator: str  # HOST:PORT
 
     @property
-    def driver(self) -> str:
+    def is_driver(self) -> bool:
+        """Host 0 is the driver, and the others are followers."""
+        return self.host_id == 0
+
+    @property
+    def driver_name(self) -> str:
         """Host 0's name or address."""
         return self.coordinator.rpartition(":")[0]
 
@@ -37,101 +48,66 @@ class Membership(NamedTuple):
         return int(self.coordinator.rpartition(":")[2])
 
 
-class SliceHosts(NamedTuple):
-    workers: list[str]  # each one's name or address
-    own: int  # this worker's number, which on a TPU is not jax.process_index()
+class SliceWorkers(NamedTuple):
+    """The hosts of a TPU slice."""
 
-
-def find_membership(config: Config) -> Membership | None:
-    """None if this host runs alone."""
-    given = {"num_hosts": config.num_hosts, "host_id": config.host_id, "coordinator": config.coordinator}
-    if config.num_hosts == 1:
-        return None
-    hosts = slice_hosts() if None in given.values() else None
-    found = hosts and Membership(len(hosts.workers), hosts.own, f"{hosts.workers[0]}:{PORT}")
-    if not found and not any(given.values()):
-        return None
-    values = {
-        name: own if own is not None else theirs for (name, own), theirs in zip(given.items(), found or [None] * 3)
-    }
-    if missing := [flag(name) for name, value in values.items() if value is None]:
-        raise OptionError(
-            f"several hosts need --num-hosts, --host-id and --coordinator, and {' and '.join(missing)} "
-            f"{'is' if len(missing) == 1 else 'are'} not set; only a TPU slice finds them by itself"
-        )
-    return Membership(*values.values())  # type: ignore[arg-type]
-
-
-def slice_hosts() -> SliceHosts | None:
-    """By JAX's own detection, which asks the metadata server. That happens only where there are TPU chips."""
-    on_tpu = tpu_chips() and "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu")
-    kept_apart = "1,1,1" in (os.environ.get("TPU_PROCESS_BOUNDS"), os.environ.get("TPU_HOST_BOUNDS"))
-    if not on_tpu or kept_apart:
-        return None
-    try:
-        cluster = next((each for each in (GkeTpuCluster, GceTpuCluster) if each.is_env_present()), None)
-        if not cluster or len(workers := cluster._get_worker_list_in_slice()) < 2:
-            return None
-        return SliceHosts([worker.split(":")[0].strip() for worker in workers], cluster._get_process_id_in_slice())
-    except (OSError, ValueError) as error:
-        raise HostError(
-            f"cannot find the hosts of this TPU slice ({first_line(error)[:200]}); "
-            "set --num-hosts, and --host-id, --coordinator and --host-secret if it has several"
-        ) from error
-
-
-SHORTEST_SECRET = 16  # whoever records a handshake can try guesses against it
-LOOKUP_SECONDS = 0.5  # between tries of a name
-
-Address = IPv4Address | IPv6Address
+    names: list[str]  # each worker's name or address
+    own_index: int  # this worker's number, which on a TPU is not jax.process_index()
 
 
 class Keys(NamedTuple):
-    """For ZeroMQ's CURVE, in its Z85 text. Every host derives the same from the secret."""
+    """The secret keys for ZeroMQ's CURVE, in its Z85 text. Every host derives the same ones from --host-secret."""
 
     driver: bytes
     follower: bytes
 
     @classmethod
-    def of(cls, secret: str) -> Self:
+    def from_secret(cls, secret: str) -> Self:
         stretched = hashlib.scrypt(secret.encode(errors="surrogateescape"), salt=b"tpu-mm hosts", n=2**14, r=8, p=1)
-        return cls(z85.encode(stretched[:32]), z85.encode(stretched[32:]))
+        return cls(driver=z85.encode(stretched[:32]), follower=z85.encode(stretched[32:]))
 
     def callback(self, domain: str, public_key: bytes) -> bool:
-        """The authenticator's question: may this client in?"""
+        """ZeroMQ's authenticator calls this to ask whether a client may connect."""
         return public_key == zmq.curve_public(self.follower)
 
 
 class Network:
+    """Opens the sockets between host 0 and the followers, with the rule for who may connect.
+
+    With `keys`, only the holders of the secret may. With `allowed_addresses`, host 0 takes connections only from
+    those, so a follower makes its own from `source`.
+    """
+
     def __init__(
         self,
         membership: Membership,
         coordinator: Address,
         keys: Keys | None = None,
-        workers: Sequence[Address] = (),
+        allowed_addresses: Sequence[Address] = (),
         source: Address | None = None,
     ) -> None:
-        """Host 0 takes connections only from `workers`, if there are any. A follower's come from `source`."""
         self.membership = membership
         self.coordinator = coordinator
         self.family = _family(coordinator)
         self._keys = keys
-        self._workers = workers
+        self._allowed_addresses = allowed_addresses
         self._source = source
 
     @property
-    def rule(self) -> str:
-        """The end of a message about hosts that did not meet. A host that is turned away is not told why."""
-        name = self.membership.driver
-        here = f"; {name} is {self.coordinator} here" if name.strip("[]") != str(self.coordinator) else ""
+    def connection_hint(self) -> str:
+        """The end of a message about hosts that did not meet. A host that is turned away is never told why."""
+        name = self.membership.driver_name
+        hint = ""
+        if name.strip("[]") != str(self.coordinator):
+            hint += f"; {name} is {self.coordinator} here"
         if self._keys:
-            return f"{here}; every host needs the same --host-secret"
-        if self._workers or self._source:
-            return f"{here}; host 0 takes only the slice's workers, unless every host has a --host-secret"
-        return here
+            hint += "; every host needs the same --host-secret"
+        elif self._allowed_addresses or self._source:
+            hint += "; host 0 takes only the slice's workers, unless every host has a --host-secret"
+        return hint
 
-    def open(self, kind: int) -> zmq.Socket:
-        link: zmq.Socket = self._context.socket(kind)
+    def open(self, socket_type: int) -> zmq.Socket:
+        link: zmq.Socket = self._context.socket(socket_type)
         link.ipv6 = self.family == socket.AF_INET6
         link.linger = 0
         link.hwm = 0  # never drop a message. Each side waits for the other long before memory matters
@@ -139,8 +115,8 @@ class Network:
 
     def listen(self, link: zmq.Socket, port: int = 0) -> int:
         """Returns the port, which the system picks if it is 0."""
-        for worker in self._workers:
-            link.setsockopt_string(zmq.TCP_ACCEPT_FILTER, str(worker))
+        for address in self._allowed_addresses:
+            link.setsockopt_string(zmq.TCP_ACCEPT_FILTER, str(address))
         if self._keys:
             link.curve_server = True
             link.curve_secretkey = self._keys.driver
@@ -156,8 +132,8 @@ class Network:
         link.connect(f"tcp://{source}{endpoint(self.coordinator, port)}")
 
     def own_address(self) -> Address:
-        """The one by which the other hosts reach this one."""
-        if self.membership.host == 0:
+        """The address at which the other hosts reach this one."""
+        if self.membership.is_driver:
             return self.coordinator
         with socket.socket(self.family, socket.SOCK_DGRAM) as probe:
             probe.connect((str(self.coordinator), self.membership.port))  # picks a route, and sends nothing
@@ -165,44 +141,102 @@ class Network:
 
     @cached_property
     def _context(self) -> zmq.Context:
-        """Our own, since an authenticator rules all the sockets of one."""
+        """A context of our own, because an authenticator applies to all the sockets of its context."""
         context = zmq.Context()
-        if self._keys and self.membership.host == 0:
+        if self._keys and self.membership.is_driver:
             authenticator = ThreadAuthenticator(context)  # without one, CURVE takes any client's key
             authenticator.configure_curve_callback(credentials_provider=self._keys)
             authenticator.start()
         return context
 
 
+def find_membership(config: Config) -> Membership | None:
+    """From the options, and from the TPU slice for those that are not set. None if this host runs alone."""
+    if config.num_hosts == 1:
+        return None
+    values = _membership_options(config)
+    workers = find_slice_workers() if len(values) < len(Membership._fields) else None
+    if workers:
+        detected = Membership(
+            num_hosts=len(workers.names),
+            host_id=workers.own_index,
+            coordinator=f"{workers.names[0]}:{DEFAULT_PORT}",
+        )
+        return detected._replace(**values)
+    if not any(values.values()):  # --host-id 0 by itself does not ask for several hosts
+        return None
+    missing = [flag(name) for name in Membership._fields if name not in values]
+    if missing:
+        verb = "is" if len(missing) == 1 else "are"
+        raise OptionError(
+            f"several hosts need --num-hosts, --host-id and --coordinator, and {' and '.join(missing)} "
+            f"{verb} not set; only a TPU slice finds them by itself"
+        )
+    return Membership(**values)
+
+
+def find_slice_workers() -> SliceWorkers | None:
+    """By JAX's own detection. That asks the metadata server, so it runs only where there are TPU chips."""
+    platforms = os.environ.get("JAX_PLATFORMS") or "tpu"
+    if not tpu_chips() or "tpu" not in platforms:
+        return None
+    if "1,1,1" in (os.environ.get("TPU_PROCESS_BOUNDS"), os.environ.get("TPU_HOST_BOUNDS")):
+        return None  # the launcher has cut this host off from the rest of its slice
+    try:
+        for cluster in (GkeTpuCluster, GceTpuCluster):
+            if cluster.is_env_present():
+                names = [worker.split(":")[0].strip() for worker in cluster._get_worker_list_in_slice()]
+                return SliceWorkers(names, cluster._get_process_id_in_slice()) if len(names) > 1 else None
+    except (OSError, ValueError) as error:
+        raise HostError(
+            f"cannot find the hosts of this TPU slice ({first_line(error)[:200]}); "
+            "set --num-hosts, and --host-id, --coordinator and --host-secret if it has several"
+        ) from error
+    return None
+
+
 def find_network(membership: Membership, config: Config) -> Network:
+    """Choose who may connect: the holders of the secret, or else this machine, or else the slice's workers."""
     secret = config.host_secret
-    if secret is not None and len(secret.strip()) < SHORTEST_SECRET:
-        raise OptionError(f"--host-secret needs {SHORTEST_SECRET} characters or more; `openssl rand -hex 16` makes one")
+    if secret is not None and len(secret.strip()) < MIN_SECRET_LENGTH:
+        raise OptionError(
+            f"--host-secret needs {MIN_SECRET_LENGTH} characters or more; `openssl rand -hex 16` makes one"
+        )
     deadline = time.monotonic() + config.join_timeout
-    coordinator = _resolve(membership.driver, deadline)[0]
+    coordinator = _resolve(membership.driver_name, deadline)[0]
     if coordinator.is_unspecified:
         raise OptionError(f"--coordinator is {membership.coordinator}, which is every address; name one of host 0's")
     if secret:
-        return Network(membership, coordinator, keys=Keys.of(secret.strip()))
+        return Network(membership, coordinator, keys=Keys.from_secret(secret.strip()))
 
-    by_hand = None not in (config.num_hosts, config.host_id, config.coordinator)
-    if coordinator.is_loopback and by_hand:
+    all_set_by_user = len(_membership_options(config)) == len(Membership._fields)
+    if coordinator.is_loopback and all_set_by_user:
         return Network(membership, coordinator)
-    hosts = slice_hosts()
-    if not hosts:
+
+    workers = find_slice_workers()
+    if not workers:
         raise OptionError(
             f"--coordinator is {membership.coordinator}, which other machines may reach, so every host needs the same "
             "--host-secret or TPU_MM_HOST_SECRET; `openssl rand -hex 16` makes one"
         )
     family = _family(coordinator)
-    if membership.host:
-        return Network(membership, coordinator, source=_resolve(hosts.workers[hosts.own], deadline, family)[0])
-    workers = [address for name in hosts.workers for address in _resolve(name, deadline, family)]
-    return Network(membership, coordinator, workers=workers)
+    if not membership.is_driver:
+        own_name = workers.names[workers.own_index]
+        return Network(membership, coordinator, source=_resolve(own_name, deadline, family)[0])
+    addresses = []
+    for name in workers.names:
+        addresses += _resolve(name, deadline, family)
+    return Network(membership, coordinator, allowed_addresses=addresses)
 
 
 def endpoint(address: Address, port: int) -> str:
     return f"[{address}]:{port}" if address.version == 6 else f"{address}:{port}"
+
+
+def _membership_options(config: Config) -> dict[str, Any]:
+    """The fields of `Membership` that the user has set."""
+    values = {name: getattr(config, name) for name in Membership._fields}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _family(address: Address) -> socket.AddressFamily:
@@ -210,20 +244,25 @@ def _family(address: Address) -> socket.AddressFamily:
 
 
 def _resolve(name: str, deadline: float, family: socket.AddressFamily = socket.AF_UNSPEC) -> list[Address]:
-    """In the same order on every host, IPv4 first. It waits, since a pod's name resolves only once the pod runs."""
+    """A name's addresses, in the same order on every host, IPv4 first.
+
+    It tries until the deadline, because a pod's name resolves only once the pod runs.
+    """
     while True:
         try:
-            found = socket.getaddrinfo(name.strip("[]"), None, family, socket.SOCK_STREAM)
+            records = socket.getaddrinfo(name.strip("[]"), None, family=family, type=socket.SOCK_STREAM)
         except UnicodeError as error:
             raise OptionError(f"{name} is not a host's name") from error
         except socket.gaierror as error:
             if time.monotonic() > deadline:
                 raise HostError(f"cannot find the address of {name} within --join-timeout: {error.strerror}") from error
-            time.sleep(LOOKUP_SECONDS)
+            time.sleep(LOOKUP_INTERVAL_SECONDS)
         else:
-            addresses = {_unmapped(ip_address(place[0])) for *_, place in found}
+            addresses = {_parse_address(socket_address[0]) for *_, socket_address in records}
             return sorted(addresses, key=lambda address: (address.version, address.is_loopback, address.packed))
 
 
-def _unmapped(address: Address) -> Address:
+def _parse_address(text: str | int) -> Address:
+    """An IPv4 address that is written as IPv6, such as ::ffff:10.0.0.1, becomes IPv4."""
+    address = ip_address(text)
     return getattr(address, "ipv4_mapped", None) or address

@@ -15,50 +15,57 @@ from jax._src.lib import _jax
 from tpu_mm.distributed.cluster import Network, endpoint
 from tpu_mm.distributed.group import Group
 
+STDOUT = 1
+STDERR = 2
+
 
 @contextmanager
 def jax_distributed(group: Group) -> Iterator[None]:
-    """The body starts the backend and runs one collective. After that, the devices need JAX's service no more.
+    """Run JAX's coordination service around a body that starts the backend and runs one collective.
 
-    The service is then shut down, even if the program started it: its clients abort their process when the one that
-    runs it exits, and name no host.
+    After that the devices no longer need the service. It is shut down even if the program started it, because its
+    clients abort their process, and name no host, when the process that runs it exits.
     """
-    membership, network = group.membership, group.network
-    port = group.gather(None if membership.host else _free_port(network))[0]
+    membership = group.membership
+    network = group.network
+    port = group.broadcast(_free_port(network) if membership.is_driver else None)
     if not jax.distributed.is_initialized():
+        address = endpoint(network.coordinator, port)
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
         jax.distributed.initialize(
-            endpoint(network.coordinator, port),
-            membership.hosts,
-            membership.host,
+            coordinator_address=address,
+            coordinator_bind_address=address,
+            num_processes=membership.num_hosts,
+            process_id=membership.host_id,
             cluster_detection_method="deactivate",
-            coordinator_bind_address=endpoint(network.coordinator, port),
-            heartbeat_timeout_seconds=10**6,  # the group's own watch comes first
+            heartbeat_timeout_seconds=10**6,  # the group's own heartbeats must notice a lost host first
         )
-    if not xla_bridge.backends_are_initialized() and jax.config.jax_cpu_collectives_implementation == "gloo":  # type: ignore[attr-defined]
+    uses_gloo = jax.config.jax_cpu_collectives_implementation == "gloo"  # type: ignore[attr-defined]
+    if uses_gloo and not xla_bridge.backends_are_initialized():
         xla_bridge.register_backend_factory("cpu", partial(_cpu_client, network), priority=0, fail_quietly=False)
-    with _output_to_standard_error():
+    with _stdout_to_stderr():
         yield
     group.call(jax.distributed.shutdown)
 
 
 def _cpu_client(network: Network) -> Any:
-    """JAX's own would listen on whatever the machine's name resolves to, even for hosts that meet on loopback."""
-    client: Any = distributed.global_state.client
-    return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=str(network.own_address())))
+    """JAX's own client would listen on whatever the machine's name resolves to, even if the hosts meet on loopback."""
+    service_client: Any = distributed.global_state.client
+    collectives = _jax.make_gloo_tcp_collectives(service_client, hostname=str(network.own_address()))
+    return xla_bridge.make_cpu_client(collectives)
 
 
 @contextmanager
-def _output_to_standard_error() -> Iterator[None]:
-    """gloo announces each link on standard output, which is for results."""
+def _stdout_to_stderr() -> Iterator[None]:
+    """gloo announces each link on standard output, which we keep for results."""
     sys.stdout.flush()
-    kept = os.dup(1)
-    os.dup2(2, 1)
+    saved_stdout = os.dup(STDOUT)
+    os.dup2(STDERR, STDOUT)
     try:
         yield
     finally:
-        os.dup2(kept, 1)
-        os.close(kept)
+        os.dup2(saved_stdout, STDOUT)
+        os.close(saved_stdout)
 
 
 def _free_port(network: Network) -> int:

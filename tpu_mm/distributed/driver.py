@@ -1,6 +1,6 @@
 """Host 0's side of the group.
 
-Its own waiting calls then raise HostError, and the process has a few seconds to exit by itself.
+When any host fails, host 0's waiting calls raise HostError, and its process has a few seconds to exit by itself.
 """
 
 import atexit
@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
-from functools import partial
 from typing import Any, TypeVar
 
 from precompile.errors import first_line
@@ -23,12 +22,13 @@ from tpu_mm.distributed.group import (
     FAREWELL_SECONDS,
     GRACE_SECONDS,
     STALL_FACTOR,
+    USAGE_ERROR,
     Failure,
     Group,
-    Mark,
-    Stall,
+    Progress,
+    StallDetector,
+    exit_status,
     leave,
-    status_of,
 )
 from tpu_mm.errors import HostError
 
@@ -38,46 +38,46 @@ T = TypeVar("T")
 class Driver(Group):
     def __init__(self, network: Network, timeout: int, join_timeout: int) -> None:
         super().__init__(network, timeout, join_timeout)
-        self._names[0] = socket.gethostname()
-        self._hosts: dict[bytes, int] = {}  # those that are connected
-        self._marks: dict[int, Mark] = {}
-        self._stall, self._stopping = Stall(STALL_FACTOR * timeout), False
-        self._work: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
-        threading.Thread(target=self._serve_calls, name="tpu-mm device", daemon=True).start()
+        self._hostnames[0] = socket.gethostname()
+        self._connected: dict[bytes, int] = {}  # each follower's host id, by its peer on the control link
+        self._follower_progress: dict[int, Progress] = {}
+        self._stall_detector = StallDetector(STALL_FACTOR * timeout)
+        self._stopping = False
+        self._device_work: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
+        threading.Thread(target=self._run_device_work, name="tpu-mm device", daemon=True).start()
         self._control.start()
 
     def gather(self, value: Any) -> list[Any]:
-        followers = range(1, self.membership.hosts)
-        if not self._until(lambda: all(self._inbox[host] for host in followers), self.join_timeout):
-            late = [host for host in followers if not self._inbox[host]]
-            absent = [host for host in late if host not in self._names]
-            what = f"did not join {self.membership.coordinator}" if absent else "did not get on with starting"
-            rule = self.network.rule if absent else ""
-            self._end(f"{self._name(*absent or late)} {what} within {self.join_timeout} s (--join-timeout){rule}")
+        followers = range(1, self.membership.num_hosts)
+        all_arrived = self._wait_until(lambda: all(self._inbox[host] for host in followers), self.join_timeout)
+        if not all_arrived:
+            late_hosts = [host for host in followers if not self._inbox[host]]
+            self._fail_group(self._late_message(late_hosts))
             self.check()
-        values = [value, *(self._inbox[host].popleft() for host in followers)]
-        self._tell("gathered", values)
+        values = [value] + [self._inbox[host].popleft() for host in followers]
+        self._send_to_all("gathered", values)
         return values
 
     def call(self, work: Callable[[], T]) -> T:
-        """In another thread, so that a failure or Ctrl-C can end the wait, and never cuts a step in half."""
+        """The work runs on the device thread, so a failure or Ctrl-C ends the wait without cutting a step in half."""
         self.check()
         future: Future[T] = Future()
-        future.add_done_callback(self._notify)
-        self.soon(partial(copy_context().run, self._attempt, work, future))
-        self._until(future.done)
+        future.add_done_callback(lambda _: self._notify())
+        context = copy_context()  # it holds the caller's CompileGuard
+        self.call_soon(lambda: context.run(self._run_call, work, future))
+        self._wait_until(future.done)
         return future.result()
 
-    def soon(self, work: Callable[[], Any]) -> None:
-        """In turn with the calls, without waiting. Safe in a finaliser."""
-        self._work.put(work)
+    def call_soon(self, work: Callable[[], Any]) -> None:
+        """Queue work for the device thread, and do not wait for it. This is safe in a finaliser."""
+        self._device_work.put(work)
 
     def fail(self, error: BaseException) -> None:
-        self.raised = True
-        if isinstance(error, KeyboardInterrupt | BrokenPipeError):  # the user's wish, and no fault
+        self.failure_raised = True
+        if isinstance(error, KeyboardInterrupt | BrokenPipeError):  # the user wants to stop, which is no failure
             self.stop()
         else:
-            self._end(f"{self._name(0)} failed: {first_line(error)}", status_of(error))
+            self._fail_with_own_error(error)
 
     def check(self) -> None:
         super().check()
@@ -85,54 +85,72 @@ class Driver(Group):
             raise HostError("the other hosts have been stopped")
 
     def stop(self) -> None:
-        """Let the followers exit, and give them a moment to."""
+        """Tell the followers to exit, and give them a moment to do so."""
         if not self.failure:
             self._stopping = True
-            self._tell("stop")
+            self._send_to_all("stop")
         deadline = time.monotonic() + FAREWELL_SECONDS
-        while self._hosts and time.monotonic() < deadline:  # a signal handler may not take the lock
+        while self._connected and time.monotonic() < deadline:  # polls, as a signal handler may not take the lock
             time.sleep(0.01)
 
-    def received(self, peer: bytes, message: Any) -> None:
-        host = self._hosts.get(peer)
+    def on_message(self, peer: bytes, message: Any) -> None:
+        host = self._connected.get(peer)
         match message:
-            case ["hello", int(hosts), int(number), str(name)] if host is None:
-                self._welcome(peer, hosts, number, name)
+            case ["hello", int(num_hosts), int(host_id), str(hostname)] if host is None:
+                self._on_hello(peer, num_hosts=num_hosts, host=host_id, hostname=hostname)
             case ["gather", value] if host:
                 self._inbox[host].append(value)
                 self._notify()
-            case ["mark", mark] if host:
-                self._marks[host] = Mark(*mark)
+            case ["progress", snapshot] if host:
+                self._follower_progress[host] = Progress(**snapshot)
             case ["drain"] if host:
                 self.asked_to_stop = True
             case ["failed", cause, status] if host:
-                self._end(f"{self._name(host)} failed: {cause}", status)
+                self._fail_group(f"{self._describe(host)} failed: {cause}", status)
 
-    def lost(self, peer: bytes) -> None:
-        if (host := self._hosts.pop(peer, None)) and not self._stopping:
-            self._end(self._gone(host))
+    def on_disconnect(self, peer: bytes) -> None:
+        host = self._connected.pop(peer, None)
+        if host and not self._stopping:
+            self._fail_group(self._lost_message(host))
 
-    def tick(self) -> None:
+    def on_tick(self) -> None:
         if self.failure and time.monotonic() > self.failure.time + GRACE_SECONDS:
             leave(self.failure.status, self.failure.message)
-        if stuck := self._stall.culprits(self._marks | {0: self.progress.mark}):
-            self._end(f"a step has hung on {self._name(*stuck)} for {self._stall.seconds} s")
+        culprits = self._stall_detector.culprits(self._follower_progress | {0: self.progress.snapshot()})
+        if culprits:
+            self._fail_group(f"a step has hung on {self._describe(*culprits)} for {self._stall_detector.seconds} s")
 
-    def _welcome(self, peer: bytes, hosts: int, host: int, name: str) -> None:
-        if self._stopping or len(self._names) == self.membership.hosts:  # it belongs to the next run, or to none
+    def _on_hello(self, peer: bytes, num_hosts: int, host: int, hostname: str) -> None:
+        own_num_hosts = self.membership.num_hosts
+        if self._stopping or len(self._hostnames) == own_num_hosts:  # the sender belongs to the next run, or to none
             self._control.send(peer, "taken")
-        elif self.failure:
-            self._control.send(peer, "failed", *self.failure[:2])
-        else:
-            self._hosts[peer] = host
-            self._control.send(peer, "welcome")
-            if hosts != self.membership.hosts:
-                self._end(f"--num-hosts is {hosts} on host {host} and {self.membership.hosts} on host 0", 2)
-            elif host in self._names:
-                self._end(f"two hosts have --host-id {host}: {self._names[host]} and {name}", 2)
-            self._names[host] = name
+            return
+        if self.failure:
+            self._control.send(peer, "failed", self.failure.message, self.failure.status)
+            return
+        self._connected[peer] = host
+        self._control.send(peer, "welcome")
+        if num_hosts != own_num_hosts:
+            self._fail_group(f"--num-hosts is {num_hosts} on host {host} and {own_num_hosts} on host 0", USAGE_ERROR)
+        elif host in self._hostnames:
+            self._fail_group(f"two hosts have --host-id {host}: {self._hostnames[host]} and {hostname}", USAGE_ERROR)
+        self._hostnames[host] = hostname
 
-    def _attempt(self, work: Callable[[], Any], future: Future[Any]) -> None:
+    def _late_message(self, late_hosts: list[int]) -> str:
+        within = f"within {self.join_timeout} s (--join-timeout)"
+        absent_hosts = [host for host in late_hosts if host not in self._hostnames]
+        if absent_hosts:
+            hint = self.network.connection_hint
+            return f"{self._describe(*absent_hosts)} did not join {self.membership.coordinator} {within}{hint}"
+        return f"{self._describe(*late_hosts)} did not get on with starting {within}"
+
+    def _run_device_work(self) -> None:
+        while True:
+            work = self._device_work.get()
+            work()
+            del work  # it may hold an engine's last reference, which must not wait for the next call
+
+    def _run_call(self, work: Callable[[], Any], future: Future[Any]) -> None:
         try:
             with self.progress.working():
                 result = work()
@@ -140,46 +158,50 @@ class Driver(Group):
             # A lost host shows first as a collective's error. Give the control link time to name it.
             with self._changed:
                 self._changed.wait_for(lambda: self.failure, FAREWELL_SECONDS)
-            self._end(f"{self._name(0)} failed: {first_line(error)}", status_of(error))
+            self._fail_with_own_error(error)
         else:
             future.set_result(result)
 
-    def _serve_calls(self) -> None:
-        while True:
-            self._work.get()()
+    def _fail_with_own_error(self, error: BaseException) -> None:
+        self._fail_group(f"{self._describe(0)} failed: {first_line(error)}", exit_status(error))
 
-    def _end(self, message: str, status: int = 1) -> None:
+    def _fail_group(self, message: str, status: int = 1) -> None:
+        """Only the first failure counts. It ends the followers, and wakes every call that waits here."""
         with self._changed:
             if not self.failure and not self._stopping:
-                self._tell("failed", message, status)
+                self._send_to_all("failed", message, status)
                 self.failure = Failure(message, status, time.monotonic())
                 self._changed.notify_all()
 
-    def _tell(self, *message: Any) -> None:
-        for peer in list(self._hosts):
+    def _send_to_all(self, *message: Any) -> None:
+        for peer in list(self._connected):
             self._control.send(peer, *message)
 
 
 def end_with_this_process(driver: Driver) -> None:
-    process = os.getpid()  # a forked child inherits both hooks
+    """Stop the followers when this process exits or gets a signal that ends it."""
+    pid = os.getpid()  # a forked child inherits both hooks, and must leave the followers alone
 
     def at_exit() -> None:
-        if os.getpid() != process:
+        if os.getpid() != pid:
             return
-        if isinstance(error := getattr(sys, "last_value", None), Exception):
-            driver.fail(error)
+        uncaught = getattr(sys, "last_value", None)
+        if isinstance(uncaught, Exception):
+            driver.fail(uncaught)
         driver.stop()
         if driver.failure:
-            leave(driver.failure.status, "" if driver.raised else driver.failure.message)
+            leave(driver.failure.status, "" if driver.failure_raised else driver.failure.message)
 
-    def on_signal(number: int, _: object) -> None:
-        if os.getpid() == process:
+    def on_signal(signal_number: int, _: object) -> None:
+        if os.getpid() == pid:
             driver.stop()
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
+        signal.signal(signal_number, signal.SIG_DFL)
+        signal.raise_signal(signal_number)
 
     atexit.register(at_exit)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        # A program's own handler stays. It leads to an exit, and so to the hook above.
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, on_signal)
+    if threading.current_thread() is not threading.main_thread():
+        return
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        # A program's own handler stays. It leads to an exit, and so to `at_exit`.
+        if signal.getsignal(signal_number) == signal.SIG_DFL:
+            signal.signal(signal_number, on_signal)

@@ -1,4 +1,4 @@
-"""Any host but host 0. It exits at once when host 0 stops, is lost, or tells of a failure."""
+"""Any host but host 0. It exits at once when host 0 stops, is lost, or reports a failure."""
 
 import logging
 import socket
@@ -15,10 +15,10 @@ from tpu_mm.distributed.group import (
     STALL_FACTOR,
     Failure,
     Group,
-    Mark,
-    Stall,
+    Progress,
+    StallDetector,
+    exit_status,
     leave,
-    status_of,
 )
 from tpu_mm.distributed.transport import DRIVER, TICK_SECONDS
 from tpu_mm.errors import HostError, UserError
@@ -26,25 +26,32 @@ from tpu_mm.errors import HostError, UserError
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+PROGRESS_INTERVAL_SECONDS = 0.25  # at least, between two reports to host 0
+
 
 class Follower(Group):
     def __init__(self, network: Network, timeout: int, join_timeout: int) -> None:
         super().__init__(network, timeout, join_timeout)
-        self._stall = Stall((STALL_FACTOR + 1) * timeout)  # host 0 sees more, so its verdict comes first
-        self._welcomed, self._taken, self._greeted, self._reported = False, False, 0.0, (Mark(), 0.0)
-        self._passed_on = False
+        # Host 0 sees every host's progress and can name the culprit, so its timeout must come first.
+        self._stall_detector = StallDetector((STALL_FACTOR + 1) * timeout)
+        self._welcomed = False
+        self._driver_is_taken = False  # by another run
+        self._last_hello_time = 0.0
+        self._reported_progress = Progress()
+        self._last_report_time = 0.0
+        self._drain_sent = False
         self._control.start()
 
     def gather(self, value: Any) -> list[Any]:
-        if not self._until(lambda: self._welcomed, self.join_timeout):
-            what = "had no room for this host" if self._taken else "did not answer"
-            where = f"at {self.membership.coordinator} within {self.join_timeout} s (--join-timeout)"
-            leave(1, f"host 0 {what} {where}{'' if self._taken else self.network.rule}")
+        within = f"within {self.join_timeout} s (--join-timeout)"
+        if not self._wait_until(lambda: self._welcomed, self.join_timeout):
+            coordinator = self.membership.coordinator
+            if self._driver_is_taken:
+                leave(1, f"host 0 had no room for this host at {coordinator} {within}")
+            leave(1, f"host 0 did not answer at {coordinator} {within}{self.network.connection_hint}")
         self._control.send(DRIVER, "gather", value)
-        if not self._until(lambda: self._inbox[0], self.join_timeout + GRACE_SECONDS):
-            raise HostError(
-                f"{self._name(0)} did not get on with starting within {self.join_timeout} s (--join-timeout)"
-            )
+        if not self._wait_until(lambda: self._inbox[0], self.join_timeout + GRACE_SECONDS):
+            raise HostError(f"{self._describe(0)} did not get on with starting {within}")
         return self._inbox[0].popleft()
 
     def call(self, work: Callable[[], T]) -> T:
@@ -52,51 +59,66 @@ class Follower(Group):
             with self.progress.working():
                 return work()
         except Exception:
-            time.sleep(FAREWELL_SECONDS / 2)  # if a host is lost, the control link says which and exits
+            time.sleep(FAREWELL_SECONDS / 2)  # if the cause is a lost host, the control link names it and exits
             raise
 
     def fail(self, error: BaseException) -> NoReturn:
         if not isinstance(error, UserError | PrecompileError | HostError | KeyboardInterrupt):
             traceback.print_exception(error)
-        self.failure = Failure(first_line(error), status_of(error), time.monotonic())
-        self._control.send(DRIVER, "failed", *self.failure[:2])
-        time.sleep(FAREWELL_SECONDS)  # host 0's echo ends this sooner
+        self.failure = Failure(first_line(error), exit_status(error), time.monotonic())
+        self._control.send(DRIVER, "failed", self.failure.message, self.failure.status)
+        time.sleep(FAREWELL_SECONDS)  # host 0 sends the failure back, which ends this process sooner
         leave(self.failure.status, self.failure.message)
 
-    def received(self, peer: bytes, message: Any) -> None:
+    def on_message(self, peer: bytes, message: Any) -> None:
         match message:
             case ["welcome"]:
                 self._welcomed = True
-            case ["taken"] if not self._taken:
-                self._taken = True
+            case ["taken"] if not self._driver_is_taken:
+                self._driver_is_taken = True
                 log.warning("%s belongs to another run; waiting for that to end", self.membership.coordinator)
             case ["gathered", values]:
                 self._inbox[0].append(values)
             case ["failed", cause, status]:
-                self._leave(status, cause)
+                self._exit(status, cause)
             case ["stop"]:
-                log.info("host 0 has stopped, and so does host %d", self.membership.host)
-                self._leave(0, "")
+                log.info("host 0 has stopped, and so does host %d", self.membership.host_id)
+                self._exit(0, "")
         self._notify()
 
-    def lost(self, peer: bytes) -> None:
+    def on_disconnect(self, peer: bytes) -> None:
         if self._welcomed:
-            self._leave(1, self._gone(0))
+            self._exit(1, self._lost_message(0))
 
-    def tick(self) -> None:
-        # Again and again, since the host 0 of the run before may still hold the port.
-        if not self._welcomed and time.monotonic() > self._greeted + TICK_SECONDS:
-            self._greeted = time.monotonic()
-            self._control.send(DRIVER, "hello", self.membership.hosts, self.membership.host, socket.gethostname())
-        if self.asked_to_stop and not self._passed_on:
-            self._passed_on = True
+    def on_tick(self) -> None:
+        if not self._welcomed:
+            self._send_hello()
+        if self.asked_to_stop and not self._drain_sent:
+            self._drain_sent = True
             self._control.send(DRIVER, "drain")
-        mark, (reported, when) = self.progress.mark, self._reported
-        if mark != reported and time.monotonic() > when + 0.25:
-            self._reported = mark, time.monotonic()
-            self._control.send(DRIVER, "mark", tuple(mark))
-        if self._stall.culprits({0: mark}):
-            leave(1, f"a step has hung for {self._stall.seconds} s, and {self._name(0)} does not say why")
+        progress = self.progress.snapshot()
+        self._report_progress(progress)
+        if self._stall_detector.culprits({self.membership.host_id: progress}):
+            seconds = self._stall_detector.seconds
+            leave(1, f"a step has hung for {seconds} s, and {self._describe(0)} does not say why")
 
-    def _leave(self, status: int, message: str) -> NoReturn:
-        leave(*((self.failure.status, self.failure.message) if self.failure else (status, message)))
+    def _send_hello(self) -> None:
+        """It is repeated, because the previous run's host 0 may still hold the port."""
+        now = time.monotonic()
+        if now > self._last_hello_time + TICK_SECONDS:
+            self._last_hello_time = now
+            membership = self.membership
+            self._control.send(DRIVER, "hello", membership.num_hosts, membership.host_id, socket.gethostname())
+
+    def _report_progress(self, progress: Progress) -> None:
+        now = time.monotonic()
+        if progress != self._reported_progress and now > self._last_report_time + PROGRESS_INTERVAL_SECONDS:
+            self._reported_progress = progress
+            self._last_report_time = now
+            self._control.send(DRIVER, "progress", progress._asdict())
+
+    def _exit(self, status: int, message: str) -> NoReturn:
+        """If this host has failed itself, it exits with its own error instead."""
+        if self.failure:
+            leave(self.failure.status, self.failure.message)
+        leave(status, message)

@@ -1,8 +1,11 @@
-"""Runs one command or script on every host: host 0 goes on with it, and the others follow its plans."""
+"""Runs one command or script on every host: host 0 goes on with it, and the others run the steps that it sends.
+
+The hosts meet before torch is imported, so this module must not import it.
+"""
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tpu_mm.config.options import Config
@@ -17,41 +20,51 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_slice: "HostSession | None" = None  # a process can join only one
+_session: "HostSession | None" = None  # a process can join only one
 
 
 def current_hosts() -> "HostSession | None":
-    return _slice
+    """The hosts that this process has joined, or None if it runs alone."""
+    return _session
 
 
 def join_hosts(config: Config, follow: bool = True) -> None:
-    """Returns only on host 0, or on a host that is alone, unless `follow` is off."""
-    global _slice
+    """Meet the other hosts, if there are any. With `follow`, a follower serves host 0 and never returns from here."""
+    global _session
     show_logs()
-    if _slice or not (group := _meet(config)):
+    if _session:
+        return
+    group = _meet(config)
+    if group is None:
         return
     with group.all_or_none():
-        from tpu_mm.engine.executor import HostSession  # after meeting, which should not wait for torch to import
+        from tpu_mm.engine.executor import HostSession  # this imports torch, which the meeting should not wait for
 
-        _slice = HostSession(group, config, serving=follow)
-        if follow and group.membership.host:
-            _slice.follow()
+        _session = HostSession(group, config, serving=follow)
+        if follow and not group.membership.is_driver:
+            _session.follow()
 
 
 @contextmanager
 def on_every_host(config: Config, follow: bool = True) -> Iterator[None]:
-    """For a command: it joins the hosts, and an error in its body ends them all."""
+    """Wraps a command: it joins the hosts, and an error in the body ends them all."""
     join_hosts(config, follow)
-    with _slice.group.all_or_none() if _slice else nullcontext():
+    if _session:
+        with _session.group.all_or_none():
+            yield
+    else:
         yield
 
 
 def _meet(config: Config) -> Group | None:
-    if not (membership := find_membership(config)):
+    membership = find_membership(config)
+    if membership is None:
         return None
-    log.info("host %d of %d, meeting the others at %s", membership.host, membership.hosts, membership.coordinator)
+    log.info(
+        "host %d of %d, meeting the others at %s", membership.host_id, membership.num_hosts, membership.coordinator
+    )
     network = find_network(membership, config)
-    if membership.host:
+    if not membership.is_driver:
         return Follower(network, config.host_timeout, config.join_timeout)
     driver = Driver(network, config.host_timeout, config.join_timeout)
     end_with_this_process(driver)
