@@ -82,6 +82,12 @@ def test_sampling_params_arrive_with_huge_integers_and_lone_surrogates():
     assert crossed(params) == params
 
 
+def test_a_set_of_token_ids_stays_valid():
+    params = SamplingParams(stop_token_ids={1}, allowed_token_ids={1, 2})
+    assert crossed(params) == params
+    assert [type(value) for value in crossed([{1}, frozenset({1})])] == [set, frozenset]
+
+
 def test_records_are_found_by_their_annotations_at_any_depth():
     class Pages(NamedTuple):
         slot: int

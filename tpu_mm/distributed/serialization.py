@@ -28,8 +28,9 @@ class Tag(IntEnum):
     NUMPY_SCALAR = 1
     TUPLE = 2
     SET = 3
-    BIG_INTEGER = 4  # msgpack's own have 64 bits, and a seed or a sampling option may have more
-    FIRST_RECORD = 5  # each of RECORD_TYPES has a code from here up
+    FROZENSET = 4
+    BIG_INTEGER = 5  # msgpack's own have 64 bits, and a seed or a sampling option may have more
+    FIRST_RECORD = 6  # each of RECORD_TYPES has a code from here up
 
 
 def _field_names(annotation: Any) -> list[str]:
@@ -88,8 +89,10 @@ class _Encoder:
         match value:
             case tuple():
                 return self._extension(Tag.TUPLE, list(value))
-            case set() | frozenset():
+            case set():
                 return self._extension(Tag.SET, list(value))
+            case frozenset():
+                return self._extension(Tag.FROZENSET, list(value))
             case numbers.Integral():
                 return self._extension(Tag.BIG_INTEGER, hex(int(value)))
             # A subclass of one of msgpack's types arrives as the plain type.
@@ -134,6 +137,8 @@ class _Decoder:
             case Tag.TUPLE:
                 return tuple(contents)
             case Tag.SET:
+                return set(contents)
+            case Tag.FROZENSET:
                 return frozenset(contents)
             case Tag.BIG_INTEGER:
                 return int(contents, 16)
