@@ -1,7 +1,8 @@
 """The parts for a family in another package. docs/new-family.md describes them."""
 
-from tpu_mm.layers.linear import MLP, Linear
+from tpu_mm.layers.linear import Linear
 from tpu_mm.layers.norms import LayerNorm, RMSNorm
+from tpu_mm.layers.transformer import MLP
 from tpu_mm.models.decoder import Decoder
 from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.names import Names

@@ -1,4 +1,4 @@
-"""Norms. They are float32 in every dtype."""
+"""Norms. They compute in float32, whatever the model's dtype."""
 
 import torch
 from torch import Tensor, nn
@@ -9,17 +9,20 @@ from tpu_mm.layers.linear import Heads, parameter
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = parameter(width), eps
+        self.weight = parameter(width)
+        self.eps = eps
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = x.float()
-        return (y * torch.rsqrt((y * y).mean(-1, keepdim=True) + self.eps) * self.gain()).to(x.dtype)
+    def forward(self, hidden: Tensor) -> Tensor:
+        normed = _unit_rms(hidden.float(), self.eps)
+        return (normed * self.gain()).to(hidden.dtype)
 
     def gain(self) -> Tensor:
         return self.weight.float()
 
 
 class GemmaNorm(RMSNorm):
+    """Gemma stores the gain minus one."""
+
     def gain(self) -> Tensor:
         return 1 + self.weight.float()
 
@@ -27,35 +30,47 @@ class GemmaNorm(RMSNorm):
 class LayerNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.bias, self.eps = parameter(width), parameter(width), eps
+        self.weight = parameter(width)
+        self.bias = parameter(width)
+        self.eps = eps
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = x.float() - x.float().mean(-1, keepdim=True)
-        y = y * torch.rsqrt((y * y).mean(-1, keepdim=True) + self.eps)
-        return (y * self.weight.float() + self.bias.float()).to(x.dtype)
+    def forward(self, hidden: Tensor) -> Tensor:
+        centred = hidden.float() - hidden.float().mean(-1, keepdim=True)
+        normed = _unit_rms(centred, self.eps)
+        return (normed * self.weight.float() + self.bias.float()).to(hidden.dtype)
 
 
 Norm = RMSNorm | LayerNorm
 
 
-class NormOfEachHead(LayerNorm):
-    """With weights for each head."""
+class PerHeadLayerNorm(LayerNorm):
+    """A layer norm of each head, with separate weights for each."""
 
     def __init__(self, heads: Heads, axis: str, eps: float) -> None:
         super().__init__(heads.dim, eps)
-        shape, rows = (heads.along(axis), heads.dim), heads._replace(dim=1)
-        self.weight, self.bias = (parameter(*shape, axes=(axis,), heads=rows) for _ in range(2))
+        num_heads = heads.along(axis)
+        one_row_each = heads._replace(dim=1)  # a head takes one row of these parameters
+        self.weight = parameter(num_heads, heads.dim, axes=(axis,), heads=one_row_each)
+        self.bias = parameter(num_heads, heads.dim, axes=(axis,), heads=one_row_each)
 
 
-class NormOverHeads(nn.Module):
-    """An RMS norm of all the heads together."""
+class AllHeadsRMSNorm(nn.Module):
+    """One RMS norm over all the heads together."""
 
     def __init__(self, heads: Heads, axis: str, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = parameter(heads.along(axis) * heads.dim, axes=(axis,), heads=heads), eps
+        self.weight = parameter(heads.along(axis) * heads.dim, axes=(axis,), heads=heads)
+        self.eps = eps
 
-    def forward(self, x: Tensor) -> Tensor:
-        y, weight = x.float(), self.weight.float().reshape(x.shape[-2:])
-        heads = (weight.abs().sum(-1) > 0).float().sum()  # those that are not the layout's padding
-        squares = (y * y).mean(-1, keepdim=True).sum(-2, keepdim=True) / heads
-        return (y * torch.rsqrt(squares + self.eps) * weight).to(x.dtype)
+    def forward(self, hidden: Tensor) -> Tensor:
+        values = hidden.float()  # [..., heads, dim]
+        weight = self.weight.float().reshape(hidden.shape[-2:])
+        # The weight layout pads with heads whose weights are all zero. They must not count in the mean.
+        num_real_heads = (weight.abs().sum(-1) > 0).float().sum()
+        mean_square = (values * values).mean(-1, keepdim=True).sum(-2, keepdim=True) / num_real_heads
+        return (values * torch.rsqrt(mean_square + self.eps) * weight).to(hidden.dtype)
+
+
+def _unit_rms(values: Tensor, eps: float) -> Tensor:
+    mean_square = (values * values).mean(-1, keepdim=True)
+    return values * torch.rsqrt(mean_square + eps)

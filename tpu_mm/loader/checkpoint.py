@@ -3,9 +3,8 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cached_property
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import transformers
@@ -19,108 +18,53 @@ from tpu_mm.loader.weights import has_own_head
 from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.registry import family_of, refuse_format, refuse_quantised
 
-LONGEST_KEPT = 256  # fields of a dict in the config; a longer one, such as a vocabulary, is digested
-
-# Fields that say where a config came from, or how it was stored.
-INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version", "dtype", "torch_dtype"}
-
-
 INDEX = ".index.json"
-WHOLE = ("model.safetensors", "pytorch_model.bin")
-USUAL = [name + ending for name in WHOLE for ending in ("", INDEX)]  # the first that is there counts
+UNSHARDED_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# In order of preference.
+DEFAULT_WEIGHTS = ("model.safetensors", "model.safetensors" + INDEX, "pytorch_model.bin", "pytorch_model.bin" + INDEX)
 
-
-class WeightFiles:
-    """Chosen and held at once, so that they go with the config. A fault waits, since compiling needs no weights."""
-
-    def __init__(self, origin: Origin, config: Mapping[str, Any]) -> None:
-        self._origin = origin
-        self._names: list[str] = []
-        self._fault: CheckpointError | None = None
-        try:
-            self._names = self._choose(config.get("transformers_weights"))
-            origin.hold(self._names)
-        except CheckpointError as fault:
-            self._fault = fault
-
-    def to_load(self) -> list[TensorFile]:
-        if self._fault:
-            raise self._fault
-        return list(map(_in_its_format, self._origin.weight_files(self._names)))
-
-    def to_inspect(self) -> list[TensorFile]:
-        """For a look at a few tensors: nothing is downloaded."""
-        if self._fault:
-            raise self._fault
-        return list(map(_in_its_format, self._origin.files_in_place(self._names)))
-
-    def _choose(self, named: Any) -> list[str]:
-        origin = self._origin
-        if named is None:
-            first = next(filter(origin.has, USUAL), None)
-            if first is None:
-                raise origin.lacking(" or ".join(WHOLE))
-        elif str(named).endswith((SAFETENSORS, SAFETENSORS + INDEX)):
-            first = self._found(named)
-        else:
-            raise CheckpointError(f"transformers_weights in config.json of {origin.name} names no safetensors file")
-        return list(map(self._found, self._shards(first))) if first.endswith(INDEX) else [first]
-
-    def _shards(self, index: str) -> list[str]:
-        try:
-            listed = json.loads((self._origin.folder / index).read_bytes())["weight_map"]
-            return sorted(set(map(str, listed.values())))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise CheckpointError(f"cannot read {index} of {self._origin.name}: {error}") from error
-
-    def _found(self, name: str) -> str:
-        path = PurePosixPath(name)
-        if path.is_absolute() or ".." in path.parts:
-            raise CheckpointError(f"{self._origin.name} names weights outside its folder: {name}")
-        if not self._origin.has(str(path)):
-            raise self._origin.lacking(name)
-        return str(path)
-
-
-def _in_its_format(file: TensorFile) -> TensorFile:
-    return file if file.name.endswith(SAFETENSORS) else PickledFile(**vars(file))
+# Fields that say only where a config came from, or how it was stored.
+INCIDENTAL_FIELDS = {"_name_or_path", "_commit_hash", "transformers_version", "dtype", "torch_dtype"}
+MAX_LISTED_FIELDS = 256  # a graph's key has only the digest of a longer dict in the config, such as a vocabulary
 
 
 class Checkpoint:
     def __init__(self, name: str, revision: str | None = None, download_dir: str | None = None) -> None:
-        self.name, self._origin = name, origin_of(name, revision, download_dir)
+        self.name = name
+        self._origin = origin_of(name, revision, download_dir)
         self.folder = self._origin.folder
         refuse_format(name, self.folder)
-        fields = self._json("config.json")
+        fields = self._read_json("config.json")
         self.family = family_of(name, fields)
         self.hf_adapter = self.family.hf_adapter(self.folder, fields)
-        self._weights = {"": WeightFiles(self._origin, fields)}  # by the prefix of their tensors
-        folders = {}
-        for prefix, other in self.hf_adapter.companions().items():
-            companion, its_fields = self._companion(other, download_dir)
-            folders[prefix] = companion.folder
-            self._weights[prefix] = WeightFiles(companion, its_fields)
+
+        self._weights = WeightFiles(self._origin, fields)
+        self._companions = [
+            self._open_companion(companion_name, prefix, download_dir)
+            for prefix, companion_name in self.hf_adapter.companions().items()
+        ]
+        companion_folders = {companion.prefix: companion.origin.folder for companion in self._companions}
         with self.reading("config.json"):
-            self.config = self.hf_adapter.config(folders)
-        self.generation_config = self._generation_config(fields)
+            self.config = self.hf_adapter.config(companion_folders)
+        self.generation_config = self._read_generation_config(fields)
         self._origin.check_unchanged()
         self._untie_own_head()
 
     @cached_property
     def processor(self) -> Any:
-        """The processor of a multimodal model, and the tokenizer of any other."""
+        """The processor of a multimodal model, or the tokenizer of a text model."""
         if not issubclass(self.family, MultiModalModel):
-            with self._reading_later("the tokenizer"):
+            with self._reading_unchanged("the tokenizer"):
                 return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        with self._reading_later("the processor"):
+        with self._reading_unchanged("the processor"):
             processor = self.hf_adapter.processor(self.config)
         if not hasattr(processor, "tokenizer"):
             raise CheckpointError(f"{self.name} has no processor for media: preprocessor_config.json is missing")
         return processor
 
     def preprocessor(self, modality: str) -> Any:
-        """By itself, since compiling needs no tokenizer."""
-        with self._reading_later(f"the {modality} processor"):
+        """The processor's part for one modality. It is loaded by itself, since compiling needs no tokenizer."""
+        with self._reading_unchanged(f"the {modality} processor"):
             return self.hf_adapter.preprocessor(self.config, modality)
 
     @cached_property
@@ -132,34 +76,30 @@ class Checkpoint:
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
-        """A stop string that is a special token is one too, since an answer's text leaves those out."""
-        settings, added = self.generation_config, self.tokenizer.added_tokens_decoder
-        stops = [token for token, each in added.items() if each.special and each.content in settings.stop_strings]
-        ids = [*settings.eos_token_ids, *stops, self.tokenizer.eos_token_id]
-        return frozenset(token for token in ids if token is not None)
+        """They include any stop string that is a special token, since the output's text leaves special tokens out."""
+        token_ids = set(self.generation_config.eos_token_ids)
+        for token_id, token in self.tokenizer.added_tokens_decoder.items():
+            if token.special and token.content in self.generation_config.stop_strings:
+                token_ids.add(token_id)
+        if self.tokenizer.eos_token_id is not None:
+            token_ids.add(self.tokenizer.eos_token_id)
+        return frozenset(token_ids)
 
     def graph_fields(self) -> dict[str, Any]:
-        """The config with its defaults filled in, and without what cannot change a graph."""
-
-        def essential(fields: dict[str, Any]) -> dict[str, Any]:
-            if len(fields) > LONGEST_KEPT:
-                return {"digest": digest(json.dumps(fields, sort_keys=True))}
-            kept = {name: value for name, value in fields.items() if name not in INCIDENTAL}
-            return {name: essential(value) if isinstance(value, dict) else value for name, value in kept.items()}
-
-        return essential(json.loads(self.config.to_json_string(use_diff=False)))
+        """The config with its defaults filled in, and without the fields that cannot change a graph."""
+        return _essential_fields(json.loads(self.config.to_json_string(use_diff=False)))
 
     def weight_files(self) -> list[TensorFile]:
-        """Its own, then its companions'."""
-        return [replace(file, prefix=prefix) for prefix, files in self._weights.items() for file in files.to_load()]
+        """The checkpoint's own, and then its companions'."""
+        return [file for weights in (self._weights, *self._companions) for file in weights.to_load()]
 
     def fetch_weights(self) -> None:
-        """Into `folder`, for transformers."""
-        self._origin.fetch(self._weights[""].to_load())
+        """Copies the weights into `folder`, so that transformers can load the model."""
+        self._origin.fetch(self._weights.to_load())
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
-        """Libraries raise errors of every type for a bad file."""
+        """Turns any error into a CheckpointError, since libraries raise errors of every type for a bad file."""
         try:
             yield
         except UserError:
@@ -168,51 +108,140 @@ class Checkpoint:
             raise CheckpointError(f"cannot read {what} of {self.name}: {str(error)[:300] or repr(error)}") from error
 
     @contextmanager
-    def _reading_later(self, what: str) -> Iterator[None]:
-        """transformers opens the small files by name, so they cannot be held as the weights are."""
+    def _reading_unchanged(self, what: str) -> Iterator[None]:
+        """Also checks that the small files are still the same.
+
+        transformers opens them by name, so they cannot be held open as the weights are.
+        """
         try:
             with self.reading(what):
                 yield
         finally:
             self._origin.check_unchanged()
 
-    def _json(self, name: str) -> dict[str, Any]:
+    def _read_json(self, name: str) -> dict[str, Any]:
         with self.reading(name):
-            return dict(json.loads((self.folder / name).read_bytes()))
+            return _json_object(self.folder / name)
 
-    def _companion(self, name: Any, download_dir: str | None) -> tuple[Origin, dict[str, Any]]:
-        """With the fields of its config.json."""
+    def _open_companion(self, name: Any, prefix: str, download_dir: str | None) -> "WeightFiles":
         try:
-            origin = origin_of(self._origin.beside(str(name)), None, download_dir)
+            origin = origin_of(self._origin.resolve(str(name)), None, download_dir)
             refuse_format(origin.name, origin.folder)
             with self.reading(f"{origin.name}/config.json, a part"):
-                fields = dict(json.loads((origin.folder / "config.json").read_bytes()))
+                fields = _json_object(origin.folder / "config.json")
                 refuse_quantised(origin.name, fields)
-            return origin, fields
         except CheckpointError as error:
             raise CheckpointError(f"config.json of {self.name} names another checkpoint, but {error}") from error
+        return WeightFiles(origin, fields, prefix)
 
-    def _generation_config(self, fields: dict[str, Any]) -> GenerationConfig:
-        with self.reading("config.json"):
-            name, published = "config.json", settings_in_config(fields)
-            ends = published.get("eos_token_id", getattr(self.config.get_text_config(), "eos_token_id", None))
-        if str(fields["architectures"][0]).endswith("ForSequenceClassification"):  # it draws no token
-            published = {}
+    def _read_generation_config(self, fields: dict[str, Any]) -> GenerationConfig:
+        file_name = "config.json"
+        with self.reading(file_name):
+            settings = settings_in_config(fields)
+            text_eos_token_id = getattr(self.config.get_text_config(), "eos_token_id", None)
+        default_eos_token_id = settings.get("eos_token_id", text_eos_token_id)
+        is_classifier = str(fields["architectures"][0]).endswith("ForSequenceClassification")
+        if is_classifier:  # it samples no token
+            settings = {}
         elif (self.folder / "generation_config.json").exists():
-            name, published = "generation_config.json", self._json("generation_config.json")
-        return read_generation_config(f"{name} of {self.name}", published, ends)
+            file_name = "generation_config.json"
+            settings = self._read_json(file_name)
+        return read_generation_config(f"{file_name} of {self.name}", settings, default_eos_token_id)
 
     def _untie_own_head(self) -> None:
         """As in transformers, a stored head that differs from the embedding table is used, whatever the config says."""
-        parts = self.config, self.config.get_text_config()
-        if not any(getattr(part, "tie_word_embeddings", False) for part in parts):
+        configs = [self.config, self.config.get_text_config()]
+        if not any(getattr(config, "tie_word_embeddings", False) for config in configs):
             return
         with self.reading("config.json"):
             model = self.family(self.config)
         if model.decoder.lm_head:
             return
         with suppress(CheckpointError):  # compiling needs no weights, and loading them reports any fault
-            files = [replace(x, prefix=prefix) for prefix, each in self._weights.items() for x in each.to_inspect()]
+            files = [file for weights in (self._weights, *self._companions) for file in weights.to_inspect()]
             if has_own_head(model, files):
-                for part in parts:
-                    part.tie_word_embeddings = False
+                for config in configs:
+                    config.tie_word_embeddings = False
+
+
+class WeightFiles:
+    """One checkpoint's weight files. They are chosen and held when the config is read, so that the two match.
+
+    An error is raised only once the files are asked for, since compiling needs no weights.
+    """
+
+    def __init__(self, origin: Origin, config: Mapping[str, Any], prefix: str = "") -> None:
+        self.origin = origin
+        self.prefix = prefix  # for a companion: what goes before its tensors' names
+        self._names: list[str] = []
+        self._error: CheckpointError | None = None
+        try:
+            self._names = self._choose(config.get("transformers_weights"))
+            origin.hold(self._names)
+        except CheckpointError as error:
+            self._error = error
+
+    def to_load(self) -> list[TensorFile]:
+        if self._error:
+            raise self._error
+        return [self._in_its_format(file) for file in self.origin.weight_files(self._names)]
+
+    def to_inspect(self) -> list[TensorFile]:
+        """For a look at a few tensors. Nothing is downloaded."""
+        if self._error:
+            raise self._error
+        return [self._in_its_format(file) for file in self.origin.files_in_place(self._names)]
+
+    def _in_its_format(self, file: TensorFile) -> TensorFile:
+        file_type = TensorFile if file.name.endswith(SAFETENSORS) else PickledFile
+        return file_type(file.folder, file.name, file.listed, prefix=self.prefix)
+
+    def _choose(self, named_in_config: Any) -> list[str]:
+        """The names of the weight files: one file, or the shards that an index lists."""
+        if named_in_config is None:
+            name = self._first_default()
+        elif str(named_in_config).endswith((SAFETENSORS, SAFETENSORS + INDEX)):
+            name = self._checked(named_in_config)
+        else:
+            raise CheckpointError(
+                f"transformers_weights in config.json of {self.origin.name} names no safetensors file"
+            )
+        if name.endswith(INDEX):
+            return [self._checked(shard) for shard in self._shards(name)]
+        return [name]
+
+    def _first_default(self) -> str:
+        for name in DEFAULT_WEIGHTS:
+            if self.origin.has(name):
+                return name
+        raise self.origin.missing_file(" or ".join(UNSHARDED_WEIGHTS))
+
+    def _shards(self, index_name: str) -> list[str]:
+        try:
+            weight_map = json.loads((self.origin.folder / index_name).read_bytes())["weight_map"]
+            return sorted({str(shard) for shard in weight_map.values()})
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise CheckpointError(f"cannot read {index_name} of {self.origin.name}: {error}") from error
+
+    def _checked(self, name: str) -> str:
+        """The name in its normal form, if the checkpoint's folder has such a file."""
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts:
+            raise CheckpointError(f"{self.origin.name} names weights outside its folder: {name}")
+        if not self.origin.has(str(path)):
+            raise self.origin.missing_file(name)
+        return str(path)
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes()))
+
+
+def _essential_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    if len(fields) > MAX_LISTED_FIELDS:
+        return {"digest": digest(json.dumps(fields, sort_keys=True))}
+    essential = {}
+    for name, value in fields.items():
+        if name not in INCIDENTAL_FIELDS:
+            essential[name] = _essential_fields(value) if isinstance(value, dict) else value
+    return essential

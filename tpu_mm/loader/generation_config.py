@@ -1,4 +1,4 @@
-"""What a checkpoint says about how its answers are drawn, with the meanings that transformers gives it."""
+"""A checkpoint's settings for generation, with the meanings that transformers gives them."""
 
 import math
 import numbers
@@ -8,8 +8,8 @@ from typing import Any
 
 from tpu_mm.errors import CheckpointError
 
-# transformers' names for what a request can set -> ours.
-DEFAULTS = {
+# The settings that are defaults for a request: transformers' name, and the one in SamplingParams.
+SAMPLING_DEFAULTS = {
     "temperature": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -17,8 +17,8 @@ DEFAULTS = {
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_tokens",
 }
-# Settings that we lack, at the value that asks for nothing.
-LACKING = {
+# The settings that we do not support, each with the value that turns it off.
+UNSUPPORTED = {
     "num_beams": 1,
     "constraints": None,
     "force_words_ids": None,
@@ -31,8 +31,9 @@ LACKING = {
     "token_healing": False,
     "max_time": None,
 }
-LACKING_FILTERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}  # only a random draw has them
-OLD_MAX_LENGTH = 20  # transformers wrote its own default into config.json
+# More of those. These affect only random sampling, so a greedy request can still be served.
+UNSUPPORTED_FILTERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+OLD_DEFAULT_MAX_LENGTH = 20  # transformers used to write this default of its own into config.json
 
 Tokens = tuple[int, ...]
 
@@ -43,80 +44,109 @@ class GenerationConfig:
     defaults: Mapping[str, Any]  # for SamplingParams
     eos_token_ids: Tokens
     stop_strings: tuple[str, ...]
-    max_length: int  # of the prompt and the answer; 0 for no limit
-    min_length: int  # the same
+    max_length: int  # of the prompt and the output together; 0 for no limit
+    min_length: int  # of the prompt and the output together
     min_new_tokens: int
-    biases: Mapping[int, float]  # minus infinity for a token that is never drawn
-    bad_words: tuple[Tokens, ...]  # of several tokens
+    biases: Mapping[int, float]  # minus infinity for a token that is never sampled
+    bad_words: tuple[Tokens, ...]  # those of several tokens; one of a single token is in `biases`
     begin_suppress_tokens: Tokens
     forced_bos_token_ids: Tokens
     forced_eos_token_ids: Tokens
     no_repeat_ngram_size: int
-    encoder_no_repeat_ngram_size: int  # for runs that the prompt has
-    lacking_filters: tuple[str, ...]
+    encoder_no_repeat_ngram_size: int  # for n-grams of the prompt
+    lacking_filters: tuple[str, ...]  # those of UNSUPPORTED_FILTERS that are turned on
 
 
-def settings_in_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What stands in for generation_config.json: the top of config.json, and then its text model's part."""
-    settings = _given(config.get("text_config") or {}) | _given(config)
-    if settings.get("max_length") == OLD_MAX_LENGTH:
-        del settings["max_length"]
-    return settings
+class _Settings:
+    """A file's settings, where null counts as absent."""
 
+    def __init__(self, source: str, values: Mapping[str, Any]) -> None:
+        self.source = source
+        self.values = values
 
-def read_generation_config(source: str, published: Mapping[str, Any], usual_ends: Any) -> GenerationConfig:
-    """`usual_ends` is for a file that has no eos_token_id."""
-    settings = _given({"eos_token_id": usual_ends}) | _given(published)
-    if lacking := _in_use(settings, LACKING):
-        raise CheckpointError(f"{source} sets {lacking[0]}, which is not supported; use a copy without it")
-
-    def read(name: str, convert: Callable[[Any], Any], absent: Any) -> Any:
+    def read(self, name: str, convert: Callable[[Any], Any], default: Any) -> Any:
+        if name not in self.values:
+            return default
         try:
-            return convert(settings[name]) if name in settings else absent
+            return convert(self.values[name])
         except (TypeError, ValueError) as error:
-            raise CheckpointError(f"{source} has a bad {name}: {error}") from error
+            raise CheckpointError(f"{self.source} has a bad {name}: {error}") from error
 
-    ends = read("eos_token_id", _tokens, ())
-    biased = read("sequence_bias", _biased_words, {})
-    biased |= {word: -math.inf for word in read("bad_words_ids", _words, ()) if len(word) > 1 or word[0] not in ends}
-    biased |= {(token,): -math.inf for token in read("suppress_tokens", _tokens, ())}
-    if any(len(word) > 1 and bias > -math.inf for word, bias in biased.items()):
-        raise CheckpointError(
-            f"{source} sets sequence_bias on a run of several tokens, which is not supported; use a copy without it"
-        )
+    def count(self, name: str) -> int:
+        return self.read(name, _count, 0)
 
-    defaults = {ours: settings[name] for name, ours in DEFAULTS.items() if name in settings}
-    greedy = settings.get("do_sample") is False
-    if greedy:
+    def tokens(self, name: str) -> Tokens:
+        return self.read(name, _tokens, ())
+
+    def turned_on(self, off_values: Mapping[str, Any]) -> tuple[str, ...]:
+        return tuple(name for name, off in off_values.items() if self.values.get(name, off) != off)
+
+
+def read_generation_config(source: str, published: Mapping[str, Any], default_eos_token_id: Any) -> GenerationConfig:
+    """`published` is the contents of the file that `source` names."""
+    values = _without_nulls({"eos_token_id": default_eos_token_id}) | _without_nulls(published)
+    settings = _Settings(source, values)
+    unsupported = settings.turned_on(UNSUPPORTED)
+    if unsupported:
+        raise CheckpointError(f"{source} sets {unsupported[0]}, which is not supported; use a copy without it")
+
+    eos_token_ids = settings.tokens("eos_token_id")
+    word_biases = _word_biases(settings, eos_token_ids)
+    # As in transformers, a count of new tokens overrides the one that includes the prompt.
+    max_length = 0 if "max_new_tokens" in values else settings.count("max_length")
+    min_length = 0 if "min_new_tokens" in values else settings.count("min_length")
+
+    defaults = {ours: values[theirs] for theirs, ours in SAMPLING_DEFAULTS.items() if theirs in values}
+    if values.get("do_sample") is False:
         defaults["temperature"] = 0.0
-    max_length = 0 if "max_new_tokens" in settings else read("max_length", _count, 0)
     if max_length:
         defaults["max_tokens"] = None  # it follows from each prompt's length
     return GenerationConfig(
         source=source,
         defaults=defaults,
-        eos_token_ids=ends,
-        stop_strings=read("stop_strings", _strings, ()),
+        eos_token_ids=eos_token_ids,
+        stop_strings=settings.read("stop_strings", _strings, ()),
         max_length=max_length,
-        min_length=0 if "min_new_tokens" in settings else read("min_length", _count, 0),
-        min_new_tokens=read("min_new_tokens", _count, 0),
-        biases={word[0]: bias for word, bias in biased.items() if len(word) == 1},
-        bad_words=tuple(word for word in biased if len(word) > 1),
-        begin_suppress_tokens=read("begin_suppress_tokens", _tokens, ()),
-        forced_bos_token_ids=read("forced_bos_token_id", _tokens, ()),
-        forced_eos_token_ids=read("forced_eos_token_id", _tokens, ()),
-        no_repeat_ngram_size=read("no_repeat_ngram_size", _count, 0),
-        encoder_no_repeat_ngram_size=read("encoder_no_repeat_ngram_size", _count, 0),
-        lacking_filters=_in_use(settings, LACKING_FILTERS),
+        min_length=min_length,
+        min_new_tokens=settings.count("min_new_tokens"),
+        biases={word[0]: bias for word, bias in word_biases.items() if len(word) == 1},
+        bad_words=tuple(word for word in word_biases if len(word) > 1),
+        begin_suppress_tokens=settings.tokens("begin_suppress_tokens"),
+        forced_bos_token_ids=settings.tokens("forced_bos_token_id"),
+        forced_eos_token_ids=settings.tokens("forced_eos_token_id"),
+        no_repeat_ngram_size=settings.count("no_repeat_ngram_size"),
+        encoder_no_repeat_ngram_size=settings.count("encoder_no_repeat_ngram_size"),
+        lacking_filters=settings.turned_on(UNSUPPORTED_FILTERS),
     )
 
 
-def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
+def settings_in_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a checkpoint with no generation_config.json. The top of config.json overrides its text_config."""
+    settings = _without_nulls(config.get("text_config") or {}) | _without_nulls(config)
+    if settings.get("max_length") == OLD_DEFAULT_MAX_LENGTH:
+        del settings["max_length"]
+    return settings
+
+
+def _word_biases(settings: _Settings, eos_token_ids: Tokens) -> dict[Tokens, float]:
+    """The bias of each word, which is a run of tokens. A banned word has minus infinity."""
+    biases: dict[Tokens, float] = settings.read("sequence_bias", _sequence_biases, {})
+    for word in settings.read("bad_words_ids", _words, ()):
+        is_eos = len(word) == 1 and word[0] in eos_token_ids
+        if not is_eos:  # transformers never bans EOS this way
+            biases[word] = -math.inf
+    for token_id in settings.tokens("suppress_tokens"):
+        biases[(token_id,)] = -math.inf
+    if any(len(word) > 1 and bias > -math.inf for word, bias in biases.items()):
+        raise CheckpointError(
+            f"{settings.source} sets sequence_bias on a run of several tokens, which is not supported; "
+            "use a copy without it"
+        )
+    return biases
+
+
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _in_use(settings: Mapping[str, Any], neutral: Mapping[str, Any]) -> tuple[str, ...]:
-    return tuple(name for name, value in neutral.items() if settings.get(name, value) != value)
 
 
 def _count(value: Any) -> int:
@@ -125,26 +155,30 @@ def _count(value: Any) -> int:
     return value
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _tokens(value: Any) -> Tokens:
-    return tuple(map(_count, _listed(value)))
+    return tuple(map(_count, _as_list(value)))
 
 
 def _words(value: Any) -> list[Tokens]:
-    return [word for word in map(_tokens, _listed(value)) if word]
+    return [word for word in map(_tokens, _as_list(value)) if word]
 
 
-def _biased_words(value: Any) -> dict[Tokens, float]:
-    pairs = [(_tokens(word), bias) for word, bias in value]
-    if not all(word and isinstance(bias, numbers.Real) and not math.isnan(bias) for word, bias in pairs):
-        raise ValueError("each entry must be a list of token ids and a number")
-    return dict(pairs)
+def _sequence_biases(value: Any) -> dict[Tokens, float]:
+    biases: dict[Tokens, Any] = {}
+    for token_ids, bias in value:
+        word = _tokens(token_ids)
+        if not word or not isinstance(bias, numbers.Real) or math.isnan(bias):
+            raise ValueError("each entry must be a list of token ids and a number")
+        biases[word] = bias
+    return biases
 
 
 def _strings(value: Any) -> tuple[str, ...]:
-    if not all(isinstance(each, str) and each for each in _listed(value)):
+    strings = _as_list(value)
+    if not all(isinstance(string, str) and string for string in strings):
         raise ValueError("each must be a string that is not empty")
-    return tuple(_listed(value))
+    return tuple(strings)

@@ -1,4 +1,7 @@
-"""Where a model's files are: a folder, the Hugging Face hub or Cloud Storage. Weights are fetched only on demand."""
+"""Where a model's files are: a folder, the Hugging Face hub or Cloud Storage.
+
+The small files, such as configs and the tokenizer, are put in a local folder at once. Weights are fetched on demand.
+"""
 
 import errno
 import glob
@@ -11,6 +14,7 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from http import HTTPStatus
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -22,59 +26,78 @@ from precompile.storage import GCS, HeldFolder, Listed, pin_folder
 from tpu_mm.config.options import cache_folder
 from tpu_mm.errors import CheckpointError, OptionError
 from tpu_mm.loader.tensor_files import SAFETENSORS, TensorFile
-from tpu_mm.models.registry import ADAPTER
+from tpu_mm.models.registry import PEFT_CONFIG
 
 log = logging.getLogger(__name__)
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 # A model starts without these, with defaults in their place.
-SETTINGS = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
-# Those that a start reads. A folder may also hold a log that is still growing.
-READ = ("*config.json", "*.index.json", "tokenizer.*", "*tokens*.json", "vocab.*", "merges.txt", "chat_template.*")
-DOWNLOADS = 8  # files at a time
-FETCH_BYTES = 2**26  # of a file in a bucket, at a time
+OPTIONAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
+# The small files that a start reads. A change to any other, such as a log that is still growing, does no harm.
+WATCHED_FILES = (
+    "*config.json",
+    "*.index.json",
+    "tokenizer.*",
+    "*tokens*.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+)
+DOWNLOAD_THREADS = 8
+FETCH_BYTES = 2**26  # copied at a time, from a file in a bucket
 
 
 class Origin:
     """A model whose small files are on this machine."""
 
     def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.folder = name, folder  # the folder has the small files, which transformers reads
+        self.name = name
+        self.folder = folder  # has the small files, which transformers reads
         self._held = HeldFolder(str(folder))
 
-    def beside(self, other: str) -> str:
-        """A model that this one's config names. A path that starts with a dot starts at this one."""
+    def resolve(self, other: str) -> str:
+        """The location of a model that this one's config names. A path with a leading dot is relative to this model."""
         if not other.startswith("."):
             return other
         scheme = GCS if self.name.startswith(GCS) else ""
-        return scheme + posixpath.normpath(posixpath.join(self.name.removeprefix(scheme), other))
+        path = posixpath.join(self.name.removeprefix(scheme), other)
+        return scheme + posixpath.normpath(path)
 
     def has(self, name: str) -> bool:
         """Whether the file is here, or can be fetched."""
         return (self.folder / name).is_file()
 
-    def lacking(self, name: str) -> CheckpointError:
+    def missing_file(self, name: str) -> CheckpointError:
         return CheckpointError(f"{self.name} has no {name}")
 
     def hold(self, names: Sequence[str]) -> None:
-        """Keep these weight files as they are now, whatever is put in their place."""
+        """Keeps these weight files readable as they are now, even if others are put in their place."""
 
     def check_unchanged(self) -> None:
-        """That the small files are those that the start began with."""
+        """Raises CheckpointError if a small file has changed since the start began."""
 
     def weight_files(self, names: Sequence[str]) -> list[TensorFile]:
-        """Each is one that the origin `has`."""
-        try:
-            return [TensorFile(self._held, name, Listed(self._held.hold(name).st_size, None)) for name in names]
-        except OSError as error:
-            raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
+        """Opens files that the origin `has`, and downloads them first if that is needed."""
+        files = []
+        for name in names:
+            try:
+                size = self._held.hold(name).st_size
+            except OSError as error:
+                raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
+            files.append(TensorFile(self._held, name, Listed(size, None)))
+        return files
 
     def files_in_place(self, names: Sequence[str]) -> list[TensorFile]:
-        """The same, with no download."""
+        """Like `weight_files`, but reads them where they are, with no download."""
         return self.weight_files(names)
 
     def fetch(self, files: Sequence[TensorFile]) -> None:
-        """Put weight files beside the small ones."""
+        """Puts weight files into the local folder, beside the small ones."""
+
+
+class FileStamp(NamedTuple):
+    size: int
+    mtime_ns: int
 
 
 class Local(Origin):
@@ -82,29 +105,33 @@ class Local(Origin):
 
     def __init__(self, name: str) -> None:
         super().__init__(name, Path(name))
-        self._first_versions = self._versions()
+        self._first_stamps = self._stamps()
 
     def hold(self, names: Sequence[str]) -> None:
         self.weight_files(names)
 
     def check_unchanged(self) -> None:
-        if changed := {name for name, _ in self._first_versions.items() ^ self._versions().items()}:
-            raise CheckpointError(f"{min(changed)} of {self.name} has changed since the start began; try again")
+        stamps = self._stamps()
+        for name in sorted(stamps.keys() | self._first_stamps.keys()):
+            if stamps.get(name) != self._first_stamps.get(name):
+                raise CheckpointError(f"{name} of {self.name} has changed since the start began; try again")
 
-    def _versions(self) -> dict[str, tuple[int, int]]:
-        versions = {}
-        for path in [path for pattern in READ for path in self.folder.glob(pattern)]:
-            with suppress(OSError):  # whoever needs the file reports it
-                status = path.stat()
-                versions[path.name] = status.st_size, status.st_mtime_ns
-        return versions
+    def _stamps(self) -> dict[str, FileStamp]:
+        stamps = {}
+        for pattern in WATCHED_FILES:
+            for path in self.folder.glob(pattern):
+                with suppress(OSError):  # whoever needs the file reports it
+                    status = path.stat()
+                    stamps[path.name] = FileStamp(status.st_size, status.st_mtime_ns)
+        return stamps
 
 
-class HubRanges:
-    """One commit on the hub, as a folder that can only be read."""
+class HubFolder:
+    """One commit on the hub, as a folder that can only be read, by byte range."""
 
     def __init__(self, model: str, commit: str) -> None:
-        self.location, self._commit = model, commit
+        self.location = model
+        self._commit = commit
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         url = huggingface_hub.hf_hub_url(self.location, name, revision=self._commit)
@@ -129,12 +156,12 @@ class HubRanges:
 
 
 class Hub(Origin):
-    """When the hub does not answer, the model is whatever the cache holds of it, as in transformers."""
+    """A model on the Hugging Face hub. As in transformers, the cached files are used if the hub does not answer."""
 
     def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
         self.name = name
         self._download_dir = download_dir
-        self._on_hub: dict[str, int] = {}  # each file's size
+        self._sizes_on_hub: dict[str, int] = {}
         self._outage: Exception | None = None
         try:
             folder = self._download_small_files(revision)
@@ -146,13 +173,15 @@ class Hub(Origin):
         super().__init__(name, folder)
 
     def has(self, name: str) -> bool:
-        return name in self._on_hub or super().has(name)
+        return name in self._sizes_on_hub or super().has(name)
 
-    def lacking(self, name: str) -> CheckpointError:
-        return self._cannot_download(f"{name} of", self._outage) if self._outage else super().lacking(name)
+    def missing_file(self, name: str) -> CheckpointError:
+        if self._outage:
+            return self._cannot_download(f"{name} of", self._outage)
+        return super().missing_file(name)
 
     def weight_files(self, names: Sequence[str]) -> list[TensorFile]:
-        absent = [name for name in names if not (self.folder / name).is_file()]
+        absent = self._not_downloaded(names)
         if absent:
             try:
                 huggingface_hub.snapshot_download(
@@ -160,23 +189,27 @@ class Hub(Origin):
                     revision=self.folder.name,  # the commit, since the weights must be this config's
                     cache_dir=self._download_dir,
                     allow_patterns=[glob.escape(name) for name in absent],
-                    max_workers=DOWNLOADS,
+                    max_workers=DOWNLOAD_THREADS,
                 )
             except Exception as error:
-                failed = next((name for name in absent if not (self.folder / name).is_file()), absent[0])
-                raise self._cannot_download(f"{failed} of", error) from error
+                failed = self._not_downloaded(absent) or absent
+                raise self._cannot_download(f"{failed[0]} of", error) from error
         return super().weight_files(names)
 
     def files_in_place(self, names: Sequence[str]) -> list[TensorFile]:
-        if all((self.folder / name).is_file() for name in names):
+        if not self._not_downloaded(names):
             return self.weight_files(names)
         if not all(name.endswith(SAFETENSORS) for name in names):  # it would take a request for each tensor
             raise CheckpointError(f"the weights of {self.name} cannot be read in place")
-        remote = HubRanges(self.name, self.folder.name)
-        return [TensorFile(remote, name, Listed(self._on_hub[name], None)) for name in names]
+        remote = HubFolder(self.name, self.folder.name)
+        return [TensorFile(remote, name, Listed(self._sizes_on_hub[name], None)) for name in names]
+
+    def _not_downloaded(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if not (self.folder / name).is_file()]
 
     def _download_small_files(self, revision: str | None) -> Path:
-        # snapshot_download would wait for ever on a hub that is silent, and does not say when it uses the cache.
+        # The listing comes first, since it has a timeout. snapshot_download would wait for ever on a silent hub,
+        # and does not say when it falls back on the cache.
         listing = self._listing(revision)
         with disable_progress_bars():
             folder = huggingface_hub.snapshot_download(
@@ -189,7 +222,7 @@ class Hub(Origin):
         commit = Path(folder).name
         if listing.sha != commit:  # a push came between the two requests
             listing = self._listing(commit)
-        self._on_hub = {file.rfilename: file.size or 0 for file in listing.siblings or ()}
+        self._sizes_on_hub = {file.rfilename: file.size or 0 for file in listing.siblings or ()}
         return Path(folder)
 
     def _listing(self, revision: str | None) -> huggingface_hub.ModelInfo:
@@ -197,24 +230,25 @@ class Hub(Origin):
         return huggingface_hub.HfApi().model_info(self.name, revision=revision, timeout=timeout, files_metadata=True)
 
     def _cached_folder(self, revision: str | None, outage: Exception) -> Path:
-        config = None
+        config_path = None
         with suppress(hub_errors.HFValidationError):  # no hub could have this name, and `outage` says why
-            config = huggingface_hub.try_to_load_from_cache(self.name, "config.json", self._download_dir, revision)
-        if not isinstance(config, str):
+            config_path = huggingface_hub.try_to_load_from_cache(self.name, "config.json", self._download_dir, revision)
+        if not isinstance(config_path, str):
             raise self._cannot_download("the model", outage) from outage
-        folder = Path(config).parent
+        folder = Path(config_path).parent
         if not isinstance(outage, hub_errors.OfflineModeIsEnabled):
             log.warning("%s cannot be downloaded, so its cached files are used: %s", self.name, first_line(outage))
         self._warn_of_uncached_settings(folder)
         return folder
 
     def _warn_of_uncached_settings(self, folder: Path) -> None:
-        """`hf download` leaves the list of the model's files in the cache. transformers leaves none."""
+        """This needs the cached list of the model's files, which `hf download` leaves and transformers does not."""
         with suppress(hub_errors.CachedRepoTreeNotFoundError):
             listing = huggingface_hub.get_cached_repo_tree(
                 self.name, revision=folder.name, cache_dir=self._download_dir
             )
-            absent = [file.path for file in listing if file.path in SETTINGS and not (folder / file.path).exists()]
+            published = [file.path for file in listing if file.path in OPTIONAL_FILES]
+            absent = [name for name in published if not (folder / name).exists()]
             if absent:
                 log.warning("the cache lacks %s of %s, which can change its answers", ", ".join(absent), self.name)
 
@@ -226,7 +260,7 @@ class Hub(Origin):
 
 
 class Bucket(Origin):
-    """The small files are copied to the cache. The weights stay where they are, and a host reads its share."""
+    """A model in Cloud Storage. The small files are copied to the cache, and a host reads its shard of the weights."""
 
     def __init__(self, location: str, download_dir: str | None) -> None:
         try:
@@ -234,12 +268,13 @@ class Bucket(Origin):
         except OSError as error:
             raise CheckpointError(f"cannot read the model {location.rstrip('/')}: {error.strerror}") from error
         self._listing = self._remote.list()
-        if "config.json" not in self._listing and ADAPTER not in self._listing:
+        if "config.json" not in self._listing and PEFT_CONFIG not in self._listing:
             raise CheckpointError(f"cannot read {self._remote.location}/config.json: no such object")
         version = digest(str((self._remote.location, sorted(self._listing.items()))))
-        super().__init__(location, Path(download_dir or cache_folder() / "models", version))
-        small = [name for name in self._listing if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
-        self.fetch(self.weight_files(small))
+        models_folder = Path(download_dir or cache_folder() / "models")
+        super().__init__(location, models_folder / version)
+        small_files = [name for name in self._listing if _is_small_file(name)]
+        self.fetch(self.weight_files(small_files))
 
     def has(self, name: str) -> bool:
         return name in self._listing
@@ -248,35 +283,39 @@ class Bucket(Origin):
         return [TensorFile(self._remote, name, self._listing[name]) for name in names]
 
     def fetch(self, files: Sequence[TensorFile]) -> None:
-        with ThreadPoolExecutor(DOWNLOADS) as threads:
+        with ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
             list(threads.map(self._copy, files))
 
     def _copy(self, file: TensorFile) -> None:
-        path, size = self.folder / file.name, file.listed.size
-        if path.is_file() and path.stat().st_size == size:
+        path = self.folder / file.name
+        if path.is_file() and path.stat().st_size == file.listed.size:
             return
-        draft = path.with_name(f"{uuid.uuid4().hex}.partial")
+        partial_path = path.with_name(f"{uuid.uuid4().hex}.partial")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as copy:
-                for start in range(0, size, FETCH_BYTES):
-                    copy.write(file.read(start, min(start + FETCH_BYTES, size)))
-            draft.replace(path)
+            with partial_path.open("wb") as copy:
+                copy.writelines(file.blocks(FETCH_BYTES))
+            partial_path.replace(path)
         except OSError as error:
             raise CheckpointError(
                 f"cannot copy {file} to {self.folder}: {error.strerror}; set --download-dir"
             ) from error
         finally:
             with suppress(OSError):
-                draft.unlink()
+                partial_path.unlink()
+
+
+def _is_small_file(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in SMALL_FILES)
 
 
 def origin_of(name: str, revision: str | None, download_dir: str | None) -> Origin:
-    remote = name.startswith(GCS)
-    if remote or Path(name).is_dir():
+    in_bucket = name.startswith(GCS)
+    if in_bucket or Path(name).is_dir():
         if revision:
             raise OptionError(f"--revision is for a Hugging Face model, and {name} is a folder")
-        return Bucket(name, download_dir) if remote else Local(name)
-    if name.startswith(("/", ".")) or name.count("/") > 1 or Path(name).exists():
+        return Bucket(name, download_dir) if in_bucket else Local(name)
+    looks_like_path = name.startswith(("/", ".")) or name.count("/") > 1
+    if looks_like_path or Path(name).exists():
         raise CheckpointError(f"the model {name} is not a folder")
     return Hub(name, revision, download_dir)

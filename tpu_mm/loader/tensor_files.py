@@ -1,4 +1,4 @@
-"""A checkpoint's weight files: their digests, and rows of their tensors by byte range."""
+"""A checkpoint's weight files: rows of their tensors, read by byte range, and the files' digests."""
 
 import hashlib
 import io
@@ -6,7 +6,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from tpu_mm.config.options import cache_folder
 from tpu_mm.errors import CheckpointError
 from tpu_mm.layers.linear import ZERO
 
-FLOATS = {
+FLOAT_DTYPES = {  # by safetensors' names
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -29,38 +29,59 @@ FLOATS = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
 }
+DTYPE_NAMES = {dtype: name for name, dtype in FLOAT_DTYPES.items()}
+
 SAFETENSORS = ".safetensors"
+HEADER_START = 8  # a safetensors file starts with its header's length, in so many bytes
+MAX_HEADER_END = 10**8
+ZIP_MAGIC = b"PK"
+
+BLOCK_BYTES = 2**25  # read at a time, for a digest
+DIGEST_THREADS = 8
+# A file's times may be this coarse, so a second write within that long of the first could leave them as they are.
+SETTLED_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class TensorFile:
+    """A safetensors file."""
+
     folder: Folder
     name: str
     listed: Listed
-    prefix: str = ""  # for the tensors of a checkpoint that is a part of another
+    prefix: str = ""  # goes before its tensors' names, if it belongs to a companion of the checkpoint
 
     def __str__(self) -> str:
         return f"{self.folder.location}/{self.name}"
 
-    def tensors(self) -> list["Stored"]:
-        start = 8 + int.from_bytes(self.read(0, 8), "little")
-        if start > min(self.listed.size, 10**8):
+    @property
+    def full_name(self) -> str:
+        """Tells it from a companion's file of the same name."""
+        return self.prefix + self.name
+
+    def tensors(self) -> list["StoredTensor"]:
+        """Reads and checks the header."""
+        header_end = HEADER_START + int.from_bytes(self.read(0, HEADER_START), "little")
+        if header_end > min(self.listed.size, MAX_HEADER_END):
             raise CheckpointError(f"cannot read {self}: it is cut short, or is not a safetensors file")
-        text = self.read(8, start)
+        header = self.read(HEADER_START, header_end)
         try:
-            header = {name: each for name, each in json.loads(text).items() if name != "__metadata__"}
-            found = [
-                Stored(self, name, each["dtype"], tuple(each["shape"]), *(start + at for at in each["data_offsets"]))
-                for name, each in header.items()
-            ]
+            tensors = self._parse_header(header, header_end)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise CheckpointError(f"cannot read {self}: its header is damaged ({error})") from error
-        if (size := max((each.end for each in found), default=start)) != self.listed.size:
-            raise CheckpointError(f"cannot read {self}: it has {self.listed.size} bytes, and its header implies {size}")
-        for each in found:
-            if each.dtype in FLOATS and each.end - each.start != math.prod(each.shape) * FLOATS[each.dtype].itemsize:
-                raise CheckpointError(f"cannot read {self}: its header is damaged at the tensor {each.name}")
-        return found
+
+        implied_size = max((tensor.end for tensor in tensors), default=header_end)
+        if implied_size != self.listed.size:
+            raise CheckpointError(
+                f"cannot read {self}: it has {self.listed.size} bytes, and its header implies {implied_size}"
+            )
+        for tensor in tensors:
+            if tensor.dtype not in FLOAT_DTYPES:
+                continue
+            num_bytes = math.prod(tensor.shape) * FLOAT_DTYPES[tensor.dtype].itemsize
+            if tensor.end - tensor.start != num_bytes:
+                raise CheckpointError(f"cannot read {self}: its header is damaged at the tensor {tensor.name}")
+        return tensors
 
     def read(self, start: int, end: int) -> bytes:
         try:
@@ -71,71 +92,57 @@ class TensorFile:
             raise CheckpointError(f"cannot read {self}: it is cut short")
         return data
 
+    def blocks(self, block_bytes: int) -> Iterator[bytes]:
+        """The whole file, a block at a time."""
+        size = self.listed.size
+        for start in range(0, size, block_bytes):
+            yield self.read(start, min(start + block_bytes, size))
 
-@dataclass(frozen=True)
-class Stored:
-    """One published tensor."""
-
-    file: TensorFile
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    end: int
-    rest: "Stored | None" = None  # another that holds the last of `shape`'s rows
-
-    def continued(self, rest: "Stored") -> "Stored":
-        if (rest.dtype, rest.shape[1:]) != (self.dtype, self.shape[1:]):
-            raise CheckpointError(f"the tensors {self.name} and {rest.name} differ in their type or their width")
-        return replace(self, shape=(self.shape[0] + rest.shape[0], *self.shape[1:]), rest=rest)
-
-    def rows(self, indices: np.ndarray) -> torch.Tensor:
-        """These rows, with zeros for ZERO. Only the span from the lowest to the highest is read."""
-        if self.rest:
-            own = self.shape[0] - self.rest.shape[0]
-            first, later = replace(self, shape=(own, *self.shape[1:]), rest=None), indices >= own
-            rows = first.rows(np.where(later, ZERO, indices))
-            if later.any():
-                rows[torch.from_numpy(later)] = self.rest.rows(indices[later] - own)
-            return rows
-        width, wanted = (self.end - self.start) // self.shape[0], indices != ZERO
-        raw = np.zeros((len(indices), width), np.uint8)
-        if wanted.any():
-            low, high = int(indices[wanted].min()), int(indices.max()) + 1
-            data = self.file.read(self.start + low * width, self.start + high * width)
-            span = np.frombuffer(data, np.uint8).reshape(-1, width)
-            if np.array_equal(indices[: high - low], np.arange(low, high)) and wanted.sum() == high - low:
-                raw[: high - low] = span  # the usual case, without a second copy
-            else:
-                raw[wanted] = span[indices[wanted] - low]
-        return torch.from_numpy(raw).view(FLOATS[self.dtype]).reshape(len(indices), *self.shape[1:])
-
-
-DTYPES = {dtype: name for name, dtype in FLOATS.items()}
+    def _parse_header(self, header: bytes, data_start: int) -> list["StoredTensor"]:
+        tensors = []
+        for name, entry in json.loads(header).items():
+            if name == "__metadata__":
+                continue
+            dtype = entry["dtype"]
+            shape = tuple(entry["shape"])
+            start, end = entry["data_offsets"]
+            tensors.append(
+                StoredTensor(
+                    file=self, name=name, dtype=dtype, shape=shape, start=data_start + start, end=data_start + end
+                )
+            )
+        return tensors
 
 
 @dataclass(frozen=True)
 class PickledFile(TensorFile):
-    """A zip archive that stores each tensor's bytes as they are, so they are read by range as a safetensors file's."""
+    """PyTorch's own format. It is a zip archive without compression, so its tensors can also be read by byte range."""
 
-    def tensors(self) -> list[Stored]:
-        if self.read(0, 2) != b"PK":
+    def tensors(self) -> list["StoredTensor"]:
+        if self.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
             raise CheckpointError(f"cannot read {self}: it is damaged, or older than PyTorch 1.6; save it again")
         try:
             with FakeTensorMode():  # which reads no tensor, and notes where each lies
                 loaded = torch.load(io.BufferedReader(_Ranges(self)), weights_only=True)
-                found = {name: (each, each.untyped_storage()._checkpoint_offset) for name, each in loaded.items()}
+                offsets = {name: tensor.untyped_storage()._checkpoint_offset for name, tensor in loaded.items()}
         except CheckpointError:
             raise
         except Exception as error:
             raise CheckpointError(f"cannot read {self}: it is damaged, or holds more than tensors") from error
-        stored = []
-        for name, (tensor, storage) in found.items():
-            if not tensor.is_contiguous():
-                raise CheckpointError(f"cannot read {self}: the tensor {name} is a view; save it as safetensors")
-            start, dtype = storage + tensor.storage_offset() * tensor.itemsize, DTYPES.get(tensor.dtype, tensor.dtype)
-            stored.append(Stored(self, name, str(dtype), tuple(tensor.shape), start, start + tensor.nbytes))
-        return stored
+        return [self._stored(name, tensor, offsets[name]) for name, tensor in loaded.items()]
+
+    def _stored(self, name: str, tensor: torch.Tensor, storage_start: int) -> "StoredTensor":
+        if not tensor.is_contiguous():
+            raise CheckpointError(f"cannot read {self}: the tensor {name} is a view; save it as safetensors")
+        start = storage_start + int(tensor.storage_offset()) * tensor.itemsize
+        return StoredTensor(
+            file=self,
+            name=name,
+            dtype=DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)),
+            shape=tuple(tensor.shape),
+            start=start,
+            end=start + tensor.nbytes,
+        )
 
 
 class _Ranges(io.RawIOBase):
@@ -160,13 +167,54 @@ class _Ranges(io.RawIOBase):
         return count
 
 
-BLOCK_BYTES = 2**25
-READERS = 8  # files at a time
-# A file's times may be this coarse, so a second write within that long of the first could leave them as they are.
-SETTLED_SECONDS = 2
+@dataclass(frozen=True)
+class StoredTensor:
+    """One tensor of a checkpoint, and the byte range that it has in its file."""
+
+    file: TensorFile
+    name: str
+    dtype: str  # safetensors' name for it
+    shape: tuple[int, ...]
+    start: int
+    end: int
+    rest: "StoredTensor | None" = None  # another tensor, which holds the last of the rows that `shape` counts
+
+    def continued_by(self, rest: "StoredTensor") -> "StoredTensor":
+        if rest.dtype != self.dtype or rest.shape[1:] != self.shape[1:]:
+            raise CheckpointError(f"the tensors {self.name} and {rest.name} differ in their type or their width")
+        num_rows = self.shape[0] + rest.shape[0]
+        return replace(self, shape=(num_rows, *self.shape[1:]), rest=rest)
+
+    def rows(self, indices: np.ndarray) -> torch.Tensor:
+        """These rows, with zeros for ZERO."""
+        if self.rest is None:
+            return self._own_rows(indices, self.shape[0])
+        num_own_rows = self.shape[0] - self.rest.shape[0]
+        in_rest = indices >= num_own_rows
+        rows = self._own_rows(np.where(in_rest, ZERO, indices), num_own_rows)
+        if in_rest.any():
+            rows[torch.from_numpy(in_rest)] = self.rest.rows(indices[in_rest] - num_own_rows)
+        return rows
+
+    def _own_rows(self, indices: np.ndarray, num_own_rows: int) -> torch.Tensor:
+        """Reads only the range from the lowest index to the highest."""
+        row_bytes = (self.end - self.start) // num_own_rows
+        result = np.zeros((len(indices), row_bytes), np.uint8)
+        is_stored = indices != ZERO
+        if is_stored.any():
+            first = int(indices[is_stored].min())
+            end = int(indices.max()) + 1
+            data = self.file.read(self.start + first * row_bytes, self.start + end * row_bytes)
+            span = np.frombuffer(data, np.uint8).reshape(-1, row_bytes)
+            starts_with_span = np.array_equal(indices[: len(span)], np.arange(first, end))
+            if starts_with_span and is_stored.sum() == len(span):
+                result[: len(span)] = span  # the usual case, which needs no second copy
+            else:
+                result[is_stored] = span[indices[is_stored] - first]
+        return torch.from_numpy(result).view(FLOAT_DTYPES[self.dtype]).reshape(len(indices), *self.shape[1:])
 
 
-class Version(NamedTuple):
+class FileVersion(NamedTuple):
     """What can be told about a file without reading it."""
 
     location: str
@@ -174,53 +222,54 @@ class Version(NamedTuple):
 
 
 def checksums(files: Sequence[TensorFile]) -> dict[str, str] | None:
-    """What the store itself has computed of each whole file, if it has that for all. No file is read."""
+    """The store's own checksum of each file, or None unless it has one for all. No file is read."""
     if not all(file.listed.checksum for file in files):
         return None
-    return {file.prefix + file.name: f"crc32c {file.listed.checksum} of {file.listed.size} bytes" for file in files}
+    return {file.full_name: f"crc32c {file.listed.checksum} of {file.listed.size} bytes" for file in files}
 
 
 def digests(files: Sequence[TensorFile]) -> dict[str, str]:
-    """Each file's SHA-256."""
+    """Each file's SHA-256. They are cached on this machine, so a file that has not changed is read only once."""
     versions = [_version(file) for file in files]  # all at once, before a name can come to mean another file
-    with ThreadPoolExecutor(READERS) as threads:
-        found = threads.map(_digest, files, versions)
-        return {file.prefix + file.name: digest for file, digest in zip(files, found)}
+    with ThreadPoolExecutor(DIGEST_THREADS) as threads:
+        file_digests = threads.map(_cached_digest, files, versions)
+        return {file.full_name: digest for file, digest in zip(files, file_digests)}
 
 
-def _version(file: TensorFile) -> Version | None:
-    """None if a change could go unnoticed."""
-    location = f"{file.folder.location}/{file.name}"
+def _version(file: TensorFile) -> FileVersion | None:
+    """None if a change to the file could go unnoticed."""
+    location = str(file)
     if location.startswith(GCS):
-        return Version(location, repr(file.listed)) if file.listed.checksum else None
+        return FileVersion(location, repr(file.listed)) if file.listed.checksum else None
     try:
         status = os.stat(location)
     except OSError:
         return None
-    if abs(time.time() - status.st_ctime) < SETTLED_SECONDS or status.st_size != file.listed.size:
+    changed_just_now = abs(time.time() - status.st_ctime) < SETTLED_SECONDS
+    if changed_just_now or status.st_size != file.listed.size:
         return None
-    # A copy can keep the size and the time of modification, but not the time of the change.
-    stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return Version(os.path.realpath(location), repr(stamp))
+    # A copy can keep the size and the modification time, but not the change time.
+    stamp = repr((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return FileVersion(os.path.realpath(location), stamp)
 
 
-def _digest(file: TensorFile, version: Version | None) -> str:
+def _cached_digest(file: TensorFile, version: FileVersion | None) -> str:
     if version is None:
-        return _read_whole(file)
-    kept = LocalFolder(str(cache_folder() / "digests"))
+        return _sha256(file)
+    cache = LocalFolder(str(cache_folder() / "digests"))
     entry = hashlib.sha256(os.fsencode(version.location)).hexdigest()
     with suppress(OSError, ValueError):
-        digest, stamp = kept.read(entry).decode().splitlines()
+        digest, stamp = cache.read(entry).decode().splitlines()
         if stamp == version.stamp:
             return digest
-    digest = _read_whole(file)
+    digest = _sha256(file)
     with suppress(OSError):  # a cache that cannot be written costs only time
-        kept.write(entry, f"{digest}\n{version.stamp}\n".encode())
+        cache.write(entry, f"{digest}\n{version.stamp}\n".encode())
     return digest
 
 
-def _read_whole(file: TensorFile) -> str:
+def _sha256(file: TensorFile) -> str:
     digest = hashlib.sha256()
-    for start in range(0, file.listed.size, BLOCK_BYTES):
-        digest.update(file.read(start, min(start + BLOCK_BYTES, file.listed.size)))
+    for block in file.blocks(BLOCK_BYTES):
+        digest.update(block)
     return digest.hexdigest()

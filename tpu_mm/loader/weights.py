@@ -12,135 +12,206 @@ import torch
 
 from tpu_mm.errors import CheckpointError
 from tpu_mm.layers.linear import ZERO, ParamSource, param_sources
-from tpu_mm.loader.tensor_files import FLOATS, Stored, TensorFile
+from tpu_mm.loader.tensor_files import FLOAT_DTYPES, StoredTensor, TensorFile
 from tpu_mm.models.interfaces import Model
 from tpu_mm.models.names import Names
 
-HEAD, TABLE = "decoder.lm_head.weight", "decoder.embed_tokens.weight"
-SHOWN = 4  # names in an error
+LM_HEAD = "decoder.lm_head.weight"
+EMBED_TOKENS = "decoder.embed_tokens.weight"
+MAX_SHOWN_NAMES = 4  # in an error
 COMPARED_ROWS = 1024  # at a time
 READERS = 8  # threads; one stream from Cloud Storage is far slower than a host's network
 
 
-class TensorSlice(NamedTuple):
-    """Where one parameter lies: all of a tensor, or a part of a fused one."""
+class Match(NamedTuple):
+    """The checkpoint's tensor for a parameter, found by its name."""
 
-    tensor: Stored
-    parts: Sequence[str]  # the parameters that share the tensor
-    first: int = 0  # of its rows
-    run: int = 0  # if the parts take turns, the rows of a turn
-    transposed: bool = False
+    tensor: StoredTensor
+    parts: Sequence[str]  # all the parameters that the tensor holds; several if it is fused
+
+
+class TensorSlice(NamedTuple):
+    """Where a parameter's rows lie: in all of a tensor, or in a part of a fused one."""
+
+    tensor: StoredTensor
+    first_row: int
+    num_parts: int
+    rows_per_turn: int  # if the parts are interleaved, the rows of one head; otherwise 0
+    transposed: bool
 
     def rows(self, indices: np.ndarray) -> torch.Tensor:
-        stored = indices + self.first + (indices // self.run * self.run * (len(self.parts) - 1) if self.run else 0)
+        """These rows of the parameter, with zeros for ZERO."""
+        stored_indices = indices + self.first_row
+        if self.rows_per_turn:
+            turns = indices // self.rows_per_turn
+            stored_indices += turns * self.rows_per_turn * (self.num_parts - 1)  # past the other parts' turns
         if not self.transposed:
-            return self.tensor.rows(np.where(indices == ZERO, ZERO, stored))
-        whole = self.tensor.rows(np.arange(self.tensor.shape[0])).T
-        return torch.cat([whole, torch.zeros_like(whole[:1])])[np.where(indices == ZERO, len(whole), stored)]
+            return self.tensor.rows(np.where(indices == ZERO, ZERO, stored_indices))
+        matrix = self.tensor.rows(np.arange(self.tensor.shape[0])).T
+        with_zero_row = torch.cat([matrix, torch.zeros_like(matrix[:1])])
+        return with_zero_row[np.where(indices == ZERO, len(matrix), stored_indices)]
 
 
 class Weights:
-    """Every name, shape and type is checked at once, from the files' headers."""
+    """A model's parameters in a checkpoint. Every name, shape and type is checked up front, from the files' headers."""
 
     def __init__(self, model: Model, files: Sequence[TensorFile]) -> None:
-        self._files, sources, wanted, family = files, _sources(model, files), param_sources(model), type(model).__name__
-        tied = HEAD not in wanted
-        if tied and HEAD in sources and TABLE not in sources:
-            sources[TABLE] = sources.pop(HEAD)._replace(parts=[TABLE])
-        self._tied_head = tied and HEAD in sources  # and stored all the same
-        if self._tied_head:
-            wanted[HEAD] = wanted[TABLE]
-        if unused := [source.tensor.name for name, source in sources.items() if name not in wanted]:
-            raise CheckpointError(f"the checkpoint has tensors that {family} does not use: {some(unused)}")
-        if missing := [model.all_names.published(name) for name in wanted if name not in sources]:
-            raise CheckpointError(f"the checkpoint lacks tensors that {family} needs: {some(missing)}")
-        self._sources = {name: _located(name, each, wanted, model.all_names) for name, each in sources.items()}
+        self._files = files
+        matches = _match_tensors(model, files)
+        sources = param_sources(model)
 
-    def read(self, name: str, recipe: ParamSource, dtype: str, rows: slice = slice(None)) -> np.ndarray:
-        """Rows of the parameter as the recipe makes it. Those past its end are zeros."""
-        indices = recipe.select[0] if 0 in recipe.select else np.arange(recipe.stored[0])
-        indices = np.append(indices, np.full(max((rows.stop or 0) - len(indices), 0), ZERO))[rows]
-        tensor = self._sources[name].rows(indices)
-        head = self._sources[HEAD] if self._tied_head and name == TABLE else None
-        if head and not torch.equal(head.rows(indices).float(), tensor.float()):
+        # A checkpoint may store a tied table under the head's name, under its own, or under both.
+        is_tied = LM_HEAD not in sources
+        if is_tied and LM_HEAD in matches and EMBED_TOKENS not in matches:
+            matches[EMBED_TOKENS] = Match(matches.pop(LM_HEAD).tensor, parts=[EMBED_TOKENS])
+        self._stores_tied_head = is_tied and LM_HEAD in matches
+        if self._stores_tied_head:
+            sources[LM_HEAD] = sources[EMBED_TOKENS]
+
+        family = type(model).__name__
+        names = model.all_names
+        unused = [match.tensor.name for name, match in matches.items() if name not in sources]
+        if unused:
+            raise CheckpointError(f"the checkpoint has tensors that {family} does not use: {_list_some(unused)}")
+        missing = [names.published(name) for name in sources if name not in matches]
+        if missing:
+            raise CheckpointError(f"the checkpoint lacks tensors that {family} needs: {_list_some(missing)}")
+        self._slices = {name: _locate(name, match, sources, names=names) for name, match in matches.items()}
+
+    def read(self, name: str, source: ParamSource, dtype: str, rows: slice = slice(None)) -> np.ndarray:
+        """Rows of a parameter, reordered and padded as `source` says. Rows past its end are zeros."""
+        indices = source.select[0] if 0 in source.select else np.arange(source.stored[0])
+        num_past_end = max((rows.stop or 0) - len(indices), 0)
+        indices = np.append(indices, np.full(num_past_end, ZERO))[rows]
+        tensor = self._slices[name].rows(indices)
+        if self._stores_tied_head and name == EMBED_TOKENS:
+            self._check_tied_head(indices, tensor)
+
+        if source.matrix:
+            tensor = tensor.flatten(1)
+        tensor = tensor.to(getattr(torch, dtype))
+        if 1 in source.select:
+            tensor = _select_columns(tensor, source.select[1])
+        if dtype == "bfloat16":  # which PyTorch cannot hand to NumPy
+            return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return tensor.numpy()
+
+    def checksums(self) -> dict[str, str | None]:
+        """Each file's checksum, where its store keeps one."""
+        return {file.full_name: file.listed.checksum for file in self._files}
+
+    def _check_tied_head(self, indices: np.ndarray, table_rows: torch.Tensor) -> None:
+        head = self._slices[LM_HEAD]
+        if not torch.equal(head.rows(indices).float(), table_rows.float()):
             raise CheckpointError(
                 f"the tensor {head.tensor.name} differs from the embedding table that config.json ties it to, and it "
                 "could not be read when the graphs were chosen; start again"
             )
-        tensor = (tensor.flatten(1) if recipe.matrix else tensor).to(getattr(torch, dtype))
-        if (columns := recipe.select.get(1)) is not None:
-            tensor = tensor.index_select(1, torch.from_numpy(np.maximum(columns, 0)))
-            tensor.index_fill_(1, torch.from_numpy(np.flatnonzero(columns == ZERO)), 0)
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if dtype == "bfloat16" else tensor.numpy()
-
-    def checksums(self) -> dict[str, str | None]:
-        """Each file's, where its store keeps one."""
-        return {file.prefix + file.name: file.listed.checksum for file in self._files}
 
 
 def has_own_head(model: Model, files: Sequence[TensorFile]) -> bool:
-    """Whether a head is stored beside the embedding table, with other values."""
-    sources = _sources(model, files)
-    if HEAD not in sources or TABLE not in sources:
+    """Whether the checkpoint stores a head beside the embedding table, with different values."""
+    matches = _match_tensors(model, files)
+    if LM_HEAD not in matches or EMBED_TOKENS not in matches:
         return False
-    recipe = param_sources(model)[TABLE]
-    wanted = {HEAD: recipe, TABLE: recipe}
-    head, table = (_located(name, sources[name], wanted, model.all_names).tensor for name in wanted)
-    if (head.file, head.start) == (table.file, table.start):  # PyTorch's format stores a shared tensor once
+    table_source = param_sources(model)[EMBED_TOKENS]
+    sources = {LM_HEAD: table_source, EMBED_TOKENS: table_source}
+    head = _locate(LM_HEAD, matches[LM_HEAD], sources, names=model.all_names).tensor
+    table = _locate(EMBED_TOKENS, matches[EMBED_TOKENS], sources, names=model.all_names).tensor
+    if head.file == table.file and head.start == table.start:  # PyTorch's format stores a shared tensor once
         return False
 
-    def differs(start: int) -> bool:
-        rows = np.arange(start, min(start + COMPARED_ROWS, recipe.stored[0]))
-        return not torch.equal(head.rows(rows).float(), table.rows(rows).float())
+    num_rows = table_source.stored[0]
+
+    def block_differs(start: int) -> bool:
+        indices = np.arange(start, min(start + COMPARED_ROWS, num_rows))
+        return not torch.equal(head.rows(indices).float(), table.rows(indices).float())
 
     threads = ThreadPoolExecutor(READERS)
     try:
-        return any(threads.map(differs, range(0, recipe.stored[0], COMPARED_ROWS)))
+        return any(threads.map(block_differs, range(0, num_rows, COMPARED_ROWS)))
     finally:
         threads.shutdown(cancel_futures=True)
 
 
-def _sources(model: Model, files: Sequence[TensorFile]) -> dict[str, TensorSlice]:
-    sources, spelling = dict[str, TensorSlice](), model.all_names
-    skipped = [pattern for part in model.modules() for pattern in getattr(part, "skipped", ())]
-    for tensor in _joined([tensor for file in files for tensor in file.tensors()], spelling):
-        names = spelling.ours(tensor.file.prefix + tensor.name)
-        if any(re.fullmatch(pattern, names[0]) for pattern in skipped):
+def _match_tensors(model: Model, files: Sequence[TensorFile]) -> dict[str, Match]:
+    """The checkpoint's tensors by our names for them, without those that the model skips."""
+    names = model.all_names
+    skipped = [pattern for module in model.modules() for pattern in getattr(module, "skipped", ())]
+    tensors = [tensor for file in files for tensor in file.tensors()]
+    matches: dict[str, Match] = {}
+    for tensor in _join_continued(tensors, names):
+        parts = names.ours(tensor.file.prefix + tensor.name)
+        if any(re.fullmatch(pattern, parts[0]) for pattern in skipped):
             continue
-        for name in names:
-            # A checkpoint's own tensor comes first, and replaces its companion's.
-            first = sources.setdefault(name, TensorSlice(tensor, names)).tensor
-            if first is not tensor and first.file.prefix == tensor.file.prefix:
-                raise CheckpointError(f"the tensors {first.name} and {tensor.name} are the same weight")
-    return sources
+        for name in parts:
+            earlier = matches.get(name)
+            if earlier is None:
+                matches[name] = Match(tensor, parts)
+            elif earlier.tensor.file.prefix == tensor.file.prefix:
+                raise CheckpointError(f"the tensors {earlier.tensor.name} and {tensor.name} are the same weight")
+            # Otherwise this tensor is a companion's, and the checkpoint's own, which came first, replaces it.
+    return matches
 
 
-def _joined(tensors: list[Stored], names: Names) -> list[Stored]:
+def _join_continued(tensors: list[StoredTensor], names: Names) -> list[StoredTensor]:
+    """Joins each pair of tensors that `Names.continued` describes into one."""
     for first, second in names.continued.items():
         by_name = {tensor.name: tensor for tensor in tensors}
-        for name in [name for name in by_name if first in name and name.replace(first, second) in by_name]:
-            by_name[name] = by_name[name].continued(by_name.pop(name.replace(first, second)))
+        for name in list(by_name):
+            rest_name = name.replace(first, second)
+            if first in name and rest_name in by_name:
+                by_name[name] = by_name[name].continued_by(by_name.pop(rest_name))
         tensors = list(by_name.values())
     return tensors
 
 
-def _located(name: str, source: TensorSlice, wanted: Mapping[str, ParamSource], names: Names) -> TensorSlice:
-    """Axes of size 1 do not count in a shape: they change no byte."""
-    tensor, recipe, part = source.tensor, wanted[name], source.parts.index(name)
-    sizes = [wanted[each].stored[0] for each in source.parts]
-    transposed = len(recipe.stored) == 2 and any(middle in tensor.name for middle in names.transposed)
-    expected = [sum(sizes), *recipe.stored[1:]][:: -1 if transposed else 1]
-    if [size for size in tensor.shape if size != 1] != [size for size in expected if size != 1]:
+def _locate(name: str, match: Match, sources: Mapping[str, ParamSource], *, names: Names) -> TensorSlice:
+    """Checks the tensor's shape and type, and finds the parameter's rows in it."""
+    tensor = match.tensor
+    source = sources[name]
+    part_sizes = [sources[part].stored[0] for part in match.parts]
+    transposed = len(source.stored) == 2 and any(substring in tensor.name for substring in names.transposed)
+    expected = [sum(part_sizes), *source.stored[1:]]
+    if transposed:
+        expected.reverse()
+    if _squeezed(tensor.shape) != _squeezed(expected):
         raise CheckpointError(
             f"the tensor {tensor.name} has shape {list(tensor.shape)}, but config.json implies {expected}"
         )
-    if tensor.dtype not in FLOATS:
+    if tensor.dtype not in FLOAT_DTYPES:
         raise CheckpointError(f"the tensor {tensor.name} is {tensor.dtype}, not a float type")
-    run = recipe.heads.dim if recipe.heads and any(middle in tensor.name for middle in names.by_head) else 0
-    first = part * run if run else sum(sizes[:part])
-    return TensorSlice(replace(tensor, shape=tuple(expected)), source.parts, first, run, transposed)
+
+    part_index = match.parts.index(name)
+    if source.heads and any(substring in tensor.name for substring in names.interleaved):
+        rows_per_turn = source.heads.dim
+        first_row = part_index * rows_per_turn
+    else:
+        rows_per_turn = 0
+        first_row = sum(part_sizes[:part_index])
+    return TensorSlice(
+        tensor=replace(tensor, shape=tuple(expected)),
+        first_row=first_row,
+        num_parts=len(match.parts),
+        rows_per_turn=rows_per_turn,
+        transposed=transposed,
+    )
 
 
-def some(names: list[str]) -> str:
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    """Without the axes of size 1, which do not change how the bytes lie."""
+    return [size for size in shape if size != 1]
+
+
+def _select_columns(matrix: torch.Tensor, indices: np.ndarray) -> torch.Tensor:
+    """These columns, with zeros for ZERO."""
+    selected = matrix.index_select(1, torch.from_numpy(np.maximum(indices, 0)))
+    padding = torch.from_numpy(np.flatnonzero(indices == ZERO))
+    return selected.index_fill_(1, padding, 0)
+
+
+def _list_some(names: list[str]) -> str:
     names = list(dict.fromkeys(names))  # the parts of a fused tensor share a name
-    return ", ".join(names[:SHOWN]) + (f" and {len(names) - SHOWN} more" if len(names) > SHOWN else "")
+    shown = ", ".join(names[:MAX_SHOWN_NAMES])
+    num_hidden = len(names) - MAX_SHOWN_NAMES
+    return f"{shown} and {num_hidden} more" if num_hidden > 0 else shown

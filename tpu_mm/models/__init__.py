@@ -1,1 +1,1 @@
-"""PyTorch models: only the maths, and what a checkpoint calls it."""
+"""The models in PyTorch: only the maths, and the names that checkpoints give the weights."""

@@ -1,4 +1,4 @@
-"""The one decoder: an embedding table, layers over the KV cache, and a head."""
+"""The decoder that every family uses: an embedding table, layers over the KV cache, and a head."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,70 +9,92 @@ from torch import Tensor, nn
 
 from tpu_mm.layers.attention import KVCache, scaled_length
 from tpu_mm.layers.linear import Embedding, Linear, linear
-from tpu_mm.layers.transformer import Layer
-from tpu_mm.models.decoder_configs import decoder_config_of
+from tpu_mm.layers.transformer import TransformerLayer
+from tpu_mm.models.decoder_configs import RopeAxes, decoder_config_of
 from tpu_mm.request import Prompt
 
-TABLE = ("vocab", None)
+VOCAB_PARALLEL = ("vocab", None)
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: Any, tied: bool, rope_axes: Sequence[int] | None = None) -> None:
-        super().__init__()
-        self.config = variant = decoder_config_of(config, rope_axes)
-        shape, learned = variant.layer, variant.first_position
-        self.heads, self.vocab_size, self.max_length = shape.heads, config.vocab_size, scaled_length(config)
-        self.logit_cap = getattr(config, "final_logit_softcapping", None)
-        self.width, self.table_rows = variant.table_width or shape.width, self.vocab_size + variant.extra_tokens
+    """`config` is transformers' config of a text model. With `tied`, the embedding table also serves as the head."""
 
-        self.embed_tokens = Embedding(self.vocab_size, self.width, axes=TABLE)
-        self.extra_tokens = Embedding(variant.extra_tokens, self.width) if variant.extra_tokens else None
-        self.embed_positions = None if learned is None else Embedding(learned + self.max_length, shape.width)
-        narrow = self.width != shape.width
-        self.project_in = Linear(self.width, shape.width, bias=False) if narrow else nn.Identity()
-        self.layers = nn.ModuleList(Layer(shape) for _ in variant.windows)
-        self.norm = shape.norm() if variant.final_norm else nn.Identity()
-        self.project_out = Linear(shape.width, self.width, bias=False) if narrow else nn.Identity()
-        self.lm_head = None if tied else Linear(self.width, self.vocab_size, bias=False, axes=TABLE)
+    def __init__(self, config: Any, tied: bool, rope_axes: RopeAxes = None) -> None:
+        super().__init__()
+        self.config = decoder_config_of(config, rope_axes)
+        layer_config = self.config.layer
+        num_extra_tokens = self.config.num_extra_tokens
+        self.heads = layer_config.heads
+        self.width = self.config.embedding_width or layer_config.width
+        self.vocab_size = config.vocab_size
+        self.input_vocab_size = self.vocab_size + num_extra_tokens
+        self.max_length = scaled_length(config)
+        self.logit_cap = getattr(config, "final_logit_softcapping", None)
+
+        self.embed_tokens = Embedding(self.vocab_size, self.width, axes=VOCAB_PARALLEL)
+        self.extra_tokens = Embedding(num_extra_tokens, self.width) if num_extra_tokens else None
+        self.embed_positions: Embedding | None = None
+        if self.config.position_offset is not None:
+            self.embed_positions = Embedding(self.config.position_offset + self.max_length, layer_config.width)
+        self.project_in = _projection(self.width, layer_config.width)
+        self.layers = nn.ModuleList(TransformerLayer(layer_config) for _ in self.config.sliding_windows)
+        self.norm = layer_config.make_norm() if self.config.final_norm else nn.Identity()
+        self.project_out = _projection(layer_config.width, self.width)
+        self.lm_head = None if tied else Linear(self.width, self.vocab_size, bias=False, axes=VOCAB_PARALLEL)
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        if self.extra_tokens:
+            extra_embeds = self.extra_tokens((input_ids - self.vocab_size).clamp(min=0))
+            in_vocab = (input_ids < self.vocab_size)[:, None]
+            embeds = self.embed_tokens(input_ids.clamp(max=self.vocab_size - 1))
+            return torch.where(in_vocab, embeds, extra_embeds)
+        embeds = self.embed_tokens(input_ids)
+        if not self.config.scale_embeddings:
+            return embeds
+        factor = torch.tensor(self.width**0.5).to(embeds.dtype).item()  # rounded to the dtype, as it was in training
+        return embeds * factor
+
+    def forward(self, hidden: Tensor, positions: Tensor, kv: KVCache, additions: Sequence[Tensor] = ()) -> Tensor:
+        """`additions` are added to the outputs of the first layers, one to each."""
+        config = self.config
+        hidden = self.project_in(hidden)
+        if self.embed_positions and config.position_offset is not None:
+            hidden = hidden + self.embed_positions(positions[0] + config.position_offset)
+        # Layers that share a rotary embedding share its angles.
+        angles_of = {rotary: rotary.angles(positions) for rotary in dict.fromkeys(config.rotaries)}
+        for index, layer in enumerate(self.layers):
+            attend = kv.layer(index, config.sliding_windows[index], config.soft_cap)
+            angles = angles_of[config.rotaries[index]] if config.rotaries else None
+            hidden = layer(hidden, angles, attend)
+            if index < len(additions):
+                hidden = hidden + additions[index]
+        return self.project_out(self.norm(hidden))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if self.lm_head:
+            return self.lm_head.matmul(hidden, self.vocab_size, float32=True)
+        return linear(hidden, self.embed_tokens.weight, VOCAB_PARALLEL, gathered_size=self.vocab_size, float32=True)
+
+    def soft_capped(self, logits: Tensor) -> Tensor:
+        """Applies the config's cap. The family decides, since most multimodal models in transformers ignore it."""
+        if not self.logit_cap:
+            return logits
+        return self.logit_cap * torch.tanh(logits / self.logit_cap)
 
     def with_rope_length(self, prompt: Prompt) -> Prompt:
-        """Dynamic rope turns all of a prompt by its whole length, however it is chunked, as transformers does."""
-        trained = [rotary.dynamic.trained_length for rotary in self.config.rotaries if rotary.dynamic]
+        """Records the prompt's length in the last axis of its positions, if dynamic rope scaling needs it.
+
+        transformers scales every token of a prompt by the whole prompt's length. This does so however it is chunked.
+        """
+        trained_lengths = [rotary.dynamic.trained_length for rotary in self.config.rotaries if rotary.dynamic]
         length = int(prompt.positions.max()) + 1
-        if not trained or length <= min(trained):
+        if not trained_lengths or length <= min(trained_lengths):
             return prompt
         positions = prompt.positions.copy()
         positions[-1] = length - 1
         return replace(prompt, positions=positions, rope_length=length)
 
-    def embed(self, ids: Tensor) -> Tensor:
-        if self.extra_tokens:
-            extra = self.extra_tokens((ids - self.vocab_size).clamp(min=0))
-            return torch.where(
-                (ids < self.vocab_size)[:, None], self.embed_tokens(ids.clamp(max=self.vocab_size - 1)), extra
-            )
-        x = self.embed_tokens(ids)
-        # The factor is rounded to the dtype, as it was in training.
-        return x * torch.tensor(self.width**0.5).to(x.dtype).item() if self.config.scaled_table else x
 
-    def forward(self, x: Tensor, positions: Tensor, kv: KVCache, additions: Sequence[Tensor] = ()) -> Tensor:
-        """`additions` go onto the outputs of the first layers."""
-        variant, x = self.config, self.project_in(x)
-        if self.embed_positions and variant.first_position is not None:
-            x = x + self.embed_positions(positions[0] + variant.first_position)
-        angles = {rotary: rotary.angles(positions) for rotary in dict.fromkeys(variant.rotaries)}
-        for index, layer in enumerate(self.layers):
-            attend = kv.layer(index, variant.windows[index], variant.soft_cap)
-            x = layer(x, angles[variant.rotaries[index]] if angles else None, attend)
-            if index < len(additions):
-                x = x + additions[index]
-        return self.project_out(self.norm(x))
-
-    def logits(self, x: Tensor) -> Tensor:
-        if self.lm_head:
-            return self.lm_head.matmul(x, self.vocab_size, float32=True)
-        return linear(x, self.embed_tokens.weight, TABLE, whole=self.vocab_size, float32=True)
-
-    def capped(self, logits: Tensor) -> Tensor:
-        """For the families that apply the config's cap. In transformers, most multimodal ones do not."""
-        return self.logit_cap * torch.tanh(logits / self.logit_cap) if self.logit_cap else logits
+def _projection(inputs: int, outputs: int) -> nn.Module:
+    """Between the embeddings' width and the layers', which differ in OPT-350m."""
+    return nn.Identity() if inputs == outputs else Linear(inputs, outputs, bias=False)

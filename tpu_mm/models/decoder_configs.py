@@ -1,4 +1,4 @@
-"""How each of transformers' text models configures the decoder, and spells its tensors."""
+"""How each of transformers' text models configures the decoder, and what it calls its tensors."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,14 +10,16 @@ import numpy as np
 from tpu_mm.errors import CheckpointError
 from tpu_mm.layers.attention import Rotary
 from tpu_mm.layers.linear import Heads
-from tpu_mm.layers.norms import GemmaNorm, LayerNorm, Norm, NormOfEachHead, NormOverHeads, RMSNorm
+from tpu_mm.layers.norms import AllHeadsRMSNorm, GemmaNorm, LayerNorm, Norm, PerHeadLayerNorm, RMSNorm
 from tpu_mm.layers.transformer import HeadNorm, LayerConfig
-from tpu_mm.models.names import OPT_LAYER, Spellings
+from tpu_mm.models.names import OPT_LAYER, QKV, Substrings
 
-RopeAxes = Sequence[int] | None  # the axis of the positions that each rotary pair follows
+RopeAxes = Sequence[int] | None  # for M-RoPE: the axis of the positions that each rotary pair follows
 
-QKV = (".self_attn.q_proj.", ".self_attn.k_proj.", ".self_attn.v_proj.")
-LLAMA = {".input_layernorm.": (".layer_norm1.",), ".post_attention_layernorm.": (".layer_norm2.",)}
+LLAMA = {
+    ".input_layernorm.": (".layer_norm1.",),
+    ".post_attention_layernorm.": (".layer_norm2.",),
+}
 GEMMA2 = LLAMA | {
     ".post_attention_layernorm.": (".last1.",),
     ".pre_feedforward_layernorm.": (".layer_norm2.",),
@@ -50,6 +52,7 @@ PERSIMMON = LLAMA | {
     ".dense_h_to_4h.": (".fc1.",),
     ".dense_4h_to_h.": (".fc2.",),
 }
+OPT = {"decoder.final_layer_norm.": ("decoder.norm.",), **OPT_LAYER}
 GPT2 = {
     "decoder.h.": ("decoder.layers.",),
     ".wte.": (".embed_tokens.",),
@@ -64,128 +67,182 @@ GPT2 = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
     layer: LayerConfig
-    windows: list[int | None]  # for each layer
-    rotaries: list[Rotary] = field(default_factory=list)  # for each layer, unless positions are learned
-    first_position: int | None = None  # its row, in a learned table
-    soft_cap: float | None = None  # on the scores
-    scaled_table: bool = False  # by the root of its width
-    table_width: int | None = None  # unless it is the layers'
-    extra_tokens: int = 0  # that it reads, past those that it can write
+    sliding_windows: list[int | None]  # for each layer; None for full attention
+    rotaries: list[Rotary] = field(default_factory=list)  # for each layer; empty if positions are learned
+    position_offset: int | None = None  # if positions are learned, the table's row for position 0
+    soft_cap: float | None = None  # on the attention scores
+    scale_embeddings: bool = False  # by the square root of their width
+    embedding_width: int | None = None  # None if it is the layers' width
+    num_extra_tokens: int = 0  # tokens past the head's vocabulary, which the model reads and never generates
     final_norm: bool = True
 
-    spellings: Spellings = field(default_factory=LLAMA.copy)
-    roots: tuple[str, ...] = ("model.",)  # where a checkpoint of this model alone keeps it; the hub's comes first
-    transposed: tuple[str, ...] = ()  # these two are as in `Names`
-    by_head: tuple[str, ...] = ()
+    substrings: Substrings = field(default_factory=LLAMA.copy)
+    # Where a checkpoint of the text model alone keeps the decoder. The prefix on the hub comes first.
+    prefixes: tuple[str, ...] = ("model.",)
+    transposed: tuple[str, ...] = ()  # as in `Names`
+    interleaved: tuple[str, ...] = ()  # as in `Names`
 
 
 def decoder_config_of(config: Any, axes: RopeAxes) -> DecoderConfig:
-    kind = type(config).model_type  # config.json may put another name over the class's
-    if not (make := VARIANTS.get(kind)):
-        raise CheckpointError(f"the decoder {kind} is not supported; {', '.join(VARIANTS)} are")
-    return make(config, axes)
+    model_type = type(config).model_type  # the class's, since config.json may override the instance's
+    if model_type not in BY_MODEL_TYPE:
+        raise CheckpointError(f"the decoder {model_type} is not supported; {', '.join(BY_MODEL_TYPE)} are")
+    return BY_MODEL_TYPE[model_type](config, axes)
 
 
-def _llama(config: Any, axes: RopeAxes, **changes: Any) -> DecoderConfig:
-    heads, windows = _heads(config), _windows(config)
-    usual: dict[str, Any] = {
-        "norm_type": RMSNorm,
-        "gated": True,
-        "biased": "qkvo" if getattr(config, "attention_bias", False) else "",
-        "mlp_bias": getattr(config, "mlp_bias", False),
-    }
-    act = config.hidden_activation if type(config).model_type in ("gemma2", "gemma3_text") else config.hidden_act
+def _llama(config: Any, axes: RopeAxes, **layer_changes: Any) -> DecoderConfig:
+    has_hidden_activation = type(config).model_type in ("gemma2", "gemma3_text")
     layer = LayerConfig(
-        config.hidden_size, heads, config.intermediate_size, act, config.rms_norm_eps, **usual | changes
+        width=config.hidden_size,
+        heads=_heads(config),
+        intermediate_size=config.intermediate_size,
+        act=config.hidden_activation if has_hidden_activation else config.hidden_act,
+        eps=config.rms_norm_eps,
+        norm_type=RMSNorm,
+        gated=True,
+        biased="qkvo" if getattr(config, "attention_bias", False) else "",
+        mlp_bias=getattr(config, "mlp_bias", False),
     )
-    return DecoderConfig(layer, windows, _rotaries(config, heads.dim, axes))
+    return DecoderConfig(
+        layer=replace(layer, **layer_changes),
+        sliding_windows=_sliding_windows(config),
+        rotaries=_rotaries(config, layer.heads.dim, axes),
+    )
+
+
+def _qwen2(config: Any, axes: RopeAxes) -> DecoderConfig:
+    return _llama(config, axes, biased="qkv")
 
 
 def _qwen3(config: Any, axes: RopeAxes) -> DecoderConfig:
-    return _llama(config, axes, head_norm=_shared(RMSNorm, config.rms_norm_eps))
+    return _llama(config, axes, head_norm=_shared_head_norm(RMSNorm, config.rms_norm_eps))
 
 
 def _glm(config: Any, axes: RopeAxes) -> DecoderConfig:
-    """Its rotary pairs are neighbours. The weights are reordered into halves, which changes no score."""
-    dim = _heads(config).dim
-    turning = int(dim * config.rope_parameters.get("partial_rotary_factor", 1))
-    order = np.r_[0:turning:2, 1:turning:2, turning:dim]
-    return replace(_llama(config, axes, biased="qkv", norm_on="both", head_order=order), spellings=GLM)
+    """GLM's rotary pairs are neighbours, where ours take one element from each half.
+
+    Reordering the weights of queries and keys alike gives our order, and changes no attention score.
+    """
+    head_dim = _heads(config).dim
+    rotary_dim = int(head_dim * config.rope_parameters.get("partial_rotary_factor", 1))
+    even = np.arange(0, rotary_dim, 2)
+    odd = np.arange(1, rotary_dim, 2)
+    unrotated = np.arange(rotary_dim, head_dim)
+    decoder = _llama(config, axes, biased="qkv", norm_on="both", head_order=np.concatenate([even, odd, unrotated]))
+    return replace(decoder, substrings=GLM)
 
 
-def _gemma(config: Any, axes: RopeAxes, **changes: Any) -> DecoderConfig:
-    return replace(_llama(config, axes, norm_type=GemmaNorm, **changes), scaled_table=True)
+def _gemma(config: Any, axes: RopeAxes, **layer_changes: Any) -> DecoderConfig:
+    decoder = _llama(config, axes, norm_type=GemmaNorm, **layer_changes)
+    return replace(decoder, scale_embeddings=True)
 
 
-def _gemma2(config: Any, axes: RopeAxes, **changes: Any) -> DecoderConfig:
-    variant = _gemma(config, axes, norm_on="both", scale=config.query_pre_attn_scalar**-0.5, **changes)
-    return replace(variant, soft_cap=config.attn_logit_softcapping, spellings=GEMMA2)
+def _gemma2(config: Any, axes: RopeAxes, **layer_changes: Any) -> DecoderConfig:
+    decoder = _gemma(config, axes, norm_on="both", scale=config.query_pre_attn_scalar**-0.5, **layer_changes)
+    return replace(decoder, soft_cap=config.attn_logit_softcapping, substrings=GEMMA2)
 
 
 def _gemma3(config: Any, axes: RopeAxes) -> DecoderConfig:
-    return replace(_gemma2(config, axes, head_norm=_shared(GemmaNorm, config.rms_norm_eps)), soft_cap=None)
+    decoder = _gemma2(config, axes, head_norm=_shared_head_norm(GemmaNorm, config.rms_norm_eps))
+    return replace(decoder, soft_cap=None)
 
 
 def _chameleon(config: Any, axes: RopeAxes) -> DecoderConfig:
-    head_norm = partial(NormOfEachHead, eps=1e-5)
+    head_norm = partial(PerHeadLayerNorm, eps=1e-5)
     return _llama(config, axes, head_norm=head_norm, norm_on="output" if config.swin_norm else "input")
 
 
 def _molmo(config: Any, axes: RopeAxes) -> DecoderConfig:
-    eps = config.rms_norm_eps
-    head_norm = partial(NormOverHeads, eps=eps) if config.qk_norm_type == "olmo" else _shared(RMSNorm, eps)
-    norm_on, biased = "output" if config.norm_after else "input", "qkv" if config.attention_bias else ""
-    variant = _llama(config, axes, head_norm=head_norm, norm_on=norm_on, biased=biased)
-    plain = Rotary.from_config(config, variant.layer.heads.dim, axes, scaled=False)
-    rotaries = [each if layer in config.rope_scaling_layers else plain for layer, each in enumerate(variant.rotaries)]
-    return replace(variant, rotaries=rotaries, extra_tokens=config.additional_vocab_size, spellings=MOLMO)
+    head_norm: HeadNorm
+    if config.qk_norm_type == "olmo":
+        head_norm = partial(AllHeadsRMSNorm, eps=config.rms_norm_eps)
+    else:
+        head_norm = _shared_head_norm(RMSNorm, config.rms_norm_eps)
+    decoder = _llama(
+        config,
+        axes,
+        head_norm=head_norm,
+        norm_on="output" if config.norm_after else "input",
+        biased="qkv" if config.attention_bias else "",
+    )
+    unscaled = Rotary.from_config(config, decoder.layer.heads.dim, axes, scaled=False)
+    rotaries = [
+        rotary if index in config.rope_scaling_layers else unscaled for index, rotary in enumerate(decoder.rotaries)
+    ]
+    return replace(decoder, rotaries=rotaries, num_extra_tokens=config.additional_vocab_size, substrings=MOLMO)
 
 
 def _persimmon(config: Any, axes: RopeAxes) -> DecoderConfig:
-    heads, eps = _heads(config), config.layer_norm_eps
-    head_norm = _shared(LayerNorm, eps) if config.qk_layernorm else None
     layer = LayerConfig(
-        config.hidden_size, heads, config.intermediate_size, config.hidden_act, eps, head_norm=head_norm
+        width=config.hidden_size,
+        heads=_heads(config),
+        intermediate_size=config.intermediate_size,
+        act=config.hidden_act,
+        eps=config.layer_norm_eps,
+        head_norm=_shared_head_norm(LayerNorm, config.layer_norm_eps) if config.qk_layernorm else None,
     )
-    rotaries = _rotaries(config, heads.dim, axes)
-    return DecoderConfig(layer, _windows(config), rotaries, spellings=PERSIMMON, by_head=(".query_key_value.",))
+    return DecoderConfig(
+        layer=layer,
+        sliding_windows=_sliding_windows(config),
+        rotaries=_rotaries(config, layer.heads.dim, axes),
+        substrings=PERSIMMON,
+        interleaved=(".query_key_value.",),
+    )
 
 
-def _opt(config: Any, _: RopeAxes) -> DecoderConfig:
+def _opt(config: Any, axes: RopeAxes) -> DecoderConfig:
     _require(config, layer_norm_elementwise_affine=True)
-    before, bias = config.do_layer_norm_before, config.enable_bias
-    layer = LayerConfig(config.hidden_size, _heads(config), config.ffn_dim, config.activation_function, 1e-5)
+    layer = LayerConfig(
+        width=config.hidden_size,
+        heads=_heads(config),
+        intermediate_size=config.ffn_dim,
+        act=config.activation_function,
+        eps=1e-5,
+        biased="qkvo" if config.enable_bias else "",
+        mlp_bias=config.enable_bias,
+        norm_on="input" if config.do_layer_norm_before else "sum",
+    )
     return DecoderConfig(
-        replace(layer, biased="qkvo" if bias else "", mlp_bias=bias, norm_on="input" if before else "sum"),
-        _windows(config),
-        first_position=2,
-        table_width=config.word_embed_proj_dim,
-        final_norm=before and not config._remove_final_layer_norm,
-        spellings={"decoder.final_layer_norm.": ("decoder.norm.",), **OPT_LAYER},
-        roots=("model.decoder.", "decoder."),
+        layer=layer,
+        sliding_windows=_sliding_windows(config),
+        position_offset=2,
+        embedding_width=config.word_embed_proj_dim,
+        final_norm=config.do_layer_norm_before and not config._remove_final_layer_norm,
+        substrings=OPT,
+        prefixes=("model.decoder.", "decoder."),
     )
 
 
-def _gpt2(config: Any, _: RopeAxes) -> DecoderConfig:
+def _gpt2(config: Any, axes: RopeAxes) -> DecoderConfig:
     _require(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
-    width, act = config.hidden_size, config.activation_function
+    layer = LayerConfig(
+        width=config.hidden_size,
+        heads=_heads(config),
+        intermediate_size=config.n_inner or 4 * config.hidden_size,
+        act=config.activation_function,
+        eps=config.layer_norm_epsilon,
+    )
     return DecoderConfig(
-        LayerConfig(width, _heads(config), config.n_inner or 4 * width, act, config.layer_norm_epsilon),
-        _windows(config),
-        first_position=0,
-        spellings=GPT2,
-        roots=("", "transformer."),
+        layer=layer,
+        sliding_windows=_sliding_windows(config),
+        position_offset=0,
+        substrings=GPT2,
+        prefixes=("", "transformer."),
         transposed=(".c_attn.", ".c_proj.", ".c_fc."),
     )
 
 
-VARIANTS: dict[str, Callable[[Any, RopeAxes], DecoderConfig]] = {  # by transformers' model type
-    **dict.fromkeys(["llama", "mistral"], _llama),
-    **dict.fromkeys(["qwen2", "qwen2_vl_text", "qwen2_5_vl_text"], partial(_llama, biased="qkv")),
-    **dict.fromkeys(["qwen3", "qwen3_vl_text"], _qwen3),
+BY_MODEL_TYPE: dict[str, Callable[[Any, RopeAxes], DecoderConfig]] = {
+    "llama": _llama,
+    "mistral": _llama,
+    "qwen2": _qwen2,
+    "qwen2_vl_text": _qwen2,
+    "qwen2_5_vl_text": _qwen2,
+    "qwen3": _qwen3,
+    "qwen3_vl_text": _qwen3,
     "glm4v_text": _glm,
     "gemma": _gemma,
     "gemma2": _gemma2,
@@ -199,30 +256,37 @@ VARIANTS: dict[str, Callable[[Any, RopeAxes], DecoderConfig]] = {  # by transfor
 
 
 def _heads(config: Any) -> Heads:
-    queries = config.num_attention_heads
-    dim = getattr(config, "head_dim", None) or config.hidden_size // queries
-    return Heads(queries, getattr(config, "num_key_value_heads", None) or queries, dim, paged=True)
+    num_heads = config.num_attention_heads
+    num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+    return Heads(query=num_heads, kv=num_kv_heads, dim=head_dim, paged=True)
 
 
-def _shared(norm_type: type[Norm], eps: float) -> HeadNorm:
-    """One norm that every head uses."""
-    return lambda heads, _: norm_type(heads.dim, eps)
+def _shared_head_norm(norm_type: type[Norm], eps: float) -> HeadNorm:
+    """A norm of each head, with the same weights for all."""
+    return lambda heads, axis: norm_type(heads.dim, eps)
 
 
-def _windows(config: Any) -> list[int | None]:
-    """Mistral lists no kinds of layer: its window, if it has one, is in all of them."""
-    usual = "sliding_attention" if type(config).model_type == "mistral" else "full_attention"
-    kinds = getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
-    return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+def _sliding_windows(config: Any) -> list[int | None]:
+    # Mistral's config lists no layer types. If it has a window, every layer uses it.
+    default_type = "sliding_attention" if type(config).model_type == "mistral" else "full_attention"
+    layer_types = getattr(config, "layer_types", None) or [default_type] * config.num_hidden_layers
+    return [config.sliding_window if layer_type == "sliding_attention" else None for layer_type in layer_types]
 
 
-def _rotaries(config: Any, dim: int, axes: RopeAxes) -> list[Rotary]:
-    """The rope parameters are either one set, or a set for each kind of layer."""
-    kinds = [None] * config.num_hidden_layers if "rope_type" in config.rope_parameters else config.layer_types
-    by_kind = {kind: Rotary.from_config(config, dim, axes, kind) for kind in set(kinds)}
-    return [by_kind[kind] for kind in kinds]
+def _rotaries(config: Any, head_dim: int, axes: RopeAxes) -> list[Rotary]:
+    """Each layer's. The config has either one set of rope parameters, or a set for each layer type."""
+    if "rope_type" in config.rope_parameters:
+        return [Rotary.from_config(config, head_dim, axes)] * config.num_hidden_layers
+    by_type = {
+        layer_type: Rotary.from_config(config, head_dim, axes, layer_type=layer_type)
+        for layer_type in set(config.layer_types)
+    }
+    return [by_type[layer_type] for layer_type in config.layer_types]
 
 
-def _require(config: Any, **values: Any) -> None:
-    for name in [name for name, value in values.items() if getattr(config, name) != value]:
-        raise CheckpointError(f"{config.model_type} with {name} set to {getattr(config, name)} is not supported")
+def _require(config: Any, **supported: Any) -> None:
+    for name, supported_value in supported.items():
+        value = getattr(config, name)
+        if value != supported_value:
+            raise CheckpointError(f"{config.model_type} with {name} set to {value} is not supported")

@@ -21,21 +21,25 @@ PREPROCESSORS = {"image": "AutoImageProcessor", "video": "AutoVideoProcessor", "
 
 
 class HFAdapter:
-    in_transformers = True
-    adds_special_tokens = True  # whether a text prompt gets the tokenizer's own, such as BOS
-    template_takes_parts = True  # false if the chat template is a text model's
+    """Reads a checkpoint's config and processor. A family overrides what transformers does differently for it."""
+
+    in_transformers = True  # whether transformers has the model
+    adds_special_tokens = True  # whether a text prompt gets the tokenizer's special tokens, such as BOS
+    template_takes_parts = True  # whether the chat template takes a message's content as parts, or as one string
     cuts_audio = True  # whether the processor takes only one window of a clip
     takes_text_alone = True  # whether transformers runs a prompt with no media
-    template: str | None = None  # for chats, if the checkpoint has none
+    template: str | None = None  # the chat template for a checkpoint that has none
 
     def __init__(self, folder: Path, fields: Mapping[str, Any]) -> None:
-        self.folder, self.fields = folder, fields  # of config.json
+        self.folder = folder
+        self.fields = fields  # the contents of config.json
 
     def companions(self) -> dict[str, str]:
         """Other checkpoints that hold parts of this one, by the prefix that their tensors would have here."""
         return {}
 
     def config(self, companions: Mapping[str, Path]) -> Any:
+        """transformers' config. `companions` has the folder of each companion, by its prefix."""
         return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
     def processor(self, config: Any) -> Any:
@@ -43,50 +47,36 @@ class HFAdapter:
 
     def preprocessor(self, config: Any, modality: str) -> Any:
         """The processor's part for one modality, which needs no tokenizer."""
-        return getattr(transformers, PREPROCESSORS[modality]).from_pretrained(self.folder, trust_remote_code=False)
+        auto_class = getattr(transformers, PREPROCESSORS[modality])
+        return auto_class.from_pretrained(self.folder, trust_remote_code=False)
 
     def process(self, processor: Any, text: str, **arguments: Any) -> dict[str, np.ndarray]:
         """The arrays of one item, whose placeholder is `text`. `input_ids` has the item's own tokens, and no others."""
         output = processor(text=[text], add_special_tokens=False, return_tensors="pt", **arguments)
-        processed = {field: np.asarray(value) for field, value in output.items()}
-        return processed | {"input_ids": processed["input_ids"][0]}
+        processed = {name: np.asarray(value) for name, value in output.items()}
+        processed["input_ids"] = processed["input_ids"][0]
+        return processed
 
-    def frame(self, processor: Any, token_ids: list[int], images: int) -> list[int]:
-        """With what the processor adds to a prompt as a whole. Each placeholder is still one token."""
+    def frame(self, processor: Any, token_ids: list[int], num_images: int) -> list[int]:
+        """Adds the tokens that the processor puts around a whole prompt. Each placeholder is still one token."""
         return token_ids
 
 
-def plain_template(image: str = "", user: str = "{}", assistant: str = "{}", answer: str = "") -> str:
-    """A chat template from each turn's form, the text that stands for an image, and what asks for the answer."""
-
-    def turn(form: str) -> str:
-        before, after = map(json.dumps, form.split("{}"))
-        parts = "message['content'] if part['text']" + (" or part['type'] != 'text'" if image else "")
-        # A line break keeps two texts apart, and two turns that have no words of their own.
-        gap = "{{ '\\n' if not loop.first and loop.previtem['type'] == part['type'] == 'text' else '' }}"
-        part = f"{{{{ part['text'] if part['type'] == 'text' else {json.dumps(image)} }}}}"
-        end = after if form != "{}" else "'' if loop.last else '\\n'"
-        return f"{{{{ {before} }}}}{{% for part in {parts} %}}{gap}{part}{{% endfor %}}{{{{ {end} }}}}"
-
-    either = f"{{% if message['role'] == 'assistant' %}}{turn(assistant)}{{% else %}}{turn(user)}{{% endif %}}"
-    ending = f"{{{{ {json.dumps(answer)} if add_generation_prompt else '' }}}}"
-    return f"{{% for message in messages %}}{either}{{% endfor %}}{ending}"
-
-
 class Model(nn.Module):
-    """A family's constructor takes transformers' config."""
+    """The base of every family. A family's constructor takes transformers' config."""
 
     architectures: ClassVar[tuple[str, ...]]
-    tower_type: ClassVar[str | None] = None  # tells it from a family with the same architecture
+    tower_type: ClassVar[str | None] = None  # the vision config's model type, if two families share an architecture
     hf_adapter: ClassVar[type[HFAdapter]] = HFAdapter
     names: Names
-    # Regexes, over our names for them, of published tensors that the model does not need. A part may list more.
+    # Regexes for the checkpoint's tensors that the model does not need. They match after `names` has been applied.
+    # A submodule may list more.
     skipped: tuple[str, ...] = (r".*\.rotary_emb\.inv_freq", r"decoder\..*\.attn\.(masked_)?bias")
 
     decoder: Decoder
-    encoders: Mapping[str, EncoderLayout] = {}
-    longest_span = 0  # the most tokens that `spans` may put together; 0 for a model that is causal throughout
-    num_labels = 0  # a classifier's; `compute_logits` then scores them
+    encoders: Mapping[str, EncoderLayout] = {}  # by modality
+    max_span_tokens = 0  # the longest span that `spans` may give; 0 for a model that is causal throughout
+    num_labels = 0  # for a classifier, whose `compute_logits` scores labels in place of tokens
 
     def get_input_embeddings(self, input_ids: Tensor) -> Tensor:
         return self.decoder.embed(input_ids)
@@ -101,61 +91,72 @@ class Model(nn.Module):
         multimodal_embeddings: Tensor | None = None,  # these two are for families that add features inside the layers
         is_multimodal: Tensor | None = None,
     ) -> Tensor:
-        x = self.get_input_embeddings(input_ids) if inputs_embeds is None else inputs_embeds
-        return self.decoder(x, positions, kv)
+        if inputs_embeds is None:
+            inputs_embeds = self.get_input_embeddings(input_ids)
+        return self.decoder(inputs_embeds, positions, kv)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.decoder.logits(hidden_states)
 
     @property
     def position_axes(self) -> int:
+        """The number of position ids that each token has, such as 3 for M-RoPE."""
         return max((len(rotary.rates) for rotary in self.decoder.config.rotaries), default=1)
 
     @property
     def all_names(self) -> Names:
-        """The family's, and its decoder's."""
-        names, variant = self.names, self.decoder.config
-        transposed, by_head = names.transposed + variant.transposed, names.by_head + variant.by_head
-        return replace(names, transposed=transposed, by_head=by_head, decoder_spellings=variant.spellings)
+        """The family's names, together with its decoder's."""
+        decoder_config = self.decoder.config
+        return replace(
+            self.names,
+            transposed=self.names.transposed + decoder_config.transposed,
+            interleaved=self.names.interleaved + decoder_config.interleaved,
+            decoder_substrings=decoder_config.substrings,
+        )
 
     @property
-    def row_width(self) -> int:
-        """Of the embedding pool."""
+    def embeds_width(self) -> int:
+        """The width of a multimodal embedding, and so of the encoder cache."""
         return self.decoder.width
 
     def positions(self, length: int, placeholders: Sequence[Placeholder]) -> np.ndarray:
-        """A prompt's [axes, tokens]. Text resumes after the largest position of an item that has its own."""
+        """A prompt's positions, [axes, tokens]. After an item with its own positions, text resumes past the largest."""
         positions = np.tile(np.arange(length, dtype=np.int32), (self.position_axes, 1))
-        for each in placeholders:
-            if (own := each.item.positions) is not None:
-                positions[:, each.start : each.end] = positions[0, each.start] + own
-                positions[:, each.end :] += own.max() + 1 - own.shape[1]
+        for placeholder in placeholders:
+            item_positions = placeholder.item.positions
+            if item_positions is None:
+                continue
+            first_position = positions[0, placeholder.start]
+            positions[:, placeholder.start : placeholder.end] = first_position + item_positions
+            num_item_tokens = item_positions.shape[1]
+            positions[:, placeholder.end :] += item_positions.max() + 1 - num_item_tokens
         return positions
 
     def spans(self, token_ids: np.ndarray, placeholders: Sequence[Placeholder]) -> np.ndarray:
-        """A number for each token of a prompt. Tokens that share one above 0 see each other in both directions."""
+        """A span id for each token of a prompt. Tokens with the same id above 0 see each other in both directions."""
         return np.zeros_like(token_ids)
 
     def graph_inputs(self, name: str) -> EncoderBuckets:
-        """Of the encode graphs that are named for a modality, or for ready embeddings."""
-        return PrecomputedEmbeddings(self.row_width) if name == PRECOMPUTED else self.encoders[name]
+        """The inputs of the encode graphs called `name`, which is a modality or PRECOMPUTED."""
+        return PrecomputedEmbeddings(self.embeds_width) if name == PRECOMPUTED else self.encoders[name]
 
     def drop_towers(self) -> None:
-        """For an engine that takes no media: only the decoder is read and held."""
-        for name in {name.partition(".")[0] for name, _ in self.named_parameters() if not name.startswith(DECODER)}:
-            delattr(self, name)
+        """Keeps only the decoder, so that an engine that takes no media neither reads nor holds the other weights."""
+        media_parameters = [name for name, _ in self.named_parameters() if not name.startswith(DECODER)]
+        for attribute in {name.partition(".")[0] for name in media_parameters}:
+            delattr(self, attribute)
         self.skipped += (rf"(?!{DECODER}).*",)
 
 
 class MultiModalModel(Model):
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
-        """[rows, row_width], from kwargs in one encoder's shapes."""
+        """Runs the tower and the projector on kwargs in one encoder's shapes. Gives [embeds, embeds_width]."""
         raise NotImplementedError
 
     def get_input_embeddings(
         self,
         input_ids: Tensor,  # [tokens]
-        multimodal_embeddings: Tensor | None = None,  # [tokens, row_width], gathered from the pool
+        multimodal_embeddings: Tensor | None = None,  # [tokens, embeds_width], gathered from the encoder cache
         *,
         is_multimodal: Tensor | None = None,  # [tokens]
         do_language_embed_multimodal: bool = True,
@@ -167,8 +168,45 @@ class MultiModalModel(Model):
             raise ValueError("multimodal_embeddings needs is_multimodal, the mask of the positions that take them")
         if not do_language_embed_multimodal:
             input_ids = torch.where(is_multimodal, torch.zeros_like(input_ids), input_ids)
-        rows = multimodal_embeddings[:, : self.decoder.width]  # any more is for `forward`
-        return self.merge_rows(super().get_input_embeddings(input_ids), rows, is_multimodal)
+        mm_embeds = multimodal_embeddings[:, : self.decoder.width]  # any further columns are for `forward`
+        text_embeds = super().get_input_embeddings(input_ids)
+        return self.merge_embeddings(text_embeds, mm_embeds, is_multimodal)
 
-    def merge_rows(self, text: Tensor, rows: Tensor, is_multimodal: Tensor) -> Tensor:
-        return torch.where(is_multimodal[:, None], rows, text)
+    def merge_embeddings(self, text_embeds: Tensor, mm_embeds: Tensor, is_multimodal: Tensor) -> Tensor:
+        return torch.where(is_multimodal[:, None], mm_embeds, text_embeds)
+
+
+def plain_template(image: str = "", user: str = "{}", assistant: str = "{}", generation_prompt: str = "") -> str:
+    """A chat template for a model that was published without one.
+
+    `image` is the text that stands for an image. `user` and `assistant` are the forms of their turns, with `{}` for
+    the content.
+    """
+    return (
+        "{% for message in messages %}"
+        "{% if message['role'] == 'assistant' %}"
+        + _turn_template(assistant, image)
+        + "{% else %}"
+        + _turn_template(user, image)
+        + "{% endif %}{% endfor %}"
+        + _jinja_output(f"{json.dumps(generation_prompt)} if add_generation_prompt else ''")
+    )
+
+
+def _turn_template(form: str, image: str) -> str:
+    """A line break keeps two text parts apart, and also two turns whose form adds no text."""
+    before, after = form.split("{}")
+    is_written = "part['text'] or part['type'] != 'text'" if image else "part['text']"
+    ending = "'' if loop.last else '\\n'" if form == "{}" else json.dumps(after)
+    return (
+        _jinja_output(json.dumps(before))
+        + f"{{% for part in message['content'] if {is_written} %}}"
+        + _jinja_output("'\\n' if not loop.first and loop.previtem['type'] == part['type'] == 'text' else ''")
+        + _jinja_output(f"part['text'] if part['type'] == 'text' else {json.dumps(image)}")
+        + "{% endfor %}"
+        + _jinja_output(ending)
+    )
+
+
+def _jinja_output(expression: str) -> str:
+    return "{{ " + expression + " }}"

@@ -1,13 +1,15 @@
-"""Between a checkpoint's tensor names and ours, in both directions."""
+"""Translates between a checkpoint's tensor names and our parameter names, in both directions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-DECODER = "decoder."  # whatever else a multimodal model has serves its media
+DECODER = "decoder."  # any parameter outside it is only needed for media
 
-Spellings = Mapping[str, tuple[str, ...]]  # a published middle -> ours; several cut a fused tensor into parts
+# Maps a substring of a checkpoint's name to ours. Several of ours mean a fused tensor that is cut into those parts.
+Substrings = Mapping[str, tuple[str, ...]]
 
-OPT_LAYER = {  # and Whisper's
+QKV = (".self_attn.q_proj.", ".self_attn.k_proj.", ".self_attn.v_proj.")
+OPT_LAYER = {  # Whisper's layers have the same names
     ".self_attn_layer_norm.": (".layer_norm1.",),
     ".final_layer_norm.": (".layer_norm2.",),
     ".out_proj.": (".o_proj.",),
@@ -18,43 +20,60 @@ OPT_LAYER = {  # and Whisper's
 
 @dataclass(frozen=True)
 class Names:
-    # A published beginning -> ours. The longest match counts. Where several mean the same, the hub's comes first.
+    """What a family's checkpoints call its parameters. vLLM's counterpart is `WeightsMapper`."""
+
+    # Maps the start of a checkpoint's name to ours. The longest match counts. Where several map to the same prefix of
+    # ours, the one on the hub comes first.
     prefixes: Mapping[str, str]
-    spellings: Spellings = field(default_factory=dict)  # outside the decoder
-    transposed: tuple[str, ...] = ()  # published middles of matrices that are stored as [in, out]
-    by_head: tuple[str, ...] = ()  # and of fused tensors whose parts take turns, a head at a time
-    continued: Mapping[str, str] = field(default_factory=dict)  # the middle of a tensor -> that of one with more rows
-    decoder_spellings: Spellings = field(default_factory=dict)  # its variant knows them
+    substrings: Substrings = field(default_factory=dict)  # for parameters outside the decoder
+    # The next three pick tensors by a substring of the checkpoint's name.
+    transposed: tuple[str, ...] = ()  # matrices that are stored as [in, out]
+    interleaved: tuple[str, ...] = ()  # fused tensors whose parts take turns, a head at a time
+    continued: Mapping[str, str] = field(default_factory=dict)  # a tensor, and another that holds more of its rows
+    decoder_substrings: Substrings = field(default_factory=dict)  # filled in from the `DecoderConfig`
 
     def ours(self, published: str) -> list[str]:
-        prefix = max((each for each in self.prefixes if published.startswith(each)), key=len, default="")
-        names = [moved := self.prefixes.get(prefix, "") + published.removeprefix(prefix)]
-        for theirs, parts in self._spellings(moved).items():
+        """The parameters that a checkpoint's tensor holds: one, or the parts of a fused tensor."""
+        matching = [prefix for prefix in self.prefixes if published.startswith(prefix)]
+        prefix = max(matching, key=len, default="")
+        moved = self.prefixes.get(prefix, "") + published.removeprefix(prefix)
+        names = [moved]
+        for theirs, parts in self._substrings_for(moved).items():
+            # The substring must be the checkpoint's own, and no earlier rule may have replaced it.
             if theirs in moved and theirs in names[0]:
                 names = [name.replace(theirs, part) for name in names for part in parts]
         return names
 
     def published(self, ours: str) -> str:
-        matching = (theirs for theirs, mine in self.prefixes.items() if ours.startswith(mine))
-        prefix, name = max(matching, key=lambda theirs: len(self.prefixes[theirs])), ours
-        for theirs, parts in self._spellings(ours).items():
-            for part in [part for part in parts if part in ours]:
-                name = name.replace(part, theirs)
-        return prefix + (name if name.startswith(self.prefixes[prefix]) else ours).removeprefix(self.prefixes[prefix])
+        """The name on the hub of the tensor that holds a parameter."""
+        matching = [theirs for theirs, prefix in self.prefixes.items() if ours.startswith(prefix)]
+        their_prefix = max(matching, key=lambda theirs: len(self.prefixes[theirs]))
+        our_prefix = self.prefixes[their_prefix]
+        name = ours
+        for theirs, parts in self._substrings_for(ours).items():
+            for part in parts:
+                if part in ours:
+                    name = name.replace(part, theirs)
+        if not name.startswith(our_prefix):  # a substring lay within the prefix, which translates it already
+            name = ours
+        return their_prefix + name.removeprefix(our_prefix)
 
-    def _spellings(self, ours: str) -> Spellings:
-        return self.decoder_spellings if ours.startswith(DECODER) else self.spellings
+    def _substrings_for(self, ours: str) -> Substrings:
+        return self.decoder_substrings if ours.startswith(DECODER) else self.substrings
 
 
-def under(starts: tuple[str, ...], parts: Mapping[str, str]) -> dict[str, str]:
-    """Prefixes for parts that may lie under any of several starts."""
-    return {start + theirs: ours for start in starts for theirs, ours in parts.items()}
+def under(parents: Sequence[str], prefixes: Mapping[str, str]) -> dict[str, str]:
+    """The same prefixes, for a checkpoint that may keep them under any of several parents."""
+    return {parent + theirs: ours for parent in parents for theirs, ours in prefixes.items()}
 
 
 def llava_prefixes(projector: Mapping[str, str]) -> dict[str, str]:
-    """The decoder and projector where LLaVA and its many followers keep them, on the hub and after save_pretrained."""
+    """Where LLaVA and its many followers keep the decoder and the projector, on the hub and after save_pretrained."""
     return {
-        **dict.fromkeys(["language_model.model.", "language_model.", "model.language_model."], DECODER),
-        **dict.fromkeys(["language_model.lm_head.", "lm_head."], "decoder.lm_head."),
-        **under(("multi_modal_projector.", "model.multi_modal_projector."), projector),
+        "language_model.model.": DECODER,
+        "language_model.": DECODER,
+        "model.language_model.": DECODER,
+        "language_model.lm_head.": "decoder.lm_head.",
+        "lm_head.": "decoder.lm_head.",
+        **under(["multi_modal_projector.", "model.multi_modal_projector."], projector),
     }

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpu_mm.errors import CheckpointError
 from tpu_mm.models.families.blip2 import Blip2
@@ -30,67 +30,7 @@ from tpu_mm.models.families.text import Classifier, LanguageModel
 from tpu_mm.models.families.ultravox import Ultravox
 from tpu_mm.models.interfaces import Model
 
-ADAPTER = "adapter_config.json"
-OWN_CODE = "runs only with code of its own, which tpu-mm never runs"
-OTHERS = {  # a regex over the architecture -> the reason, and a model that runs
-    "InternVLChatModel": (OWN_CODE, "its -hf twin, such as OpenGVLab/InternVL3-1B-hf"),
-    "ChatGLM.*|GLM4VForCausalLM": (OWN_CODE, "zai-org/GLM-4.1V-9B-Thinking"),
-    "MolmoForCausalLM": (OWN_CODE, "allenai/Molmo2-4B"),
-    "QWenLMHeadModel": (OWN_CODE, "Qwen/Qwen2.5-VL-3B-Instruct"),
-    "Llava(Llama|Mistral|Qwen)ForCausalLM": ("is in LLaVA's own format", "its twin from llava-hf"),
-    "MiniCPM[VO]": (OWN_CODE, None),
-    "Mllama.*": ("reads images by cross-attention, which tpu-mm lacks", None),
-}
-DENSE = {  # of a mixture of experts
-    "Mixtral": "mistralai/Mistral-7B-Instruct-v0.3",
-    "Qwen2Moe": "Qwen/Qwen2.5-7B-Instruct",
-    "Qwen3Moe": "Qwen/Qwen3-32B",
-    "Qwen3VLMoe": "Qwen/Qwen3-VL-32B-Instruct",
-    "Glm4vMoe": "zai-org/GLM-4.1V-9B-Thinking",
-    "InternVL": "OpenGVLab/InternVL3-8B-hf",
-}
-EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-QUANTISED = ("quantization_config", "compression_config", "quantization")
-MARKS = re.compile(r"([-_.](awq|gptq|n?v?fp[48]|int[48]|bnb|[48]bit|quantized|w\da\d+|dynamic))+$", re.IGNORECASE)
-
-
-def refuse_format(name: str, folder: Path) -> None:
-    if (folder / ADAPTER).exists():
-        raise CheckpointError(
-            f"{name} has a PEFT adapter ({ADAPTER}), which tpu-mm does not apply; merge it into the weights with "
-            "PEFT's merge_and_unload, and save the model to a folder of its own"
-        )
-    if (folder / "params.json").exists() and not (folder / "config.json").exists():
-        twin = "its twin in transformers' format, such as mistral-community/pixtral-12b"
-        raise CheckpointError(f"{name} has params.json and no config.json, so it is in its maker's format{_use(twin)}")
-
-
-def refuse_kind(name: str, architecture: str, config: Mapping[str, Any]) -> None:
-    """For an architecture that no family of another package takes."""
-    for pattern, (reason, twin) in OTHERS.items():
-        if re.fullmatch(pattern, architecture):
-            raise CheckpointError(f"{name} has the architecture {architecture}, which {reason}{_use(twin)}")
-    if any(isinstance(count := part.get(field), int) and count > 1 for part in _parts(config) for field in EXPERTS):
-        twin = DENSE.get(architecture.partition("For")[0])
-        raise CheckpointError(f"{name} is a mixture of experts, and tpu-mm runs dense models only{_use(twin)}")
-
-
-def refuse_quantised(name: str, config: Mapping[str, Any]) -> None:
-    for field in [field for part in _parts(config) for field in QUANTISED if part.get(field)]:
-        last = name.rstrip("/").rpartition("/")[2]
-        guess = f", probably named {original}" if (original := MARKS.sub("", last)) != last else ""
-        raise CheckpointError(f"{name} is quantised (its config has {field}); use the original checkpoint{guess}")
-
-
-def _parts(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    return [config, *(value for value in config.values() if isinstance(value, Mapping))]
-
-
-def _use(twin: str | None) -> str:
-    return f"; use {twin}" if twin else ""
-
-
-ENTRY_POINTS = "tpu_mm.families"  # each is named for an architecture
+ENTRY_POINTS = "tpu_mm.families"  # each entry point is named for an architecture
 FAMILIES: tuple[type[Model], ...] = (
     Blip2,
     Chameleon,
@@ -115,6 +55,37 @@ FAMILIES: tuple[type[Model], ...] = (
 )
 
 
+class Refusal(NamedTuple):
+    reason: str
+    alternative: str | None = None  # a similar model that runs
+
+
+OWN_CODE = "runs only with code of its own, which tpu-mm never runs"
+REFUSALS = {  # by a regex over the architecture
+    "InternVLChatModel": Refusal(OWN_CODE, "its -hf twin, such as OpenGVLab/InternVL3-1B-hf"),
+    "ChatGLM.*|GLM4VForCausalLM": Refusal(OWN_CODE, "zai-org/GLM-4.1V-9B-Thinking"),
+    "MolmoForCausalLM": Refusal(OWN_CODE, "allenai/Molmo2-4B"),
+    "QWenLMHeadModel": Refusal(OWN_CODE, "Qwen/Qwen2.5-VL-3B-Instruct"),
+    "Llava(Llama|Mistral|Qwen)ForCausalLM": Refusal("is in LLaVA's own format", "its twin from llava-hf"),
+    "MiniCPM[VO]": Refusal(OWN_CODE),
+    "Mllama.*": Refusal("reads images by cross-attention, which tpu-mm lacks"),
+}
+DENSE_ALTERNATIVES = {  # for a mixture of experts, by the start of its architecture
+    "Mixtral": "mistralai/Mistral-7B-Instruct-v0.3",
+    "Qwen2Moe": "Qwen/Qwen2.5-7B-Instruct",
+    "Qwen3Moe": "Qwen/Qwen3-32B",
+    "Qwen3VLMoe": "Qwen/Qwen3-VL-32B-Instruct",
+    "Glm4vMoe": "zai-org/GLM-4.1V-9B-Thinking",
+    "InternVL": "OpenGVLab/InternVL3-8B-hf",
+}
+EXPERT_COUNT_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+QUANTIZATION_FIELDS = ("quantization_config", "compression_config", "quantization")
+QUANTIZATION_SUFFIXES = re.compile(
+    r"([-_.](awq|gptq|n?v?fp[48]|int[48]|bnb|[48]bit|quantized|w\da\d+|dynamic))+$", re.IGNORECASE
+)
+PEFT_CONFIG = "adapter_config.json"
+
+
 @dataclass(frozen=True)
 class ModelDefinition:
     """All that another process needs to build the same model."""
@@ -131,46 +102,115 @@ class ModelDefinition:
 
     @property
     def sources(self) -> list[Path]:
-        """Of a family from another package: that package's folders, or its one file."""
+        """The source of a family from another package: that package's folders, or its one file."""
         if self.family in FAMILIES:
             return []
-        top = sys.modules[self.family.__module__.partition(".")[0]]
-        return [Path(each) for each in getattr(top, "__path__", None) or [str(top.__file__)]]
+        package_name = self.family.__module__.partition(".")[0]
+        package = sys.modules[package_name]
+        paths = getattr(package, "__path__", None) or [str(package.__file__)]
+        return [Path(path) for path in paths]
 
 
 def family_of(name: str, config: Mapping[str, Any]) -> type[Model]:
-    """From config.json as it lies, so that a checkpoint is refused before anything else of it is read."""
+    """Takes the raw contents of config.json, so that a checkpoint is refused before any more of it is read."""
     architectures = config.get("architectures")
     if not (isinstance(architectures, list) and architectures):
         raise CheckpointError(f"{name} has no architectures in config.json, so it is not in transformers' format")
+    architecture = str(architectures[0])
     refuse_quantised(name, config)
-    if outside := metadata.entry_points(group=ENTRY_POINTS, name=(architecture := str(architectures[0]))):
-        return _load(*outside)
-    refuse_kind(name, architecture, config)
 
-    vision = config.get("vision_config")
-    tower = vision.get("model_type") if isinstance(vision, Mapping) else None
-    # A family that asks for this tower replaces one that asks for none.
-    fitting = [family for wanted in (None, tower) for family in FAMILIES if family.tower_type == wanted]
-    known = {each: family for family in fitting for each in family.architectures}
-    if architecture not in known:
-        code = ", and tpu-mm never runs a checkpoint's own code" if config.get("auto_map") else ""
+    entry_points = metadata.entry_points(group=ENTRY_POINTS, name=architecture)
+    if entry_points:
+        return _load_entry_point(list(entry_points))
+
+    _refuse_architecture(name, architecture, config)
+    family = _built_in_family(architecture, config)
+    if family is None:
+        own_code = ", and tpu-mm never runs a checkpoint's own code" if config.get("auto_map") else ""
         raise CheckpointError(
-            f"{name} has the architecture {architecture}, which is not supported{code}; "
+            f"{name} has the architecture {architecture}, which is not supported{own_code}; "
             "docs/models.md lists those that are"
         )
-    return known[architecture]
+    return family
 
 
-def _load(entry: metadata.EntryPoint, *rivals: metadata.EntryPoint) -> type[Model]:
-    """Only for a checkpoint that needs it, so that a broken package costs no other model anything."""
-    what = f"the {ENTRY_POINTS} entry point {entry.name} = {entry.value}"
-    for rival in [rival for rival in rivals if rival.value != entry.value]:
-        raise CheckpointError(f"{what} has a rival, {rival.value}; uninstall one")
+def _built_in_family(architecture: str, config: Mapping[str, Any]) -> type[Model] | None:
+    """A family that asks for this checkpoint's tower wins over one that takes any."""
+    vision = config.get("vision_config")
+    tower_type = vision.get("model_type") if isinstance(vision, Mapping) else None
+    for wanted in (tower_type, None):
+        for family in FAMILIES:
+            if family.tower_type == wanted and architecture in family.architectures:
+                return family
+    return None
+
+
+def _load_entry_point(entry_points: list[metadata.EntryPoint]) -> type[Model]:
+    """Runs only for a checkpoint that needs the family, so that a broken package affects no other model."""
+    entry, *rivals = entry_points
+    described = f"the {ENTRY_POINTS} entry point {entry.name} = {entry.value}"
+    for rival in rivals:
+        if rival.value != entry.value:
+            raise CheckpointError(f"{described} has a rival, {rival.value}; uninstall one")
     try:
         family = entry.load()
     except Exception as error:
-        raise CheckpointError(f"cannot load {what}: {error!r}") from error
+        raise CheckpointError(f"cannot load {described}: {error!r}") from error
     if not (isinstance(family, type) and issubclass(family, Model)):
-        raise CheckpointError(f"{what} is not a subclass of tpu_mm.extend.MultiModalModel")
+        raise CheckpointError(f"{described} is not a subclass of tpu_mm.extend.MultiModalModel")
     return family
+
+
+def refuse_format(name: str, folder: Path) -> None:
+    """Refuses a PEFT adapter, and a checkpoint in Mistral's or Meta's own format."""
+    if (folder / PEFT_CONFIG).exists():
+        raise CheckpointError(
+            f"{name} has a PEFT adapter ({PEFT_CONFIG}), which tpu-mm does not apply; merge it into the weights with "
+            "PEFT's merge_and_unload, and save the model to a folder of its own"
+        )
+    if (folder / "params.json").exists() and not (folder / "config.json").exists():
+        raise CheckpointError(
+            f"{name} has params.json and no config.json, so it is in its maker's format; "
+            "use its twin in transformers' format, such as mistral-community/pixtral-12b"
+        )
+
+
+def refuse_quantised(name: str, config: Mapping[str, Any]) -> None:
+    for section in _sections(config):
+        for field in QUANTIZATION_FIELDS:
+            if section.get(field):
+                raise CheckpointError(
+                    f"{name} is quantised (its config has {field}); use the original checkpoint{_guess_original(name)}"
+                )
+
+
+def _guess_original(name: str) -> str:
+    base_name = name.rstrip("/").rpartition("/")[2]
+    original = QUANTIZATION_SUFFIXES.sub("", base_name)
+    return "" if original == base_name else f", probably named {original}"
+
+
+def _refuse_architecture(name: str, architecture: str, config: Mapping[str, Any]) -> None:
+    """Says why a well-known model does not run. A family from another package is not held to this."""
+    for pattern, refusal in REFUSALS.items():
+        if re.fullmatch(pattern, architecture):
+            advice = _advice(refusal.alternative)
+            raise CheckpointError(f"{name} has the architecture {architecture}, which {refusal.reason}{advice}")
+    if _has_experts(config):
+        advice = _advice(DENSE_ALTERNATIVES.get(architecture.partition("For")[0]))
+        raise CheckpointError(f"{name} is a mixture of experts, and tpu-mm runs dense models only{advice}")
+
+
+def _has_experts(config: Mapping[str, Any]) -> bool:
+    counts = [section.get(field) for section in _sections(config) for field in EXPERT_COUNT_FIELDS]
+    return any(isinstance(count, int) and count > 1 for count in counts)
+
+
+def _sections(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The top of a config, and each config nested in it."""
+    nested = [value for value in config.values() if isinstance(value, Mapping)]
+    return [config, *nested]
+
+
+def _advice(alternative: str | None) -> str:
+    return f"; use {alternative}" if alternative else ""

@@ -1,5 +1,10 @@
-"""How a modality's processed arrays are laid out for the encoder's fixed shapes."""
+"""How a modality's processed arrays are laid out for the encoder's fixed shapes.
 
+An item, such as an image, is split into units that encode independently, such as tiles. Units are packed into buckets.
+Every size here counts embeddings, which is what comes out of the encoder, unless it says otherwise.
+"""
+
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,24 +14,33 @@ import numpy as np
 
 from tpu_mm.request import TEXT, EncoderUnit
 
-Arrays = Mapping[str, np.ndarray]
-Options = Mapping[str, Any]  # for a processor
-KwargShapes = dict[str, tuple[tuple[int, ...], str]]  # each kwarg's shape and dtype
+SEGMENT_IDS = "segment_ids"  # a kwarg that numbers the units in a batch; the runner fills it in, if it is declared
+SUBSEGMENTS = "subsegments"  # a kwarg that numbers, from 0, the runs within a unit that attend separately
+PRECOMPUTED = "embeddings"  # the name of the graph for precomputed embeddings, and of its one kwarg
+PRECOMPUTED_BUCKET = 256  # that graph's one bucket
+MAX_EMBEDS_OPTION = "max_embeds"  # an option that no user can give: what a full prompt leaves for an item
+MIN_PACKED_BUCKET = 64
+# Between two powers of two. Photos of common sizes would leave a third of 1,024 empty, too little for another photo.
+EXTRA_PACKED_BUCKET = 768
 
-SEGMENT_IDS = "segment_ids"  # a kwarg that the runner fills in, if it is declared: a number for each piece in the batch
-SUBSEGMENTS = "subsegments"  # a kwarg that numbers, from 0 upwards, the runs of a piece that attend apart
-MOST_ROWS = "most_rows"  # an option of ours, which no user can give: what a full prompt leaves for an item
-SMALLEST_PACK = 64  # rows
-BETWEEN_PACKS = 768  # photos of the usual sizes would leave a third of 1,024 empty, too little for another
+
+class KwargShape(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+Arrays = Mapping[str, np.ndarray]
+Options = Mapping[str, Any]  # for transformers' processor
+KwargShapes = dict[str, KwargShape]
 
 
 class MediaBudget(NamedTuple):
-    """What the engine's options leave for media, in rows."""
+    """How many embeddings the engine's options leave for media."""
 
-    image: int  # whose size is free
-    video: int  # the same
-    item: int  # a file whose frames are ours to choose
-    batch: int  # the most that is worth encoding at once
+    image: int  # for an image whose size we choose
+    video: int  # for a video whose size we choose
+    item: int  # for a file whose frames we choose
+    batch: int  # the most that are worth encoding at once
     prompt: int
 
 
@@ -36,94 +50,126 @@ class Extent(NamedTuple):
     width: int
 
 
+class DummyImage(NamedTuple):
+    """A blank image's size, and the processor's options for it."""
+
+    extent: Extent
+    options: Options
+
+
+class Brackets(NamedTuple):
+    """The text on the two sides of a placeholder."""
+
+    before: str = ""
+    after: str = ""
+
+
+NO_BRACKETS = Brackets()
+
+
 class EncoderBuckets(ABC):
-    """The inputs of a set of encode graphs. Sizes are in rows: the embeddings that come out."""
+    """The inputs of a set of encode graphs, one for each bucket."""
 
     @abstractmethod
-    def shapes(self, rows: int) -> KwargShapes:
-        """The kwargs that yield so many rows."""
+    def shapes(self, num_embeds: int) -> KwargShapes:
+        """The kwargs that yield so many embeddings."""
 
     @abstractmethod
-    def patches(self, rows: int) -> int:
-        """The length of the tower's input that yields so many rows. The memory plan needs it."""
+    def num_patches(self, num_embeds: int) -> int:
+        """The length of the tower's input that yields so many embeddings. The memory plan needs it."""
 
 
 class EncoderLayout(EncoderBuckets):
-    """Modalities whose shapes are the same share their graphs."""
+    """One modality of one model. Modalities whose shapes are the same share their graphs."""
 
-    token_id: int  # stands where a row goes
-    own_options: tuple[str, ...] = ()  # what `options` takes, beyond the processor's
-    size_option = "size"  # the one that the largest bucket follows
-    swallows: tuple[str, str] = ("", "")  # text on both sides of a placeholder that its expansion replaces too
-    layout_field = "image_sizes"  # says how ready embeddings lie
-    spare_rows: int | None = 0  # the most rows at an item's end that no token takes; None if `gather` picks any
-    most_items: int | None = None  # in a prompt, if the model has a limit
+    token_id: int  # the placeholder token that stands where an embedding goes
+    own_options: tuple[str, ...] = ()  # what `options` takes beyond the processor's own options
+    size_option = "size"  # the option that sets the largest bucket
+    replaced_brackets = NO_BRACKETS  # the placeholder's expansion replaces these too
+    layout_field = "image_sizes"  # the field beside precomputed embeddings that says what image they came from
+    # How many embeddings at an item's end may go to no token. None if `gather` may leave out any.
+    max_spare_embeds: int | None = 0
+    max_items: int | None = None  # in a prompt, if the model has a limit
     depends_on_other_items = False  # whether an item is processed differently when the prompt has another
 
     @abstractmethod
-    def buckets(self, options: Options, room: MediaBudget) -> list[int]:
-        """Ascending. The last holds any piece that these options allow."""
+    def buckets(self, options: Options, budget: MediaBudget) -> list[int]:
+        """The bucket sizes, ascending. The last holds any unit that these options allow."""
 
     @abstractmethod
     def split(self, processed: Arrays) -> list[EncoderUnit]:
-        """One item's processor output, as pieces that encode independently."""
+        """Cuts the processor's output for one item into units."""
 
-    def options(self, processor: Any, given: Options, room: MediaBudget, frames: int = 1) -> dict[str, Any]:
-        """For this modality's processor. Where the size is free and not given, it is the published one, unless so
-        many frames would then take more than MOST_ROWS or the room."""
-        return dict(given)
+    def options(self, processor: Any, requested: Options, budget: MediaBudget, num_frames: int = 1) -> dict[str, Any]:
+        """Completes and checks the options for this modality's processor.
+
+        Where the size can vary and none is requested, it is the checkpoint's. It is lowered if `num_frames` frames
+        would exceed MAX_EMBEDS_OPTION or the budget.
+        """
+        return dict(requested)
 
     def gather(self, processed: Arrays, token_ids: np.ndarray) -> np.ndarray:
-        """For each token that the processor expanded one placeholder to: its row, or TEXT."""
-        return in_order(token_ids == self.token_id)
+        """For each token that the processor expanded one placeholder to, the index of its embedding, or TEXT."""
+        return gather_in_order(token_ids == self.token_id)
 
     def positions(self, processed: Arrays, token_ids: np.ndarray) -> np.ndarray | None:
-        """Those tokens' [axes, tokens], counted from the first, unless they count up as text does."""
+        """Those tokens' positions, [axes, tokens], counted from the first. None if they count up as text does."""
         return None
 
-    def frame_rows(self, given: Options, room: MediaBudget, extent: Extent) -> float:
-        """For video: about how many rows a frame needs. It decides how many are taken from a file."""
+    def embeds_per_frame(self, requested: Options, budget: MediaBudget, extent: Extent) -> float:
+        """For video: an estimate, which decides how many frames are taken from a file."""
         raise NotImplementedError
 
-    def stand_in(self, layout: list[int] | None) -> tuple[Extent, Options] | None:
-        """For images: a size and options that lay out ready embeddings as `layout_field` does. None if it is needed."""
-        raise NotImplementedError
+    def dummy_image(self, layout: list[int] | None) -> DummyImage | None:
+        """For precomputed image embeddings: an image that the processor expands to the same tokens.
 
-
-def in_order(embedded: np.ndarray) -> np.ndarray:
-    return np.where(embedded, embedded.cumsum() - 1, TEXT)
-
-
-def taking(embedded: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The embedded tokens take these rows."""
-    if (tokens := int(embedded.sum())) != len(rows):
-        raise ValueError(f"it gives {tokens} placeholder tokens for {len(rows)} embeddings; check its config files")
-    gather = np.full(len(embedded), TEXT)
-    gather[embedded] = rows
-    return gather
-
-
-def packs(rows: int) -> list[int]:
-    """Buckets for pieces of any size up to `rows`."""
-    largest = max(-(-rows // SMALLEST_PACK), 1) * SMALLEST_PACK
-    doubling = (SMALLEST_PACK << power for power in range(largest.bit_length()))
-    return [*(each for each in sorted([*doubling, BETWEEN_PACKS]) if each < largest), largest]
-
-
-PRECOMPUTED = "embeddings"  # names their graph, as a modality names a tower's, and its one kwarg
-PRECOMPUTED_BUCKET = 256  # its one bucket
+        `layout` is the value of `layout_field`. The result is None if that value is needed and missing.
+        """
+        return DummyImage(Extent(1, *layout), {}) if layout else None
 
 
 @dataclass
 class PrecomputedEmbeddings(EncoderBuckets):
+    """Embeddings that come with the request. Their graph only copies them into the encoder cache."""
+
     width: int
 
-    def shapes(self, rows: int) -> KwargShapes:
-        return {PRECOMPUTED: ((rows, self.width), "float32")}
+    def shapes(self, num_embeds: int) -> KwargShapes:
+        return {PRECOMPUTED: KwargShape((num_embeds, self.width), "float32")}
 
-    def patches(self, rows: int) -> int:
+    def num_patches(self, num_embeds: int) -> int:
         return 0
 
     def split(self, embeddings: np.ndarray) -> list[EncoderUnit]:
-        parts = np.split(embeddings, range(PRECOMPUTED_BUCKET, len(embeddings), PRECOMPUTED_BUCKET))
-        return [EncoderUnit({PRECOMPUTED: part}, len(part)) for part in parts]
+        return split_into_runs(PRECOMPUTED, embeddings, PRECOMPUTED_BUCKET)
+
+
+def split_into_runs(kwarg: str, inputs: np.ndarray, max_embeds: int) -> list[EncoderUnit]:
+    """Units for inputs that each yield one embedding, and do not depend on each other."""
+    runs = np.split(inputs, range(max_embeds, len(inputs), max_embeds))
+    return [EncoderUnit({kwarg: run}, len(run)) for run in runs]
+
+
+def gather_in_order(is_embed: np.ndarray) -> np.ndarray:
+    """The gather indices when the tokens in the mask take the embeddings one after another."""
+    return np.where(is_embed, is_embed.cumsum() - 1, TEXT)
+
+
+def gather_from(is_embed: np.ndarray, embed_indices: np.ndarray) -> np.ndarray:
+    """The gather indices when the tokens in the mask take the embeddings at `embed_indices`."""
+    num_tokens = int(is_embed.sum())
+    if num_tokens != len(embed_indices):
+        raise ValueError(
+            f"it gives {num_tokens} placeholder tokens for {len(embed_indices)} embeddings; check its config files"
+        )
+    gather = np.full(len(is_embed), TEXT)
+    gather[is_embed] = embed_indices
+    return gather
+
+
+def packed_buckets(max_embeds: int) -> list[int]:
+    """The buckets for units of any size up to `max_embeds`."""
+    largest = max(math.ceil(max_embeds / MIN_PACKED_BUCKET), 1) * MIN_PACKED_BUCKET
+    doubling = [MIN_PACKED_BUCKET << power for power in range(largest.bit_length())]
+    smaller = [bucket for bucket in sorted([*doubling, EXTRA_PACKED_BUCKET]) if bucket < largest]
+    return [*smaller, largest]

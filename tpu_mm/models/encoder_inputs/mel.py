@@ -1,8 +1,9 @@
-"""Mel frames for Whisper's encoder, packed into buckets by their count. A window of the tower's length is a piece.
+"""Mel frames for Whisper's encoder, packed into buckets by their count. A unit is one window of the tower's length.
 
-The reference pads a window to 30 seconds and masks the padding. Leaving the padding out gives the same rows.
+transformers pads a window to 30 seconds and masks the padding. Leaving the padding out gives the same embeddings.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,61 +14,73 @@ from tpu_mm.models.encoder_inputs.base import (
     SUBSEGMENTS,
     Arrays,
     EncoderLayout,
+    KwargShape,
     KwargShapes,
     MediaBudget,
     Options,
-    packs,
+    packed_buckets,
 )
 from tpu_mm.request import EncoderUnit
 
-STRIDE = 2  # mel frames for each of the tower's
-KERNEL = 3  # of both its convolutions
-REACH = 2 * KERNEL - 1  # mel frames that one of the tower's depends on
+STRIDE = 2  # mel frames for each frame of the tower
+KERNEL_SIZE = 3  # of both its convolutions
+RECEPTIVE_FIELD = 2 * KERNEL_SIZE - 1  # the mel frames that one frame of the tower depends on
 
 
-@dataclass
+@dataclass(kw_only=True)
 class MelFrames(EncoderLayout):
+    """Here a frame is one of the tower's, unless it is called a mel frame."""
+
     token_id: int
-    bins: int
-    window: int  # the tower's frames
-    stack: int  # so many of them become one row
-    spare_rows: int = 0  # 1 if a row that is not full is dropped
+    num_mel_bins: int
+    frames_per_window: int
+    frames_per_embed: int
+    max_spare_embeds: int = 0  # 1 if the model drops a last embedding that has too few frames
 
-    def patches(self, rows: int) -> int:
-        return rows * self.stack
+    def num_patches(self, num_embeds: int) -> int:
+        return num_embeds * self.frames_per_embed
 
-    def shapes(self, rows: int) -> KwargShapes:
-        frames = self.patches(rows)
+    def shapes(self, num_embeds: int) -> KwargShapes:
+        num_frames = self.num_patches(num_embeds)
         return {
-            "mel": ((frames, REACH, self.bins), "float32"),
-            "inside": ((frames, KERNEL), "float32"),  # 0 where the second convolution reads past the window
-            "frame_positions": ((frames,), "int32"),
-            SEGMENT_IDS: ((frames,), "int32"),
-            SUBSEGMENTS: ((frames,), "int32"),  # 1 for frames that only fill the last row
+            "mel": KwargShape((num_frames, RECEPTIVE_FIELD, self.num_mel_bins), "float32"),
+            # 0 where the second convolution reads past the window.
+            "inside": KwargShape((num_frames, KERNEL_SIZE), "float32"),
+            "frame_positions": KwargShape((num_frames,), "int32"),
+            SEGMENT_IDS: KwargShape((num_frames,), "int32"),
+            # 1 for frames that only fill up the last embedding.
+            SUBSEGMENTS: KwargShape((num_frames,), "int32"),
         }
 
-    def buckets(self, options: Options, room: MediaBudget) -> list[int]:
-        return packs(min(-(-self.window // self.stack), room.prompt))
+    def buckets(self, options: Options, budget: MediaBudget) -> list[int]:
+        embeds_per_window = math.ceil(self.frames_per_window / self.frames_per_embed)
+        return packed_buckets(min(embeds_per_window, budget.prompt))
 
     def split(self, processed: Arrays) -> list[EncoderUnit]:
-        span = self.window * STRIDE
-        return [
-            self._piece(mel[:, start : start + span].T, min(length - start, span))
-            for mel, length in zip(processed["input_features"], processed["feature_attention_mask"].sum(-1).tolist())
-            for start in range(0, length, span)
-        ]
+        window_length = self.frames_per_window * STRIDE  # in mel frames, as are the other lengths
+        lengths = processed["feature_attention_mask"].sum(-1).tolist()
+        units = []
+        for mel, length in zip(processed["input_features"], lengths):
+            for start in range(0, length, window_length):
+                window = mel[:, start : start + window_length].T
+                units.append(self._unit(window, min(length - start, window_length)))
+        return units
 
-    def _piece(self, mel: np.ndarray, length: int) -> EncoderUnit:
-        """Past `length`, `mel` is the processor's padding, which the convolutions see."""
-        heard = -(-length // STRIDE)
-        rows = -(-heard // self.stack)
-        frames = np.arange(rows * self.stack, dtype=np.int32)
-        padded = np.pad(mel, [(REACH // 2, self.stack * STRIDE + REACH), (0, 0)])
-        read = frames[:, None] * STRIDE + np.arange(KERNEL) - KERNEL // 2
+    def _unit(self, mel: np.ndarray, length: int) -> EncoderUnit:
+        """`mel` is [mel frames, bins]. Past `length` it holds the processor's padding, which the convolutions see."""
+        num_audio_frames = math.ceil(length / STRIDE)
+        num_embeds = math.ceil(num_audio_frames / self.frames_per_embed)
+        frames = np.arange(self.num_patches(num_embeds), dtype=np.int32)
+        centres = frames * STRIDE  # each frame's place among the mel frames
+
+        padding = (RECEPTIVE_FIELD // 2, self.frames_per_embed * STRIDE + RECEPTIVE_FIELD)
+        receptive_fields = sliding_window_view(np.pad(mel, [padding, (0, 0)]), RECEPTIVE_FIELD, axis=0)
+        second_conv_inputs = centres[:, None] + np.arange(KERNEL_SIZE) - KERNEL_SIZE // 2
+        inside = (second_conv_inputs >= 0) & (second_conv_inputs < len(mel))
         kwargs = {
-            "mel": sliding_window_view(padded, REACH, axis=0)[frames * STRIDE].transpose(0, 2, 1),
-            "inside": ((read >= 0) & (read < len(mel))).astype(np.float32),
-            "frame_positions": np.minimum(frames, self.window - 1),
-            SUBSEGMENTS: (frames >= heard).astype(np.int32),
+            "mel": receptive_fields[centres].transpose(0, 2, 1),
+            "inside": inside.astype(np.float32),
+            "frame_positions": np.minimum(frames, self.frames_per_window - 1),
+            SUBSEGMENTS: (frames >= num_audio_frames).astype(np.int32),
         }
-        return EncoderUnit(kwargs, rows)
+        return EncoderUnit(kwargs, num_embeds)

@@ -1,5 +1,8 @@
-"""Patches at native resolution, packed into buckets by their count. A piece is what attends within itself: an image,
-or the frames that share a patch."""
+"""Patches at native resolution, packed into buckets by their count.
+
+A unit is what attends within itself: an image, or one time step of a video, which is the frames that share a patch.
+A square of neighbouring patches becomes one embedding, and a grid counts those squares.
+"""
 
 import math
 from abc import abstractmethod
@@ -12,258 +15,342 @@ from torch.nn import functional
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from tpu_mm.models.encoder_inputs.base import (
-    MOST_ROWS,
+    MAX_EMBEDS_OPTION,
+    NO_BRACKETS,
     SEGMENT_IDS,
     SUBSEGMENTS,
     Arrays,
+    Brackets,
+    DummyImage,
     EncoderLayout,
     Extent,
+    KwargShape,
     KwargShapes,
     MediaBudget,
     Options,
-    packs,
+    packed_buckets,
+    split_into_runs,
 )
 from tpu_mm.request import TEXT, EncoderUnit
 
-LONE_PATCHES = 256  # their one bucket
-FRAME_ROWS = 128  # a video loses frames before its frames get smaller than this, as in Qwen's own tools
-STAMP_TOKENS = 10  # about as many as a time step's timestamp and brackets take
+LONE_PATCHES_BUCKET = 256
+# To fit a video, its frames shrink to this many embeddings. After that frames are dropped, as in Qwen's own tools.
+MIN_FRAME_EMBEDS = 128
+TIMESTAMP_TOKENS = 10  # about as many as a time step's timestamp and brackets take
+
+
+class Grid(NamedTuple):
+    height: int
+    width: int
+
+
+class PixelBounds(NamedTuple):
+    min_pixels: int
+    max_pixels: int
 
 
 class PositionTable(NamedTuple):
-    """A learned square of positions, stretched over each image."""
+    """A learned square of position embeddings, which is interpolated to each image's size."""
 
     side: int
     mode: str
     align_corners: bool
 
     def weights(self, length: int) -> np.ndarray:
-        """[length, side]: the share of each of the table's rows, or columns, in each of an image's."""
+        """[length, side]: the weight of each of the table's rows in each of an image's. Columns work the same way."""
         identity = torch.eye(self.side)[None, None]
-        stretched = functional.interpolate(identity, (length, self.side), None, self.mode, self.align_corners)
-        return stretched[0, 0].numpy()
+        resized = functional.interpolate(
+            identity, size=(length, self.side), mode=self.mode, align_corners=self.align_corners
+        )
+        return resized[0, 0].numpy()
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Patches(EncoderLayout):
     token_id: int
-    patch: tuple[int, ...]  # channels, any frames, height, width
-    merge: int = 1  # a square of so many patches on a side becomes one row
+    patch_shape: tuple[int, ...]  # [channels, height, width] or [channels, frames, height, width]
+    merge_size: int = 1  # the patches along a side of a square
     table: PositionTable | None = None
-    window: int | None = None  # rows on the side of an attention window
+    window: int | None = None  # the squares along a side of an attention window
 
     @property
-    def row_side(self) -> int:
-        """In pixels."""
-        return self.patch[-1] * self.merge
+    def square_size(self) -> int:
+        """The pixels along a side of a square."""
+        return self.patch_shape[-1] * self.merge_size
 
     @abstractmethod
-    def most_rows(self, options: Options) -> int:
-        """Of a piece under these options, however long the context is."""
+    def max_unit_embeds(self, options: Options) -> int:
+        """The size of the largest unit under these options, however long the context is."""
 
     @abstractmethod
-    def image_tokens(self, options: Options, extent: Extent) -> int:
+    def num_image_tokens(self, options: Options, extent: Extent) -> int:
         """How many the processor would give an image, without running it. ValueError if it would refuse the image."""
 
-    def buckets(self, options: Options, room: MediaBudget) -> list[int]:
-        return packs(min(self.most_rows(options), room.prompt))
+    def buckets(self, options: Options, budget: MediaBudget) -> list[int]:
+        return packed_buckets(min(self.max_unit_embeds(options), budget.prompt))
 
-    def patches(self, rows: int) -> int:
-        return rows * self.merge**2
+    def num_patches(self, num_embeds: int) -> int:
+        return num_embeds * self.merge_size**2
 
-    def shapes(self, rows: int) -> KwargShapes:
-        patches = self.patches(rows)
-        shapes: KwargShapes = {
-            "pixel_values": ((patches, math.prod(self.patch)), "float32"),
-            "patch_positions": ((patches, 2), "int32"),
-            SEGMENT_IDS: ((patches,), "int32"),
+    def shapes(self, num_embeds: int) -> KwargShapes:
+        num_patches = self.num_patches(num_embeds)
+        shapes = {
+            "pixel_values": KwargShape((num_patches, math.prod(self.patch_shape)), "float32"),
+            "patch_positions": KwargShape((num_patches, 2), "int32"),
+            SEGMENT_IDS: KwargShape((num_patches,), "int32"),
         }
         if self.table:
-            shapes["table_weights"] = ((patches, 2, self.table.side), "float32")
+            shapes["table_weights"] = KwargShape((num_patches, 2, self.table.side), "float32")
         if self.window:
-            shapes[SUBSEGMENTS] = ((patches,), "int32")
+            shapes[SUBSEGMENTS] = KwargShape((num_patches,), "int32")
         return shapes
 
-    def pieces(self, pixels: np.ndarray, height: int, width: int) -> list[EncoderUnit]:
-        """`pixels` lists the patches of each time step square by square, and the grid counts squares."""
-        order, windows = self.window_order(height, width)
-        row, column = np.divmod(order.astype(np.int32)[:, None], width)
-        down, right = np.indices((self.merge, self.merge), np.int32).reshape(2, -1)
-        ys, xs = (row * self.merge + down).ravel(), (column * self.merge + right).ravel()
-        shared = {"patch_positions": np.stack([ys, xs], axis=1)}
+    def _units(self, pixels: np.ndarray, grid: Grid) -> list[EncoderUnit]:
+        """One unit for each time step. `pixels` lists each time step's patches, square by square."""
+        merge_size = self.merge_size
+        order, window_ids = self._window_order(grid)
+        square_rows, square_columns = np.divmod(order.astype(np.int32)[:, None], grid.width)
+        row_offsets, column_offsets = np.indices((merge_size, merge_size), np.int32).reshape(2, -1)
+        patch_rows = (square_rows * merge_size + row_offsets).ravel()
+        patch_columns = (square_columns * merge_size + column_offsets).ravel()
+
+        shared = {"patch_positions": np.stack([patch_rows, patch_columns], axis=1)}
         if self.table:
-            along = self.table.weights(height * self.merge)[ys], self.table.weights(width * self.merge)[xs]
-            shared["table_weights"] = np.stack(along, axis=1)
-        steps = pixels.reshape(-1, len(order), self.merge**2, pixels.shape[-1])
+            row_weights = self.table.weights(grid.height * merge_size)[patch_rows]
+            column_weights = self.table.weights(grid.width * merge_size)[patch_columns]
+            shared["table_weights"] = np.stack([row_weights, column_weights], axis=1)
+        num_squares = len(order)
+        steps = pixels.reshape(-1, num_squares, merge_size**2, pixels.shape[-1])
         if self.window:
-            steps, shared[SUBSEGMENTS] = steps[:, order], windows.astype(np.int32).repeat(self.merge**2)
-        return [EncoderUnit({"pixel_values": step.reshape(len(ys), -1), **shared}, len(order)) for step in steps]
+            steps = steps[:, order]
+            shared[SUBSEGMENTS] = window_ids.astype(np.int32).repeat(merge_size**2)
+        num_patches = len(patch_rows)
+        return [EncoderUnit({"pixel_values": step.reshape(num_patches, -1), **shared}, num_squares) for step in steps]
 
-    def window_order(self, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """The squares of a grid, so that each window's lie together, and the window of each."""
-        side = self.window or max(height, width)
-        row, column = np.indices((height, width)).reshape(2, -1)
-        windows = row // side * -(-width // side) + column // side
-        order = np.argsort(windows, kind="stable")
-        return order, windows[order]
+    def _window_order(self, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+        """The order of the squares that puts each window's together, and each square's window in that order."""
+        side = self.window or max(grid)
+        rows, columns = np.indices(grid).reshape(2, -1)
+        windows_across = math.ceil(grid.width / side)
+        window_ids = rows // side * windows_across + columns // side
+        order = np.argsort(window_ids, kind="stable")
+        return order, window_ids[order]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class PatchRows(Patches):
-    """For Pixtral's processor, which bounds the longest edge and returns the image whole."""
+    """For Pixtral's processor, which bounds the longest edge and does not cut the image into patches."""
 
-    def options(self, processor: Any, given: Options, room: MediaBudget, frames: int = 1) -> dict[str, Any]:
-        options = dict(given)
-        edge = processor.size["longest_edge"]
-        if rows := options.pop(MOST_ROWS, None):
-            edge = min(edge, math.isqrt(rows) * self.row_side)
-        size = given.get("size") or {"longest_edge": edge}
-        edge = size.get("longest_edge") if isinstance(size, dict) and len(size) == 1 else None
-        if not isinstance(edge, int) or edge < 1:
+    def options(self, processor: Any, requested: Options, budget: MediaBudget, num_frames: int = 1) -> dict[str, Any]:
+        options = dict(requested)
+        default_edge = processor.size["longest_edge"]
+        max_embeds = options.pop(MAX_EMBEDS_OPTION, None)
+        if max_embeds:
+            default_edge = min(default_edge, math.isqrt(max_embeds) * self.square_size)
+        size = requested.get("size") or {"longest_edge": default_edge}
+        has_one_key = isinstance(size, dict) and len(size) == 1
+        if not (has_one_key and _is_pixel_count(size.get("longest_edge"))):
             raise ValueError('size must be a count of pixels under longest_edge, such as {"longest_edge": 1024}')
         return options | {"size": size}
 
-    def most_rows(self, options: Options) -> int:
-        return math.ceil(options["size"]["longest_edge"] / self.row_side) ** 2
+    def max_unit_embeds(self, options: Options) -> int:
+        return math.ceil(options["size"]["longest_edge"] / self.square_size) ** 2
 
-    def image_tokens(self, options: Options, extent: Extent) -> int:
-        ratio = max(max(extent.height, extent.width) / options["size"]["longest_edge"], 1)
-        height, width = (math.ceil(math.floor(side / ratio) / self.row_side) for side in (extent.height, extent.width))
-        if not height or not width:
+    def num_image_tokens(self, options: Options, extent: Extent) -> int:
+        longest_edge = max(extent.height, extent.width)
+        ratio = max(longest_edge / options["size"]["longest_edge"], 1)
+        num_rows = math.ceil(math.floor(extent.height / ratio) / self.square_size)
+        num_columns = math.ceil(math.floor(extent.width / ratio) / self.square_size)
+        if not num_rows or not num_columns:
             raise ValueError("a side is scaled down to nothing")
-        return height * (width + 1)  # a token ends each row
+        return num_rows * (num_columns + 1)  # a break token ends each row
 
     def split(self, processed: Arrays) -> list[EncoderUnit]:
-        (pixels,), side = processed["pixel_values"], self.row_side
-        channels, height, width = len(pixels), pixels.shape[1] // side, pixels.shape[2] // side
-        grid = pixels[:, : height * side, : width * side].reshape(channels, height, side, width, side)
-        return self.pieces(grid.transpose(1, 3, 0, 2, 4).reshape(height * width, -1), height, width)
+        (pixels,) = processed["pixel_values"]
+        channels, height, width = pixels.shape
+        size = self.square_size
+        grid = Grid(height // size, width // size)
+        cropped = pixels[:, : grid.height * size, : grid.width * size]
+        patches = cropped.reshape(channels, grid.height, size, grid.width, size).transpose(1, 3, 0, 2, 4)
+        return self._units(patches.reshape(grid.height * grid.width, -1), grid)
 
-    def stand_in(self, layout: list[int] | None) -> tuple[Extent, Options] | None:
-        return (Extent(1, *layout), {"size": {"longest_edge": max(layout)}}) if layout else None
+    def dummy_image(self, layout: list[int] | None) -> DummyImage | None:
+        if not layout:
+            return None
+        return DummyImage(Extent(1, *layout), {"size": {"longest_edge": max(layout)}})
 
 
-@dataclass
+@dataclass(kw_only=True)
 class PatchGrid(Patches):
-    """For Qwen2-VL's processors and their heirs, which bound the area. Rows have a place in time, height and width."""
+    """For processors like Qwen2-VL's, which bound the area. An embedding has a position in time, height and width."""
 
     video: bool = False
-    size_counts_frames: bool = False  # whether the processor's bounds are on all frames together
+    size_counts_frames: bool = False  # whether the processor's bounds apply to all frames together
     positions_per_second: float | None = None  # without it, each time step is one position later
-    swallows: tuple[str, str] = ("", "")
+    replaced_brackets: Brackets = NO_BRACKETS
 
     own_options = ("min_pixels", "max_pixels")
     size_option = "max_pixels"
     layout_field = "image_grid_thw"
 
     @property
-    def depth(self) -> int:
-        """Frames in a time step."""
-        return self.patch[1]
+    def frames_per_step(self) -> int:
+        return self.patch_shape[1]
 
-    def options(self, processor: Any, given: Options, room: MediaBudget, frames: int = 1) -> dict[str, Any]:
-        """The processor calls its bounds on the area edges. min_pixels and max_pixels, as vLLM's users know them,
-        bound an image or one frame."""
-        options, published, steps = dict(given), processor.size, -(-frames // self.depth)
-        counted = steps * self.depth if self.size_counts_frames else 1
-        rows = options.pop(MOST_ROWS, room.video if self.video else None)
+    def options(self, processor: Any, requested: Options, budget: MediaBudget, num_frames: int = 1) -> dict[str, Any]:
+        """Turns min_pixels and max_pixels, which bound an image or one frame as in vLLM, into the processor's `size`.
+
+        Despite their names, that size's shortest_edge and longest_edge are bounds on the area.
+        """
+        options = dict(requested)
+        max_embeds = options.pop(MAX_EMBEDS_OPTION, budget.video if self.video else None)
+        min_pixels = options.pop("min_pixels", None)
+        max_pixels = options.pop("max_pixels", None)
         size = dict(options.pop("size", None) or {})
-        bounds = [options.pop(name, None) for name in self.own_options]
-        edges = [size.pop(name, None) for name in ("shortest_edge", "longest_edge")]
-        if size or not all(each is None or (isinstance(each, int) and each > 0) for each in bounds + edges):
+        min_area = size.pop("shortest_edge", None)
+        max_area = size.pop("longest_edge", None)
+        bounds = [bound for bound in (min_pixels, max_pixels, min_area, max_area) if bound is not None]
+        if size or not all(map(_is_pixel_count, bounds)):
             raise ValueError(
                 "min_pixels and max_pixels, or size's shortest_edge and longest_edge, must be pixel counts"
             )
-        least, most = (bound * counted if bound else edge for bound, edge in zip(bounds, edges))
-        if not most:
-            most = published["longest_edge"]
-            if rows is not None:
-                stamp = STAMP_TOKENS if self.video and self.size_counts_frames else 0
-                step_rows = max(rows // steps - stamp, 1)
-                most = min(most, step_rows * self.row_side**2 * counted)
-            most = max(most, least or 0)
-        least = least or min(published["shortest_edge"], most)
-        if least > most:
-            raise ValueError(f"min_pixels ({least // counted}) is more than max_pixels ({most // counted})")
-        if getattr(processor, "cap_pixels_per_frame", False) is None:  # what None means, without the warning
+
+        num_steps = math.ceil(num_frames / self.frames_per_step)
+        num_counted = self._num_counted_frames(num_steps)
+        if min_pixels:
+            min_area = min_pixels * num_counted
+        if max_pixels:
+            max_area = max_pixels * num_counted
+        if not max_area:
+            max_area = max(self._default_max_area(processor, max_embeds, num_steps), min_area or 0)
+        if not min_area:
+            min_area = min(processor.size["shortest_edge"], max_area)
+        if min_area > max_area:
+            raise ValueError(
+                f"min_pixels ({min_area // num_counted}) is more than max_pixels ({max_area // num_counted})"
+            )
+
+        # The processor treats None as False, but with a warning.
+        if getattr(processor, "cap_pixels_per_frame", False) is None:
             options.setdefault("cap_pixels_per_frame", False)
-        return options | {"size": {"shortest_edge": least, "longest_edge": most}}
+        return options | {"size": {"shortest_edge": min_area, "longest_edge": max_area}}
 
-    def most_rows(self, options: Options) -> int:
-        least, most = (pixels / self.row_side**2 for pixels in self._areas(options))
-        enlarged = least + 5 * math.sqrt(least) + 1  # both sides are then rounded up; this covers up to 20 to 1
-        return math.ceil(max(most, enlarged))
+    def max_unit_embeds(self, options: Options) -> int:
+        bounds = self._frame_bounds(options)
+        min_embeds = bounds.min_pixels / self.square_size**2
+        max_embeds = bounds.max_pixels / self.square_size**2
+        # A small image is enlarged, and both its sides are rounded up. This covers aspect ratios of up to 20 to 1.
+        enlarged_embeds = min_embeds + 5 * math.sqrt(min_embeds) + 1
+        return math.ceil(max(max_embeds, enlarged_embeds))
 
-    def image_tokens(self, options: Options, extent: Extent) -> int:
-        height, width = smart_resize(extent.height, extent.width, self.row_side, *self._areas(options))
-        return height * width // self.row_side**2
+    def num_image_tokens(self, options: Options, extent: Extent) -> int:
+        bounds = self._frame_bounds(options)
+        height, width = smart_resize(
+            extent.height,
+            extent.width,
+            factor=self.square_size,
+            min_pixels=bounds.min_pixels,
+            max_pixels=bounds.max_pixels,
+        )
+        return height * width // self.square_size**2
 
-    def frame_rows(self, given: Options, room: MediaBudget, extent: Extent) -> float:
-        edge = None if self.size_counts_frames else (given.get("size") or {}).get("longest_edge")
-        most = given.get("max_pixels") or edge or min(FRAME_ROWS, room.item) * self.row_side**2
-        pixels = max(min(most, extent.height * extent.width), given.get("min_pixels") or 0)
-        return max(pixels / self.row_side**2, 1) / self.depth
+    def embeds_per_frame(self, requested: Options, budget: MediaBudget, extent: Extent) -> float:
+        max_pixels = requested.get("max_pixels")
+        if not max_pixels and not self.size_counts_frames:
+            max_pixels = (requested.get("size") or {}).get("longest_edge")
+        if not max_pixels:
+            max_pixels = min(MIN_FRAME_EMBEDS, budget.item) * self.square_size**2
+        min_pixels = requested.get("min_pixels") or 0
+        num_pixels = max(min(max_pixels, extent.height * extent.width), min_pixels)
+        embeds_per_step = max(num_pixels / self.square_size**2, 1)
+        return embeds_per_step / self.frames_per_step
 
     def split(self, processed: Arrays) -> list[EncoderUnit]:
-        _, height, width = self._grid(processed)
-        return self.pieces(processed["pixel_values_videos" if self.video else "pixel_values"], height, width)
+        pixels = processed["pixel_values_videos" if self.video else "pixel_values"]
+        return self._units(pixels, self._grid(processed))
 
     def gather(self, processed: Arrays, token_ids: np.ndarray) -> np.ndarray:
-        _, height, width = self._grid(processed)
-        plain, place = super().gather(processed, token_ids), np.argsort(self.window_order(height, width)[0])
-        return np.where(plain == TEXT, TEXT, plain - plain % len(place) + place[plain % len(place)])
+        """The tokens are in the grid's order, and each time step's embeddings come out in window order."""
+        in_grid_order = super().gather(processed, token_ids)
+        order, _ = self._window_order(self._grid(processed))
+        place_of_square = np.argsort(order)
+        square = in_grid_order % len(order)
+        step_start = in_grid_order - square
+        return np.where(in_grid_order == TEXT, TEXT, step_start + place_of_square[square])
 
     def positions(self, processed: Arrays, token_ids: np.ndarray) -> np.ndarray:
-        """A run of rows takes its place in the grid, and text resumes after the largest."""
-        _, height, width = self._grid(processed)
-        interval = np.float32(1)  # transformers rounds a float32 product down
+        """M-RoPE: each embedding takes its place in the grid, and text resumes after the largest position."""
+        height, width = self._grid(processed)
+        step_interval = np.float32(1)  # float32, since transformers rounds a float32 product down
         if self.video and self.positions_per_second:
-            interval = np.float32(self.positions_per_second) * np.float32(processed["second_per_grid_ts"][0])
-        embedded, parts, first = token_ids == self.token_id, [], 0
-        for run in np.split(embedded, np.flatnonzero(np.diff(embedded)) + 1):
+            step_interval = np.float32(self.positions_per_second) * np.float32(processed["second_per_grid_ts"][0])
+
+        is_embed = token_ids == self.token_id
+        run_starts = np.flatnonzero(np.diff(is_embed)) + 1
+        positions = []
+        next_position = 0
+        for run in np.split(is_embed, run_starts):  # a run is all embeddings or all text
             if run[0]:
-                part = np.indices((len(run) // (height * width), height, width)).reshape(3, -1)
-                part[0] = part[0].astype(np.float32) * interval
+                num_steps = len(run) // (height * width)
+                offsets = np.indices((num_steps, height, width)).reshape(3, -1)
+                offsets[0] = offsets[0].astype(np.float32) * step_interval
             else:
-                part = np.tile(np.arange(len(run)), (3, 1))
-            parts.append(first + part)
-            first += part.max() + 1
-        return np.concatenate(parts, axis=1)
+                offsets = np.tile(np.arange(len(run)), (3, 1))
+            positions.append(next_position + offsets)
+            next_position += offsets.max() + 1
+        return np.concatenate(positions, axis=1)
 
-    def stand_in(self, layout: list[int] | None) -> tuple[Extent, Options] | None:
-        return (Extent(1, *(side * self.patch[-1] for side in layout[1:])), {"do_resize": False}) if layout else None
+    def dummy_image(self, layout: list[int] | None) -> DummyImage | None:
+        if not layout:
+            return None
+        _, height, width = layout  # in patches
+        patch_size = self.patch_shape[-1]
+        return DummyImage(Extent(1, height * patch_size, width * patch_size), {"do_resize": False})
 
-    def _areas(self, options: Options) -> tuple[int, int]:
-        """The least and the most pixels of an image, or of a frame in a video of one time step."""
-        counted = self.depth if self.size_counts_frames else 1
-        return options["size"]["shortest_edge"] // counted, options["size"]["longest_edge"] // counted
+    def _num_counted_frames(self, num_steps: int) -> int:
+        """How many frames the processor adds up before it compares their area with its bounds."""
+        return num_steps * self.frames_per_step if self.size_counts_frames else 1
 
-    def _grid(self, processed: Arrays) -> tuple[int, int, int]:
-        steps, height, width = processed["video_grid_thw" if self.video else "image_grid_thw"][0].tolist()
-        return steps, height // self.merge, width // self.merge
+    def _default_max_area(self, processor: Any, max_embeds: int | None, num_steps: int) -> int:
+        """The checkpoint's bound, lowered if that is needed to stay within `max_embeds`."""
+        published = processor.size["longest_edge"]
+        if max_embeds is None:
+            return published
+        timestamp_tokens = TIMESTAMP_TOKENS if self.video and self.size_counts_frames else 0
+        embeds_per_step = max(max_embeds // num_steps - timestamp_tokens, 1)
+        return min(published, embeds_per_step * self.square_size**2 * self._num_counted_frames(num_steps))
+
+    def _frame_bounds(self, options: Options) -> PixelBounds:
+        """The bounds on an image, or on a frame in a video of one time step."""
+        size = options["size"]
+        num_counted = self._num_counted_frames(num_steps=1)
+        return PixelBounds(size["shortest_edge"] // num_counted, size["longest_edge"] // num_counted)
+
+    def _grid(self, processed: Arrays) -> Grid:
+        _, height, width = processed["video_grid_thw" if self.video else "image_grid_thw"][0].tolist()
+        return Grid(height // self.merge_size, width // self.merge_size)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class LonePatches(EncoderLayout):
-    """For Fuyu's processor. No patch sees another, so any run of them is a piece."""
+    """For Fuyu's processor. No patch sees another, so any run of them is a unit."""
 
     token_id: int
-    size: int  # of a patch, flat
-    most_items: int | None = None
+    patch_width: int  # the number of values in a flattened patch
+    max_items: int | None = None
 
-    def patches(self, rows: int) -> int:
-        return rows
+    def num_patches(self, num_embeds: int) -> int:
+        return num_embeds
 
-    def shapes(self, rows: int) -> KwargShapes:
-        return {"pixel_values": ((rows, self.size), "float32")}
+    def shapes(self, num_embeds: int) -> KwargShapes:
+        return {"pixel_values": KwargShape((num_embeds, self.patch_width), "float32")}
 
-    def buckets(self, options: Options, room: MediaBudget) -> list[int]:
-        return [LONE_PATCHES]
+    def buckets(self, options: Options, budget: MediaBudget) -> list[int]:
+        return [LONE_PATCHES_BUCKET]
 
     def split(self, processed: Arrays) -> list[EncoderUnit]:
-        pixels = processed["pixel_values"]
-        runs = np.split(pixels, range(LONE_PATCHES, len(pixels), LONE_PATCHES))
-        return [EncoderUnit({"pixel_values": run}, len(run)) for run in runs]
+        return split_into_runs("pixel_values", processed["pixel_values"], LONE_PATCHES_BUCKET)
 
-    def stand_in(self, layout: list[int] | None) -> tuple[Extent, Options] | None:
-        return (Extent(1, *layout), {}) if layout else None
+
+def _is_pixel_count(value: Any) -> bool:
+    return isinstance(value, int) and value > 0

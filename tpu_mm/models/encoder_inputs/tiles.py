@@ -1,195 +1,300 @@
 """Encoder inputs for towers that take tiles of one size.
 
-Each tile's last row is the newline that ends a row of the grid.
+A unit is one tile, or several where an embedding mixes patches from more than one. The patches that such an embedding
+is made of are its taps, and their weights are its shares.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from transformers.image_processing_utils import select_best_resolution
 
-from tpu_mm.models.encoder_inputs.base import Arrays, EncoderLayout, Extent, KwargShapes, MediaBudget, Options, taking
+from tpu_mm.models.encoder_inputs.base import (
+    Arrays,
+    DummyImage,
+    EncoderLayout,
+    Extent,
+    KwargShape,
+    KwargShapes,
+    MediaBudget,
+    Options,
+    gather_from,
+)
 from tpu_mm.request import EncoderUnit
 
-BATCH_PATCHES = 8192  # a larger batch only takes more memory
-FRAMES = "pixel_values_videos"  # the kwarg of a family that treats frames unlike images
-TAPS, SHARES = "taps", "shares"  # where a row is made of several patches: which, and the weight of each
+FRAMES = "pixel_values_videos"  # the kwarg of a family that treats frames differently from images
+TAPS = "taps"
+SHARES = "shares"
+
+MAX_BATCH_PATCHES = 8192  # a larger batch only takes more memory
+MAX_BATCH_TILES = 8
+MAX_CROPS = 256
+BILINEAR_TAPS = 4
+DOWNSCALE_TOLERANCE = 1.1  # a grid is scaled down only if its sides exceed their bound by more than this factor
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Tiles(EncoderLayout):
     token_id: int
-    tile: tuple[int, int, int]  # channels, height, width
-    tile_patches: int
-    tile_rows: int
-    one_tile: Options = field(default_factory=dict)  # keeps the processor from splitting an image
-    pixels: str = "pixel_values"
-    most_items: int | None = None
+    tile_shape: tuple[int, int, int]  # [channels, height, width]
+    patches_per_tile: int
+    embeds_per_tile: int
+    one_tile_options: Options = field(default_factory=dict)  # these keep the processor from splitting an image
+    pixels_kwarg: str = "pixel_values"
+    max_items: int | None = None
 
-    def patches(self, rows: int) -> int:
-        return rows // self.tile_rows * self.tile_patches
+    needs_image_size = False  # whether precomputed embeddings cannot be laid out without it
 
-    def shapes(self, rows: int) -> KwargShapes:
-        return {self.pixels: ((rows // self.tile_rows, *self.tile), "float32")}
+    def num_patches(self, num_embeds: int) -> int:
+        return num_embeds // self.embeds_per_tile * self.patches_per_tile
 
-    def buckets(self, options: Options, room: MediaBudget) -> list[int]:
-        most = min(max(min(room.batch // self.tile_rows, BATCH_PATCHES // self.tile_patches), 1), 8)
-        return [self.tile_rows << power for power in range(most.bit_length())]
+    def shapes(self, num_embeds: int) -> KwargShapes:
+        num_tiles = num_embeds // self.embeds_per_tile
+        return {self.pixels_kwarg: KwargShape((num_tiles, *self.tile_shape), "float32")}
+
+    def buckets(self, options: Options, budget: MediaBudget) -> list[int]:
+        max_tiles = min(
+            budget.batch // self.embeds_per_tile, MAX_BATCH_PATCHES // self.patches_per_tile, MAX_BATCH_TILES
+        )
+        return [num_tiles * self.embeds_per_tile for num_tiles in _powers_of_two(max(max_tiles, 1))]
 
     def split(self, processed: Arrays) -> list[EncoderUnit]:
-        pixels = processed[self.pixels]
-        return [EncoderUnit({self.pixels: tile}, self.tile_rows) for tile in pixels.reshape(-1, 1, *pixels.shape[-3:])]
+        pixels = processed[self.pixels_kwarg]
+        tiles = pixels.reshape(-1, 1, *pixels.shape[-3:])
+        return [EncoderUnit({self.pixels_kwarg: tile}, self.embeds_per_tile) for tile in tiles]
 
-    def frame_rows(self, given: Options, room: MediaBudget, extent: Extent) -> float:
-        return self.tile_rows
+    def embeds_per_frame(self, requested: Options, budget: MediaBudget, extent: Extent) -> float:
+        return self.embeds_per_tile
 
-    def stand_in(self, layout: list[int] | None) -> tuple[Extent, Options] | None:
-        return (Extent(1, *layout), {}) if layout else (Extent(1, *self.tile[1:]), self.one_tile)
+    def dummy_image(self, layout: list[int] | None) -> DummyImage | None:
+        if layout or self.needs_image_size:
+            return super().dummy_image(layout)
+        _, height, width = self.tile_shape
+        return DummyImage(Extent(1, height, width), self.one_tile_options)
 
-    def joined(
-        self, pixels: np.ndarray, taps: np.ndarray, shares: np.ndarray, stride: int | None = None
-    ) -> EncoderUnit:
-        """Tiles that encode together. `taps` is [rows, taps], and counts from the first tile, at `stride` a tile."""
-        tiles, rows = len(pixels), len(pixels) * self.tile_rows
-        taps, shares = (
-            np.pad(x, [(0, rows - len(x)), (0, 0)]).reshape(tiles, self.tile_rows, -1) for x in (taps, shares)
-        )
-        own = taps - np.arange(tiles)[:, None, None] * (stride or self.tile_rows)
-        return EncoderUnit({self.pixels: pixels, TAPS: own.astype(np.int32), SHARES: shares.astype(np.float32)}, rows)
+    def _tap_shapes(self, num_embeds: int, num_taps: int) -> KwargShapes:
+        shape = (num_embeds // self.embeds_per_tile, self.embeds_per_tile, num_taps)
+        return {TAPS: KwargShape(shape, "int32"), SHARES: KwargShape(shape, "float32")}
 
-    def with_joined(self, buckets: list[int], least: int, most: int) -> list[int]:
-        """And buckets for pieces of `least` to `most` tiles."""
-        doubling = [1 << power for power in range(most.bit_length()) if least <= 1 << power <= most * 3 // 4]
-        return sorted({*buckets, *(tiles * self.tile_rows for tiles in [*doubling, most])})
+    def _tapped_unit(self, tiles: np.ndarray, taps: np.ndarray, shares: np.ndarray, *, stride: int) -> EncoderUnit:
+        """A unit of tiles that encode together.
+
+        `taps` and `shares` are [embeds, taps]. A tap counts from the first tile's start, and a tile is `stride` long.
+        """
+        num_tiles = len(tiles)
+        num_embeds = num_tiles * self.embeds_per_tile
+
+        def by_tile(array: np.ndarray) -> np.ndarray:
+            padded = np.pad(array, [(0, num_embeds - len(array)), (0, 0)])
+            return padded.reshape(num_tiles, self.embeds_per_tile, -1)
+
+        tile_starts = np.arange(num_tiles)[:, None, None] * stride
+        kwargs = {
+            self.pixels_kwarg: tiles,
+            TAPS: (by_tile(taps) - tile_starts).astype(np.int32),  # the tower counts from each tile's own start
+            SHARES: by_tile(shares).astype(np.float32),
+        }
+        return EncoderUnit(kwargs, num_embeds)
+
+    def _with_multi_tile_buckets(self, buckets: list[int], min_tiles: int, max_tiles: int) -> list[int]:
+        """Adds buckets for units of `min_tiles` to `max_tiles` tiles, leaving out any that is close to the largest."""
+        tile_counts = [count for count in _powers_of_two(max_tiles * 3 // 4) if count >= min_tiles]
+        tile_counts.append(max_tiles)
+        added = {count * self.embeds_per_tile for count in tile_counts}
+        return sorted(added.union(buckets))
 
 
-TOLERATED = 1.1  # a grid is scaled down only if its sides are over their bound by more than this
+def _powers_of_two(limit: int) -> list[int]:
+    """1, 2, 4 and so on, up to and including `limit`."""
+    return [1 << power for power in range(limit.bit_length())]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class AnyResolution(Tiles):
-    grids: Sequence[Sequence[int]] = ()  # the heights and widths to choose from, in pixels
+    """LLaVA-NeXT's layout: the whole image as one tile, and then a grid of tiles over it.
 
-    spare_rows = None
+    Each tile's last embedding is the newline, which ends every row of the grid in the prompt.
+    """
+
+    grid_pinpoints: Sequence[Sequence[int]] = ()  # the heights and widths to choose from, in pixels
+
+    max_spare_embeds = None
+    needs_image_size = True
 
     def gather(self, processed: Arrays, token_ids: np.ndarray) -> np.ndarray:
-        newline, grid = self.tile_rows - 1, self.grid(processed)
+        newline = self.embeds_per_tile - 1
+        whole_image = np.arange(newline)
+        grid = self._grid(processed)
         lines = [[newline]] if grid is None else np.pad(grid, [(0, 0), (0, 1)], constant_values=newline)
-        return taking(token_ids == self.token_id, np.append(np.arange(newline), lines))
+        return gather_from(token_ids == self.token_id, np.append(whole_image, lines))
 
-    def grid(self, processed: Arrays) -> np.ndarray | None:
-        """The row that each patch of the picture itself has, unless the image is one tile only."""
+    def _grid(self, processed: Arrays) -> np.ndarray | None:
+        """The index of each patch's embedding, as [height, width] without the padding. None if there is one tile."""
         if processed["pixel_values"].shape[1] == 1:
             return None
-        (height, width), side = processed["image_sizes"][0].tolist(), math.isqrt(self.tile_rows - 1)
-        down, across = (size // self.tile[-1] for size in select_best_resolution((height, width), list(self.grids)))
-        rows = np.arange((1 + down * across) * self.tile_rows).reshape(-1, self.tile_rows)[1:, :-1]
-        grid = rows.reshape(down, across, side, side).swapaxes(1, 2).reshape(down * side, across * side)
-        if width / height > across / down:
-            rim = (down * side - int(round(height * (across * side / width), 7))) // 2
-            return grid[rim : down * side - rim]
-        rim = (across * side - int(round(width * (down * side / height), 7))) // 2
-        return grid[:, rim : across * side - rim]
+        height, width = processed["image_sizes"][0].tolist()
+        padded_height, padded_width = select_best_resolution((height, width), list(self.grid_pinpoints))
+        tiles_down = padded_height // self.tile_shape[-1]
+        tiles_across = padded_width // self.tile_shape[-1]
+        side = math.isqrt(self.embeds_per_tile - 1)
+        num_rows = tiles_down * side
+        num_columns = tiles_across * side
 
-    def stand_in(self, layout: list[int] | None) -> tuple[Extent, Options] | None:
-        return (Extent(1, *layout), {}) if layout else None
+        num_tiles = 1 + tiles_down * tiles_across
+        by_tile = np.arange(num_tiles * self.embeds_per_tile).reshape(num_tiles, -1)
+        patches = by_tile[1:, :-1]  # without the whole image, and without the newlines
+        grid = patches.reshape(tiles_down, tiles_across, side, side).swapaxes(1, 2).reshape(num_rows, num_columns)
+
+        # The rounding is that of transformers' unpad_image.
+        if width / height > tiles_across / tiles_down:
+            margin = (num_rows - int(round(height * (num_columns / width), 7))) // 2
+            return grid[margin : num_rows - margin]
+        margin = (num_columns - int(round(width * (num_rows / height), 7))) // 2
+        return grid[:, margin : num_columns - margin]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class BoundedResolution(AnyResolution):
-    """OneVision's: a large grid is scaled down. That mixes neighbouring tiles, so such a grid is one piece."""
+    """LLaVA-OneVision's layout, which scales a large grid down. That mixes its tiles, so such a grid is one unit."""
 
-    area: int = 9  # in tiles
+    max_area: int = 9  # in tiles
 
     depends_on_other_items = True
 
-    def shapes(self, rows: int) -> KwargShapes:
-        each = rows // self.tile_rows, self.tile_rows, 4
-        return super().shapes(rows) | {TAPS: (each, "int32"), SHARES: (each, "float32")}
+    def shapes(self, num_embeds: int) -> KwargShapes:
+        return super().shapes(num_embeds) | self._tap_shapes(num_embeds, BILINEAR_TAPS)
 
-    def buckets(self, options: Options, room: MediaBudget) -> list[int]:
-        most = max(height * width for height, width in self.grids) // self.tile[-1] ** 2
-        least = math.floor(self.area * TOLERATED**2) + 1
-        fits = least <= most and self.area * self.tile_rows < room.prompt
-        return self.with_joined(super().buckets(options, room), least, most) if fits else super().buckets(options, room)
+    def buckets(self, options: Options, budget: MediaBudget) -> list[int]:
+        buckets = super().buckets(options, budget)
+        max_tiles = max(height * width for height, width in self.grid_pinpoints) // self.tile_shape[-1] ** 2
+        min_scaled_tiles = math.floor(self.max_area * DOWNSCALE_TOLERANCE**2) + 1
+        scaled_grid_fits = self.max_area * self.embeds_per_tile < budget.prompt
+        if min_scaled_tiles <= max_tiles and scaled_grid_fits:
+            return self._with_multi_tile_buckets(buckets, min_scaled_tiles, max_tiles)
+        return buckets
 
     def split(self, processed: Arrays) -> list[EncoderUnit]:
-        (pixels,), whole = processed["pixel_values"], super().grid(processed)
-        own = np.arange(self.tile_rows)[:, None].repeat(4, axis=1)
-        pieces = [self.joined(tile[None], own, np.eye(4)[[0] * len(own)]) for tile in pixels]
-        if whole is None or (size := self._scaled(whole)) == whole.shape:
-            return pieces
-        (ys, down), (xs, across) = map(stretch, whole.shape, size)
-        taps = whole[ys[:, None, :, None], xs[None, :, None, :]] - self.tile_rows
-        shares = down[:, None, :, None] * across[None, :, None, :]
-        return [pieces[0], self.joined(pixels[1:], taps.reshape(-1, 4), shares.reshape(-1, 4))]
+        (tiles,) = processed["pixel_values"]
+        grid = super()._grid(processed)
+        if grid is None or self._scaled_shape(grid) == grid.shape:
+            return [self._unscaled_unit(tile) for tile in tiles]
+        return [self._unscaled_unit(tiles[0]), self._scaled_unit(tiles[1:], grid)]
 
-    def grid(self, processed: Arrays) -> np.ndarray | None:
-        if (whole := super().grid(processed)) is None or (size := self._scaled(whole)) == whole.shape:
-            return whole
-        return self.tile_rows + np.arange(math.prod(size)).reshape(size)
+    def _unscaled_unit(self, tile: np.ndarray) -> EncoderUnit:
+        """Each embedding is its own patch, so that one graph serves both kinds of unit."""
+        taps = np.arange(self.embeds_per_tile)[:, None].repeat(BILINEAR_TAPS, axis=1)
+        shares = np.zeros(taps.shape)
+        shares[:, 0] = 1
+        return self._tapped_unit(tile[None], taps, shares, stride=self.embeds_per_tile)
 
-    def _scaled(self, grid: np.ndarray) -> tuple[int, ...]:
-        ratio = math.sqrt(grid.size / (self.area * (self.tile_rows - 1)))
-        return tuple(int(size // ratio) for size in grid.shape) if ratio > TOLERATED else grid.shape
+    def _scaled_unit(self, tiles: np.ndarray, grid: np.ndarray) -> EncoderUnit:
+        height, width = self._scaled_shape(grid)
+        rows = linear_interpolation(grid.shape[0], height)
+        columns = linear_interpolation(grid.shape[1], width)
+        taps = grid[rows.taps[:, None, :, None], columns.taps[None, :, None, :]]  # [height, width, 2, 2]
+        taps = taps - self.embeds_per_tile  # the whole image's tile is not in this unit
+        shares = rows.shares[:, None, :, None] * columns.shares[None, :, None, :]
+        return self._tapped_unit(
+            tiles, taps.reshape(-1, BILINEAR_TAPS), shares.reshape(-1, BILINEAR_TAPS), stride=self.embeds_per_tile
+        )
+
+    def _grid(self, processed: Arrays) -> np.ndarray | None:
+        grid = super()._grid(processed)
+        if grid is None:
+            return None
+        shape = self._scaled_shape(grid)
+        if shape == grid.shape:
+            return grid
+        return self.embeds_per_tile + np.arange(math.prod(shape)).reshape(shape)
+
+    def _scaled_shape(self, grid: np.ndarray) -> tuple[int, ...]:
+        max_patches = self.max_area * (self.embeds_per_tile - 1)
+        ratio = math.sqrt(grid.size / max_patches)
+        if ratio <= DOWNSCALE_TOLERANCE:
+            return grid.shape
+        return tuple(int(size // ratio) for size in grid.shape)
 
 
-def stretch(size: int, to: int) -> tuple[np.ndarray, np.ndarray]:
-    """Linear interpolation, as [to, 2] places and their shares."""
-    centres = np.maximum((np.arange(to) + 0.5) * size / max(to, 1) - 0.5, 0)
-    low, part = centres.astype(np.int32), (centres % 1).astype(np.float32)
-    return np.stack([low, np.minimum(low + 1, size - 1)], axis=1), np.stack([1 - part, part], axis=1)
+class Interpolation(NamedTuple):
+    taps: np.ndarray  # [outputs, 2]: the two inputs that each output lies between
+    shares: np.ndarray  # [outputs, 2]: their weights
 
 
-@dataclass
+def linear_interpolation(num_inputs: int, num_outputs: int) -> Interpolation:
+    centres = np.maximum((np.arange(num_outputs) + 0.5) * num_inputs / max(num_outputs, 1) - 0.5, 0)
+    lower = centres.astype(np.int32)
+    upper = np.minimum(lower + 1, num_inputs - 1)
+    upper_share = (centres % 1).astype(np.float32)
+    return Interpolation(taps=np.stack([lower, upper], axis=1), shares=np.stack([1 - upper_share, upper_share], axis=1))
+
+
+class CropRun(NamedTuple):
+    """The crops of one unit."""
+
+    start: int
+    end: int
+    pooled_patches: np.ndarray  # [embeds, taps], counted from the item's first crop; negative where there is none
+
+
+@dataclass(kw_only=True)
 class PooledCrops(Tiles):
-    square: int = 2  # patches on its side
-    of: str = "image"
+    """Molmo 2's layout. Its tiles are called crops, and an embedding pools a square of patches that may cross them."""
+
+    pooling_size: int = 2  # the patches along a side of a square
+    modality: str = "image"
 
     size_option = "max_crops"
-    spare_rows = None
+    max_spare_embeds = None
+    needs_image_size = True
 
-    def shapes(self, rows: int) -> KwargShapes:
-        crops = rows // self.tile_rows
-        taps, patch = (crops, self.tile_rows, self.square**2), int(np.prod(self.tile)) // self.tile_patches
-        pixels = crops, self.tile_patches, patch
-        return {"pixel_values": (pixels, "float32"), TAPS: (taps, "int32"), SHARES: (taps, "float32")}
+    def shapes(self, num_embeds: int) -> KwargShapes:
+        num_crops = num_embeds // self.embeds_per_tile
+        patch_width = math.prod(self.tile_shape) // self.patches_per_tile
+        pixels = KwargShape((num_crops, self.patches_per_tile, patch_width), "float32")
+        return {"pixel_values": pixels} | self._tap_shapes(num_embeds, self.pooling_size**2)
 
-    def options(self, processor: Any, given: Options, room: MediaBudget, frames: int = 1) -> dict[str, Any]:
-        if list(given.get("pooling_size", processor.pooling_size)) != [self.square] * 2:
-            raise ValueError(f"the {self.of} encoder is compiled for a pooling_size of {[self.square] * 2}")
-        if self.of == "video":
-            return dict(given)
-        if not isinstance(crops := given.get("max_crops", processor.max_crops), int) or not 0 < crops <= 256:
-            raise ValueError("max_crops must be a whole number from 1 to 256")
-        return {**given, "max_crops": crops}
+    def options(self, processor: Any, requested: Options, budget: MediaBudget, num_frames: int = 1) -> dict[str, Any]:
+        compiled_size = [self.pooling_size, self.pooling_size]
+        if list(requested.get("pooling_size", processor.pooling_size)) != compiled_size:
+            raise ValueError(f"the {self.modality} encoder is compiled for a pooling_size of {compiled_size}")
+        if self.modality == "video":
+            return dict(requested)
+        max_crops = requested.get("max_crops", processor.max_crops)
+        if not isinstance(max_crops, int) or not 0 < max_crops <= MAX_CROPS:
+            raise ValueError(f"max_crops must be a whole number from 1 to {MAX_CROPS}")
+        return {**requested, "max_crops": max_crops}
 
-    def buckets(self, options: Options, room: MediaBudget) -> list[int]:
-        return self.with_joined(super().buckets(options, room), 1, options.get("max_crops", 1))
+    def buckets(self, options: Options, budget: MediaBudget) -> list[int]:
+        buckets = super().buckets(options, budget)
+        return self._with_multi_tile_buckets(buckets, min_tiles=1, max_tiles=options.get("max_crops", 1))
 
     def split(self, processed: Arrays) -> list[EncoderUnit]:
-        pixels, pieces = processed["pixel_values_videos" if self.of == "video" else "pixel_values"], []
-        for first, end, squares in self._runs(processed):
-            inside = squares >= 0
-            taps = np.where(inside, squares - first * self.tile_patches, 0)
-            pieces.append(
-                self.joined(pixels[first:end], taps, inside / inside.sum(1, keepdims=True), self.tile_patches)
-            )
-        return pieces
+        crops = processed[FRAMES if self.modality == "video" else "pixel_values"]
+        units = []
+        for run in self._runs(processed):
+            is_patch = run.pooled_patches >= 0
+            taps = np.where(is_patch, run.pooled_patches - run.start * self.patches_per_tile, 0)
+            shares = is_patch / is_patch.sum(1, keepdims=True)
+            units.append(self._tapped_unit(crops[run.start : run.end], taps, shares, stride=self.patches_per_tile))
+        return units
 
     def gather(self, processed: Arrays, token_ids: np.ndarray) -> np.ndarray:
-        rows = [first * self.tile_rows + np.arange(len(squares)) for first, _, squares in self._runs(processed)]
-        return taking(token_ids == self.token_id, np.concatenate(rows))
+        indices = [
+            run.start * self.embeds_per_tile + np.arange(len(run.pooled_patches)) for run in self._runs(processed)
+        ]
+        return gather_from(token_ids == self.token_id, np.concatenate(indices))
 
-    def stand_in(self, layout: list[int] | None) -> tuple[Extent, Options] | None:
-        return (Extent(1, *layout), {}) if layout else None
-
-    def _runs(self, processed: Arrays) -> list[tuple[int, int, np.ndarray]]:
-        """Each piece's first crop, its end, and its squares' patches. An image's first crop has all of it."""
-        squares = processed[f"{self.of}_token_pooling"]
-        if self.of == "video":
-            return [(n, n + 1, each) for n, each in enumerate(squares.reshape(-1, self.tile_rows, squares.shape[1]))]
-        return [(0, 1, squares[: self.tile_rows]), (1, len(processed["pixel_values"]), squares[self.tile_rows :])]
+    def _runs(self, processed: Arrays) -> list[CropRun]:
+        """A video has a run for each frame. An image has two: the first crop, which shows all of it, and the rest."""
+        pooled_patches = processed[f"{self.modality}_token_pooling"]
+        if self.modality == "video":
+            frames = pooled_patches.reshape(-1, self.embeds_per_tile, pooled_patches.shape[1])
+            return [CropRun(index, index + 1, frame) for index, frame in enumerate(frames)]
+        num_crops = len(processed["pixel_values"])
+        return [
+            CropRun(0, 1, pooled_patches[: self.embeds_per_tile]),
+            CropRun(1, num_crops, pooled_patches[self.embeds_per_tile :]),
+        ]

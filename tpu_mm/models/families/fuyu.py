@@ -15,7 +15,9 @@ from tpu_mm.models.encoder_inputs.patches import LonePatches
 from tpu_mm.models.interfaces import HFAdapter, MultiModalModel, plain_template
 from tpu_mm.models.names import Names, llava_prefixes, under
 
-START, ANSWER = "<s>", "<0x04>"  # around the text that follows an image
+# These go around the text that follows an image.
+START_OF_TEXT = "<s>"
+START_OF_ANSWER = "<0x04>"
 
 
 class FuyuAdapter(HFAdapter):
@@ -23,36 +25,41 @@ class FuyuAdapter(HFAdapter):
 
     def config(self, companions: Mapping[str, Path]) -> Any:
         """The hub's has the decoder's fields at the top, where transformers looks only if there is no text_config."""
-        bare = (self.fields.get("text_config") or {}).keys() <= {"model_type"}
-        return transformers.FuyuConfig.from_dict({**self.fields, "text_config": None} if bare else dict(self.fields))
+        fields = dict(self.fields)
+        text_fields = fields.get("text_config") or {}
+        if text_fields.keys() <= {"model_type"}:
+            fields["text_config"] = None
+        return transformers.FuyuConfig.from_dict(fields)
 
     def process(self, processor: Any, text: str, **arguments: Any) -> dict[str, np.ndarray]:
         processed = super().process(processor, "", return_legacy_image_output=False, **arguments)
-        ids = processed["input_ids"]
-        return processed | {"input_ids": ids[np.isin(ids, processor.image_token_ids)]}
+        token_ids = processed["input_ids"]
+        processed["input_ids"] = token_ids[np.isin(token_ids, processor.image_token_ids)]
+        return processed
 
-    def frame(self, processor: Any, token_ids: list[int], images: int) -> list[int]:
-        if not images:
+    def frame(self, processor: Any, token_ids: list[int], num_images: int) -> list[int]:
+        if not num_images:
             return token_ids
         if processor.image_token_id in token_ids:
             raise RequestError(f"the text beside an image may not have {processor.image_token}: Fuyu adds it itself")
-        start, answer = processor.tokenizer.convert_tokens_to_ids([START, ANSWER])
-        usual = processor.tokenizer.encode("")  # the start of a text with no image
-        text = token_ids[len(usual) :] if token_ids[: len(usual)] == usual else token_ids
-        return [processor.image_token_id, start, *text, answer]
+        start_of_text, start_of_answer = processor.tokenizer.convert_tokens_to_ids([START_OF_TEXT, START_OF_ANSWER])
+        text_only_start = processor.tokenizer.encode("")  # how a prompt with no image starts
+        if token_ids[: len(text_only_start)] == text_only_start:
+            token_ids = token_ids[len(text_only_start) :]
+        return [processor.image_token_id, start_of_text, *token_ids, start_of_answer]
 
 
 class Fuyu(MultiModalModel):
     architectures = ("FuyuForCausalLM",)
     hf_adapter = FuyuAdapter
-    names = Names(llava_prefixes({}) | under(("", "model."), {"vision_embed_tokens.": "projector."}))
+    names = Names(llava_prefixes({}) | under(["", "model."], {"vision_embed_tokens.": "projector."}))
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        size = config.num_channels * config.patch_size**2
+        patch_width = config.num_channels * config.patch_size**2
         self.decoder = Decoder(config.text_config, config.tie_word_embeddings)
-        self.projector = Linear(size, self.decoder.width)
-        self.encoders = {"image": LonePatches(config.image_token_id, size, most_items=1)}
+        self.projector = Linear(patch_width, self.decoder.width)
+        self.encoders = {"image": LonePatches(token_id=config.image_token_id, patch_width=patch_width, max_items=1)}
 
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
         return self.projector(kwargs["pixel_values"].to(self.projector.weight.dtype))

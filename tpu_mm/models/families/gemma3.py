@@ -12,7 +12,7 @@ from tpu_mm.layers.linear import Linear
 from tpu_mm.layers.norms import GemmaNorm
 from tpu_mm.models.decoder import Decoder
 from tpu_mm.models.interfaces import MultiModalModel
-from tpu_mm.models.towers.tiled import clip_or_siglip, llava_names, squares
+from tpu_mm.models.towers.tiled import clip_or_siglip, group_into_squares, llava_names
 from tpu_mm.request import TEXT, Placeholder
 
 PROJECTION = "mm_input_projection_weight"
@@ -26,23 +26,26 @@ class Gemma3(MultiModalModel):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        vision, self.longest_span = config.vision_config, config.mm_tokens_per_image
+        vision = config.vision_config
+        embeds_per_tile = config.mm_tokens_per_image
+        self.max_span_tokens = embeds_per_tile
         self.decoder = Decoder(config.text_config, config.tie_word_embeddings)
         self.tower = clip_or_siglip(vision)
-        self.pooled = self.tower.tile.side // math.isqrt(config.mm_tokens_per_image)
+        self.pooling_size = self.tower.tile.side // math.isqrt(embeds_per_tile)
         self.norm = GemmaNorm(self.tower.width, vision.layer_norm_eps)
         self.projector = Linear(self.tower.width, self.decoder.width, bias=False)
-        one_tile = {"do_pan_and_scan": False}
-        self.encoders = {
-            "image": self.tower.tiles(config.image_token_id, config.mm_tokens_per_image, one_tile=one_tile)
-        }
+        image = self.tower.tiles(config.image_token_id, embeds_per_tile, one_tile_options={"do_pan_and_scan": False})
+        self.encoders = {"image": image}
 
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
-        return self.projector(self.norm(squares(self.tower(kwargs["pixel_values"]), self.pooled).mean(1)))
+        features = self.tower(kwargs["pixel_values"])
+        pooled = group_into_squares(features, self.pooling_size).mean(1)
+        return self.projector(self.norm(pooled))
 
     def spans(self, token_ids: np.ndarray, placeholders: Sequence[Placeholder]) -> np.ndarray:
-        """One for each image, and for each of its crops."""
-        embedded = np.zeros(len(token_ids), np.int32)
-        for each in placeholders:
-            embedded[each.start : each.end] = each.item.gather != TEXT
-        return embedded * (np.diff(embedded, prepend=0) == 1).cumsum()
+        """Each run of embeddings is a span: one for an image, and one for each of its crops."""
+        is_embed = np.zeros(len(token_ids), np.int32)
+        for placeholder in placeholders:
+            is_embed[placeholder.start : placeholder.end] = placeholder.item.gather != TEXT
+        starts_run = np.diff(is_embed, prepend=0) == 1
+        return is_embed * starts_run.cumsum()

@@ -1,5 +1,7 @@
-"""GLM-4V: a tower with a bicubic position table, and a decoder that turns half of each head. Frames stand in the
-prompt as images do."""
+"""GLM-4V: a tower with a bicubic position table, and a decoder that rotates half of each head.
+
+A video's frames take the image's placeholder token in the prompt.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,16 +13,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from tpu_mm.layers.attention import in_sections
-from tpu_mm.layers.linear import GatedMLP, Linear
+from tpu_mm.layers.linear import Linear
 from tpu_mm.layers.norms import LayerNorm, RMSNorm
-from tpu_mm.layers.transformer import LayerConfig
+from tpu_mm.layers.transformer import GatedMLP, LayerConfig
 from tpu_mm.models.decoder import Decoder
 from tpu_mm.models.encoder_inputs.patches import PatchGrid, PositionTable
 from tpu_mm.models.interfaces import HFAdapter, MultiModalModel
 from tpu_mm.models.names import Names
-from tpu_mm.models.towers.native import BLOCK_SPELLINGS, NativeTower, patch_of, visual_prefixes
+from tpu_mm.models.towers.native import BLOCK_SUBSTRINGS, NativeTower, patch_shape_of, visual_prefixes
 
-VISUAL = {
+VISUAL_PREFIXES = {
     "post_conv_layernorm.": "tower.patch_norm.",
     "embeddings.position_embedding.": "tower.position_embedding.",
     "post_layernorm.": "post_layernorm.",
@@ -44,29 +46,47 @@ class Glm4vAdapter(HFAdapter):
 class Glm4v(MultiModalModel):
     architectures = ("Glm4vForConditionalGeneration",)
     hf_adapter = Glm4vAdapter
-    names = Names(visual_prefixes(VISUAL, nested_on_hub=True), BLOCK_SPELLINGS)
+    names = Names(visual_prefixes(VISUAL_PREFIXES, nested_on_hub=True), BLOCK_SUBSTRINGS)
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        text, vision = config.text_config, config.vision_config
-        axes = in_sections(text.rope_parameters.get("mrope_section", [8, 12, 12]))
-        self.decoder = Decoder(text, config.tie_word_embeddings, axes)
+        text = config.text_config
+        vision = config.vision_config
+        rope_axes = in_sections(text.rope_parameters.get("mrope_section", [8, 12, 12]))
+        self.decoder = Decoder(text, config.tie_word_embeddings, rope_axes)
 
-        self.merge, width = vision.spatial_merge_size, vision.out_hidden_size
-        table = PositionTable(vision.image_size // vision.patch_size, "bicubic", align_corners=False)
-        image = PatchGrid(config.image_token_id, patch_of(vision), self.merge, table, size_counts_frames=True)
-        self.encoders = {"image": image, "video": replace(image, video=True)}
-        sizes, biased = (vision.hidden_size, vision.num_heads, width), "qkv" if vision.attention_bias else ""
-        shape = LayerConfig.of_tower(
-            *sizes, vision.hidden_act, vision.rms_norm_eps, biased=biased, mlp_bias=False, norm_type=RMSNorm, gated=True
+        self.merge_size = vision.spatial_merge_size
+        image = PatchGrid(
+            token_id=config.image_token_id,
+            patch_shape=patch_shape_of(vision),
+            merge_size=self.merge_size,
+            table=PositionTable(vision.image_size // vision.patch_size, "bicubic", align_corners=False),
+            size_counts_frames=True,
         )
-        self.tower = NativeTower(image, shape, vision, patch_bias=True, patch_norm=True)
-        self.post_layernorm = shape.norm()
-        self.downsample = Linear((shape.width, self.merge, self.merge), width)
-        self.projection, self.projection_norm = Linear(width, width, bias=False), LayerNorm(width, 1e-5)
-        self.merger = GatedMLP(width, vision.intermediate_size, width, vision.hidden_act)
+        self.encoders = {"image": image, "video": replace(image, video=True)}
+
+        out_width = vision.out_hidden_size
+        layer_config = LayerConfig.of_tower(
+            width=vision.hidden_size,
+            num_heads=vision.num_heads,
+            intermediate_size=out_width,  # the config's intermediate_size is the merger's
+            act=vision.hidden_act,
+            eps=vision.rms_norm_eps,
+            biased="qkv" if vision.attention_bias else "",
+            mlp_bias=False,
+            norm_type=RMSNorm,
+            gated=True,
+        )
+        self.tower = NativeTower(image, layer_config, vision, patch_bias=True, patch_norm=True)
+        self.post_layernorm = layer_config.make_norm()
+        self.downsample = Linear((layer_config.width, self.merge_size, self.merge_size), out_width)
+        self.projection = Linear(out_width, out_width, bias=False)
+        self.projection_norm = LayerNorm(out_width, eps=1e-5)
+        self.merger = GatedMLP(out_width, vision.intermediate_size, out_width, act=vision.hidden_act)
 
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
-        squares = self.post_layernorm(self.tower(kwargs)[-1]).unflatten(0, (-1, self.merge**2))
-        x = self.downsample(squares.transpose(1, 2).flatten(1))
-        return self.merger(functional.gelu(self.projection_norm(self.projection(x))))
+        features = self.post_layernorm(self.tower(kwargs)[-1])
+        squares = features.unflatten(0, (-1, self.merge_size**2))  # [embeds, patches of a square, width]
+        hidden = self.downsample(squares.transpose(1, 2).flatten(1))
+        hidden = functional.gelu(self.projection_norm(self.projection(hidden)))
+        return self.merger(hidden)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tpu_mm.layers.linear import llava_projector
+from tpu_mm.layers.transformer import llava_projector
 from tpu_mm.models.decoder import Decoder
 from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.towers.tiled import llava_names, llava_tower
@@ -22,4 +22,5 @@ class Llava(MultiModalModel):
         self.encoders = {"image": self.tower.tiles(config.image_token_id, self.tower.rows)}
 
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
-        return self.projector(self.tower(kwargs["pixel_values"]).flatten(0, 1))
+        features = self.tower(kwargs["pixel_values"])  # [tiles, patches, width]
+        return self.projector(features.flatten(0, 1))

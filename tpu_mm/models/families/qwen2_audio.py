@@ -1,4 +1,4 @@
-"""Qwen2-Audio: Whisper's encoder, the mean of each two frames, and Qwen2."""
+"""Qwen2-Audio: Whisper's encoder, the mean of each pair of frames, and Qwen2."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.names import OPT_LAYER, Names, llava_prefixes
 from tpu_mm.models.towers import whisper
 
-POOLED = 2  # frames
+FRAMES_PER_EMBED = 2
 
 
 class Qwen2Audio(MultiModalModel):
@@ -29,8 +29,15 @@ class Qwen2Audio(MultiModalModel):
         self.decoder = Decoder(config.text_config, tied=False)
         self.tower = whisper.WhisperTower(audio)
         self.projector = Linear(audio.d_model, self.decoder.width)
-        sizes = audio.num_mel_bins, audio.max_source_positions, POOLED
-        self.encoders = {"audio": MelFrames(config.audio_token_id, *sizes, spare_rows=1)}
+        mel_frames = MelFrames(
+            token_id=config.audio_token_id,
+            num_mel_bins=audio.num_mel_bins,
+            frames_per_window=audio.max_source_positions,
+            frames_per_embed=FRAMES_PER_EMBED,
+            max_spare_embeds=1,
+        )
+        self.encoders = {"audio": mel_frames}
 
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
-        return self.projector(self.tower.layer_norm(self.tower(kwargs).unflatten(0, (-1, POOLED)).mean(1)))
+        pooled = self.tower(kwargs).unflatten(0, (-1, FRAMES_PER_EMBED)).mean(1)
+        return self.projector(self.tower.layer_norm(pooled))

@@ -1,5 +1,7 @@
-"""Each decoder as a model of its own: to write text, or to classify it."""
+"""Each decoder as a model of its own, which generates text or classifies it."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -7,37 +9,55 @@ from torch import Tensor
 from tpu_mm.errors import CheckpointError
 from tpu_mm.layers.linear import Linear
 from tpu_mm.models.decoder import Decoder
-from tpu_mm.models.interfaces import Model
+from tpu_mm.models.interfaces import HFAdapter, Model
 from tpu_mm.models.names import DECODER, Names
 
-STEMS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "OPT", "Persimmon")
+ARCHITECTURE_STEMS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "OPT", "Persimmon")
+MODEL_TYPES_WITH_PARTS = ("gemma3_text", "mistral")  # their published chat templates take parts
+
+
+class TextAdapter(HFAdapter):
+    def __init__(self, folder: Path, fields: Mapping[str, Any]) -> None:
+        super().__init__(folder, fields)
+        self.template_takes_parts = fields.get("model_type") in MODEL_TYPES_WITH_PARTS
 
 
 class TextOnly(Model):
-    def __init__(self, config: Any, tied: bool, head: dict[str, str]) -> None:
+    hf_adapter = TextAdapter
+
+    def __init__(self, config: Any, tied: bool, head_prefixes: dict[str, str]) -> None:
         super().__init__()
         if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
             raise CheckpointError("a text model that attends in both directions is not supported")
         self.decoder = Decoder(config, tied)
-        self.names = Names(dict.fromkeys(self.decoder.config.roots, DECODER) | head)
+        self.names = Names(dict.fromkeys(self.decoder.config.prefixes, DECODER) | head_prefixes)
 
 
 class LanguageModel(TextOnly):
-    architectures = (*(f"{stem}ForCausalLM" for stem in (*STEMS, "Gemma3")), "GPT2LMHeadModel")
+    architectures = (
+        *(f"{stem}ForCausalLM" for stem in ARCHITECTURE_STEMS),
+        "Gemma3ForCausalLM",
+        "GPT2LMHeadModel",
+    )
 
     def __init__(self, config: Any) -> None:
-        super().__init__(config, config.tie_word_embeddings, {"lm_head.": "decoder.lm_head."})
+        super().__init__(config, tied=config.tie_word_embeddings, head_prefixes={"lm_head.": "decoder.lm_head."})
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        return self.decoder.capped(super().compute_logits(hidden_states))
+        return self.decoder.soft_capped(super().compute_logits(hidden_states))
 
 
 class Classifier(TextOnly):
-    architectures = tuple(f"{stem}ForSequenceClassification" for stem in (*STEMS, "Gemma3Text", "GPT2"))
+    architectures = (
+        *(f"{stem}ForSequenceClassification" for stem in ARCHITECTURE_STEMS),
+        "Gemma3TextForSequenceClassification",
+        "GPT2ForSequenceClassification",
+    )
     skipped = (*Model.skipped, r"decoder\.lm_head\..*")
 
     def __init__(self, config: Any) -> None:
-        super().__init__(config, True, {"score.": "score.", "lm_head.": "decoder.lm_head."})
+        # A tied decoder builds no head of its own, and a classifier needs none.
+        super().__init__(config, tied=True, head_prefixes={"score.": "score.", "lm_head.": "decoder.lm_head."})
         self.num_labels = config.num_labels
         self.score = Linear(self.decoder.width, self.num_labels, bias=False)
 

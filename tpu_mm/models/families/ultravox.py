@@ -1,12 +1,13 @@
-"""Ultravox: Whisper's encoder and a projector before a text model. transformers lacks it, so its adapter is ours.
+"""Ultravox: Whisper's encoder, a projector over stacked frames, and a text model.
 
-Ultravox: Whisper's encoder, a projector over stacked frames, and a text model. Either end may be another
-checkpoint, which config.json names.
+The encoder and the text model may each be another checkpoint, which config.json names. transformers lacks Ultravox,
+so its config and its processor are built here.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ import transformers
 from torch import Tensor, nn
 
 from tpu_mm.errors import CheckpointError
-from tpu_mm.layers.linear import Linear, activation
+from tpu_mm.layers.linear import Linear
 from tpu_mm.layers.norms import RMSNorm
+from tpu_mm.layers.transformer import activation
 from tpu_mm.models.decoder import Decoder
 from tpu_mm.models.encoder_inputs.base import SUBSEGMENTS, Arrays
 from tpu_mm.models.encoder_inputs.mel import STRIDE, MelFrames
@@ -23,33 +25,59 @@ from tpu_mm.models.interfaces import HFAdapter, MultiModalModel
 from tpu_mm.models.names import OPT_LAYER, Names, llava_prefixes
 from tpu_mm.models.towers import whisper
 
-PROJECTOR = {"hidden_size": 4096, "stack_factor": 8, "projector_act": "swiglu", "projector_ln_mid": False}  # defaults
-UNSUPPORTED = ("audio_latency_block_size", "num_projector_layers", "llm_only_training")
-PARTS = {"text": ("language_model.", "llama"), "audio": ("audio_tower.", "whisper")}  # tensors' prefix, default type
-HOP, RATE = 160, 16000  # every Whisper's
+DECODERS = ("llama", "mistral", "qwen2", "qwen3")
+PROJECTOR_DEFAULTS = {"hidden_size": 4096, "stack_factor": 8, "projector_act": "swiglu", "projector_ln_mid": False}
+PROJECTOR_EPS = 1e-6
+UNSUPPORTED_FIELDS = ("audio_latency_block_size", "num_projector_layers", "llm_only_training")
+# Every Whisper has these two.
+HOP_LENGTH = 160
+SAMPLING_RATE = 16000
+
+
+class Backbone(NamedTuple):
+    """The text model or the audio encoder."""
+
+    id_field: str  # the field of config.json that may name another checkpoint for it
+    config_field: str  # the field that has its config otherwise
+    default_model_type: str
+    prefix: str  # of its tensors
+
+
+BACKBONES = (
+    Backbone(
+        id_field="text_model_id", config_field="text_config", default_model_type="llama", prefix="language_model."
+    ),
+    Backbone(
+        id_field="audio_model_id", config_field="audio_config", default_model_type="whisper", prefix="audio_tower."
+    ),
+)
 
 
 class UltravoxAdapter(HFAdapter):
     in_transformers = False
     adds_special_tokens = False
-    template_takes_parts = False
+    template_takes_parts = False  # the template is the text model's
     cuts_audio = False
 
     def companions(self) -> dict[str, str]:
-        return {prefix: name for part, (prefix, _) in PARTS.items() if (name := self.fields.get(f"{part}_model_id"))}
+        names = {backbone.prefix: self.fields.get(backbone.id_field) for backbone in BACKBONES}
+        return {prefix: name for prefix, name in names.items() if name}
 
     def config(self, companions: Mapping[str, Path]) -> Any:
-        for name in filter(self.fields.get, UNSUPPORTED):
-            raise CheckpointError(f"Ultravox with {name} set in config.json is not supported")
-        fields = {name: self.fields.get(name, default) for name, default in PROJECTOR.items()}
-        for part, (prefix, usual) in PARTS.items():
-            if prefix in companions:
-                config = transformers.AutoConfig.from_pretrained(companions[prefix], trust_remote_code=False)
-            else:
-                given = {"model_type": usual, **(self.fields.get(f"{part}_config") or {})}
-                config = transformers.AutoConfig.for_model(**given)
-            fields[f"{part}_config"] = config
+        for name in UNSUPPORTED_FIELDS:
+            if self.fields.get(name):
+                raise CheckpointError(f"Ultravox with {name} set in config.json is not supported")
+        fields = {name: self.fields.get(name, default) for name, default in PROJECTOR_DEFAULTS.items()}
+        for backbone in BACKBONES:
+            fields[backbone.config_field] = self._backbone_config(backbone, companions)
         return transformers.PreTrainedConfig(**fields)
+
+    def _backbone_config(self, backbone: Backbone, companions: Mapping[str, Path]) -> Any:
+        if backbone.prefix in companions:
+            return transformers.AutoConfig.from_pretrained(companions[backbone.prefix], trust_remote_code=False)
+        stated = self.fields.get(backbone.config_field) or {}
+        fields = {"model_type": backbone.default_model_type, **stated}
+        return transformers.AutoConfig.for_model(**fields)
 
     def processor(self, config: Any) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -58,7 +86,9 @@ class UltravoxAdapter(HFAdapter):
         return UltravoxProcessor(tokenizer, self.preprocessor(config, "audio"), config)
 
     def preprocessor(self, config: Any, modality: str) -> Any:
-        return transformers.WhisperFeatureExtractor(config.audio_config.num_mel_bins, RATE, HOP)
+        return transformers.WhisperFeatureExtractor(
+            feature_size=config.audio_config.num_mel_bins, sampling_rate=SAMPLING_RATE, hop_length=HOP_LENGTH
+        )
 
 
 class UltravoxProcessor:
@@ -68,32 +98,43 @@ class UltravoxProcessor:
 
     def __init__(self, tokenizer: Any, feature_extractor: Any, config: Any) -> None:
         tokenizer.add_tokens([self.audio_token], special_tokens=True)  # older checkpoints lack it
-        self.tokenizer, self.feature_extractor = tokenizer, feature_extractor
-        self.chat_template, self.audio_token_id = (
-            tokenizer.chat_template,
-            tokenizer.convert_tokens_to_ids(self.audio_token),
-        )
-        self._window, self._row = config.audio_config.max_source_positions * STRIDE, config.stack_factor * STRIDE
+        self.tokenizer = tokenizer
+        self.feature_extractor = feature_extractor
+        self.chat_template = tokenizer.chat_template
+        self.audio_token_id = tokenizer.convert_tokens_to_ids(self.audio_token)
+        self._mel_frames_per_window = config.audio_config.max_source_positions * STRIDE
+        self._mel_frames_per_token = config.stack_factor * STRIDE
 
     def __call__(self, *, audio: Sequence[np.ndarray], **_: Any) -> dict[str, torch.Tensor]:
         """The mel frames are normalised over the whole clip, however many windows it has."""
-        whole = {"padding": "longest", "pad_to_multiple_of": HOP, "truncation": False, "return_attention_mask": True}
-        mel = self.feature_extractor(audio, sampling_rate=RATE, return_tensors="pt", **whole)
-        full, rest = divmod(int(mel["attention_mask"].sum()), self._window)
-        tokens = full * -(-self._window // self._row) + -(-rest // self._row)
+        mel = self.feature_extractor(
+            audio,
+            sampling_rate=SAMPLING_RATE,
+            return_tensors="pt",
+            padding="longest",
+            pad_to_multiple_of=HOP_LENGTH,
+            truncation=False,
+            return_attention_mask=True,
+        )
+        num_tokens = self._num_tokens(int(mel["attention_mask"].sum()))
         return {
-            "input_ids": torch.full((1, tokens), self.audio_token_id),
+            "input_ids": torch.full((1, num_tokens), self.audio_token_id),
             "input_features": mel["input_features"],
             "feature_attention_mask": mel["attention_mask"],
         }
 
-
-EPS = 1e-6
-DECODERS = ("llama", "mistral", "qwen2", "qwen3")
+    def _num_tokens(self, num_mel_frames: int) -> int:
+        """Each window is rounded up to whole tokens by itself."""
+        num_full_windows, remainder = divmod(num_mel_frames, self._mel_frames_per_window)
+        tokens_per_window = math.ceil(self._mel_frames_per_window / self._mel_frames_per_token)
+        return num_full_windows * tokens_per_window + math.ceil(remainder / self._mel_frames_per_token)
 
 
 class Clips(MelFrames):
-    """The placeholder's id is the tokenizer's business, and may lie outside the vocabulary."""
+    """Every token of a clip takes an embedding, whatever its id.
+
+    Only the tokenizer knows the placeholder's id, which may lie outside the vocabulary.
+    """
 
     def gather(self, processed: Arrays, token_ids: np.ndarray) -> np.ndarray:
         return np.arange(len(token_ids))
@@ -103,22 +144,22 @@ class Projector(nn.Module):
     def __init__(self, config: Any, inputs: int, outputs: int) -> None:
         super().__init__()
         self.gated = config.projector_act == "swiglu"
-        hidden = config.hidden_size // 2 if self.gated else config.hidden_size
+        mid_width = config.hidden_size // 2 if self.gated else config.hidden_size
         self.act = activation("silu" if self.gated else config.projector_act)
-        self.ln_pre = RMSNorm(inputs, EPS)
+        self.ln_pre = RMSNorm(inputs, PROJECTOR_EPS)
         self.linear_1 = Linear(inputs, config.hidden_size, bias=False)
-        self.ln_mid = RMSNorm(hidden, EPS) if config.projector_ln_mid else nn.Identity()
-        self.linear_2 = Linear(hidden, outputs, bias=False)
-        self.ln_post = nn.Identity() if config.projector_ln_mid else RMSNorm(outputs, EPS)
+        self.ln_mid = RMSNorm(mid_width, PROJECTOR_EPS) if config.projector_ln_mid else nn.Identity()
+        self.linear_2 = Linear(mid_width, outputs, bias=False)
+        self.ln_post = nn.Identity() if config.projector_ln_mid else RMSNorm(outputs, PROJECTOR_EPS)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.linear_1(self.ln_pre(x))
+    def forward(self, stacked_frames: Tensor) -> Tensor:
+        hidden = self.linear_1(self.ln_pre(stacked_frames))
         if self.gated:
-            value, gate = x.chunk(2, dim=-1)
-            x = value * self.act(gate)
+            value, gate = hidden.chunk(2, dim=-1)
+            hidden = value * self.act(gate)
         else:
-            x = self.act(x)
-        return self.ln_post(self.linear_2(self.ln_mid(x)))
+            hidden = self.act(hidden)
+        return self.ln_post(self.linear_2(self.ln_mid(hidden)))
 
 
 class Ultravox(MultiModalModel):
@@ -132,17 +173,24 @@ class Ultravox(MultiModalModel):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        text, audio, self.stack = config.text_config, config.audio_config, config.stack_factor
+        text = config.text_config
+        audio = config.audio_config
         if text.model_type not in DECODERS:
             raise CheckpointError(f"Ultravox with {text.model_type} is not supported; {', '.join(DECODERS)} are")
+        self.stack_factor = config.stack_factor
         self.decoder = Decoder(text, text.tie_word_embeddings)
         self.tower = whisper.WhisperTower(audio)
-        self.projector = Projector(config, audio.d_model * self.stack, self.decoder.width)
-        self.encoders = {
-            "audio": Clips(self.decoder.vocab_size, audio.num_mel_bins, audio.max_source_positions, self.stack)
-        }
+        self.projector = Projector(config, audio.d_model * self.stack_factor, self.decoder.width)
+        clips = Clips(
+            token_id=self.decoder.vocab_size,  # so that the decoder never looks the placeholder up in its table
+            num_mel_bins=audio.num_mel_bins,
+            frames_per_window=audio.max_source_positions,
+            frames_per_embed=self.stack_factor,
+        )
+        self.encoders = {"audio": clips}
 
     def get_multimodal_embeddings(self, **kwargs: Tensor) -> Tensor:
-        x = self.tower.layer_norm(self.tower(kwargs))
-        x = x * (kwargs[SUBSEGMENTS] == 0)[:, None].to(x.dtype)  # the last stack is filled with zeros
-        return self.projector(x.reshape(len(x) // self.stack, -1))
+        frames = self.tower.layer_norm(self.tower(kwargs))
+        is_audio = kwargs[SUBSEGMENTS] == 0
+        frames = frames * is_audio[:, None].to(frames.dtype)  # the last stack is filled up with zeros
+        return self.projector(frames.reshape(len(frames) // self.stack_factor, -1))

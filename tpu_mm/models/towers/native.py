@@ -1,4 +1,4 @@
-"""The vision transformer over packed patches, with rotary positions in height and width."""
+"""The vision transformer for images at native resolution: packed patches, with rotary positions in height and width."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -6,81 +6,96 @@ from typing import Any
 from torch import Tensor, nn
 
 from tpu_mm.layers.attention import Rotary, frequencies, within_segments
-from tpu_mm.layers.linear import MLP, Embedding, Linear
+from tpu_mm.layers.linear import Embedding, Linear
 from tpu_mm.layers.norms import Norm
-from tpu_mm.layers.transformer import LayerConfig, Stack
+from tpu_mm.layers.transformer import MLP, LayerConfig, LayerStack
 from tpu_mm.models.encoder_inputs.base import SEGMENT_IDS, SUBSEGMENTS
 from tpu_mm.models.encoder_inputs.patches import Patches
+from tpu_mm.models.names import QKV, under
 
-# How Qwen2-VL and its heirs spell a layer.
-BLOCK_SPELLINGS = {
+# What Qwen2-VL and the models that copy it call the parts of a layer, and of the merger.
+BLOCK_SUBSTRINGS = {
     ".norm1.": (".layer_norm1.",),
     ".norm2.": (".layer_norm2.",),
-    ".attn.qkv.": (".self_attn.q_proj.", ".self_attn.k_proj.", ".self_attn.v_proj."),
+    ".attn.qkv.": QKV,
     ".attn.proj.": (".self_attn.o_proj.",),
 }
-MERGER_NAMES = {"merger.ln_q.": "merger.norm.", "merger.mlp.0.": "merger.fc1.", "merger.mlp.2.": "merger.fc2."}
-
-
-def visual_prefixes(own: Mapping[str, str], nested_on_hub: bool) -> dict[str, str]:
-    """Where they keep their parts, given the family's own under `visual.`. Older checkpoints have the decoder at the
-    top, and save_pretrained may write either form."""
-    visual = {"patch_embed.proj.": "tower.patch_embedding.", "blocks.": "tower.encoder.layers.", **own}
-    flat = {"model.": "decoder.", **{f"visual.{theirs}": ours for theirs, ours in visual.items()}}
-    nested = {
-        "model.language_model.": "decoder.",
-        **{f"model.visual.{theirs}": ours for theirs, ours in visual.items()},
-    }
-    return {"lm_head.": "decoder.lm_head.", **(nested | flat if nested_on_hub else flat | nested)}
-
-
-def patch_of(vision: Any) -> tuple[int, ...]:
-    """From their configs."""
-    return vision.in_channels, vision.temporal_patch_size, vision.patch_size, vision.patch_size
+MERGER_PREFIXES = {"merger.ln_q.": "merger.norm.", "merger.mlp.0.": "merger.fc1.", "merger.mlp.2.": "merger.fc2."}
 
 
 class NativeTower(nn.Module):
     def __init__(
         self,
         patches: Patches,
-        shape: LayerConfig,
-        vision: Any,  # the config, for its depth and rope
+        layer_config: LayerConfig,
+        vision: Any,  # transformers' config, for the number of layers and the rope parameters
         *,
         patch_bias: bool = False,
         patch_norm: bool = False,
-        alternate_rates: bool = False,  # height and width take turns at a whole head's, or each has half a head's
-        unwindowed: Collection[int] = (),  # layers
+        interleaved_rope: bool = False,
+        full_attention_layers: Collection[int] = (),  # those that ignore the window
     ) -> None:
         super().__init__()
-        dim, base = shape.heads.dim, vision.rope_parameters["rope_theta"]
-        rates = frequencies(dim, base).view(-1, 2).T if alternate_rates else frequencies(dim // 2, base).repeat(2, 1)
-        self.rotary = Rotary.over(rates.flatten(), [0] * (dim // 4) + [1] * (dim // 4))
-        self.windowed = [bool(patches.window) and layer not in unwindowed for layer in range(vision.num_hidden_layers)]
-        self.patch_embedding = Linear(patches.patch, shape.width, patch_bias)
-        self.patch_norm = shape.norm() if patch_norm else nn.Identity()
-        self.position_embedding = Embedding(patches.table.side**2, shape.width) if patches.table else None
-        self.encoder = Stack(shape, len(self.windowed))
+        width = layer_config.width
+        num_layers = vision.num_hidden_layers
+        self.rotary = _rotary_2d(layer_config.heads.dim, vision.rope_parameters["rope_theta"], interleaved_rope)
+        self.is_windowed = [bool(patches.window) and index not in full_attention_layers for index in range(num_layers)]
+        self.patch_embedding = Linear(patches.patch_shape, width, bias=patch_bias)
+        self.patch_norm = layer_config.make_norm() if patch_norm else nn.Identity()
+        self.position_embedding = Embedding(patches.table.side**2, width) if patches.table else None
+        self.encoder = LayerStack(layer_config, num_layers)
 
     def forward(self, kwargs: Mapping[str, Tensor]) -> list[Tensor]:
-        """The layers' input, then each one's output: [patches, width]."""
-        x = self.patch_norm(self.patch_embedding(kwargs["pixel_values"].to(self.patch_embedding.weight.dtype)))
-        if self.position_embedding:  # a product, since a gather of 16 taps a patch is slow on a TPU
-            down, across = kwargs["table_weights"].unbind(1)
-            shares = (down[:, :, None] * across[:, None, :]).flatten(1)
-            x = x + (shares @ self.position_embedding.weight.float()).to(x.dtype)
-        segments, windows = kwargs[SEGMENT_IDS], kwargs.get(SUBSEGMENTS)
-        attends = [within_segments(segments, windows if windowed else None) for windowed in self.windowed]
-        states = self.encoder(x[None], attends, self.rotary.angles(kwargs["patch_positions"].T))
+        """The first layer's input and then each layer's output, all [patches, width]."""
+        pixels = kwargs["pixel_values"].to(self.patch_embedding.weight.dtype)
+        hidden = self.patch_norm(self.patch_embedding(pixels))
+        if self.position_embedding:
+            # The table is interpolated by a matmul, since a gather of 16 entries for each patch is slow on a TPU.
+            row_weights, column_weights = kwargs["table_weights"].unbind(1)
+            weights = (row_weights[:, :, None] * column_weights[:, None, :]).flatten(1)  # [patches, table entries]
+            hidden = hidden + (weights @ self.position_embedding.weight.float()).to(hidden.dtype)
+        segment_ids = kwargs[SEGMENT_IDS]
+        window_ids = kwargs.get(SUBSEGMENTS)
+        attends = [within_segments(segment_ids, window_ids if windowed else None) for windowed in self.is_windowed]
+        states = self.encoder(hidden[None], attends, self.rotary.angles(kwargs["patch_positions"].T))
         return [state[0] for state in states]
 
 
-class Merger(MLP):
-    """A square of patches -> one row. The norm is over each patch or over the square, whichever its width is."""
+def _rotary_2d(head_dim: int, base: float, interleaved: bool) -> Rotary:
+    """Half of the rotary pairs follow a patch's row, and half follow its column.
 
-    def __init__(self, norm: Norm, square: int, outputs: int) -> None:
-        super().__init__(square, square, outputs, "gelu")
-        self.norm, self.square = norm, square
+    If `interleaved`, rows and columns take turns at a whole head's frequencies. If not, both have half a head's.
+    """
+    rates = frequencies(head_dim, base).view(-1, 2).T if interleaved else frequencies(head_dim // 2, base).repeat(2, 1)
+    pairs_per_axis = head_dim // 4
+    return Rotary.over(rates.flatten(), [0] * pairs_per_axis + [1] * pairs_per_axis)
 
-    def forward(self, x: Tensor) -> Tensor:
-        normed = self.norm(x.reshape(-1, len(self.norm.weight)))
-        return super().forward(normed.reshape(-1, self.square))
+
+class PatchMerger(MLP):
+    """Turns a square of patches into one embedding. The norm's width decides if it covers a patch or the square."""
+
+    def __init__(self, norm: Norm, square_width: int, outputs: int) -> None:
+        super().__init__(square_width, square_width, outputs, act="gelu")
+        self.norm = norm
+        self.square_width = square_width
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        normed = self.norm(hidden.reshape(-1, len(self.norm.weight)))
+        return super().forward(normed.reshape(-1, self.square_width))
+
+
+def visual_prefixes(family_prefixes: Mapping[str, str], nested_on_hub: bool) -> dict[str, str]:
+    """Where Qwen2-VL and the models that copy it keep their parts. `family_prefixes` adds those under `visual.`.
+
+    Older checkpoints have the decoder at the top, and newer ones nest it. save_pretrained may write either form.
+    """
+    visual = {"patch_embed.proj.": "tower.patch_embedding.", "blocks.": "tower.encoder.layers.", **family_prefixes}
+    head = {"lm_head.": "decoder.lm_head."}
+    flat = {"model.": "decoder."} | under(["visual."], visual)
+    nested = {"model.language_model.": "decoder."} | under(["model.visual."], visual)
+    return head | nested | flat if nested_on_hub else head | flat | nested
+
+
+def patch_shape_of(vision: Any) -> tuple[int, ...]:
+    """A patch's [channels, frames, height, width], from a vision config like Qwen2-VL's."""
+    return vision.in_channels, vision.temporal_patch_size, vision.patch_size, vision.patch_size

@@ -1,4 +1,4 @@
-"""The vision transformer over square tiles, with learned positions: CLIP, SigLIP and their kin."""
+"""The vision transformer over square tiles, with learned positions: CLIP, SigLIP and similar models."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,11 +11,12 @@ from tpu_mm.errors import CheckpointError
 from tpu_mm.layers.attention import within_tiles
 from tpu_mm.layers.linear import Embedding, Linear, parameter
 from tpu_mm.layers.norms import LayerNorm
-from tpu_mm.layers.transformer import LayerConfig, Stack
+from tpu_mm.layers.transformer import LayerConfig, LayerStack
 from tpu_mm.models.encoder_inputs.tiles import Tiles
 from tpu_mm.models.names import Names, llava_prefixes, under
 
-CLIP_PARTS = {
+SIGLIP_TYPES = ("siglip_vision_model", "idefics3_vision", "smolvlm_vision")
+CLIP_PREFIXES = {
     "embeddings.patch_embedding.": "tower.patch_embedding.",
     "embeddings.class_embedding": "tower.class_embedding",
     "embeddings.position_embedding.": "tower.position_embedding.",
@@ -23,82 +24,132 @@ CLIP_PARTS = {
     "post_layernorm.": "tower.post_norm.",
     "": "tower.",
 }
-CLIP_SPELLINGS = {".out_proj.": (".o_proj.",)}
-NEWLINE = dict.fromkeys(["image_newline", "model.image_newline"], "newline")
+CLIP_SUBSTRINGS = {".out_proj.": (".o_proj.",)}
+# Where LLaVA's checkpoints on the hub have the tower, and then where releases of save_pretrained write it.
+LLAVA_TOWER_PARENTS = (
+    "vision_tower.vision_model.",
+    "vision_tower.",
+    "model.vision_tower.",
+    "model.vision_tower.vision_model.",
+)
+NEWLINE_PREFIXES = {"image_newline": "newline", "model.image_newline": "newline"}
 
 
 class Tile(NamedTuple):
     channels: int
-    size: int  # in pixels, as is the next
-    patch: int
+    size: int  # in pixels
+    patch_size: int  # in pixels
 
     @property
     def side(self) -> int:
-        """In patches."""
-        return self.size // self.patch
+        """The number of patches along a side."""
+        return self.size // self.patch_size
 
 
 class TileTower(nn.Module):
-    """A family keeps it as `tower`."""
+    """A family keeps it as `tower`. It gives `rows` features of size `width` for each tile.
+
+    `states` picks the hidden states to concatenate. As in transformers, 0 is the first layer's input. None picks the
+    last layer's output, after the final norm. Layers past the last picked state are not built.
+    """
 
     def __init__(
         self,
-        shape: LayerConfig,
+        layer_config: LayerConfig,
         tile: Tile,
-        depth: int,
-        states: int | Sequence[int] | None = None,  # which to join, from the input's 0; None is the last, normed
+        num_layers: int,
         *,
+        states: int | Sequence[int] | None = None,
         class_token: bool = False,
-        drop_first: bool = False,  # of the tokens
-        like_clip: bool = False,  # a norm before the layers, and no bias on the patches
-        flat_patches: bool = False,  # whether the processor has cut them out
-        position_order: np.ndarray | None = None,
+        drop_first: bool = False,  # whether the first token is left out of the output
+        like_clip: bool = False,  # a norm before the layers, and no bias in the patch embedding
+        flat_patches: bool = False,  # whether the processor has already cut the tile into patches
+        position_order: np.ndarray | None = None,  # the position table's row for each patch
     ) -> None:
         super().__init__()
-        chosen = [-1] if states is None else [states] if isinstance(states, int) else states
-        self.tile, self.first, self.states = tile, int(drop_first), [range(depth + 1)[state] for state in chosen]
-        self.width, self.patches = shape.width * len(chosen), tile.side**2 + class_token
-        self.rows = self.patches - self.first
+        width = layer_config.width
+        self.tile = tile
+        self.states = _state_indices(states, num_layers)
+        self.width = width * len(self.states)
+        self.num_patches = tile.side**2 + int(class_token)
+        self.num_dropped = int(drop_first)
+        self.rows = self.num_patches - self.num_dropped
 
-        window = tile.channels * tile.patch**2 if flat_patches else (tile.channels, tile.patch, tile.patch)
-        self.patch_embedding = Linear(window, shape.width, bias=not like_clip)
-        self.class_embedding = parameter(shape.width) if class_token else None
-        self.position_embedding = Embedding(self.patches, shape.width, position_order)
-        self.pre_norm = shape.norm() if like_clip else nn.Identity()
-        self.encoder = Stack(shape, max(self.states))
-        self.post_norm = LayerNorm(shape.width, shape.eps) if states is None else nn.Identity()
+        patch_shape = (tile.channels, tile.patch_size, tile.patch_size)
+        patch_inputs = tile.channels * tile.patch_size**2 if flat_patches else patch_shape
+        num_used_layers = max(self.states)
+        self.patch_embedding = Linear(patch_inputs, width, bias=not like_clip)
+        self.class_embedding = parameter(width) if class_token else None
+        self.position_embedding = Embedding(self.num_patches, width, position_order)
+        self.pre_norm = layer_config.make_norm() if like_clip else nn.Identity()
+        self.encoder = LayerStack(layer_config, num_used_layers)
+        self.post_norm = LayerNorm(width, layer_config.eps) if states is None else nn.Identity()
 
-        unread = [rf"encoder\.layers\.{layer}" for layer in range(max(self.states), depth)]
-        unread += ["head", "embeddings\\.position_ids", *["post_norm"] * (states is not None)]
-        self.skipped = (rf"tower\.({'|'.join(unread)})(\..*)?",)
+        unused = [rf"encoder\.layers\.{index}" for index in range(num_used_layers, num_layers)]
+        unused += ["head", r"embeddings\.position_ids"]
+        if states is not None:
+            unused.append("post_norm")
+        self.skipped = (rf"tower\.({'|'.join(unused)})(\..*)?",)
 
-    def tiles(self, token_id: int, rows: int, kind: type[Tiles] = Tiles, **rest: Any) -> Tiles:
-        """The encoder, for a family that makes so many rows of a tile."""
-        return kind(token_id, (self.tile.channels, self.tile.size, self.tile.size), self.patches, rows, **rest)
+    def tiles(self, token_id: int, rows: int, layout_type: type[Tiles] = Tiles, **fields: Any) -> Tiles:
+        """The encoder layout for a family that makes `rows` embeddings of each tile."""
+        return layout_type(
+            token_id=token_id,
+            tile_shape=(self.tile.channels, self.tile.size, self.tile.size),
+            patches_per_tile=self.num_patches,
+            embeds_per_tile=rows,
+            **fields,
+        )
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """[tiles, rows, width], from [tiles, channels, size, size] or from flat patches."""
-        tiles, side, patch, positions = len(pixels), self.tile.side, self.tile.patch, self.position_embedding.weight
-        if pixels.dim() == 4:
-            grid = pixels[:, :, : side * patch, : side * patch].reshape(tiles, -1, side, patch, side, patch)
-            pixels = grid.permute(0, 2, 4, 1, 3, 5).reshape(tiles, side * side, -1)
-        x = self.patch_embedding(pixels.to(positions.dtype))
+        """Takes [tiles, channels, size, size], or flat patches. Gives [tiles, rows, width]."""
+        positions = self.position_embedding.weight
+        patches = self._cut_into_patches(pixels) if pixels.dim() == 4 else pixels
+        hidden = self.patch_embedding(patches.to(positions.dtype))
         if self.class_embedding is not None:
-            x = torch.cat([self.class_embedding.expand(tiles, 1, -1), x], dim=1)
-        states = self.encoder(self.pre_norm(x + positions), within_tiles)
-        return self.post_norm(torch.cat([states[state][:, self.first :] for state in self.states], dim=-1))
+            hidden = torch.cat([self.class_embedding.expand(len(pixels), 1, -1), hidden], dim=1)
+        states = self.encoder(self.pre_norm(hidden + positions), within_tiles)
+        picked = [states[index][:, self.num_dropped :] for index in self.states]
+        return self.post_norm(torch.cat(picked, dim=-1))
+
+    def _cut_into_patches(self, pixels: Tensor) -> Tensor:
+        """Gives [tiles, patches, values of a patch]. A margin that fills no patch is dropped."""
+        num_tiles = len(pixels)
+        side = self.tile.side
+        patch_size = self.tile.patch_size
+        cropped = pixels[:, :, : side * patch_size, : side * patch_size]
+        grid = cropped.reshape(num_tiles, -1, side, patch_size, side, patch_size)
+        return grid.permute(0, 2, 4, 1, 3, 5).reshape(num_tiles, side * side, -1)
+
+
+def _state_indices(states: int | Sequence[int] | None, num_layers: int) -> list[int]:
+    """The same states, as a list of indices that are not negative."""
+    if states is None:
+        return [num_layers]
+    if isinstance(states, int):
+        states = [states]
+    indices = range(num_layers + 1)
+    return [indices[state] for state in states]
 
 
 def clip_or_siglip(
-    vision: Any, states: int | Sequence[int] | None = None, drop_first: bool = False, **rest: Any
+    vision: Any, states: int | Sequence[int] | None = None, drop_first: bool = False, **options: Any
 ) -> TileTower:
-    """From transformers' config of either."""
-    kind = type(vision).model_type  # config.json may put another name over the class's
-    if kind not in ("clip_vision_model", "siglip_vision_model", "idefics3_vision", "smolvlm_vision"):
-        raise CheckpointError(f"the tower {kind} is not supported here; CLIP and SigLIP are")
-    clip, tile = kind == "clip_vision_model", Tile(vision.num_channels, vision.image_size, vision.patch_size)
-    shape, depth = LayerConfig.from_config(vision), vision.num_hidden_layers
-    return TileTower(shape, tile, depth, states, class_token=clip, like_clip=clip, drop_first=drop_first, **rest)
+    """Builds the tower from transformers' config of either."""
+    model_type = type(vision).model_type  # the class's, since config.json may override the instance's
+    is_clip = model_type == "clip_vision_model"
+    if not is_clip and model_type not in SIGLIP_TYPES:
+        raise CheckpointError(f"the tower {model_type} is not supported here; CLIP and SigLIP are")
+    return TileTower(
+        LayerConfig.from_config(vision),
+        Tile(vision.num_channels, vision.image_size, vision.patch_size),
+        vision.num_hidden_layers,
+        states=states,
+        class_token=is_clip,
+        like_clip=is_clip,
+        drop_first=drop_first,
+        **options,
+    )
 
 
 def llava_tower(config: Any) -> TileTower:
@@ -107,27 +158,36 @@ def llava_tower(config: Any) -> TileTower:
 
 
 def llava_names(projector: Mapping[str, str], others: Mapping[str, str] | None = None) -> Names:
-    """With CLIP or SigLIP where the hub's checkpoints have it, and where releases of save_pretrained write it."""
-    starts = "vision_tower.vision_model.", "vision_tower.", "model.vision_tower.", "model.vision_tower.vision_model."
-    return Names({**llava_prefixes(projector), **under(starts, CLIP_PARTS), **(others or {})}, CLIP_SPELLINGS)
+    """The names of a checkpoint that is laid out as LLaVA's, with CLIP or SigLIP. `others` adds prefixes."""
+    prefixes = llava_prefixes(projector) | under(LLAVA_TOWER_PARENTS, CLIP_PREFIXES)
+    prefixes.update(others or {})
+    return Names(prefixes, CLIP_SUBSTRINGS)
 
 
-def with_newlines(x: Tensor, newline: Tensor) -> Tensor:
-    """One more row for each tile."""
-    return torch.cat([x, newline.expand(len(x), 1, -1)], dim=1)
+def append_newline(features: Tensor, newline: Tensor) -> Tensor:
+    """Appends the newline embedding to each tile of [tiles, patches, width]."""
+    return torch.cat([features, newline.expand(len(features), 1, -1)], dim=1)
 
 
-def squares(x: Tensor, side: int) -> Tensor:
-    """[tiles, patches, width] -> [squares, patches of a square, width]. A rim that fills no square is dropped."""
-    (tiles, _, width), whole = x.shape, round(x.shape[1] ** 0.5)
-    across = whole // side
-    grid = x.reshape(tiles, whole, whole, width)[:, : across * side, : across * side]
-    return grid.reshape(tiles, across, side, across, side, width).transpose(2, 3).reshape(-1, side * side, width)
+def group_into_squares(features: Tensor, side: int) -> Tensor:
+    """Turns [tiles, patches, width] into [squares, side * side, width]. A margin that fills no square is dropped."""
+    num_tiles, num_patches, width = features.shape
+    tile_side = round(num_patches**0.5)
+    num_across = tile_side // side
+    grid = features.reshape(num_tiles, tile_side, tile_side, width)
+    cropped = grid[:, : num_across * side, : num_across * side]
+    squares = cropped.reshape(num_tiles, num_across, side, num_across, side, width).transpose(2, 3)
+    return squares.reshape(-1, side * side, width)
 
 
-def tapped(x: Tensor, taps: Tensor) -> Tensor:
-    """[rows, taps, width], from [tiles, patches, width]. `taps` is [tiles, rows of a tile, taps], and counts from its
-    own tile's first patch, so that a piece may lie anywhere in a batch."""
-    tiles, patches, width = x.shape
-    starts = torch.arange(0, tiles * patches, patches, dtype=torch.int32).to(x.device)
-    return x.flatten(0, 1).index_select(0, (taps + starts[:, None, None]).flatten()).reshape(-1, taps.shape[-1], width)
+def gather_taps(features: Tensor, taps: Tensor) -> Tensor:
+    """Gathers the patches that each embedding is made of: [tiles, patches, width] becomes [embeds, taps, width].
+
+    `taps` is [tiles, embeds of a tile, taps]. It counts from its own tile's first patch, so that a unit may lie
+    anywhere in a batch.
+    """
+    num_tiles, num_patches, width = features.shape
+    tile_starts = torch.arange(0, num_tiles * num_patches, num_patches, dtype=torch.int32).to(features.device)
+    patches = features.flatten(0, 1)
+    indices = (taps + tile_starts[:, None, None]).flatten()
+    return patches.index_select(0, indices).reshape(-1, taps.shape[-1], width)

@@ -1,4 +1,4 @@
-"""The encoder of a VQGAN: convolutions, and for each place the nearest entry of a codebook."""
+"""The encoder of a VQGAN: convolutions, and then the nearest entry of a codebook for each position."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from tpu_mm.layers.attention import Attention, plainly
 from tpu_mm.layers.linear import Embedding, Heads, parameter
 from tpu_mm.layers.norms import LayerNorm
 
-GROUPS = 32
-SPELLINGS = {
+NUM_GROUPS = 32
+SUBSTRINGS = {
     ".q.": (".attention.q_proj.",),
     ".k.": (".attention.k_proj.",),
     ".v.": (".attention.v_proj.",),
@@ -20,93 +20,131 @@ SPELLINGS = {
 }
 
 
-class Convolution(nn.Module):
-    """Every device has all of its weights."""
-
-    def __init__(self, inputs: int, outputs: int, size: int = 3, halving: bool = False) -> None:
+class Vqgan(nn.Module):
+    def __init__(self, config: Any) -> None:
         super().__init__()
-        self.weight, self.bias, self.halving = parameter(outputs, inputs, size, size), parameter(outputs), halving
+        num_levels = len(config.channel_multiplier)
+        has_attention = config.attn_type == "vanilla"
+        attention_resolutions = config.attn_resolutions or ()
+        self.side = config.resolution >> (num_levels - 1)  # of the grid of codes
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.halving:
-            return functional.conv2d(functional.pad(x, (0, 1, 0, 1)), self.weight, self.bias, stride=2)
-        return functional.conv2d(x, self.weight, self.bias, padding=self.weight.shape[-1] // 2)
+        channels = config.base_channels
+        self.conv_in = Convolution(config.in_channels, channels)
+        self.down = nn.ModuleList()
+        for index, multiplier in enumerate(config.channel_multiplier):
+            outputs = config.base_channels * multiplier
+            resolution = config.resolution >> index
+            level = Level(
+                channels,
+                outputs,
+                num_blocks=config.num_res_blocks,
+                has_attention=has_attention and resolution in attention_resolutions,
+                downsamples=index < num_levels - 1,
+            )
+            self.down.append(level)
+            channels = outputs
+        self.mid = nn.ModuleDict(
+            {
+                "block_1": ResnetBlock(channels, channels),
+                "attn_1": PixelAttention(channels) if has_attention else nn.Identity(),
+                "block_2": ResnetBlock(channels, channels),
+            }
+        )
+        self.norm_out = GroupNorm(channels)
+        self.conv_out = Convolution(channels, config.latent_channels)
+        self.quant_conv = Convolution(config.latent_channels, config.embed_dim, kernel_size=1)
+        self.codebook = Embedding(config.num_embeddings, config.embed_dim)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """The codes of every tile, row by row."""
+        hidden = self.conv_in(pixels.to(self.codebook.weight.dtype))
+        for level in self.down:
+            hidden = level(hidden)
+        for block in self.mid.values():
+            hidden = block(hidden)
+        hidden = self.conv_out(functional.silu(self.norm_out(hidden)))
+        latents = self.quant_conv(hidden).permute(0, 2, 3, 1).flatten(0, 2).float()  # [positions, embed_dim]
+        entries = self.codebook.weight.float()
+        # The squared distance, less the latent's own square, which is the same for every entry.
+        distances = (entries * entries).sum(1) - 2 * latents @ entries.T
+        return distances.argmin(1).to(torch.int32)
 
 
-class GroupNorm(LayerNorm):
-    def __init__(self, channels: int) -> None:
-        super().__init__(channels, 1e-6)
+class Level(nn.Module):
+    """The blocks at one resolution."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        # Each channel's moments come first: regrouping the pixels themselves would make a TPU copy them.
-        def group_mean(y: Tensor) -> Tensor:
-            means = y.mean((2, 3)).unflatten(1, (GROUPS, -1))
-            return means.mean(-1, keepdim=True).expand_as(means).flatten(1)[:, :, None, None]
+    def __init__(self, inputs: int, outputs: int, *, num_blocks: int, has_attention: bool, downsamples: bool) -> None:
+        super().__init__()
+        self.block = nn.ModuleList()
+        self.attn = nn.ModuleList()
+        for index in range(num_blocks):
+            self.block.append(ResnetBlock(inputs if index == 0 else outputs, outputs))
+            self.attn.append(PixelAttention(outputs) if has_attention else nn.Identity())
+        self.downsample = Convolution(outputs, outputs, downsamples=True) if downsamples else nn.Identity()
 
-        y = x.float() - group_mean(x.float())
-        y = y * torch.rsqrt(group_mean(y * y) + self.eps)
-        return (y * self.weight.float()[:, None, None] + self.bias.float()[:, None, None]).to(x.dtype)
+    def forward(self, hidden: Tensor) -> Tensor:
+        for block, attention in zip(self.block, self.attn):
+            hidden = attention(block(hidden))
+        return self.downsample(hidden)
 
 
-class Residual(nn.Module):
+class ResnetBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = GroupNorm(inputs), Convolution(inputs, outputs)
-        self.norm2, self.conv2 = GroupNorm(outputs), Convolution(outputs, outputs)
-        self.nin_shortcut = nn.Identity() if inputs == outputs else Convolution(inputs, outputs, 1)
+        self.norm1 = GroupNorm(inputs)
+        self.conv1 = Convolution(inputs, outputs)
+        self.norm2 = GroupNorm(outputs)
+        self.conv2 = Convolution(outputs, outputs)
+        self.nin_shortcut = nn.Identity() if inputs == outputs else Convolution(inputs, outputs, kernel_size=1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.conv1(functional.silu(self.norm1(x)))
-        return self.nin_shortcut(x) + self.conv2(functional.silu(self.norm2(y)))
+    def forward(self, hidden: Tensor) -> Tensor:
+        branch = self.conv1(functional.silu(self.norm1(hidden)))
+        return self.nin_shortcut(hidden) + self.conv2(functional.silu(self.norm2(branch)))
 
 
 class PixelAttention(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.norm, self.attention = GroupNorm(channels), Attention(channels, Heads(1, 1, channels), "qkvo")
+        self.norm = GroupNorm(channels)
+        self.attention = Attention(channels, Heads(query=1, kv=1, dim=channels), "qkvo")
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.attention(self.norm(x).flatten(2).mT, None, plainly()).mT.reshape(x.shape)
+    def forward(self, hidden: Tensor) -> Tensor:
+        pixels = self.norm(hidden).flatten(2).mT  # [tiles, pixels, channels]
+        attended = self.attention(pixels, None, plainly())
+        return hidden + attended.mT.reshape(hidden.shape)
 
 
-class Level(nn.Module):
-    def __init__(self, inputs: int, outputs: int, depth: int, attends: bool, last: bool) -> None:
+class Convolution(nn.Module):
+    """It is not sharded: every device has all of its weights."""
+
+    def __init__(self, inputs: int, outputs: int, kernel_size: int = 3, downsamples: bool = False) -> None:
         super().__init__()
-        self.block = nn.ModuleList(Residual(outputs if index else inputs, outputs) for index in range(depth))
-        self.attn = nn.ModuleList(PixelAttention(outputs) if attends else nn.Identity() for _ in range(depth))
-        self.downsample = nn.Identity() if last else Convolution(outputs, outputs, halving=True)
+        self.weight = parameter(outputs, inputs, kernel_size, kernel_size)
+        self.bias = parameter(outputs)
+        self.downsamples = downsamples
 
-    def forward(self, x: Tensor) -> Tensor:
-        for block, attend in zip(self.block, self.attn):
-            x = attend(block(x))
-        return self.downsample(x)
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self.downsamples:
+            return functional.conv2d(functional.pad(hidden, (0, 1, 0, 1)), self.weight, self.bias, stride=2)
+        return functional.conv2d(hidden, self.weight, self.bias, padding=self.weight.shape[-1] // 2)
 
 
-class Vqgan(nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        widths, attends = (
-            [config.base_channels * n for n in (1, *config.channel_multiplier)],
-            config.attn_type == "vanilla",
-        )
-        levels, width = len(widths) - 1, widths[-1]
-        self.side = config.resolution >> (levels - 1)
-        self.conv_in = Convolution(config.in_channels, widths[0])
-        self.down = nn.ModuleList()
-        for level in range(levels):
-            here = attends and config.resolution >> level in (config.attn_resolutions or ())
-            self.down.append(Level(widths[level], widths[level + 1], config.num_res_blocks, here, level == levels - 1))
-        middle = Residual(width, width), PixelAttention(width) if attends else nn.Identity(), Residual(width, width)
-        self.mid = nn.ModuleDict(dict(zip(("block_1", "attn_1", "block_2"), middle)))
-        self.norm_out, self.conv_out = GroupNorm(width), Convolution(width, config.latent_channels)
-        self.quant_conv = Convolution(config.latent_channels, config.embed_dim, 1)
-        self.codebook = Embedding(config.num_embeddings, config.embed_dim)
+class GroupNorm(LayerNorm):
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, eps=1e-6)
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        """The codes of every tile, row by row."""
-        x = self.conv_in(pixels.to(self.codebook.weight.dtype))
-        for part in (*self.down, *self.mid.values()):
-            x = part(x)
-        x = self.quant_conv(self.conv_out(functional.silu(self.norm_out(x)))).permute(0, 2, 3, 1).flatten(0, 2).float()
-        entries = self.codebook.weight.float()
-        return ((entries * entries).sum(1) - 2 * x @ entries.T).argmin(1).to(torch.int32)
+    def forward(self, hidden: Tensor) -> Tensor:
+        centred = hidden.float() - _group_mean(hidden.float())
+        normed = centred * torch.rsqrt(_group_mean(centred * centred) + self.eps)
+        scaled = normed * self.weight.float()[:, None, None]
+        return (scaled + self.bias.float()[:, None, None]).to(hidden.dtype)
+
+
+def _group_mean(values: Tensor) -> Tensor:
+    """The mean of each channel's group: [tiles, channels, height, width] becomes [tiles, channels, 1, 1].
+
+    Each channel's own mean comes first, since regrouping the pixels themselves would make a TPU copy them.
+    """
+    channel_means = values.mean((2, 3)).unflatten(1, (NUM_GROUPS, -1))
+    group_means = channel_means.mean(-1, keepdim=True).expand_as(channel_means)
+    return group_means.flatten(1)[:, :, None, None]
