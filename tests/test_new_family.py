@@ -31,14 +31,16 @@ def model(checkpoint_of, tmp_path_factory):
         image_token_index=processor.image_token_id,
         vision_feature_layers=[-2, 1, -4],
     )
-    save(folder := tmp_path_factory.mktemp("vip"), hf.VipLlavaForConditionalGeneration, config, processor, TOWER_NAMES)
+    folder = tmp_path_factory.mktemp("vip")
+    save(folder, hf.VipLlavaForConditionalGeneration, config, processor, TOWER_NAMES)
     return folder
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """Where the page's package is installed."""
-    project, site = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("site")
+    project = tmp_path_factory.mktemp("project")
+    site = tmp_path_factory.mktemp("site")
     for name, text in re.findall(r"^`([\w.]+)`.*\n\n```\w+\n((?s:.*?))```", PAGE, re.MULTILINE):
         (project / name).write_text(text)
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", site, project], check=True)
@@ -72,7 +74,8 @@ def test_an_edit_to_its_source_changes_the_graphs_keys(model, site, monkeypatch)
 def test_a_broken_entry_point_is_named_and_costs_other_models_nothing(
     value, message, model, checkpoint_of, tmp_path, monkeypatch
 ):
-    (info := tmp_path / "broken-1.dist-info").mkdir()
+    info = tmp_path / "broken-1.dist-info"
+    info.mkdir()
     (info / "entry_points.txt").write_text(f"[tpu_mm.families]\nVipLlavaForConditionalGeneration = {value}\n")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ValueError, match=message):

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save
 
 from tests.support.asking import chat, film, greedy, photo, sound
-from tests.support.checkpoints import BUILDERS
+from tests.support.checkpoints import BUILDERS, MODALITIES
 from tests.support.checkpoints.parts import edit_config, edit_tensors, weights_in, weights_of
 from tests.support.fixtures import few_quick_graphs
 from tests.support.transformers_side import Transformers
@@ -35,16 +35,38 @@ def test_save_pretrained_names_load_like_published_ones(
 def test_every_parameter_knows_its_published_name(family, checkpoint_of):
     checkpoint = Checkpoint(str(checkpoint_of(family)))
     model = checkpoint.family(checkpoint.config)
-    stored = {file.prefix + each.name for file in checkpoint.weight_files() for each in file.tensors()}
+    stored = {file.prefix + tensor.name for file in checkpoint.weight_files() for tensor in file.tensors()}
     assert {model.all_names.published(name) for name, _ in model.named_parameters()} <= stored
 
 
+@pytest.mark.parametrize("family", BUILDERS)
+def test_the_chat_template_takes_the_form_that_the_family_declares(family, checkpoint_of):
+    checkpoint = Checkpoint(str(checkpoint_of(family)))
+    takes_parts = checkpoint.hf_adapter.template_takes_parts
+    is_multimodal = bool(MODALITIES[family])
+    assert takes_parts == (family == "Gemma3Text" or (is_multimodal and family != "Ultravox"))
+
+    template = checkpoint.processor.chat_template or checkpoint.hf_adapter.template
+    content = [{"type": "text", "text": "A question"}] if takes_parts else "A question"
+    text = checkpoint.tokenizer.apply_chat_template(
+        [{"role": "user", "content": content}], chat_template=template, tokenize=False
+    )
+    assert "A question" in text
+    assert "'type'" not in text  # as it would be if the template printed the list
+
+
+def rope_rates(folder):
+    checkpoint = Checkpoint(str(folder))
+    return checkpoint.family(checkpoint.config).decoder.config.rotaries[0].rates
+
+
 def test_glm4vs_first_config_with_the_decoder_at_the_top_is_the_same_model(copy_of, checkpoint_of):
-    config = json.loads((path := (folder := copy_of("Glm4v")) / "config.json").read_text())
+    folder = copy_of("Glm4v")
+    path = folder / "config.json"
+    config = json.loads(path.read_text())
     path.write_text(json.dumps(config.pop("text_config") | config))
     assert "text_config" not in path.read_text()
-    flat, nested = (Checkpoint(str(each)) for each in (folder, checkpoint_of("Glm4v")))
-    assert torch.equal(*(each.family(each.config).decoder.config.rotaries[0].rates for each in (flat, nested)))
+    assert torch.equal(rope_rates(folder), rope_rates(checkpoint_of("Glm4v")))
     np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of("Glm4v")))
 
 
@@ -58,13 +80,15 @@ def test_glm4vs_first_config_with_the_decoder_at_the_top_is_the_same_model(copy_
 )
 def test_a_part_may_carry_the_whole_models_type(family, part, name, copy_of, checkpoint_of):
     """As SmolVLM's tower does on the hub."""
-    config = json.loads(((folder := copy_of(family)) / "config.json").read_text())
+    folder = copy_of(family)
+    config = json.loads((folder / "config.json").read_text())
     edit_config(folder, **{part: config[part] | {"model_type": name}})
     np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of(family)))
 
 
 def test_ultravoxs_decoder_may_be_beside_it_inside_it_or_partly_replaced(copy_of, checkpoint_of):
-    folder, expected = copy_of("Ultravox"), weights_of(checkpoint_of("Ultravox"))
+    folder = copy_of("Ultravox")
+    expected = weights_of(checkpoint_of("Ultravox"))
     edit_config(folder, text_model_id="./text")
     np.testing.assert_equal(weights_of(folder), expected)
 
@@ -81,7 +105,8 @@ def test_ultravoxs_decoder_may_be_beside_it_inside_it_or_partly_replaced(copy_of
 @pytest.mark.parametrize("stored", [torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_any_float_type_loads(stored, dtype, copy_of):
-    folder, name = copy_of("Llama"), "model.layers.0.mlp.up_proj.weight"
+    folder = copy_of("Llama")
+    name = "model.layers.0.mlp.up_proj.weight"
     edit_tensors(folder, lambda tensors: tensors.update({key: value.to(stored) for key, value in tensors.items()}))
     expected = load_file(folder / "model.safetensors")[name].to(getattr(torch, dtype)).float()
     loaded = weights_of(folder, dtype)["decoder.layers.0.mlp.up_proj.weight"]
@@ -104,7 +129,8 @@ def test_any_float_type_loads(stored, dtype, copy_of):
     ],
 )
 def test_missing_tensor_is_named(family, name, copy_of):
-    edit_tensors(folder := copy_of(family), lambda tensors: tensors.pop(name))
+    folder = copy_of(family)
+    edit_tensors(folder, lambda tensors: tensors.pop(name))
     with pytest.raises(ValueError, match=f"lacks tensors that \\w+ needs: {name}$"):
         LLM(folder)
 
@@ -119,7 +145,8 @@ def test_missing_tensor_is_named(family, name, copy_of):
     ],
 )
 def test_wrong_tensor_is_named(tensors, message, copy_of):
-    edit_tensors(folder := copy_of("Llama"), lambda stored: stored.update(tensors))
+    folder = copy_of("Llama")
+    edit_tensors(folder, lambda stored: stored.update(tensors))
     with pytest.raises(ValueError, match=message):
         LLM(folder)
 
@@ -148,16 +175,20 @@ def store_own_head(folder, family="Llama"):
 @pytest.mark.parametrize("family", TIED)
 def test_tied_embeddings_load_from_the_heads_name(family, copy_of, checkpoint_of):
     table, head = TIED[family]
-    edit_tensors(folder := copy_of(family), lambda tensors: tensors.update({head: tensors.pop(table)}))
+    folder = copy_of(family)
+    edit_tensors(folder, lambda tensors: tensors.update({head: tensors.pop(table)}))
     np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of(family)))
 
 
 @pytest.mark.parametrize("family", TIED)
 def test_a_stored_head_that_differs_is_used_as_in_transformers(family, copy_of, monkeypatch):
     monkeypatch.setattr("tpu_mm.loader.weights.COMPARED_ROWS", 100)
-    store_own_head(folder := copy_of(family), family)
-    ours, theirs = weights_of(folder), Transformers(folder).model
-    head, table = ours["decoder.lm_head.weight"], ours["decoder.embed_tokens.weight"]
+    folder = copy_of(family)
+    store_own_head(folder, family)
+    ours = weights_of(folder)
+    theirs = Transformers(folder).model
+    head = ours["decoder.lm_head.weight"]
+    table = ours["decoder.embed_tokens.weight"]
     np.testing.assert_array_equal(head, theirs.get_output_embeddings().weight.detach())
     np.testing.assert_array_equal(table, theirs.get_input_embeddings().weight.detach())
     assert (head != table).any()
@@ -174,7 +205,8 @@ def test_a_head_of_its_own_answers_as_transformers_does(copy_of):
 
 
 def test_transformers_weights_names_the_file_to_load(copy_of, checkpoint_of):
-    (folder := copy_of("Llama")).joinpath("best").mkdir()
+    folder = copy_of("Llama")
+    folder.joinpath("best").mkdir()
     shutil.copy(folder / "model.safetensors", folder / "best" / "ema.safetensors")
     edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].zero_())
     edit_config(folder, transformers_weights="best/ema.safetensors")
@@ -193,13 +225,15 @@ def test_transformers_weights_names_the_file_to_load(copy_of, checkpoint_of):
     ],
 )
 def test_a_bad_transformers_weights_is_named(named, message, copy_of):
-    edit_config(folder := copy_of("Llama"), transformers_weights=named)
+    folder = copy_of("Llama")
+    edit_config(folder, transformers_weights=named)
     with pytest.raises(ValueError, match=message):
         LLM(folder)
 
 
 def test_shards_win_over_pytorchs_format(copy_of, checkpoint_of):
-    ((folder := copy_of("Llava")) / "pytorch_model.bin").write_bytes(b"old")
+    folder = copy_of("Llava")
+    (folder / "pytorch_model.bin").write_bytes(b"old")
     np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of("Llava")))
 
 
@@ -208,7 +242,8 @@ def doubled(path):
 
 
 def test_shards_that_are_replaced_or_deleted_during_a_start_are_read_as_they_were(copy_of, checkpoint_of):
-    checkpoint = Checkpoint(str(folder := copy_of("Llava")))
+    folder = copy_of("Llava")
+    checkpoint = Checkpoint(str(folder))
     first, second, _ = sorted(folder.glob("*.safetensors"))
     (folder / "upload").write_bytes(doubled(first))
     (folder / "upload").replace(first)
@@ -218,7 +253,8 @@ def test_shards_that_are_replaced_or_deleted_during_a_start_are_read_as_they_wer
 
 
 def test_a_file_that_is_written_over_during_a_start_is_named(copy_of):
-    checkpoint = Checkpoint(str(folder := copy_of("Llama")))
+    folder = copy_of("Llama")
+    checkpoint = Checkpoint(str(folder))
     (folder / "model.safetensors").write_bytes(doubled(folder / "model.safetensors"))
     with pytest.raises(ValueError, match=r"model\.safetensors: it has been written to since it was opened"):
         weights_in(checkpoint)
@@ -226,7 +262,8 @@ def test_a_file_that_is_written_over_during_a_start_is_named(copy_of):
 
 def test_a_tokenizer_that_is_replaced_during_a_start_is_named_and_a_growing_log_is_not(copy_of, checkpoint_of):
     folder = copy_of("Llama")
-    untouched, overtaken = Checkpoint(str(folder)), Checkpoint(str(folder))
+    untouched = Checkpoint(str(folder))
+    overtaken = Checkpoint(str(folder))
     (folder / "log.txt").write_text("step 1")
     assert untouched.tokenizer
     shutil.copy(checkpoint_of("Llava") / "tokenizer.json", folder)
@@ -239,7 +276,8 @@ def test_a_tokenizer_that_is_replaced_during_a_start_is_named_and_a_growing_log_
     [("SmolVLM2", [photo("cat", (64, 64)), film("cat", 2, (32, 32))]), ("Qwen2Audio", [sound(1)])],
 )
 def test_an_engine_that_has_started_needs_its_folder_no_more(family, media, copy_of, scripted):
-    llm = LLM(folder := copy_of(family))
+    folder = copy_of(family)
+    llm = LLM(folder)
     shutil.rmtree(folder)
     assert len(llm.chat(chat(*media, "Hi"), greedy(3))[0].outputs[0].token_ids) == 3
 
@@ -249,7 +287,8 @@ def test_listed_extras_are_skipped(copy_of, checkpoint_of):
         tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
 
-    edit_tensors(folder := copy_of("Llama"), add)
+    folder = copy_of("Llama")
+    edit_tensors(folder, add)
     np.testing.assert_equal(weights_of(folder), weights_of(checkpoint_of("Llama")))
 
 
@@ -270,7 +309,8 @@ def test_listed_extras_are_skipped(copy_of, checkpoint_of):
     ],
 )
 def test_unsupported_model_is_named(family, changes, message, copy_of):
-    edit_config(folder := copy_of(family), **changes)
+    folder = copy_of(family)
+    edit_config(folder, **changes)
     with pytest.raises(ValueError, match=message):
         LLM(folder)
 
@@ -278,8 +318,12 @@ def test_unsupported_model_is_named(family, changes, message, copy_of):
 @pytest.mark.parametrize("name", ["config.json", "model-00002-of-00003.safetensors", "model.safetensors.index.json"])
 @pytest.mark.parametrize("fault", ["missing", "cut short"])
 def test_missing_or_damaged_file_is_named(name, fault, copy_of):
-    path = (folder := copy_of("Llava")) / name
-    path.unlink() if fault == "missing" else path.write_bytes(path.read_bytes()[:-40])
+    folder = copy_of("Llava")
+    path = folder / name
+    if fault == "missing":
+        path.unlink()
+    else:
+        path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(ValueError, match=name.removesuffix(".index.json")):
         LLM(folder)
 
@@ -293,7 +337,8 @@ def test_missing_or_damaged_file_is_named(name, fault, copy_of):
     ],
 )
 def test_missing_tokenizer_or_processor_is_named_before_any_compile(family, pattern, message, copy_of, compiles):
-    for path in (folder := copy_of(family)).glob(pattern):
+    folder = copy_of(family)
+    for path in folder.glob(pattern):
         path.unlink()
     with pytest.raises(ValueError, match=message):
         LLM(folder)
@@ -301,7 +346,8 @@ def test_missing_tokenizer_or_processor_is_named_before_any_compile(family, patt
 
 
 def test_a_quantised_companion_is_refused(copy_of):
-    edit_config((folder := copy_of("Ultravox")) / "text", quantization_config={"bits": 4})
+    folder = copy_of("Ultravox")
+    edit_config(folder / "text", quantization_config={"bits": 4})
     edit_config(folder, text_model_id="./text")
     with pytest.raises(ValueError, match=r"names another checkpoint, but .*text is quantised"):
         Checkpoint(str(folder))

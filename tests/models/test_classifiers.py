@@ -44,16 +44,18 @@ def assert_scores(outputs, expected):
 def test_matches_transformers(family, checkpoint_of, compiles):
     llm = start(checkpoint_of(family))
     compiles.clear()
-    outputs, raw = llm.classify(TEXTS), llm.classify(TEXTS, pooling_params=PoolingParams(use_activation=False))
+    outputs = llm.classify(TEXTS)
+    raw = llm.classify(TEXTS, pooling_params=PoolingParams(use_activation=False))
     assert [output.prompt_token_ids for output in outputs] == llm.get_tokenizer()(TEXTS)["input_ids"]
     assert all(output.finished and output.outputs.num_classes == 3 for output in outputs) and compiles == []
     assert raw[1].num_cached_tokens > 0
-    assert_scores(raw, logits := logits_of(checkpoint_of(family), outputs))
+    logits = logits_of(checkpoint_of(family), outputs)
+    assert_scores(raw, logits)
     assert_scores(outputs, logits.softmax(-1))
 
 
 @pytest.mark.parametrize(
-    ("fields", "activation", "ways"),
+    ("fields", "activation", "tp_size"),
     [
         ({"num_labels": 1}, torch.sigmoid, 1),
         ({"num_labels": 1, "problem_type": "regression"}, torch.clone, 1),
@@ -67,9 +69,11 @@ def test_the_activation_follows_the_problem_and_padding_is_not_scored(fields, ac
 
 
 def test_more_prompts_than_slots_in_any_chunks_and_up_to_the_length_limit(checkpoint_of):
-    llm, random = start(checkpoint_of(QWEN), task="classify"), np.random.default_rng(0)
+    llm = start(checkpoint_of(QWEN), task="classify")
+    random = np.random.default_rng(0)
     prompts = [random.integers(0, 200, length).tolist() for length in [256, *random.integers(1, 40, 20)]]
-    expected = logits_of(checkpoint_of(QWEN), outputs := llm.classify(prompts)).softmax(-1)
+    outputs = llm.classify(prompts)
+    expected = logits_of(checkpoint_of(QWEN), outputs).softmax(-1)
     assert_scores(outputs, expected)
     with limited(llm, max_num_batched_tokens=7, num_kv_pages=16):
         assert_scores(llm.classify(prompts), expected)

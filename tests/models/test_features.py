@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.asking import assert_same, chat, greedy, limited
 from tests.support.checkpoints import BIDIRECTIONAL, BUILDERS, MODALITIES
-from tests.support.conversations import MULTIMODAL, conversations, least_pool, of_any_size
+from tests.support.conversations import MULTIMODAL, conversations, min_encoder_pages, of_any_size
 from tests.support.tiers import slow_unless
 from tpu_mm import SamplingParams
 from tpu_mm.inputs.chat import Chat
@@ -22,52 +22,57 @@ every_family = pytest.mark.parametrize(
 )
 
 
-def least_step(llm, chats):
+def min_step_tokens(llm, chats):
     """7 tokens, unless a span needs more."""
-    prompts = [llm._engine.preprocessor.prepare(Chat(each)) for each in chats]
+    prompts = [llm._engine.preprocessor.prepare(Chat(messages)) for messages in chats]
     return max([7, *(end - start for prompt in prompts for start, end in prompt.atomic_spans)])
 
 
 def alone(llm, chats, params):
     with limited(llm, prefix_caching=False):
-        return [llm.chat(each, params)[0] for each in chats]
+        return [llm.chat(messages, params)[0] for messages in chats]
 
 
 @every_family
 def test_batched_equals_alone(family, llm_of):
-    llm, chats = llm_of(family), conversations(family)
-    with limited(llm) as plans:
+    llm = llm_of(family)
+    chats = conversations(family)
+    with limited(llm) as steps:
         batched = llm.chat(chats, [greedy(4 + 3 * n) for n in range(len(chats))])
-    assert max(len(plan.slots) for plan in plans) >= len(chats) - 1
-    assert_same(batched, [alone(llm, [each], greedy(4 + 3 * n))[0] for n, each in enumerate(chats)])
+    assert max(len(step.slots) for step in steps) >= len(chats) - 1
+    assert_same(batched, [alone(llm, [messages], greedy(4 + 3 * n))[0] for n, messages in enumerate(chats)])
 
 
 @every_family
 def test_chunked_equals_whole(family, llm_of):
-    llm, chats = llm_of(family), conversations(family)
-    with limited(llm, chunk_prompts=False, prefix_caching=False) as plans:
+    llm = llm_of(family)
+    chats = conversations(family)
+    with limited(llm, chunk_prompts=False, prefix_caching=False) as steps:
         whole = llm.chat(chats, greedy())
-    assert sorted(n for plan in plans for n in plan.num_scheduled_tokens if n > 1) == sorted(
+    assert sorted(n for step in steps for n in step.num_scheduled_tokens if n > 1) == sorted(
         len(o.prompt_token_ids) for o in whole
     )
-    with limited(llm, max_num_batched_tokens=(step := least_step(llm, chats)), max_num_encoder_embeds=1) as plans:
+    num_tokens = min_step_tokens(llm, chats)
+    with limited(llm, max_num_batched_tokens=num_tokens, max_num_encoder_embeds=1) as steps:
         assert_same(llm.chat(chats, greedy()), whole)
-    assert max(sum(plan.num_scheduled_tokens) for plan in plans) == step
-    for first, *early in (
-        plan.encoder_inputs for plan in plans if plan.encoder_inputs
-    ):  # they may only fill the first's padding
+    assert max(sum(step.num_scheduled_tokens) for step in steps) == num_tokens
+    for step in steps:
+        if not step.encoder_inputs:
+            continue
+        first, *early = step.encoder_inputs  # those that are encoded early may only fill the first's padding
         bucket = padded_size(llm._engine.engine_config.shapes.encoder_buckets[first.encoder], first.unit.num_embeds)
-        assert sum(each.unit.num_embeds for each in early) <= bucket - first.unit.num_embeds
-        assert all(each.batch == first.batch for each in early)
+        assert sum(later.unit.num_embeds for later in early) <= bucket - first.unit.num_embeds
+        assert all(later.batch == first.batch for later in early)
     if family in MULTIMODAL and family not in BIDIRECTIONAL:
-        assert any(rows[0] != TEXT and rows[0] % 16 for plan in plans for _, rows in plan.embeds), (
+        assert any(rows[0] != TEXT and rows[0] % 16 for step in steps for _, rows in step.embeds), (
             "none began in an item"
         )
 
 
 @every_family
 def test_cached_equals_uncached(family, llm_of):
-    llm, chats = llm_of(family), conversations(family)
+    llm = llm_of(family)
+    chats = conversations(family)
     uncached = alone(llm, chats, greedy())
     llm.chat(chats, greedy())
     with limited(llm):
@@ -82,20 +87,25 @@ def test_cached_equals_uncached(family, llm_of):
 @every_family
 @pytest.mark.parametrize("caching", [True, False])
 def test_preempted_equals_not(family, caching, llm_of):
-    """With seeded draws and penalties, which must survive too."""
-    llm, chats = llm_of(family), conversations(family)
+    """With seeded sampling and penalties, which must survive too."""
+    llm = llm_of(family)
+    chats = conversations(family)
     params = greedy(40, temperature=0.8, seed=5, repetition_penalty=1.3, frequency_penalty=0.5)
     expected = llm.chat(chats, params)
     pages = max(len(output.prompt_token_ids) + 40 for output in expected) // 16 + 1
-    with limited(llm, num_kv_pages=pages, num_encoder_pages=max(least_pool(llm, chats), 5), prefix_caching=caching):
+    with limited(
+        llm, num_kv_pages=pages, num_encoder_pages=max(min_encoder_pages(llm, chats), 5), prefix_caching=caching
+    ):
         assert_same(llm.chat(chats, params), expected)
         assert llm._engine.scheduler.num_preemptions > 0
 
 
 @every_family
 def test_padding_changes_nothing(family, llm_of, monkeypatch):
-    llm, chats = llm_of(family), conversations(family)
-    expected, runner = alone(llm, chats, greedy()), llm._engine.executor
+    llm = llm_of(family)
+    chats = conversations(family)
+    expected = alone(llm, chats, greedy())
+    runner = llm._engine.executor
     largest = replace(
         runner.shapes,
         token_buckets=runner.shapes.token_buckets[-1:],
@@ -108,7 +118,8 @@ def test_padding_changes_nothing(family, llm_of, monkeypatch):
 
 @every_family
 def test_nothing_compiles_after_warm_up(family, llm_of, compiles):
-    llm, random = llm_of(family), np.random.default_rng(0)
+    llm = llm_of(family)
+    random = np.random.default_rng(0)
     options = [
         {"temperature": 0},
         {"top_k": 5, "logprobs": 20},
@@ -119,7 +130,7 @@ def test_nothing_compiles_after_warm_up(family, llm_of, compiles):
     for count in (1, 2, 5, 11):
         kinds = MODALITIES[family]
         media = [[of_any_size(kinds[n % len(kinds)], random)] if kinds else [] for n in range(count)]
-        chats = [chat(*each, "a" * random.integers(1, 50)) for each in media]
+        chats = [chat(*items, "a" * random.integers(1, 50)) for items in media]
         outputs = llm.chat(chats, [SamplingParams(**options[n % 5]) for n in range(count)])
         assert all(output.finished for output in outputs)
     assert compiles == []

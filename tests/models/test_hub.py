@@ -188,7 +188,8 @@ def test_a_head_of_its_own_is_seen_before_any_weight_downloads(own_head, hub, gc
 
 
 def test_a_head_that_could_not_be_seen_in_place_is_never_dropped(hub, checkpoint_of, tmp_path):
-    store_own_head(folder := shutil.copytree(checkpoint_of("Llama"), tmp_path / "model"))
+    folder = shutil.copytree(checkpoint_of("Llama"), tmp_path / "model")
+    store_own_head(folder)
     hub.publish(folder)
     hub.refuse = lambda path: path.endswith(".safetensors") and (400, "")
     checkpoint = Checkpoint(MODEL)
@@ -200,7 +201,8 @@ def test_a_head_that_could_not_be_seen_in_place_is_never_dropped(hub, checkpoint
 
 @pytest.mark.parametrize("with_its_base", [True, False])
 def test_a_peft_adapter_is_refused_wherever_it_lies(with_its_base, hub, gcs, checkpoint_of, tmp_path):
-    (folder := tmp_path / "tuned").mkdir()
+    folder = tmp_path / "tuned"
+    folder.mkdir()
     if with_its_base:
         shutil.copytree(checkpoint_of("Llama"), folder, dirs_exist_ok=True)
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "some/base"}')

@@ -17,7 +17,8 @@ def path(checkpoint_of, tmp_path):
 
 
 def test_shards_of_half_precision_views_of_one_buffer_load(path):
-    expected, tensors = weights_of(path.parent), torch.load(path)
+    expected = weights_of(path.parent)
+    tensors = torch.load(path)
     flat = torch.cat([each.flatten() for each in tensors.values()]).half().split([x.numel() for x in tensors.values()])
     views = {name: each.view(tensors[name].shape) for name, each in zip(tensors, flat)}
     shards = {name: f"pytorch_model-0000{1 + n % 2}-of-00002.bin" for n, name in enumerate(views)}

@@ -25,7 +25,9 @@ def whole_pass(model, inputs, answer):
 def test_an_answer_straight_after_a_video_resumes_after_its_largest_position(family, llm_of, transformers_of):
     """transformers' `generate` is no reference here. It adds one to each axis of the prompt's last token, which is
     right only if that token is text, and so it disagrees with transformers' own forward pass."""
-    reference, text, video = transformers_of(family), "Look: <|video_pad|>", film("cat", 6, (112, 56), fps=0.5)
+    reference = transformers_of(family)
+    text = "Look: <|video_pad|>"
+    video = film("cat", 6, (112, 56), fps=0.5)
     (output,) = llm_of(family).generate({"prompt": text, "multi_modal_data": {"video": video}}, greedy())
     inputs = reference.from_text(text, video=[video])
     expected = whole_pass(reference.model, inputs, output.outputs[0].token_ids)

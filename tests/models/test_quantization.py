@@ -38,7 +38,7 @@ def rounded(checkpoint):
     return reference
 
 
-@pytest.mark.parametrize(("family", "ways"), [("Llava", 1), ("Qwen2VL", 4)])
+@pytest.mark.parametrize(("family", "tp_size"), [("Llava", 1), ("Qwen2VL", 4)])
 def test_int8_is_transformers_on_rounded_weights(family, tp_size, checkpoint_of):
     with few_quick_graphs():
         llm = LLM(checkpoint_of(family), **FEW_GRAPHS, quantization="int8", tensor_parallel_size=tp_size)
@@ -78,7 +78,8 @@ def test_fp8_is_transformers_on_a_rounded_cache(checkpoint_of, transformers_of, 
         return usual(cache, *(x.to(torch.float8_e4m3fn).float() for x in (keys, values)), *rest, **more)
 
     monkeypatch.setattr(DynamicCache, "update", update)
-    messages, reference = [{"role": "user", "content": "Hi"}], transformers_of("Llama")
+    messages = [{"role": "user", "content": "Hi"}]
+    reference = transformers_of("Llama")
     reference.assert_matches(llm.chat(messages, greedy(4))[0], reference.inputs(messages))
 
 

@@ -13,8 +13,10 @@ from tpu_mm import LLM, SamplingParams
 
 pytestmark = pytest.mark.slow
 
-SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOLVLM2, CLIP = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", EXAMPLES / "clip.mp4"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+CLIP = EXAMPLES / "clip.mp4"
 GPT2 = "openai-community/gpt2"
 FEW_BUCKETS = {"max_model_len": 2048, "max_num_batched_tokens": 16, "max_num_seqs": 4}
 ONE_TILE = {"size": {"longest_edge": 512}}
@@ -41,7 +43,8 @@ def test_smolvlm_matches_transformers(smolvlm, content, options):
 
 
 def test_the_command_describes_a_photo_as_the_library_does(smolvlm):
-    question, size = "What is in this picture?", '{"size": {"longest_edge": 512}}'
+    question = "What is in this picture?"
+    size = '{"size": {"longest_edge": 512}}'
     params = SamplingParams(temperature=0, max_tokens=99)
     answer = smolvlm[0].chat(chat(photo("cat"), question), params, mm_processor_kwargs=ONE_TILE)[0].outputs[0]
     assert "cat" in answer.text.lower() and answer.finish_reason == "stop"
@@ -78,9 +81,9 @@ def test_the_audio_tower_matches_whisper_tiny_on_speech(tmp_path):
         llm = LLM(tmp_path, **FEW_BUCKETS)
     reference = Ultravox(tmp_path)
     for clip in sound(2.1), sound(30), sound(33.07):  # 30 s is the window, which transformers' encoder takes as it is
-        with limited(llm) as plans:
+        with limited(llm) as steps:
             (output,) = llm.chat(chat(clip, "What is said?"), greedy())
-        rows = np.concatenate([encode.pool_rows for plan in plans for encode in plan.encoder_inputs])
+        rows = np.concatenate([encode.pool_rows for step in steps for encode in step.encoder_inputs])
         np.testing.assert_allclose(
             np.asarray(llm._engine.executor._pool)[rows], reference.whole.hear(clip[0]), atol=1e-3
         )
@@ -89,7 +92,8 @@ def test_the_audio_tower_matches_whisper_tiny_on_speech(tmp_path):
 
 def test_smollm_matches_transformers():
     with two_buckets():
-        llm, reference = LLM(SMOLLM, **FEW_BUCKETS), Transformers(SMOLLM)
+        llm = LLM(SMOLLM, **FEW_BUCKETS)
+        reference = Transformers(SMOLLM)
     chats = [[{"role": "user", "content": text}] for text in ("Name three rivers.", "Write a haiku about snow. " * 8)]
     for output, messages in zip(llm.chat(chats, greedy(24)), chats, strict=True):
         reference.assert_matches(output, reference.inputs(messages))
@@ -97,7 +101,8 @@ def test_smollm_matches_transformers():
 
 def test_gpt2_matches_transformers():
     with two_buckets():
-        llm, reference = LLM(GPT2, **FEW_BUCKETS | {"max_model_len": 1024}), Transformers(GPT2)
+        llm = LLM(GPT2, **FEW_BUCKETS | {"max_model_len": 1024})
+        reference = Transformers(GPT2)
     texts = ["The capital of France is", "It was a dark and stormy night, and the rain fell in torrents. " * 3]
     for output, text in zip(llm.generate(texts, greedy(24)), texts, strict=True):
         reference.assert_matches(output, reference.from_text(text))

@@ -15,7 +15,8 @@ OWN_CODE = {"auto_map": {"AutoConfig": "modeling.Config", "AutoModel": "modeling
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        files, name = self.server.files, self.path.partition("?")[0].rpartition("/")[2]
+        files = self.server.files
+        name = self.path.partition("?")[0].rpartition("/")[2]
         if "/tree/" in self.path:
             body = json.dumps([{"type": "file", "path": each, "size": len(files[each]), "oid": each} for each in files])
         elif "/api/" in self.path:
@@ -28,7 +29,8 @@ class Hub(BaseHTTPRequestHandler):
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha1(body.encode()).hexdigest())
         self.end_headers()
-        self.wfile.write(body.encode() * (self.command == "GET"))
+        if self.command == "GET":
+            self.wfile.write(body.encode())
 
     do_HEAD = do_GET
 
@@ -40,7 +42,8 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        url, server.asked = f"http://127.0.0.1:{server.server_port}", set()
+        url = f"http://127.0.0.1:{server.server_port}"
+        server.asked = set()
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)

@@ -25,41 +25,53 @@ def splits(edge, spans):
 
 def test_a_span_moves_across_a_chunk_edge(family, llm_of, transformers_of):
     """Another request takes more and more of the first step, so the edge passes over every token of the span."""
-    llm, reference, messages = llm_of(family), transformers_of(family), chat("Look ", CAT, " and say")
-    ((start, end),), (whole,) = spans_of(llm, messages), llm.chat(messages, greedy(3))
+    llm = llm_of(family)
+    reference = transformers_of(family)
+    messages = chat("Look ", CAT, " and say")
+    ((start, end),) = spans_of(llm, messages)
+    (whole,) = llm.chat(messages, greedy(3))
     reference.assert_matches(whole, reference.inputs(messages))
-    step, prompt = end + 2, {"prompt_token_ids": whole.prompt_token_ids, "multi_modal_data": {"image": CAT}}
+    budget = end + 2
+    prompt = {"prompt_token_ids": whole.prompt_token_ids, "multi_modal_data": {"image": CAT}}
     for edge in range(max(start - 1, 1), end + 2):
-        with limited(llm, max_num_batched_tokens=step, prefix_caching=False, token_buckets=()) as plans:
-            _, output = llm.generate([{"prompt_token_ids": [7] * (step - edge)}, prompt], [greedy(1), greedy(3)])
+        with limited(llm, max_num_batched_tokens=budget, prefix_caching=False, token_buckets=()) as steps:
+            _, output = llm.generate([{"prompt_token_ids": [7] * (budget - edge)}, prompt], [greedy(1), greedy(3)])
         assert_same([output], [whole])
-        slot = [join.slot for plan in plans for join in plan.new_requests][1]
+        slot = [request.slot for step in steps for request in step.new_requests][1]
         edges = np.cumsum(
-            [count for plan in plans for each, count in zip(plan.slots, plan.num_scheduled_tokens) if each == slot]
+            [count for step in steps for each, count in zip(step.slots, step.num_scheduled_tokens) if each == slot]
         )
         assert not any(splits(each, [(start, end)]) for each in edges)
-        assert sum(plans[0].num_scheduled_tokens) == step - edge + (
+        assert sum(steps[0].num_scheduled_tokens) == budget - edge + (
             start if start < edge < end else min(edge, len(prompt["prompt_token_ids"]))
         )
 
 
 def test_a_span_moves_across_a_cached_prefix(family, llm_of, transformers_of):
     """Each prompt shares more with the one before: the first image, both, and at last all of it."""
-    llm, reference, tail, hits = llm_of(family), transformers_of(family), " and say what they have in common", set()
+    llm = llm_of(family)
+    reference = transformers_of(family)
+    tail = " and say what they have in common"
+    hits = set()
     for lead in range(0, 2 * PAGE, 5):
         endings = [COFFEE, tail], [ROCKET, tail], [ROCKET, tail + "?"], [ROCKET, tail + "?"], [ROCKET]
         for ending in endings:
             messages = chat("x" * lead, CAT, " ", *ending)
-            (output,), spans = llm.chat(messages, greedy(2)), spans_of(llm, messages)
+            (output,) = llm.chat(messages, greedy(2))
+            spans = spans_of(llm, messages)
             reference.assert_matches(output, reference.inputs(messages))
             assert not splits(output.num_cached_tokens, spans)
-            hits.add("past" if output.num_cached_tokens >= spans[0][1] else "before" * bool(output.num_cached_tokens))
+            if output.num_cached_tokens >= spans[0][1]:
+                hits.add("past")
+            else:
+                hits.add("before" if output.num_cached_tokens else "")
     # PaliGemma's span is its whole prompt, and a prompt's last token always runs.
     assert hits == ({""} if family == "PaliGemma" else {"", "before", "past"})
 
 
 def test_a_span_too_long_for_a_step_is_refused_by_name(family, llm_of):
-    llm, messages = llm_of(family), chat(CAT, "Hi")
+    llm = llm_of(family)
+    messages = chat(CAT, "Hi")
     ((start, end),) = spans_of(llm, messages)
     message = f"tokens {start} to {end} of the prompt attend in both directions, .* raise --max-num-batched-tokens"
     with limited(llm, max_num_batched_tokens=end - start - 1), pytest.raises(ValueError, match=message):

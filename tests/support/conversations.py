@@ -33,26 +33,36 @@ def alike(modality):
 
 def conversations(family):
     family = family.partition("-")[0]
-    texts = ["Hi", "What is the weather like there at this time of the year, in the hills?", "Ünïcödé 猫"]
+    greeting = "Hi"
+    question = "What is the weather like there at this time of the year, in the hills?"
+    non_ascii = "Ünïcödé 猫"
     if family not in MULTIMODAL:
-        return [[{"role": "user", "content": text}] for text in [*texts, texts[1] * 2]]
+        return [[{"role": "user", "content": text}] for text in [greeting, question, non_ascii, question * 2]]
+
     large, middling, small = samples(MODALITIES[family][0])
-    several = chat("First ", middling, *([] if family in ONE_IMAGE else [" then ", small, middling]), "Compare.")
-    chats = [chat(texts[1]), chat(large, texts[1]), several, chat(small, texts[2]), chat(large, texts[0])]
-    if "video" in MODALITIES[family]:
-        long, tall, short = samples("video")
-        chats += [chat(long, texts[0]), chat("See ", tall, "Go")]
-        short = film("rocket", 4, (60, 40), fps=30) if family.startswith(("Llava", "InternVL")) else short  # it stacks
-        # transformers takes no image beside a video for these two.
-        chats += [chat(short, small, " and ", tall, "?")] * (family not in ("SmolVLM2", "Molmo2"))
+    if family in ONE_IMAGE:
+        several = chat("First ", middling, "Compare.")
+    else:
+        several = chat("First ", middling, " then ", small, middling, "Compare.")
+    chats = [chat(question), chat(large, question), several, chat(small, non_ascii), chat(large, greeting)]
+    if "video" not in MODALITIES[family]:
+        return chats
+
+    long, tall, short = samples("video")
+    chats += [chat(long, greeting), chat("See ", tall, "Go")]
+    if family.startswith(("Llava", "InternVL")):  # transformers stacks their videos, which need the same length
+        short = film("rocket", 4, (60, 40), fps=30)
+    if family not in ("SmolVLM2", "Molmo2"):  # transformers takes no image beside a video for these two
+        chats.append(chat(short, small, " and ", tall, "?"))
     return chats
 
 
-def least_pool(llm, chats):
-    """In pages: what the largest item needs, or all the items of a prompt if a span may hold them."""
-    together = sum if llm._engine.engine_config.model.longest_span else max
-    prompts = [llm._engine.preprocessor.prepare(Chat(each)) for each in chats]
-    return max(
-        together([0, *(pages_for(p.item.num_embeds, ENCODER_PAGE_SIZE) for p in prompt.placeholders)])
-        for prompt in prompts
-    )
+def min_encoder_pages(llm, chats):
+    """What the largest item needs, or all the items of a prompt if a span may hold them."""
+    has_spans = llm._engine.engine_config.model.max_span_tokens > 0
+    needs = []
+    for messages in chats:
+        prompt = llm._engine.preprocessor.prepare(Chat(messages))
+        pages = [pages_for(placeholder.item.num_embeds, ENCODER_PAGE_SIZE) for placeholder in prompt.placeholders]
+        needs.append(sum(pages) if has_spans else max(pages, default=0))
+    return max(needs)

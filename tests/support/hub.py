@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-MODEL, COMMIT = "tiny/model", "c0ffee" + "0" * 34
+MODEL = "tiny/model"
+COMMIT = "c0ffee" + "0" * 34
 
 
 class Hub(ThreadingHTTPServer):
@@ -25,15 +26,18 @@ class Hub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, files = unquote(urlsplit(self.path).path), self.server.files
+        path = unquote(urlsplit(self.path).path)
+        files = self.server.files
         name = path.rpartition("/")[2]
         if refusal := self.server.refuse(path):
             self.answer(refusal[0], b"", {"X-Error-Code": refusal[1]})
         elif path.startswith(f"/api/models/{MODEL}/tree/"):
-            listing = [{"type": "file", "path": x, "size": len(data), "oid": etag(data)} for x, data in files.items()]
+            listing = [
+                {"type": "file", "path": file, "size": len(data), "oid": etag(data)} for file, data in files.items()
+            ]
             self.answer(200, json.dumps(listing).encode())
         elif path.startswith(f"/api/models/{MODEL}"):
-            siblings = [{"rfilename": each, "size": len(data)} for each, data in files.items()]
+            siblings = [{"rfilename": file, "size": len(data)} for file, data in files.items()]
             info = {"id": MODEL, "sha": COMMIT, "siblings": siblings}
             self.answer(200, json.dumps(info).encode())
         elif not path.startswith(f"/{MODEL}/resolve/"):
@@ -41,7 +45,8 @@ class Handler(BaseHTTPRequestHandler):
         elif name in files and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
             self.answer(206, files[name][int(span[1]) : int(span[2]) + 1])
         elif name in files:
-            self.server.downloads += [name] * (self.command == "GET")
+            if self.command == "GET":
+                self.server.downloads.append(name)
             self.answer(200, files[name], {"ETag": f'"{etag(files[name])}"'})
         else:
             self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})

@@ -24,7 +24,8 @@ class Transformers:
 
     def __init__(self, name):
         config = hf.AutoConfig.from_pretrained(name, **NO_CODE)
-        self.multimodal, self.kind = bool(config.sub_configs), config.model_type
+        self.multimodal = bool(config.sub_configs)
+        self.kind = config.model_type
         loader = hf.AutoModelForMultimodalLM if self.multimodal else hf.AutoModelForCausalLM
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)  # only eager attention applies it
         options = NO_CODE | ({"attn_implementation": "eager"} if capped else {})
@@ -34,15 +35,18 @@ class Transformers:
 
     def inputs(self, messages, **options):
         parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
-        image, video, audio = ([part[kind] for part in parts if kind in part] for kind in ("image", "video", "audio"))
+        images = [part["image"] for part in parts if "image" in part]
+        videos = [part["video"] for part in parts if "video" in part]
+        clips = [part["audio"][0] for part in parts if "audio" in part]
         if self.kind in FORMS:
             form, placeholder = FORMS[self.kind]
-            lines = "\0".join(filter(None, (part.get("text", placeholder) for part in parts)))
-            text = re.sub("\0?<image>\0?", "<image>", lines).replace("\0", "\n")  # a line break between two texts
-            return self.from_text(form.format(text), image, **options)
-        if video or audio:
+            texts = [part.get("text", placeholder) for part in parts]
+            joined = "\0".join(text for text in texts if text)
+            text = re.sub("\0?<image>\0?", "<image>", joined).replace("\0", "\n")  # a line break between two texts
+            return self.from_text(form.format(text), images, **options)
+        if videos or clips:
             text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-            return self.from_text(text, image=image, video=video, audio=[samples for samples, _ in audio], **options)
+            return self.from_text(text, image=images, video=videos, audio=clips, **options)
         more = {"processor_kwargs": options} if self.multimodal else {}
         return self.processor.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **more
@@ -56,19 +60,24 @@ class Transformers:
             ids = self.processor.tokenizer(f"<bos>{text}\n", return_tensors="pt", add_special_tokens=False)["input_ids"]
             return {"input_ids": ids, "token_type_ids": torch.zeros_like(ids)}
         if video:
-            metadata = [
-                {"total_num_frames": len(x), "frames_indices": list(range(len(x)))} | known for x, known in video
-            ]
-            whole = {"video_metadata": metadata, "do_sample_frames": False, "input_data_format": "channels_last"}
-            options |= {"videos": [frames for frames, _ in video], "videos_kwargs": whole}
+            options["videos"] = [frames for frames, _ in video]
+            options["videos_kwargs"] = {
+                "video_metadata": [
+                    {"total_num_frames": len(frames), "frames_indices": list(range(len(frames)))} | metadata
+                    for frames, metadata in video
+                ],
+                "do_sample_frames": False,
+                "input_data_format": "channels_last",
+            }
         if audio:
-            window, token = self.processor.feature_extractor.n_samples, self.processor.audio_token
-            windows = [
-                [samples[start : start + window] for start in range(0, len(samples), window)] for samples in audio
-            ]
-            first, *rest = text.split(token)
-            text = first + "".join(token * len(each) + after for each, after in zip(windows, rest, strict=True))
-            options |= {"audio": [clip for each in windows for clip in each], "sampling_rate": 16000}
+            window = self.processor.feature_extractor.n_samples
+            token = self.processor.audio_token
+            text, *texts_after = text.split(token)
+            options |= {"audio": [], "sampling_rate": 16000}
+            for samples, text_after in zip(audio, texts_after, strict=True):
+                windows = [samples[start : start + window] for start in range(0, len(samples), window)]
+                options["audio"] += windows
+                text += token * len(windows) + text_after
         return self.processor(text=[text], return_tensors="pt", **options)
 
     def greedy(self, inputs, tokens, **settings):
@@ -96,4 +105,5 @@ class Transformers:
         tokens, logprobs = self.greedy(inputs, len(answer.token_ids))
         assert answer.token_ids == tokens
         for ours, theirs in zip(answer.logprobs, logprobs, strict=True):
-            np.testing.assert_allclose([x.logprob for x in ours.values()], theirs[list(ours)], atol=TOLERANCE, rtol=0)
+            our_logprobs = [entry.logprob for entry in ours.values()]
+            np.testing.assert_allclose(our_logprobs, theirs[list(ours)], atol=TOLERANCE, rtol=0)

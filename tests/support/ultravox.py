@@ -24,13 +24,18 @@ class UltravoxReference(nn.Module):
             self.audio_tower = hf.WhisperModel.from_pretrained(config["audio_model_id"], dtype=torch.float32).encoder
         else:
             self.audio_tower = WhisperEncoder(hf.WhisperConfig(**config["audio_config"]))
-        stacked, hidden = self.audio_tower.config.d_model * config["stack_factor"], config["hidden_size"]
-        middle, width = hidden // (1 + (config["projector_act"] == "swiglu")), self.language_model.config.hidden_size
-        last_norm = ("ln_mid", middle) if config["projector_ln_mid"] else ("ln_post", width)
-        self.multi_modal_projector = nn.ModuleDict(
-            {name: nn.RMSNorm(size, eps=1e-6) for name, size in (("ln_pre", stacked), last_norm)}
-            | {"linear_1": nn.Linear(stacked, hidden, bias=False), "linear_2": nn.Linear(middle, width, bias=False)}
-        )
+        stacked = self.audio_tower.config.d_model * config["stack_factor"]
+        hidden = config["hidden_size"]
+        middle = hidden // 2 if config["projector_act"] == "swiglu" else hidden
+        width = self.language_model.config.hidden_size
+        parts = {"ln_pre": nn.RMSNorm(stacked, eps=1e-6)}
+        if config["projector_ln_mid"]:
+            parts["ln_mid"] = nn.RMSNorm(middle, eps=1e-6)
+        else:
+            parts["ln_post"] = nn.RMSNorm(width, eps=1e-6)
+        parts["linear_1"] = nn.Linear(stacked, hidden, bias=False)
+        parts["linear_2"] = nn.Linear(middle, width, bias=False)
+        self.multi_modal_projector = nn.ModuleDict(parts)
 
     def hear(self, samples):
         """[tokens, width]. Each window goes through Whisper by itself."""
@@ -42,7 +47,8 @@ class UltravoxReference(nn.Module):
 
     def whisper(self, mel):
         """transformers' encoder takes one length, so a shorter window gets a copy with fewer positions."""
-        tower, frames = copy.deepcopy(self.audio_tower), (mel.shape[-1] + 1) // 2
+        tower = copy.deepcopy(self.audio_tower)
+        frames = (mel.shape[-1] + 1) // 2
         tower.config.max_source_positions = frames
         tower.embed_positions = nn.Embedding.from_pretrained(tower.embed_positions.weight[:frames])
         if mel.shape[-1] % 2:  # and one more mel frame, which the second convolution must not see
@@ -50,23 +56,26 @@ class UltravoxReference(nn.Module):
         return tower(functional.pad(mel, (0, mel.shape[-1] % 2))).last_hidden_state[0]
 
     def project(self, frames):
-        parts, stack = self.multi_modal_projector, self.config["stack_factor"]
-        x = functional.pad(frames, (0, 0, 0, -len(frames) % stack)).reshape(-1, frames.shape[1] * stack)
-        x = parts["linear_1"](parts["ln_pre"](x))
-        half = x.shape[1] // 2
-        x = (
-            x[:, :half] * functional.silu(x[:, half:])
-            if self.config["projector_act"] == "swiglu"
-            else functional.gelu(x)
-        )
-        return parts["linear_2"](parts["ln_mid"](x)) if "ln_mid" in parts else parts["ln_post"](parts["linear_2"](x))
+        parts = self.multi_modal_projector
+        stack = self.config["stack_factor"]
+        stacked = functional.pad(frames, (0, 0, 0, -len(frames) % stack)).reshape(-1, frames.shape[1] * stack)
+        hidden = parts["linear_1"](parts["ln_pre"](stacked))
+        if self.config["projector_act"] == "swiglu":
+            half = hidden.shape[1] // 2
+            hidden = hidden[:, :half] * functional.silu(hidden[:, half:])
+        else:
+            hidden = functional.gelu(hidden)
+        if "ln_mid" in parts:
+            return parts["linear_2"](parts["ln_mid"](hidden))
+        return parts["ln_post"](parts["linear_2"](hidden))
 
 
 class Ultravox(Transformers):
     def __init__(self, folder):
         self.whole = UltravoxReference(json.loads((folder / "config.json").read_text())).eval().requires_grad_(False)
         assert not self.whole.load_state_dict(load_file(folder / "model.safetensors"), strict=False).unexpected_keys
-        self.model, self.processor = self.whole.language_model, hf.AutoTokenizer.from_pretrained(folder / "text")
+        self.model = self.whole.language_model
+        self.processor = hf.AutoTokenizer.from_pretrained(folder / "text")
 
     def inputs(self, messages):
         (content,) = [message["content"] for message in messages]
@@ -80,8 +89,10 @@ class Ultravox(Transformers):
     def from_text(self, text, audio=()):
         first, *rest = (self.processor.encode(part, add_special_tokens=False) for part in text.split(PLACEHOLDER))
         table = self.model.get_input_embeddings().weight
-        token_ids, rows = first, [table[first]]
+        token_ids = list(first)
+        embeds = [table[first]]
         for samples, after in zip(audio, rest, strict=True):
-            rows += [self.whole.hear(samples), table[after]]
-            token_ids = token_ids + [len(table)] * len(rows[-2]) + after
-        return {"input_ids": torch.tensor([token_ids]), "inputs_embeds": torch.cat(rows)[None]}
+            audio_embeds = self.whole.hear(samples)
+            embeds += [audio_embeds, table[after]]
+            token_ids += [len(table)] * len(audio_embeds) + after
+        return {"input_ids": torch.tensor([token_ids]), "inputs_embeds": torch.cat(embeds)[None]}

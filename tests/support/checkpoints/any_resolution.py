@@ -18,7 +18,8 @@ CHAT = template("", "<image>\n", "", "<video>\n")
 
 
 def llava_next(folder, video=False):
-    tokenizer, grids = sentencepiece_tokenizer("<image>", "<video>"), [[32, 64], [64, 32], [64, 64]]
+    tokenizer = sentencepiece_tokenizer("<image>", "<video>")
+    grids = [[32, 64], [64, 32], [64, 64]]
     sizes = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
     parts = {"image_processor": hf.LlavaNextImageProcessor(image_grid_pinpoints=grids, **sizes), "chat_template": CHAT}
     parts |= {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
@@ -42,10 +43,12 @@ def llava_next(folder, video=False):
 
 def llava_onevision(folder):
     """As on the hub, a tile has an odd count of patches a side, and pixels to spare. A grid over 2 tiles is scaled."""
-    tokenizer, size = byte_tokenizer("<image>", "<video>"), {"height": 44, "width": 44}
+    tokenizer = byte_tokenizer("<image>", "<video>")
+    size = {"height": 44, "width": 44}
     grids = [[44 * down, 44 * across] for down in (1, 2, 3) for across in (1, 2, 3)]
     images = hf.LlavaOnevisionImageProcessor(size=size, image_grid_pinpoints=grids)
-    videos, bound = hf.LlavaOnevisionVideoProcessor(size=size), {"vision_aspect_ratio": "anyres_max_2"}
+    videos = hf.LlavaOnevisionVideoProcessor(size=size)
+    bound = {"vision_aspect_ratio": "anyres_max_2"}
     processor = hf.LlavaOnevisionProcessor(images, tokenizer, videos, 25, "full", CHAT, **bound)
     published = bound | {
         "model_type": "llava_onevision",
@@ -61,8 +64,10 @@ def llava_onevision(folder):
 
 def internvl(folder, **tower):
     tokens = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
-    tokenizer, size = byte_tokenizer(video_token="<video>", **tokens), {"height": 32, "width": 32}
-    images, videos = hf.GotOcr2ImageProcessor(size=size, max_patches=4), hf.InternVLVideoProcessor(size=size)
+    tokenizer = byte_tokenizer(video_token="<video>", **tokens)
+    size = {"height": 32, "width": 32}
+    images = hf.GotOcr2ImageProcessor(size=size, max_patches=4)
+    videos = hf.InternVLVideoProcessor(size=size)
     processor = hf.InternVLProcessor(images, tokenizer, videos, 4, CHAT.replace("<image>", "<IMG_CONTEXT>"))
     vision = {"model_type": "internvl_vision", "image_size": [32, 32], "patch_size": [8, 8], "attention_bias": True}
     published = {

@@ -39,7 +39,8 @@ def qwen2_audio(folder):
 
 def ultravox(folder, **changes):
     """Like v0.5: the decoder is another checkpoint. As in the first releases, the tokenizer has no placeholder."""
-    (text := folder / "text").mkdir(parents=True)
+    text = folder / "text"
+    text.mkdir(parents=True)
     llama(text)
     tokenizer = hf.AutoTokenizer.from_pretrained(text)
     tokenizer.add_tokens(["<|a|>", "<|b|>", "<|c|>"])  # so that the placeholder will lie outside the vocabulary
@@ -57,7 +58,7 @@ def ultravox(folder, **changes):
         "projector_ln_mid": True,
     }
     (folder / "config.json").write_text(json.dumps(published | changes))
-    others = ("language_model.", *["audio_tower."] * bool(changes.get("audio_model_id")))
+    others = ("language_model.", "audio_tower.") if changes.get("audio_model_id") else ("language_model.",)
     weights = random_weights(UltravoxReference, published | changes, {})
     own = {name: value for name, value in weights.items() if not name.startswith(others)}
     save_file(own, folder / "model.safetensors", {"format": "pt"})

@@ -44,7 +44,8 @@ MOLMO_NAMES = {
 def gemma_tokenizer(**tokens):
     """As in Gemma's, a run of newlines is one added token."""
     vocab = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
-    vocab += [*map(chr, range(33, 127)), *(newlines := ["\n" * count for count in range(1, 6)])]
+    newlines = ["\n" * count for count in range(1, 6)]
+    vocab += [*map(chr, range(33, 127)), *newlines]
     numbers = {token: number for number, token in enumerate(vocab)}
     tokenizer = hf.GemmaTokenizer(numbers, [], add_bos_token=True, extra_special_tokens=tokens or None)
     tokenizer.add_tokens(newlines)
@@ -86,12 +87,14 @@ def gemma3(folder):
 
 def molmo2(folder, **text):
     """With the hub's config and fused tensors. Crops overlap by one patch, so a pooled square may span four."""
-    tokenizer, size = byte_tokenizer(*MOLMO_TOKENS), {"size": {"height": 40, "width": 40}, "patch_size": 8}
+    tokenizer = byte_tokenizer(*MOLMO_TOKENS)
+    size = {"size": {"height": 40, "width": 40}, "patch_size": 8}
     images = hf.Molmo2ImageProcessor(max_crops=4, overlap_margins=[1, 1], **size)
     chat = template("", "<|image|>", "", "<|video|>")
     videos = hf.Molmo2VideoProcessor(do_rescale=True, do_normalize=True, **size)
     processor = hf.Molmo2Processor(images, videos, tokenizer, chat, use_frame_special_tokens=False)
-    vocab, heads = len(tokenizer) - len(MOLMO_TOKENS), {"head_dim": 16, "num_key_value_heads": 2}
+    vocab = len(tokenizer) - len(MOLMO_TOKENS)
+    heads = {"head_dim": 16, "num_key_value_heads": 2}
     vision = VISION | heads | {"model_type": "molmo2", "image_default_input_size": [40, 40], "image_patch_size": 8}
     adapter = VISION | heads | {"model_type": "molmo2", "text_hidden_size": 96, "vit_layers": [-1, -3]}
     own = {"model_type": "molmo2_text", "vocab_size": vocab, "additional_vocab_size": 12, "head_dim": 24}
@@ -110,10 +113,12 @@ def molmo2(folder, **text):
     weights |= {"model.transformer.wte.embedding": table[:vocab], "model.transformer.wte.new_embedding": table[vocab:]}
     for layer in (f"model.transformer.blocks.{number}." for number in range(2)):
         for part, fused, names in ("self_attn", "att", "qkv"), ("mlp", "ff", ("up", "gate")):
-            each = [weights.pop(f"{layer}{part}.{name}_proj.weight") for name in names]
-            weights[f"{layer}{part}.{fused}_proj.weight"] = torch.cat(each)
+            matrices = [weights.pop(f"{layer}{part}.{name}_proj.weight") for name in names]
+            weights[f"{layer}{part}.{fused}_proj.weight"] = torch.cat(matrices)
     processor.save_pretrained(folder)
-    save_file({name: each.clone() for name, each in weights.items()}, folder / "model.safetensors", {"format": "pt"})
+    save_file(
+        {name: tensor.clone() for name, tensor in weights.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
     (folder / "config.json").write_text(json.dumps(published))
 
 

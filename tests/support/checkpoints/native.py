@@ -23,8 +23,8 @@ MROPE = {"rope_theta": 1e4, "rope_scaling": {"type": "mrope", "mrope_section": [
 TOWER = {"depth": 2, "hidden_size": 32, "num_heads": 2, "intermediate_size": 50, "out_hidden_size": 96}
 
 
-def area(least, most):
-    return {"shortest_edge": least, "longest_edge": most}
+def area(min_pixels, max_pixels):
+    return {"shortest_edge": min_pixels, "longest_edge": max_pixels}
 
 
 def qwen_parts(processor_class, images, videos):
@@ -46,7 +46,7 @@ def qwen2_vl(folder):
 
 
 def qwen2_5_vl(folder):
-    """Windows of 2 x 2 rows, which few images' sides divide by."""
+    """Windows of 2 x 2 embeddings, which few images' sides divide by."""
     images = hf.Qwen2VLImageProcessor(min_pixels=56 * 56, max_pixels=28 * 28 * 60)
     videos = hf.Qwen2VLVideoProcessor(min_pixels=56 * 56, max_pixels=28 * 28 * 60)
     processor, text, ids = qwen_parts(hf.Qwen2_5_VLProcessor, images, videos)

@@ -73,7 +73,8 @@ def random_weights(model_class, config, renames):
     weights = {}
     for name, weight in model_class(config).named_parameters():
         if weight.ndim == 1:
-            value = torch.randn_like(weight) * 0.2 + ("norm" in name or "ln_" in name) * name.endswith("weight")
+            is_gain = ("norm" in name or "ln_" in name) and name.endswith("weight")
+            value = torch.randn_like(weight) * 0.2 + (1 if is_gain else 0)
         else:
             value = torch.randn_like(weight) * 1.3 / weight[0].numel() ** 0.5
         weights[name] = value.detach()
@@ -98,13 +99,8 @@ def save(folder, model_class, config, processor, renames=None, dtype=torch.float
 def publish(folder, model_class, published, processor, renames=None, **unsaid):
     """With config.json as the hub has it, not as transformers would write it today. `unsaid` shapes the weights."""
     published = published | {"architectures": [model_class.__name__]}
-    save(
-        folder,
-        model_class,
-        model_class.config_class.from_dict(json.loads(json.dumps(published | unsaid))),
-        processor,
-        renames,
-    )
+    config = model_class.config_class.from_dict(json.loads(json.dumps(published | unsaid)))
+    save(folder, model_class, config, processor, renames=renames)
     (folder / "config.json").write_text(json.dumps(published))
 
 
@@ -126,4 +122,4 @@ def weights_of(folder, dtype="float32"):
 def weights_in(checkpoint, dtype="float32"):
     model = checkpoint.family(checkpoint.config)
     weights = Weights(model, checkpoint.weight_files())
-    return {name: weights.read(name, recipe, dtype) for name, recipe in param_sources(model).items()}
+    return {name: weights.read(name, source, dtype) for name, source in param_sources(model).items()}

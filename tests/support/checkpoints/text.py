@@ -31,19 +31,25 @@ FIELDS = {
     "Persimmon": {},
     "GPT2": {},
 }
-WRITERS = {"Gemma3Text": "Gemma3ForCausalLM", "GPT2": "GPT2LMHeadModel"}
+STRING_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m['role'] + ': ' + m['content'] }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+)
+STRING_OR_PARTS_TEMPLATE = (  # as Gemma 3's is on the hub
+    "{% for m in messages %}<|im_start|>{{ m['role'] }}: {% if m['content'] is string %}{{ m['content'] }}"
+    "{% else %}{% for part in m['content'] %}{{ part['text'] }}{% endfor %}{% endif %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+)
+LM_ARCHITECTURES = {"Gemma3Text": "Gemma3ForCausalLM", "GPT2": "GPT2LMHeadModel"}
 
 
 def text_model(stem, folder, classifier=False, renames=None, **more):
     tokenizer = byte_tokenizer("<|im_start|>", "<|im_end|>")
-    tokenizer.chat_template = (
-        "{% for m in messages %}<|im_start|>{{ m['role'] + ': ' + m['content'] }}<|im_end|>{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
-    )
+    tokenizer.chat_template = STRING_OR_PARTS_TEMPLATE if stem == "Gemma3Text" else STRING_TEMPLATE
     fields = text_config(tokenizer, **FIELDS[stem] | more)
     if stem in UNGROUPED:
         del fields["num_key_value_heads"]
-    name = f"{stem}ForSequenceClassification" if classifier else WRITERS.get(stem, f"{stem}ForCausalLM")
+    name = f"{stem}ForSequenceClassification" if classifier else LM_ARCHITECTURES.get(stem, f"{stem}ForCausalLM")
     save(folder, getattr(hf, name), getattr(hf, f"{stem}Config")(**fields), tokenizer, renames)
 
 
@@ -53,7 +59,7 @@ llama = partial(text_model, "Llama")
 def opt(folder):
     """As opt-125m lies on the hub: in PyTorch's own format, with the tied head stored too."""
     text_model("OPT", folder)
-    weights = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     torch.save(weights | {"lm_head.weight": weights["model.decoder.embed_tokens.weight"]}, folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
 
@@ -66,5 +72,5 @@ def opt_350m(folder):
 def gpt2(folder):
     """As on the hub: no `transformer.` in its names, and its causal masks among the weights."""
     text_model("GPT2", folder, renames={r"^transformer\.": ""})
-    weights = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     save_file(weights | {"h.0.attn.bias": torch.ones(1, 1, 8, 8)}, folder / "model.safetensors", {"format": "pt"})
