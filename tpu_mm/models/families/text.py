@@ -13,9 +13,9 @@ from tpu_mm.models.interfaces import HFAdapter, Model
 from tpu_mm.models.names import DECODER, Names
 
 ARCHITECTURE_STEMS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "OPT", "Persimmon")
-# Their chat templates take parts. Mistral is not among them: its later templates take parts or a string, but that of
-# Mistral-7B-Instruct takes only a string.
-MODEL_TYPES_WITH_PARTS = ("gemma3_text",)
+# Their chat templates take parts. Mistral-7B-Instruct's is older and takes only a string, which the chat renderer
+# then falls back on.
+MODEL_TYPES_WITH_PARTS = ("gemma3_text", "mistral")
 
 
 class TextAdapter(HFAdapter):
