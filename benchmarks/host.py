@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import jax
@@ -26,11 +26,14 @@ from tpu_mm.cli.bench import cpu_name
 from tpu_mm.cli.bench.served import Server
 from tpu_mm.cli.bench.workloads import TEXT_MODEL
 from tpu_mm.cli.table import print_table
-from tpu_mm.engine.core import LLMEngine
+from tpu_mm.engine.core import EngineCore
 from tpu_mm.runner.input_batch import settings_packing
 from tpu_mm.sampling_params import MAX_LOGPROBS
 
-REQUESTS, TOKENS, LAYERS, GRAMMARS = 256, 400, 32, 32
+NUM_REQUESTS = 256
+NUM_TOKENS = 400  # of each answer
+NUM_LAYERS = 32
+NUM_GRAMMARS = 32
 CLIENT = """
 import json, sys, urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -50,7 +53,7 @@ def narrow_model(folder: str) -> None:
     tokenizer = hf.AutoTokenizer.from_pretrained(TEXT_MODEL)
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 8192}
     config = hf.LlamaConfig(vocab_size=len(tokenizer), hidden_size=8, intermediate_size=8, **heads)
-    config.num_hidden_layers = LAYERS
+    config.num_hidden_layers = NUM_LAYERS
     hf.LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
@@ -76,100 +79,128 @@ def hollow(graph: Graph) -> Any:
     def allocate() -> Any:
         return jax.tree.map(lambda each: jnp.zeros_like(emptied(each)), graph.function(None))
 
-    kind, args = graph.name.partition("-")[0], jax.tree.map(emptied, graph.args)
-    if graph.weighted:
-        args = {name: each for name, each in args[0].items() if ("lm_head" in name) == (kind == "sample")}, *args[1:]
-    function = {"decode": decode, "sample": sample, "allocate": allocate}.get(
-        kind, lambda *values: graph.function(None, *values)
-    )
+    def unchanged(*values: Any) -> Any:
+        return graph.function(None, *values)
+
+    kind = graph.name.partition("-")[0]
+    args = jax.tree.map(emptied, graph.args)
+    if graph.weighted:  # sampling reads only the head's weights, and decoding reads all the others
+        weights = {name: weight for name, weight in args[0].items() if ("lm_head" in name) == (kind == "sample")}
+        args = (weights, *args[1:])
+    function = {"decode": decode, "sample": sample, "allocate": allocate}.get(kind, unchanged)
     return jax.jit(function, donate_argnums=graph.donate, keep_unused=True).lower(*args).compile()
+
+
+class StepTimes(NamedTuple):
+    host_seconds: float
+    jax_seconds: float  # the part of them that is spent calling executables
+    idle_seconds: float  # of the stand-in device
 
 
 class Clock:
     """Makes each step take its time, and records the steps in which every request runs or could."""
 
-    def __init__(self, engine: LLMEngine, step_seconds: float) -> None:
-        self.host, self.idle = list[float](), list[float]()
-        self._engine, self._seconds, self._free, self._gap = engine, step_seconds, 0.0, 0.0
-        runner: Any = engine.executor
-        runner.execute_model, runner.sample_tokens = (
-            self._timed(runner.execute_model, step_seconds),
-            self._timed(runner.sample_tokens, 0),
-        )
-        self.calls, self._calling = list[float](), 0.0
-        runner.executables = {name: self._counted(each) for name, each in runner.executables.items()}
-        self._advance, engine.advance = engine.advance, self._recorded  # type: ignore[method-assign]
+    def __init__(self, core: EngineCore, step_seconds: float) -> None:
+        self._core = core
+        self._step_seconds = step_seconds
+        self._steps: list[StepTimes] = []
+        self._device_free_time = 0.0  # when the stand-in device ends the work that it has
+        self._idle_seconds = 0.0  # in this step
+        self._jax_seconds = 0.0  # in this step
 
-    def _counted(self, executable: Callable[..., Any]) -> Callable[..., Any]:
-        def counted(*args: Any) -> Any:
-            start, result = time.monotonic(), executable(*args)
-            self._calling += time.monotonic() - start
+        runner: Any = core.executor
+        runner.execute_model = self._slowed(runner.execute_model, step_seconds)
+        runner.sample_tokens = self._slowed(runner.sample_tokens, 0)
+        runner.executables = {name: self._timed(executable) for name, executable in runner.executables.items()}
+        self._step = core.step
+        core.step = self._recorded_step  # type: ignore[method-assign]
+
+    def row(self, case: str) -> dict[str, object]:
+        """Sums up the steps since the last row."""
+        steps = self._steps[2:]  # the first two hold the last prefills
+        self._steps = []
+        idle_seconds = sum(step.idle_seconds for step in steps)
+        return {
+            "case": case,
+            "steps": len(steps),
+            "host, median ms": f"{statistics.median(step.host_seconds for step in steps) * 1e3:.2f}",
+            "in JAX's two calls": f"{statistics.median(step.jax_seconds for step in steps) * 1e3:.2f}",
+            "device idle": f"{idle_seconds / (idle_seconds + len(steps) * self._step_seconds):.1%}",
+        }
+
+    def _timed(self, executable: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any) -> Any:
+            start = time.monotonic()
+            result = executable(*args)
+            self._jax_seconds += time.monotonic() - start
             return result
 
-        return counted
+        return timed
 
-    def _timed(self, queue: Callable[[Any], Any], seconds: float) -> Callable[[Any], Any]:
-        def timed(argument: Any) -> Any:
-            step, now = queue(argument), time.monotonic()
-            self._gap += max(now - self._free, 0)
-            self._free = end = max(now, self._free) + seconds
+    def _slowed(self, start_step: Callable[[Any], Any], seconds: float) -> Callable[[Any], Any]:
+        """The step ends `seconds` after the device is free for it."""
+
+        def slowed(argument: Any) -> Any:
+            step = start_step(argument)
+            now = time.monotonic()
+            self._idle_seconds += max(now - self._device_free_time, 0)
+            end = max(now, self._device_free_time) + seconds
+            self._device_free_time = end
 
             def result() -> Any:
-                if (left := end - time.monotonic()) > 0:
-                    time.sleep(left)
+                seconds_left = end - time.monotonic()
+                if seconds_left > 0:
+                    time.sleep(seconds_left)
                 return step.result()
 
             return SimpleNamespace(done=lambda: time.monotonic() >= end, result=result)
 
-        return timed
+        return slowed
 
-    def _recorded(self) -> None:
-        engine, self._gap, self._calling = self._engine, 0, 0
-        full, host = len(engine.scheduler.running) == REQUESTS, engine.step_stats.host_seconds
-        self._advance()
-        if full and len(engine.scheduler.running) == REQUESTS:
-            self.host.append(engine.step_stats.host_seconds - host)
-            self.calls.append(self._calling)
-            self.idle.append(self._gap)
-
-    def row(self, case: str) -> dict[str, object]:
-        host, idle = self.host[2:], sum(self.idle[2:])  # the first hold the last prefills
-        calls, self.host, self.idle, self.calls = self.calls[2:], [], [], []
-        return {
-            "case": case,
-            "steps": len(host),
-            "host, median ms": f"{statistics.median(host) * 1e3:.2f}",
-            "in JAX's two calls": f"{statistics.median(calls) * 1e3:.2f}",
-            "device idle": f"{idle / (idle + len(host) * self._seconds):.1%}",
-        }
+    def _recorded_step(self) -> Any:
+        core = self._core
+        self._idle_seconds = 0.0
+        self._jax_seconds = 0.0
+        was_full = len(core.scheduler.running) == NUM_REQUESTS
+        earlier_host_seconds = core.step_stats.host_seconds
+        outputs = self._step()
+        if was_full and len(core.scheduler.running) == NUM_REQUESTS:
+            host_seconds = core.step_stats.host_seconds - earlier_host_seconds
+            self._steps.append(StepTimes(host_seconds, self._jax_seconds, self._idle_seconds))
+        return outputs
 
 
 def prompts(context: int) -> list[list[int]]:
     """Their lengths vary by a page, as under load. They share a prefix, which keeps the prefill short."""
-    return [[*range(100, 83 + context + number % 32), 5000 + number] for number in range(REQUESTS)]
+    return [[*range(100, 83 + context + number % 32), 5000 + number] for number in range(NUM_REQUESTS)]
 
 
 def measure(llm: LLM, step_seconds: float) -> Sequence[dict[str, object]]:
-    engine, rows = llm._engine, []
-    clock, usual = Clock(engine, step_seconds), {"max_tokens": TOKENS, "temperature": 0}
-    plain, stops = SamplingParams(**usual), SamplingParams(**usual, stop=["THE END"])
-    formed = SamplingParams(**usual, structured_outputs=StructuredOutputsParams(regex="[a-z ]*"))
-    cases = {
-        "100 tokens of context": (100, plain),
-        "4,000 tokens of context": (4000, plain),
-        "each with a stop string": (100, stops),
-        f"{GRAMMARS} with a grammar": (100, [formed] * GRAMMARS + [plain] * (REQUESTS - GRAMMARS)),
-    }
-    for case, (context, params) in cases.items():
+    engine = llm._engine
+    clock = Clock(engine.core, step_seconds)
+    options: dict[str, Any] = {"max_tokens": NUM_TOKENS, "temperature": 0}
+    plain = SamplingParams(**options)
+    with_stop = SamplingParams(**options, stop=["THE END"])
+    with_grammar = SamplingParams(**options, structured_outputs=StructuredOutputsParams(regex="[a-z ]*"))
+    mixed = [with_grammar] * NUM_GRAMMARS + [plain] * (NUM_REQUESTS - NUM_GRAMMARS)
+
+    def offline(case: str, context: int, params: Any) -> dict[str, object]:
         llm.generate(prompts(context), params, use_tqdm=False)
-        rows.append(clock.row(case))
+        return clock.row(case)
+
+    rows = [
+        offline("100 tokens of context", 100, plain),
+        offline("4,000 tokens of context", 4000, plain),
+        offline("each with a stop string", 100, with_stop),
+        offline(f"{NUM_GRAMMARS} with a grammar", 100, mixed),
+    ]
     server = Server(engine.engine_config.config)
-    bodies = [usual | {"prompt": prompt, "stream": True, "max_tokens": 5 * TOKENS} for prompt in prompts(100)]
+    bodies = [options | {"prompt": prompt, "stream": True, "max_tokens": 5 * NUM_TOKENS} for prompt in prompts(100)]
     with server.serving(engine):
-        subprocess.run(
-            [sys.executable, "-c", CLIENT], input=json.dumps([server.url, server.key, bodies]), text=True, check=True
-        )
-    return [*rows, clock.row("each streamed over HTTP")]
+        client_input = json.dumps([server.url, server.key, bodies])
+        subprocess.run([sys.executable, "-c", CLIENT], input=client_input, text=True, check=True)
+    rows.append(clock.row("each streamed over HTTP"))
+    return rows
 
 
 def main() -> None:
@@ -181,7 +212,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, patch("tpu_mm.engine.config.attached", lambda _: target):
         narrow_model(folder)
         with patch("tpu_mm.engine.config.EngineConfig.builder", lambda *_: builder):
-            llm = LLM(folder, max_num_seqs=REQUESTS, num_gpu_blocks_override=100 * REQUESTS)
+            llm = LLM(folder, max_num_seqs=NUM_REQUESTS, num_gpu_blocks_override=100 * NUM_REQUESTS)
         print_table(measure(llm, step_seconds))
     print(f"a step of {step_seconds * 1e3:g} ms on a stand-in device; {cpu_name()}")
 

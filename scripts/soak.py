@@ -22,71 +22,89 @@ from tests.support.checkpoints import BUILDERS
 from tests.support.media_files import image_file, video_file
 from tests.support.servers import Server, part, says, serving
 
-FIRST, GROWTH, HANG_SECONDS = 200, 1.1, 300
+NUM_FIRST_REQUESTS = 200
+MAX_GROWTH = 1.1  # of resident memory, after the first requests
+HANG_SECONDS = 300
 NAMES = ("cat", "coffee", "astronaut", "rocket")
-FORMS = [{"regex": "[a-z]{1,9}"}, {"choice": ["yes", "no"]}, {"json": {"type": "array", "items": {"type": "integer"}}}]
+STRUCTURES = [
+    {"regex": "[a-z]{1,9}"},
+    {"choice": ["yes", "no"]},
+    {"json": {"type": "array", "items": {"type": "integer"}}},
+]
 
 
-def image(draw: random.Random) -> bytes:
-    size = draw.randint(1, 400), draw.randint(1, 400)
-    return image_file(photo(draw.choice(NAMES), size), draw.choice(["PNG", "JPEG", "WEBP"]))
+def image(rng: random.Random) -> bytes:
+    size = rng.randint(1, 400), rng.randint(1, 400)
+    return image_file(photo(rng.choice(NAMES), size), rng.choice(["PNG", "JPEG", "WEBP"]))
 
 
-def video(draw: random.Random) -> bytes:
-    return video_file(film(draw.choice(NAMES), draw.randint(1, 8), (2 * draw.randint(16, 60), 48))[0], 2)
+def video(rng: random.Random) -> bytes:
+    return video_file(film(rng.choice(NAMES), rng.randint(1, 8), (2 * rng.randint(16, 60), 48))[0], 2)
 
 
-def sound_body(draw: random.Random) -> dict[str, Any]:
-    media = [part("image", image(draw)) for _ in range(draw.choice([0, 0, 1, 1, 2]))]
-    media += [part("video", video(draw))] if draw.random() < 0.15 else []
-    text = " ".join(draw.choices(NAMES, k=draw.randint(1, 20)))
-    body = {"messages": says(*media, text), "max_tokens": draw.randint(1, 32), "stream": draw.random() < 0.5}
+def valid_body(rng: random.Random) -> dict[str, Any]:
+    media = [part("image", image(rng)) for _ in range(rng.choice([0, 0, 1, 1, 2]))]
+    if rng.random() < 0.15:
+        media.append(part("video", video(rng)))
+    text = " ".join(rng.choices(NAMES, k=rng.randint(1, 20)))
+    body = {"messages": says(*media, text), "max_tokens": rng.randint(1, 32), "stream": rng.random() < 0.5}
     more = [{}, {}, {"n": 2}, {"logprobs": True, "top_logprobs": 3}, {"stop": ["e"]}, {"repetition_penalty": 1.2}]
-    return body | draw.choice([*more, {"structured_outputs": draw.choice(FORMS)}])
+    return body | rng.choice([*more, {"structured_outputs": rng.choice(STRUCTURES)}])
 
 
-def malformed_body(draw: random.Random) -> bytes:
+def malformed_body(rng: random.Random) -> bytes:
     faults = [
-        {"messages": says(part("image", image(draw)[:40]))},
-        {"messages": says(part("video", draw.randbytes(500)))},
+        {"messages": says(part("image", image(rng)[:40]))},
+        {"messages": says(part("video", rng.randbytes(500)))},
         {"messages": says("long " * 3000)},
         {"messages": says("Hi"), "temperature": -1},
         {"messages": says("Hi"), "structured_outputs": {"regex": "("}},
         {"messages": "Hi"},
     ]
-    return draw.choice([*(json.dumps(fault).encode() for fault in faults), b'{"messages": ['])
+    bodies = [json.dumps(fault).encode() for fault in faults]
+    bodies.append(b'{"messages": [')
+    return rng.choice(bodies)
 
 
-def visit(server: Server, number: int) -> str:
-    """What became of one request."""
-    draw, kind = random.Random(number), {3: "malformed", 7: "disconnected"}.get(number % 10, "answered")
-    body = sound_body(draw)
+def send_request(server: Server, number: int) -> str:
+    """Sends one request, checks its response, and returns its kind."""
+    rng = random.Random(number)
+    kind = {3: "malformed", 7: "disconnected"}.get(number % 10, "answered")
+    body = valid_body(rng)
     if kind == "disconnected":
         body = {"messages": body["messages"], "stream": body["stream"], "ignore_eos": True}
-    data = malformed_body(draw) if kind == "malformed" else json.dumps(body).encode()
+    data = malformed_body(rng) if kind == "malformed" else json.dumps(body).encode()
     with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=HANG_SECONDS)) as connection:
         connection.request("POST", "/v1/chat/completions", data)
         if kind == "disconnected" and not body["stream"]:
-            time.sleep(draw.expovariate(2))
+            time.sleep(rng.expovariate(2))
             return kind
         with connection.getresponse() as response:
             answer = response.readline() if kind == "disconnected" else response.read()
-    whole = kind != "answered" or (answer.endswith(b"data: [DONE]\n\n") if body["stream"] else b"usage" in answer)
-    if response.status != (400 if kind == "malformed" else 200) or not whole:
+    expected_status = 400 if kind == "malformed" else 200
+    is_whole = answer.endswith(b"data: [DONE]\n\n") if body["stream"] else b"usage" in answer
+    if response.status != expected_status or (kind == "answered" and not is_whole):
         sys.exit(f"request {number}, which was to be {kind}, got {response.status}: {answer[-300:]!r}")
     return kind
 
 
-def soak(server: Server, requests: int, clients: int) -> None:
-    outcomes, memory, start = Counter[str](), [], time.monotonic()
-    with ThreadPoolExecutor(clients) as threads:
-        for numbers in (range(FIRST), range(FIRST, requests)):
-            outcomes.update(threads.map(lambda number: visit(server, number), numbers))
-            server.assert_idle()
-            memory.append(server.metrics()["process_resident_memory_bytes"] / 2**20)
+def soak(server: Server, num_requests: int, num_clients: int) -> None:
+    outcomes: Counter[str] = Counter()
+    start = time.monotonic()
+
+    def resident_mib_after(numbers: range) -> float:
+        with ThreadPoolExecutor(num_clients) as threads:
+            outcomes.update(threads.map(lambda number: send_request(server, number), numbers))
+        server.assert_idle()
+        return server.metrics()["process_resident_memory_bytes"] / 2**20
+
+    first_mib = resident_mib_after(range(NUM_FIRST_REQUESTS))
+    last_mib = resident_mib_after(range(NUM_FIRST_REQUESTS, num_requests))
     print(f"{dict(outcomes)} in {time.monotonic() - start:.0f} s, with no compile and every page returned")
-    print(f"resident memory: {memory[0]:.0f} MiB after {FIRST} requests, and {memory[1]:.0f} MiB at the end")
-    if memory[1] > GROWTH * memory[0]:
+    print(
+        f"resident memory: {first_mib:.0f} MiB after {NUM_FIRST_REQUESTS} requests, and {last_mib:.0f} MiB at the end"
+    )
+    if last_mib > MAX_GROWTH * first_mib:
         sys.exit("resident memory has grown too much")
     print("passed")
 

@@ -1,6 +1,11 @@
 """What a caller gets back, in vLLM's shapes."""
 
+import logging
+import traceback
 from dataclasses import dataclass
+from enum import Enum, auto
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -10,18 +15,55 @@ class Logprob:
     decoded_token: str | None
 
 
+class ErrorCause(Enum):
+    GRAMMAR_LIMITS = auto()  # the request's schema or regex passed the parser's limits on work
+    LOGITS_NOT_FINITE = auto()
+    EXCEPTION = auto()  # in the answer's grammar or detokenizer
+
+
+@dataclass(frozen=True)
+class AnswerError:
+    """Why an answer has the finish reason "error". The other answers go on."""
+
+    cause: ErrorCause
+    message: str
+
+
+def report_exception(where: str, exception: BaseException) -> AnswerError:
+    """Logs an exception that ends one answer. Its own words are left out, since they may quote the request."""
+    message = f"{where} failed in the middle of the answer with {type(exception).__name__}"
+    log.error("%s at\n%s", message, "".join(traceback.format_tb(exception.__traceback__)))
+    return AnswerError(ErrorCause.EXCEPTION, message)
+
+
 @dataclass
 class CompletionOutput:
+    """One of a request's n answers."""
+
     index: int
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
-    finish_reason: str | None = None  # "stop" or "length"; "error" if structured output could not go on
+    finish_reason: str | None = None  # "stop", "length" or "error"
     stop_reason: int | str | None = None  # the stop id or string; None for the end-of-sequence token
+    error: AnswerError | None = None  # set when the finish reason is "error"
 
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class CompletionDelta:
+    """What one step, or several, added to an answer."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None
+    stop_reason: int | str | None
+    error: AnswerError | None
 
 
 @dataclass

@@ -20,7 +20,7 @@ def test_a_one_device_bundle_runs_on_any_device(number, checkpoint_of, llm_of, r
     with jax.default_device(device):
         llm = LLM(checkpoint_of("Llava"), **SMALL, require_bundle=True)
     assert_same(llm.chat(questions(), greedy()), expected)
-    runner = llm._engine.executor
+    runner = llm._engine.core.executor
     assert {
         each
         for array in jax.tree.leaves((runner.executables["decode-16"].args, runner._pages))

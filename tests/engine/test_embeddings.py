@@ -102,7 +102,7 @@ def test_they_can_be_turned_off(checkpoint_of, llm_of):
     llm = LLM(checkpoint_of("Llava"), **SMALL, enable_mm_embeds=False, require_bundle=True)
     assert (
         "encode-embeddings-256"
-        in llm_of("Llava")._engine.executor.executables.keys() - llm._engine.executor.executables
+        in llm_of("Llava")._engine.core.executor.executables.keys() - llm._engine.core.executor.executables
     )
     with pytest.raises(ValueError, match="image 1 is embeddings, and --enable-mm-embeds is off"):
         llm.generate(with_image(torch.zeros(25, 96)))

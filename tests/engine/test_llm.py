@@ -148,7 +148,9 @@ def test_an_interrupted_call_leaves_a_working_engine(llm, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._engine.executor, "execute_model", interrupt)  # the plan is made, and its pages never written
+        patch.setattr(
+            llm._engine.core.executor, "execute_model", interrupt
+        )  # the plan is made, and its pages never written
         llm.generate(with_image(photo("cat")), greedy())
     assert_same(llm.generate(with_image(photo("cat")), greedy()), expected)
 

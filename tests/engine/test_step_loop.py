@@ -11,7 +11,7 @@ from tpu_mm.engine.right_of_way import quick_switches
 from tpu_mm.engine.structured_output import Grammar
 
 
-def test_steps_go_on_without_the_writer_and_its_outputs_are_the_same(llm_of):
+def test_steps_go_on_without_the_output_processor_and_its_outputs_are_the_same(llm_of):
     llm = llm_of("Llama")
     engine, letters = llm._engine, llm.get_tokenizer().convert_tokens_to_ids(list("abcdefgh"))
     usual = greedy(30, temperature=1, seed=0, allowed_token_ids=letters)
@@ -25,15 +25,15 @@ def test_steps_go_on_without_the_writer_and_its_outputs_are_the_same(llm_of):
             step()
         return outputs
 
-    in_turn, late = answers(engine.step), answers(engine.advance)
+    in_turn, late = answers(engine.step), answers(engine.step_core)
     assert not any(output.outputs[0].token_ids for output in late)
-    engine.output_processor.write()
+    engine.output_processor.process_outputs()
     assert_same(late, in_turn)
     for ours, expected in zip(late, in_turn):
         plain = (replace(x.outputs[0], logprobs=None, cumulative_logprob=None) for x in (ours, expected))
         assert ours.finished and next(plain) == next(plain)
     assert [output.outputs[0].finish_reason for output in late] == ["length", "stop", "stop"]
-    assert len(late[1].outputs[0].token_ids) < 30 and not engine.output_processor.answers
+    assert len(late[1].outputs[0].token_ids) < 30 and not engine.output_processor.request_states
 
 
 def test_a_stuck_grammar_holds_up_only_its_own_answer(llm_of, monkeypatch):
@@ -52,20 +52,22 @@ def test_a_stuck_grammar_holds_up_only_its_own_answer(llm_of, monkeypatch):
 
 
 def test_a_graph_is_passed_only_the_weights_that_it_reads(llm_of):
-    taken = {name: each.args[0] for name, each in llm_of("Llava")._engine.executor.executables.items() if "-" in name}
+    taken = {
+        name: each.args[0] for name, each in llm_of("Llava")._engine.core.executor.executables.items() if "-" in name
+    }
     assert len(taken["sample-1"]) == 1
     assert all(name.startswith("decoder.") for name in taken["decode-1"])
 
 
-def test_a_write_that_is_out_of_time_leaves_the_other_steps_for_the_next(llm_of):
+def test_a_turn_that_is_out_of_time_leaves_the_other_steps_for_the_next(llm_of):
     engine = llm_of("Llama")._engine
     output = engine.add_request(process_inputs(engine.engine_config, "Hi", greedy(9)))
     while engine.has_unfinished_requests:
-        engine.advance()
+        engine.step_core()
     steps = len(engine.output_processor.backlog)
-    engine.output_processor.write(seconds=0)
+    engine.output_processor.process_outputs(max_seconds=0)
     assert len(engine.output_processor.backlog) == steps - 1
-    engine.output_processor.write()
+    engine.output_processor.process_outputs()
     assert output.finished and len(output.outputs[0].token_ids) == 9
 
 

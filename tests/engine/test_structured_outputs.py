@@ -28,7 +28,7 @@ def test_forms_share_steps_with_free_answers_and_survive_preemption(llm_of, comp
     alone = [llm.generate(prompt, each)[0] for prompt, each in zip(prompts, params)]
     with limited(llm, num_kv_pages=7):
         assert_same(llm.generate(prompts, params), alone)
-        assert llm._engine.scheduler.num_preemptions
+        assert llm._engine.core.scheduler.num_preemptions
     *patterns, choice, listed = (each.outputs[0].text for each in alone[1:])
     assert all(re.fullmatch(PATTERN, text) for text in patterns) and len(set(patterns)) == 4
     assert choice in ("a b", "c") and len(json.loads(listed)) == 2 and compiles == []

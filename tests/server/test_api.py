@@ -252,6 +252,13 @@ def test_a_bad_body_is_a_400(body, seer):
     assert {seer.request(path, body).status for path in ("/v1/completions", "/tokenize", "/detokenize")} == {400}
 
 
+@pytest.mark.parametrize("prompt", ["a" * 3000, ["Hi", "a" * 3000]], ids=["one", "several"])
+def test_a_prompt_that_is_too_long_has_openais_code(prompt, seer):
+    error = seer.request("/v1/completions", {"prompt": prompt}).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert error["message"].startswith("prompt 2 of 2: ") == isinstance(prompt, list)
+
+
 def test_a_request_may_take_fewer_tiles(seer):
     large = says(part("image", image_file(photo("cat"))))
     fewer = seer.chat(large, {"mm_processor_kwargs": {"do_image_splitting": False, "size": None}})

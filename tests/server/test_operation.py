@@ -47,6 +47,10 @@ def test_a_full_queue_clients_that_leave_and_a_drain(start):
         for stream in streams:
             stream.close()
         server.assert_idle()
+        body = {"model": server.model, "max_tokens": 2000, "extra_body": {"ignore_eos": True}}
+        with server.client.completions.create(prompt=["a", "b"], n=2, stream=True, **body):
+            running(server, 4)
+        server.assert_idle()
         assert server.metrics()["vllm:request_success_total"] == 0, "they were dropped, and did not run to their end"
 
         stream = ask(server, 60, stream=True, stream_options={"include_usage": True})

@@ -43,7 +43,9 @@ def sound(seconds, start=0.0):
 
 
 def modality_of(media):
-    return "image" if isinstance(media, Image.Image) else "video" if isinstance(media[1], dict) else "audio"
+    if isinstance(media, Image.Image):
+        return "image"
+    return "video" if isinstance(media[1], dict) else "audio"
 
 
 def chat(*content):
@@ -70,17 +72,24 @@ def assert_same(outputs, expected):
 
 @contextmanager
 def limited(llm, **limits):
-    """Tighter limits on the same graphs, with empty caches. Yields the plans that were run."""
-    engine, usual, plans = llm._engine, llm._engine.scheduler.limits, []
-    engine.scheduler = Scheduler(replace(usual, **limits))
-    start = engine.executor.execute_model
-    engine.executor.execute_model = lambda plan: plans.append(plan) or start(plan)
+    """Tighter limits on the same graphs, with empty caches. Yields the scheduler outputs that were run."""
+    core = llm._engine.core
+    own_limits = core.scheduler.limits
+    execute_model = core.executor.execute_model
+    scheduler_outputs = []
+
+    def record_and_execute(scheduler_output):
+        scheduler_outputs.append(scheduler_output)
+        return execute_model(scheduler_output)
+
+    core.scheduler = Scheduler(replace(own_limits, **limits))
+    core.executor.execute_model = record_and_execute
     try:
-        yield plans
-        assert engine.scheduler.kv_cache_manager.num_free_pages == engine.scheduler.limits.num_kv_pages
+        yield scheduler_outputs
+        assert core.scheduler.kv_cache_manager.num_free_pages == core.scheduler.limits.num_kv_pages
     finally:
-        del engine.executor.execute_model
-        engine.scheduler = Scheduler(usual)
+        del core.executor.execute_model
+        core.scheduler = Scheduler(own_limits)
 
 
 def flags(options):

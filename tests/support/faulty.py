@@ -11,18 +11,19 @@ from pathlib import Path
 from tests.support.scripted import run_scripted_command
 from tpu_mm.runner.model_runner import ModelRunner
 
-FAULT, usual = Path(os.environ["FAULT"]), ModelRunner.execute_model
+FAULT = Path(os.environ["FAULT"])
+execute_model = ModelRunner.execute_model
 
 
-def start(runner, plan):
+def faulty_execute_model(runner, scheduler_output):
     time.sleep(0.05)
     if FAULT.exists() and FAULT.read_text() == "hang":
         threading.Event().wait()
     if FAULT.exists() and FAULT.read_text() == "fail":
         raise RuntimeError("the device is on fire")
-    return usual(runner, plan)
+    return execute_model(runner, scheduler_output)
 
 
 if __name__ == "__main__":
-    ModelRunner.execute_model = start
+    ModelRunner.execute_model = faulty_execute_model
     run_scripted_command()

@@ -33,7 +33,8 @@ UNOPTIMISED = {
 def checkpoint_of(tmp_path_factory):
     @cache
     def write(family):
-        (BUILDERS | SIBLINGS | CLASSIFIERS)[family](folder := tmp_path_factory.mktemp(family))
+        folder = tmp_path_factory.mktemp(family)
+        (BUILDERS | SIBLINGS | CLASSIFIERS)[family](folder)
         return folder
 
     return write
@@ -46,11 +47,13 @@ def transformers_of(checkpoint_of):
 
 @contextmanager
 def two_buckets():
-    """Of tokens, and one of requests."""
+    """Under it, an engine has two buckets of tokens and one of requests."""
+
+    def bucket_sizes(smallest, largest, gap=0):
+        return (largest,) if largest <= 16 else (16, largest)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "tpu_mm.runner.memory_plan.bucket_sizes", lambda _, largest, gap=0: (16, largest)[largest <= 16 :]
-        )
+        patch.setattr("tpu_mm.runner.memory_plan.bucket_sizes", bucket_sizes)
         yield
 
 
@@ -97,19 +100,18 @@ def llm_of(engines):
     used = []
 
     def get(family):
-        used.append(llm := engines(family))
+        llm = engines(family)
+        used.append(llm)
         llm.reset_prefix_cache()
         llm.reset_mm_cache()
         return llm
 
     yield get
     for llm in used:
-        scheduler = llm._engine.scheduler
+        scheduler = llm._engine.core.scheduler
         assert not scheduler.running and not scheduler.waiting
-        assert (scheduler.kv_cache_manager.num_free_pages, scheduler.encoder_cache_manager.num_available_pages) == (
-            scheduler.limits.num_kv_pages,
-            scheduler.limits.num_encoder_pages,
-        )
+        assert scheduler.kv_cache_manager.num_free_pages == scheduler.limits.num_kv_pages
+        assert scheduler.encoder_cache_manager.num_available_pages == scheduler.limits.num_encoder_pages
 
 
 @pytest.fixture

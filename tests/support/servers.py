@@ -16,7 +16,9 @@ from tests.support.processes import PATIENCE, Host, free_port
 
 FEW_OPTIONS = {"max_model_len": 2048, "max_num_batched_tokens": 16, "max_num_seqs": 16}
 FEW_GRAPHS = flags(FEW_OPTIONS)
-COMMAND, SCRIPTED, FAULTY = (("-m", name) for name in ("tpu_mm", "tests.support.scripted", "tests.support.faulty"))
+COMMAND = ("-m", "tpu_mm")
+SCRIPTED = ("-m", "tests.support.scripted")
+FAULTY = ("-m", "tests.support.faulty")
 
 
 def data_url(data, kind="application/octet-stream"):
@@ -42,16 +44,20 @@ def until(done):
 
 class Server:
     def __init__(self, host, port, key=None):
-        self.host, self.port, self.url = host, port, f"http://127.0.0.1:{port}"
+        self.host = host
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=PATIENCE)
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.statuses = []  # of /health, while it started
 
     def request(self, path, body=None, **headers):
         """A GET, or a POST of bytes or JSON."""
-        method, data = "GET" if body is None else "POST", body if type(body) is bytes else json.dumps(body)
         options = {"headers": self.headers | headers, "retries": False, "timeout": PATIENCE}
-        return urllib3.request(method, self.url + path, body=None if body is None else data, **options)
+        if body is None:
+            return urllib3.request("GET", self.url + path, **options)
+        data = body if type(body) is bytes else json.dumps(body)
+        return urllib3.request("POST", self.url + path, body=data, **options)
 
     def ready(self):
         def healthy():

@@ -2,27 +2,46 @@
 
 from typing import Any
 
-from tpu_mm.errors import UserError
+from tpu_mm.errors import RequestError, UserError
+from tpu_mm.outputs import AnswerError, ErrorCause
 
-LONGEST = 600  # a message may quote a name or a value, but never a payload
-TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+MAX_MESSAGE_CHARS = 600  # a message may quote a name or a value, but never a payload
+ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
-        super().__init__(message if len(message) <= LONGEST else message[:LONGEST] + "...")
-        self.status, self._code, self._param = status, code, param
+        if len(message) > MAX_MESSAGE_CHARS:
+            message = message[:MAX_MESSAGE_CHARS] + "..."
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
 
     @property
     def body(self) -> dict[str, Any]:
-        kind = TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}}
+        default_type = "invalid_request_error" if self.status < 500 else "server_error"
+        error_type = ERROR_TYPES.get(self.status, default_type)
+        return {"error": {"message": str(self), "type": error_type, "param": self.param, "code": self.code}}
 
 
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, RequestError):
+        return ApiError(400, str(error), code=error.code, param=error.param)
     if isinstance(error, UserError):
-        too_long = str(error).startswith("the prompt is too long")
-        return ApiError(400, str(error), "context_length_exceeded" if too_long else None)
+        return ApiError(400, str(error))
     return ApiError(500, f"the server failed on this request with {type(error).__name__}; its log has more")
+
+
+def is_unexpected(error: Exception) -> bool:
+    """Whether it is a bug, whose traceback belongs in the log."""
+    return not isinstance(error, ApiError | UserError)
+
+
+def failed_answer(error: AnswerError) -> ApiError:
+    """Only a grammar that passes its limits is the client's fault."""
+    if error.cause is ErrorCause.GRAMMAR_LIMITS:
+        return ApiError(400, error.message, code="structured_output_failed")
+    return ApiError(500, error.message)

@@ -1,221 +1,294 @@
-"""The bodies of OpenAI's requests."""
+"""The bodies of OpenAI's requests, and of vLLM's requests to tokenize and detokenize."""
 
-import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import Field, SkipValidation, model_validator
 
 from tpu_mm.api.errors import ApiError
-from tpu_mm.errors import RequestError, suggest
+from tpu_mm.api.fields import PROBLEMS, RequestModel, field_error, refuse_unknown_fields
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.inputs.chat_messages import MESSAGE_KEYS, PART_KEYS
-from tpu_mm.sampling_params import MAX_LOGPROBS, RULES, SamplingParams, StructuredOutputsParams
+from tpu_mm.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
 
-MOST_COMMAS = 2**19
-KINDS = {bool: "true or false", int: "a whole number", str: "a string", list: "a list", dict: "an object"}
-
-# These describe the caller or its account, or tune tools that are not there.
-INCIDENTAL = {"user", "safety_identifier", "metadata", "store", "service_tier", "request_id", "parallel_tool_calls"}
-INCIDENTAL |= {"prompt_cache_key", "prompt_cache_retention"}
-# OpenAI's and vLLM's fields that we lack, at the value that asks for nothing.
-NEUTRAL: dict[str, Any] = {
-    "best_of": 1,
-    "length_penalty": 1,
-    "priority": 0,
-    "use_beam_search": False,
-    "echo": False,
-    "include_obfuscation": False,
-    "return_tokens_as_token_ids": False,
-    "spaces_between_special_tokens": True,
-    "bad_words": [],
-    "functions": [],
-    "function_call": "none",
-    "modalities": ["text"],
-    "suffix": "",
-}
+# Every step pays for these, and so does every other request's stream.
+MAX_ANSWERS = 256  # n times the prompts
+MAX_STOP_CHARS = 256
+MAX_ENTRIES = {"stop": 32, "stop_token_ids": 1024, "allowed_token_ids": 2**19, "logit_bias": 2**19}
 
 
-def parse_json(data: bytes | bytearray) -> Any:
-    # The parser holds Python's lock, and so every stream, for a time that follows the values. Base64 has no commas.
-    if sum(data.count(b",", start, start + 2**20) for start in range(0, len(data), 2**20)) > MOST_COMMAS:
-        raise ApiError(400, f"the body has over {MOST_COMMAS:,} values or commas")
-    try:
-        return json.loads(data)
-    except json.JSONDecodeError as error:
-        raise ApiError(400, f"the body is not JSON: {error}") from None
-    except (ValueError, RecursionError):
-        raise ApiError(400, "the body is not JSON in UTF-8, or has too deep a nesting or too long a number") from None
+class OpenAIRequest(RequestModel):
+    model: str | None = None
+
+
+class StreamOptions(RequestModel):
+    include_usage: bool = False  # the stream ends with a chunk that has the usage
+    continuous_usage_stats: bool = False  # and every other chunk has it too
+
+
+class JsonSchemaFormat(RequestModel):
+    json_schema: dict[Any, Any] = Field(alias="schema")  # pydantic keeps the name "schema" for itself
+    name: Any = None
+    description: Any = None
+    strict: Any = None  # every schema is kept strictly
+
+
+class ResponseFormat(RequestModel):
+    type: str
+    json_schema: JsonSchemaFormat | None = None
+
+    @model_validator(mode="after")
+    def _check_type(self) -> Self:
+        if self.type not in ("text", "json_object", "json_schema"):
+            raise field_error("response_format.type", "must be text, json_object or json_schema")
+        if self.type == "json_schema" and self.json_schema is None:
+            raise field_error("response_format.json_schema", "is missing")
+        if self.type != "json_schema" and self.json_schema is not None:
+            raise field_error("response_format.json_schema", "is unknown or not supported")
+        return self
+
+    def to_structured_outputs(self) -> StructuredOutputsParams | None:
+        if self.json_schema:
+            return StructuredOutputsParams(json=self.json_schema.json_schema)
+        if self.type == "json_object":
+            return StructuredOutputsParams(json_object=True)
+        return None
+
+
+class SamplingFields(RequestModel):
+    """The fields that go to `SamplingParams` under their own names. It checks their types and ranges."""
+
+    n: SkipValidation[int | None] = None
+    temperature: SkipValidation[float | None] = None
+    top_k: SkipValidation[int | None] = None
+    top_p: SkipValidation[float | None] = None
+    min_p: SkipValidation[float | None] = None
+    presence_penalty: SkipValidation[float | None] = None
+    frequency_penalty: SkipValidation[float | None] = None
+    repetition_penalty: SkipValidation[float | None] = None
+    logit_bias: SkipValidation[dict[str, float] | None] = None
+    allowed_token_ids: SkipValidation[list[int] | None] = None
+    seed: SkipValidation[int | None] = None
+    max_tokens: SkipValidation[int | None] = None
+    min_tokens: SkipValidation[int | None] = None
+    stop: SkipValidation[str | list[str] | None] = None
+    stop_token_ids: SkipValidation[list[int] | None] = None
+    ignore_eos: SkipValidation[bool | None] = None
+    include_stop_str_in_output: SkipValidation[bool | None] = None
+    skip_special_tokens: SkipValidation[bool | None] = None
+
+
+class GenerationRequest(SamplingFields, OpenAIRequest):
+    """What a chat completion and a text completion share."""
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    response_format: ResponseFormat | None = None  # OpenAI's way to ask for structured output
+    structured_outputs: dict[Any, Any] | None = None  # vLLM's way
+
+    def to_prompts(self) -> list[Any]:
+        """As `InputProcessor.process_inputs` takes them."""
+        raise NotImplementedError
+
+    def to_sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
+        """`defaults` are the checkpoint's."""
+        raise NotImplementedError
+
+    def _sampling_params(self, defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> SamplingParams:
+        """The request's sampling fields go over `defaults`, and `overrides` go over both."""
+        requested = {name: getattr(self, name) for name in SamplingFields.model_fields if name in self.model_fields_set}
+        if self.stop == "":  # an empty box in a form
+            del requested["stop"]
+        options = {**defaults, **requested, **overrides}
+        params = SamplingParams(**options, structured_outputs=self._structured_outputs())
+        if any(len(stop) > MAX_STOP_CHARS for stop in params.stop or ()):
+            raise field_error("stop", f"may have strings of at most {MAX_STOP_CHARS} characters")
+        return params
+
+    def _structured_outputs(self) -> StructuredOutputsParams | None:
+        from_format = self.response_format.to_structured_outputs() if self.response_format else None
+        if not self.structured_outputs:
+            return from_format
+        if from_format:
+            raise field_error("structured_outputs", "cannot be set beside response_format")
+        return StructuredOutputsParams(**self.structured_outputs)
+
+    def _check_sizes(self, num_prompts: int) -> None:
+        for name, max_entries in MAX_ENTRIES.items():
+            value = getattr(self, name)
+            if isinstance(value, list | dict) and len(value) > max_entries:
+                raise field_error(name, f"may have at most {max_entries} entries")
+        n = 1 if self.n is None else self.n
+        if type(n) is not int or n < 1 or num_prompts * n > MAX_ANSWERS:
+            raise field_error(
+                "n", f"must be a whole number above 0; times the prompts, it may be at most {MAX_ANSWERS}"
+            )
+
+
+class ChatFields(RequestModel):
+    """A conversation, and how to render it."""
+
+    messages: list[Any]
+    chat_template_kwargs: dict[Any, Any] | None = None
+    mm_processor_kwargs: dict[Any, Any] | None = None
+    add_generation_prompt: bool | None = None  # by default, true unless the final message is continued
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    tools: list[Any] | None = None
+    tool_choice: Any = "auto"
+
+    @model_validator(mode="after")
+    def _check_conversation(self) -> Self:
+        for index, message in enumerate(self.messages):
+            if isinstance(message, dict):  # the renderer names anything else
+                _check_message_keys(message, f"messages[{index}]")
+        if self.tools and self.tool_choice != "none":
+            raise field_error("tools", 'is supported only with tool_choice "none"')
+        if self.tool_choice not in ("none", "auto"):
+            raise field_error("tool_choice", 'is supported only with tool_choice "none"')
+        if self.add_special_tokens:
+            raise field_error("add_special_tokens", "cannot be true: the chat template adds them")
+        return self
+
+    def to_chat(self) -> Chat:
+        add_generation_prompt = self.add_generation_prompt
+        if add_generation_prompt is None:
+            add_generation_prompt = not self.continue_final_message
+        template_kwargs: dict[str, Any] = {"tools": self.tools} if self.tools else {}
+        template_kwargs.update(self.chat_template_kwargs or {})
+        return Chat(
+            self.messages,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            template_kwargs=template_kwargs,
+            mm_processor_kwargs=_without_nulls(self.mm_processor_kwargs),
+        )
+
+
+class ChatCompletionRequest(GenerationRequest, ChatFields):
+    logprobs: bool = False
+    top_logprobs: int = 0
+    max_completion_tokens: int | None = None  # OpenAI's newer name for max_tokens
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not 0 <= self.top_logprobs <= MAX_LOGPROBS:
+            raise field_error("top_logprobs", f"must be from 0 to {MAX_LOGPROBS}")
+        if self.top_logprobs and not self.logprobs:
+            raise field_error("top_logprobs", "needs logprobs to be true")
+        if self.max_completion_tokens is not None and self.max_completion_tokens < 1:
+            raise field_error("max_completion_tokens", "must be at least 1")
+        self._check_sizes(num_prompts=1)
+        return self
+
+    def to_prompts(self) -> list[Any]:
+        return [self.to_chat()]
+
+    def to_sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
+        """A chat's answer has no limit of its own, unless the checkpoint gives one."""
+        overrides = {"logprobs": self.top_logprobs if self.logprobs else None}
+        if self.max_completion_tokens is not None:
+            overrides["max_tokens"] = self.max_completion_tokens
+        return self._sampling_params({"max_tokens": None, **defaults}, overrides)
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: Any  # a string, a list of token ids, or a list of either
+    logprobs: SkipValidation[int | None] = None  # false means none
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        prompts = self._prompt_list()
+        if not all(isinstance(prompt, str) or _is_token_ids(prompt) for prompt in prompts):
+            raise field_error("prompt", "must be a string, a list of token ids, or a list of either")
+        if not self.add_special_tokens:
+            raise field_error("add_special_tokens", "cannot be false; send the prompt's token ids")
+        if self.logprobs is False:
+            self.logprobs = None
+        if self.echo and self.logprobs is not None:
+            raise field_error("echo", "is not supported beside logprobs: a prompt's tokens have none")
+        self._check_sizes(len(prompts))
+        return self
+
+    def to_prompts(self) -> list[Any]:
+        return [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt in self._prompt_list()]
+
+    def to_sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
+        """A text completion has OpenAI's default limit of 16 tokens, whatever the checkpoint gives."""
+        defaults = {**defaults, "max_tokens": SamplingParams().max_tokens}
+        return self._sampling_params(defaults, overrides={"logprobs": self.logprobs})
+
+    def _prompt_list(self) -> list[Any]:
+        is_batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        return self.prompt if is_batch else [self.prompt]
+
+
+class TokenizeChatRequest(ChatFields, OpenAIRequest):
+    return_token_strs: bool = False
+
+
+class TokenizeCompletionRequest(OpenAIRequest):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(OpenAIRequest):
+    tokens: list[Any]  # the server checks them against its vocabulary
 
 
 class Fields:
-    """A null is the same as leaving a field out."""
+    """Reads a batch row's fields one by one, under `RequestModel`'s rules. A bad row can so still tell its id."""
 
-    def __init__(self, given: Any, within: str = "", what: str = "the body") -> None:
-        if not isinstance(given, Mapping):
-            raise ApiError(400, f"{within or what} must be a JSON object", param=within or None)
-        self._left = {name: value for name, value in given.items() if value is not None}
-        self._prefix, self._asked = within and f"{within}.", list[str]()
+    def __init__(self, fields: Any, what: str) -> None:
+        if not isinstance(fields, dict):
+            raise ApiError(400, f"{what} must be a JSON object")
+        self._fields = fields
+        self._known: list[str] = []
 
-    def take(self, name: str, kind: type | None = None, default: Any = None) -> Any:
-        self._asked.append(name)
-        if name in self._left and kind and type(self._left[name]) is not kind:
-            raise self.fault(name, f"must be {KINDS[kind]}")
-        return self._left.pop(name, default)
-
-    def need(self, name: str, kind: type | None = None) -> Any:
-        if (value := self.take(name, kind)) is None:
-            raise self.fault(name, "is missing")
+    def take(self, name: str, kind: type[str] | type[dict] | None = None, default: Any = None) -> Any:
+        self._known.append(name)
+        value = self._fields.get(name)
+        if value is None:
+            return default
+        if kind and type(value) is not kind:
+            raise field_error(name, PROBLEMS["string_type" if kind is str else "dict_type"])
         return value
 
-    def fault(self, name: str, what: str) -> ApiError:
-        name = self._prefix + name[:60]
-        return ApiError(400, f"the field {name} {what}", param=name)
+    def need(self, name: str, kind: type[str] | type[dict] | None = None) -> Any:
+        value = self.take(name, kind)
+        if value is None:
+            raise field_error(name, PROBLEMS["missing"])
+        return value
 
-    def allow(self, names: Iterable[str]) -> None:
-        """Finish, with these taken too."""
-        for name in names:
-            self.take(name)
-        self.finish()
+    def fault(self, name: str, problem: str) -> ApiError:
+        return field_error(name, problem)
 
     def finish(self) -> None:
-        for name, value in self._left.items():
-            if name not in INCIDENTAL and value != NEUTRAL.get(name):
-                hint = "" if name in NEUTRAL else suggest(name[:60], self._asked)
-                hint = "; use structured_outputs" if name.startswith("guided_") else hint
-                raise self.fault(name, f"is unknown or not supported{hint}")
+        """Refuses the fields that were not asked for."""
+        refuse_unknown_fields(self._fields, self._known)
 
 
-OTHERWISE = ("logprobs", "structured_outputs", "detokenize")  # a body spells these in its own way, or not at all
-SAMPLING = [field.name for field in fields(SamplingParams) if field.name not in OTHERWISE]
-
-# The step loop pays for these at every token, and every stream with it.
-MOST_ANSWERS, LONGEST_STOP = 256, 256
-MOST_ENTRIES = {"stop": 32, "stop_token_ids": 1024, "allowed_token_ids": 2**19, "logit_bias": 2**19}
-
-
-@dataclass(frozen=True)
-class Form:
-    chat: bool
-    stream: bool
-    usage: bool  # a stream ends with it
-    usage_always: bool  # each chunk has it
-    token_ids: bool
-    echo: bool
-
-
-@dataclass(frozen=True)
-class Job:
-    prompts: list[Any]  # as `admit` takes them
-    params: SamplingParams
-    form: Form
-
-
-def chat_job(body: Fields, defaults: Mapping[str, Any]) -> Job:
-    chat, top = read_chat(body), body.take("top_logprobs", int, 0)
-    if not 0 <= top <= MAX_LOGPROBS:
-        raise body.fault("top_logprobs", f"must be from 0 to {MAX_LOGPROBS}")
-    if not (wanted := body.take("logprobs", bool)) and top:
-        raise body.fault("top_logprobs", "needs logprobs to be true")
-    own = {"logprobs": top if wanted else None}
-    if (most := body.take("max_completion_tokens", int)) is not None:
-        if most < 1:
-            raise body.fault("max_completion_tokens", "must be at least 1")
-        own["max_tokens"] = most
-    return _job(body, [chat], {"max_tokens": None, **defaults}, own, False)
-
-
-def completion_job(body: Fields, defaults: Mapping[str, Any]) -> Job:
-    given = body.need("prompt")
-    listed = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-    if not all(type(each) is str or (type(each) is list and set(map(type, each)) <= {int}) for each in listed):
-        raise body.fault("prompt", "must be a string, a list of token ids, or a list of either")
-    if not body.take("add_special_tokens", bool, True):
-        raise body.fault("add_special_tokens", "cannot be false; send the prompt's token ids")
-    logprobs, echo = body.take("logprobs"), body.take("echo", bool, False)
-    logprobs = None if logprobs is False else logprobs
-    if echo and logprobs is not None:
-        raise body.fault("echo", "is not supported beside logprobs: a prompt's tokens have none")
-    prompts = [{"prompt_token_ids": each} if isinstance(each, list) else each for each in listed]
-    return _job(body, prompts, {**defaults, "max_tokens": SamplingParams().max_tokens}, {"logprobs": logprobs}, echo)
-
-
-def read_chat(body: Fields) -> Chat:
-    messages, variables = body.need("messages", list), body.take("chat_template_kwargs", dict, {})
-    _check_keys(messages)
-    tools, choice = body.take("tools", list), body.take("tool_choice", default="auto")
-    if choice != "none" and (tools or choice != "auto"):
-        raise body.fault("tools" if tools else "tool_choice", 'is supported only with tool_choice "none"')
-    if body.take("add_special_tokens", bool):
-        raise body.fault("add_special_tokens", "cannot be true: the chat template adds them")
-    continues = body.take("continue_final_message", bool, False)
-    return Chat(
-        messages,
-        add_generation_prompt=body.take("add_generation_prompt", bool, not continues),
-        continue_final_message=continues,
-        template_kwargs=({"tools": tools} if tools else {}) | variables,
-        mm_processor_kwargs=_without_nulls(body.take("mm_processor_kwargs", dict)),
-    )
-
-
-def _check_keys(messages: list[Any]) -> None:
-    """Stricter than the library, which takes any key that the template names. The error has the field's path."""
-    for number, message in enumerate(messages):
-        if not isinstance(message, dict):
-            continue  # the renderer names it
-        own = Fields(message, f"messages[{number}]")
-        if not isinstance(content := own.take("content"), str | list | None):
-            raise own.fault("content", "must be a string or a list of parts")
-        own.allow(MESSAGE_KEYS)
-        for place, part in enumerate(content if isinstance(content, list) else ()):
+def _check_message_keys(message: dict[str, Any], path: str) -> None:
+    """This is stricter than `LLM.chat`, which takes any key that the template names."""
+    content = message.get("content")
+    if not isinstance(content, str | list | None):
+        raise field_error(f"{path}.content", "must be a string or a list of parts")
+    refuse_unknown_fields(message, MESSAGE_KEYS, f"{path}.")
+    if isinstance(content, list):
+        for index, part in enumerate(content):
             if isinstance(part, dict):
-                Fields(part, f"messages[{number}].content[{place}]").allow([*PART_KEYS, str(part.get("type"))])
+                refuse_unknown_fields(part, [*PART_KEYS, str(part.get("type"))], f"{path}.content[{index}].")
+
+
+def _is_token_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list) and set(map(type, prompt)) <= {int}  # a bool is no token id
 
 
 def _without_nulls(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {name: _without_nulls(each) for name, each in value.items() if each is not None}
-
-
-def _job(body: Fields, prompts: list[Any], defaults: Mapping[str, Any], own: Mapping[str, Any], echo: bool) -> Job:
-    given = {name: value for name in SAMPLING if (value := body.take(name)) is not None}
-    if given.get("stop") == "":  # an empty box in a form
-        del given["stop"]
-    for name, most in MOST_ENTRIES.items():
-        if isinstance(given.get(name), list | dict) and len(given[name]) > most:
-            raise body.fault(name, f"may have at most {most} entries")
-    if type(n := given.get("n", 1)) is not int or n < 1 or len(prompts) * n > MOST_ANSWERS:
-        raise body.fault("n", f"must be a whole number above 0; times the prompts, it may be at most {MOST_ANSWERS}")
-    try:
-        params = SamplingParams(**{**defaults, **given, **own}, structured_outputs=_structure(body))
-    except RequestError as error:
-        raise ApiError(400, str(error), param=name if (name := str(error).split()[0]) in RULES else None) from error
-    if any(len(stop) > LONGEST_STOP for stop in params.stop or ()):
-        raise body.fault("stop", f"may have strings of at most {LONGEST_STOP} characters")
-
-    options = Fields(body.take("stream_options", dict, {}), "stream_options")
-    usage, always = options.take("include_usage", bool, False), options.take("continuous_usage_stats", bool, False)
-    stream, token_ids = body.take("stream", bool, False), body.take("return_token_ids", bool, False)
-    options.finish()
-    body.finish()
-    return Job(prompts, params, Form(isinstance(prompts[0], Chat), stream, usage, usage and always, token_ids, echo))
-
-
-def _structure(body: Fields) -> StructuredOutputsParams | None:
-    vllms = body.take("structured_outputs", dict)
-    wanted = Fields(body.take("response_format", dict, {"type": "text"}), "response_format")
-    match wanted.need("type", str):
-        case "text":
-            openais = None
-        case "json_object":
-            openais = StructuredOutputsParams(json_object=True)
-        case "json_schema":
-            described = Fields(wanted.need("json_schema", dict), "response_format.json_schema")
-            openais = StructuredOutputsParams(json=described.need("schema", dict))
-            described.allow(["name", "description", "strict"])  # every schema is kept strictly
-        case _:
-            raise wanted.fault("type", "must be text, json_object or json_schema")
-    wanted.finish()
-    if vllms and openais:
-        raise body.fault("structured_outputs", "cannot be set beside response_format")
-    return StructuredOutputsParams(**vllms) if vllms else openais
+    return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}

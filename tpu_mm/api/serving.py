@@ -1,292 +1,219 @@
-"""Answers OpenAI's requests with one engine."""
+"""Answers OpenAI's requests with one engine. It knows nothing of HTTP: the server and the batch job both call it."""
 
 import asyncio
 import time
-import uuid
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from tpu_mm.api.errors import ApiError
-from tpu_mm.api.protocol import Fields, Form, Job, chat_job, completion_job, read_chat
-from tpu_mm.config.values import MODALITIES
-from tpu_mm.engine.async_llm import AsyncLLM, CompletionDelta, RequestOutputCollector
+from tpu_mm.api.errors import ApiError, failed_answer
+from tpu_mm.api.fields import field_error
+from tpu_mm.api.protocol import (
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    OpenAIRequest,
+    TokenizeChatRequest,
+    TokenizeCompletionRequest,
+)
+from tpu_mm.api.responses import Json, ResponseBuilder, ServedPrompt
+from tpu_mm.engine.async_llm import AsyncLLM, RequestStats
 from tpu_mm.engine.config import EngineConfig
-from tpu_mm.engine.input_processor import InputProcessor, ProcessedRequest, Read, model_defaults, process_inputs
+from tpu_mm.engine.input_processor import Reader, model_defaults, naming_prompt, text_cost
 from tpu_mm.errors import OptionError, RequestError
-from tpu_mm.outputs import Logprob
+from tpu_mm.outputs import CompletionDelta
+from tpu_mm.sampling_params import SamplingParams
 
-Json = dict[str, Any]
-
-LEAST_LOGPROB = -9999.0  # JSON has no infinity
-
-
-class ResponseBuilder:
-    def __init__(
-        self,
-        form: Form,
-        model: str,
-        prompts: Sequence[ProcessedRequest],
-        echoes: Sequence[str],
-        spell: Callable[[int], bytes],
-    ) -> None:
-        """`echoes` is the text that each prompt's answers start with. `spell` gives a token's bytes."""
-        self._form, self._echoes, self._spell, self._params = form, echoes, spell, prompts[0].params
-        self._token_ids = [each.prompt.token_ids for each in prompts]
-        self._head = {
-            "id": f"{'chatcmpl' if form.chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._media: Counter[str] = Counter()
-        for placeholder in (placeholder for each in prompts for placeholder in each.prompt.placeholders):
-            self._media[placeholder.item.modality] += len(placeholder.item.token_ids)
-        self._cached, self._generated = [0] * len(prompts), 0
-        self._offsets: dict[int, int] = {}  # of each answer that has begun: where its next token starts
-        self.unfinished = len(prompts) * self._params.n
-
-    def count(self, delta: CompletionDelta) -> CompletionDelta:
-        self._cached[delta.answer // self._params.n] = delta.cached
-        self._generated += len(delta.token_ids)
-        self.unfinished -= delta.finish_reason is not None
-        return delta
-
-    def chunks(self, delta: CompletionDelta) -> Iterator[Json]:
-        first, form = delta.answer not in self._offsets, self._form
-        usage = {"usage": self._usage() if form.usage_always else None} if form.usage else {}
-        if first and form.chat:  # by itself, or OpenAI's client counts the first logprobs of a later answer twice
-            opening = {"index": delta.answer, "delta": {"role": "assistant", "content": ""}}
-            yield self._wrap([opening | {"logprobs": None, "finish_reason": None}], True) | usage
-        choice = self._choice(delta)
-        if choice["text"] or delta.finish_reason or delta.logprobs or form.token_ids:
-            if form.chat:
-                choice["delta"] = {"content": choice.pop("text")}
-            yield self._wrap([choice], False) | usage
-
-    def closing_chunk(self) -> Json:
-        return self._wrap([], False) | {"usage": self._usage()}
-
-    def whole(self, deltas: Iterable[CompletionDelta]) -> Json:
-        answers: dict[int, list[CompletionDelta]] = {}
-        for delta in deltas:
-            answers.setdefault(delta.answer, []).append(delta)
-        choices = [self._choice(_joined(answers[number])) for number in sorted(answers)]
-        for choice in choices if self._form.chat else ():
-            choice["message"] = {"role": "assistant", "content": choice.pop("text"), "refusal": None}
-        return self._wrap(choices, True) | {"usage": self._usage()}
-
-    def _wrap(self, choices: list[Json], first: bool) -> Json:
-        form = self._form
-        kind = "text_completion" if not form.chat else "chat.completion.chunk" if form.stream else "chat.completion"
-        prompt = {"prompt_token_ids": self._token_ids[0]} if form.token_ids and form.chat and first else {}
-        return self._head | {"object": kind, "choices": choices} | prompt
-
-    def _choice(self, delta: CompletionDelta) -> Json:
-        prompt, first = delta.answer // self._params.n, delta.answer not in self._offsets
-        self._offsets.setdefault(delta.answer, 0)
-        logprobs = self._chat_logprobs if self._form.chat else self._text_logprobs
-        choice = {
-            "index": delta.answer,
-            "text": self._echoes[prompt] * first + delta.text,
-            "logprobs": logprobs(delta) if delta.logprobs else None,
-            "finish_reason": delta.finish_reason,
-            "stop_reason": delta.stop_reason,
-        }
-        if self._form.token_ids:
-            choice["token_ids"] = delta.token_ids
-            choice |= {"prompt_token_ids": self._token_ids[prompt]} if first and not self._form.chat else {}
-        return choice
-
-    def _chat_logprobs(self, delta: CompletionDelta) -> Json:
-        def entry(token: int, found: Logprob) -> Json:
-            text = found.decoded_token or ""
-            spelled = self._spell(token) if "\ufffd" in text else text.encode()
-            return {"token": text, "logprob": _finite(found), "bytes": list(spelled)}
-
-        content = []
-        for token, top in zip(delta.token_ids, delta.logprobs or ()):
-            likeliest = sorted(top.items(), key=lambda each: each[1].rank)[: self._params.logprobs]
-            content.append(entry(token, top[token]) | {"top_logprobs": [entry(*each) for each in likeliest]})
-        return {"content": content, "refusal": None}
-
-    def _text_logprobs(self, delta: CompletionDelta) -> Json:
-        tops = delta.logprobs or []
-        chosen, offsets = [top[token] for token, top in zip(delta.token_ids, tops)], []
-        for each in chosen:
-            offsets.append(self._offsets[delta.answer])
-            self._offsets[delta.answer] += len(each.decoded_token or "")
-        return {
-            "tokens": [each.decoded_token for each in chosen],
-            "token_logprobs": list(map(_finite, chosen)),
-            # Several tokens may read alike, and the first of them stands.
-            "top_logprobs": [{each.decoded_token: _finite(each) for each in reversed(top.values())} for top in tops],
-            "text_offset": offsets,
-        }
-
-    def _usage(self) -> Json:
-        prompt = sum(map(len, self._token_ids))
-        details = {f"{modality}_tokens": self._media[modality] for modality in MODALITIES}
-        details |= {"text_tokens": prompt - self._media.total(), "cached_tokens": sum(self._cached)}
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": self._generated,
-            "total_tokens": prompt + self._generated,
-            "prompt_tokens_details": details,
-        }
-
-
-def _joined(deltas: list[CompletionDelta]) -> CompletionDelta:
-    return deltas[-1]._replace(
-        text="".join(each.text for each in deltas),
-        token_ids=[token for each in deltas for token in each.token_ids],
-        logprobs=[top for each in deltas for top in each.logprobs or ()],
-    )
-
-
-def _finite(found: Logprob) -> float:
-    return max(LEAST_LOGPROB, found.logprob)
-
-
-TOO_COMPLEX = "structured output failed in the middle of the answer: the schema or regex is too complex; simplify it"
-
-
-class RequestContext(NamedTuple):
-    """One request, for as long as it is open."""
-
-    body: Any
-    size: int  # in bytes, as it came
-    arrived: float
-    hold: Callable[[int], None]  # told of the bytes fetched for it. It may refuse them
-    cleanup: ExitStack  # closed when the caller has its reply, or has gone
-    cache_salt: str = ""  # of its client
-
-
-Watcher = Callable[
-    [RequestContext, ProcessedRequest], Callable[[CompletionDelta], None]
-]  # hears of a prompt, and then of its deltas
+AnyRequest = TypeVar("AnyRequest", bound=OpenAIRequest)
 
 
 class Completion(NamedTuple):
-    form: Form
-    reply: ResponseBuilder
-    deltas: AsyncIterator[CompletionDelta]  # raises an ApiError if an answer ends in an error
+    """A request that has passed every check. It starts to run when its first delta is asked for."""
+
+    prompts: list[ServedPrompt]
+    builder: ResponseBuilder
+    deltas: AsyncGenerator[CompletionDelta, None]  # raises an ApiError if an answer fails. Closing it aborts the rest
 
 
 class OpenAIServing:
-    def __init__(self, loop: AsyncLLM, watch: Watcher, read: Read) -> None:
-        self.loop, self._watch, self._engine_config = loop, watch, loop.engine.engine_config
-        config = self._engine_config.config
-        self.names, self._created = config.served_model_name or (config.model,), int(time.time())
-        self.capacity = self._engine_config.limits.max_num_seqs + config.max_queued_requests
-        self.intake, self._defaults = (
-            InputProcessor(self._engine_config, self.capacity, read),
-            model_defaults(self._engine_config),
-        )
-        self._spell: Callable[[int], bytes] = lambda token: self._engine_config.checkpoint.tokenizer.decode(
-            [token]
-        ).encode()
-        with suppress(RequestError):  # a request for structured output is told why
-            tokens = self._engine_config.grammars.tokens()
-            self._spell = lambda token: tokens.decode_bytes([token])
+    def __init__(self, async_llm: AsyncLLM) -> None:
+        self.async_llm = async_llm
+        self.input_processor = async_llm.engine.input_processor
+        self._engine_config = async_llm.engine.engine_config
+        self._model_names = served_model_names(self._engine_config)
+        self._created = int(time.time())
+        self._sampling_defaults = model_defaults(self._engine_config)
+        self._token_bytes = _token_bytes_reader(self._engine_config)
 
     @staticmethod
     def checked(engine_config: EngineConfig) -> EngineConfig:
-        """Before anything is compiled."""
+        """Refuses a model that the API cannot serve. Call it before anything is compiled."""
         if engine_config.model.num_labels:
             raise OptionError(
                 f"{engine_config.config.model} is a classifier, which the API has no route for; use LLM.classify"
             )
         return engine_config
 
-    def models(self) -> list[Json]:
-        common = {
+    def list_models(self) -> list[Json]:
+        return [self.describe_model(name) for name in self._model_names]
+
+    def describe_model(self, name: str) -> Json:
+        return {
+            "id": self._model_name(name),
             "object": "model",
             "created": self._created,
             "owned_by": "tpu-mm",
             "root": self._engine_config.config.model,
+            "max_model_len": self._engine_config.shapes.max_model_len,
         }
-        return [
-            {"id": name, **common, "max_model_len": self._engine_config.shapes.max_model_len} for name in self.names
-        ]
 
-    def model(self, name: str | None) -> str:
-        if name and name not in self.names:
-            served = ", ".join(self.names)
-            raise ApiError(404, f"the model {name[:100]} is not served here; {served} is", "model_not_found", "model")
-        return name or self.names[0]
+    async def parse_request(self, request_type: type[AnyRequest], body: Any) -> AnyRequest:
+        """Validates a body off the event loop. A request for another model is told so first, whatever else it has."""
+        if isinstance(body, dict) and isinstance(body.get("model"), str):
+            self._model_name(body["model"])
+        return await self.input_processor.run(partial(request_type.parse, body))
 
-    async def complete(self, call: RequestContext, chat: bool) -> Completion:
-        """Any fault that the request shows is raised here, before a stream begins."""
-        body = Fields(call.body)
-        model = self.model(body.take("model", str))
-        job = await self.intake.run(partial(chat_job if chat else completion_job, body, self._defaults))
-        heavy = await self.intake.fetch(job.prompts[0], call.size, call.hold)
-        prompts, echoes = await self.intake.run(partial(self._admit, job, call.cache_salt), heavy)
-        reply, arrivals = (
-            ResponseBuilder(job.form, model, prompts, echoes, self._spell),
-            asyncio.Queue[CompletionDelta](),
+    async def create_completion(
+        self,
+        request: GenerationRequest,
+        *,
+        body_size: int,
+        read: Reader,
+        on_download: Callable[[int], None] | None = None,
+        cache_salt: str = "",
+        arrival_time: float | None = None,
+    ) -> Completion:
+        """Fetches the request's media and preprocesses its prompts. Any fault is raised here, before a stream begins.
+
+        `body_size`, `read` and `on_download` are those of `InputProcessor.fetch_media`.
+        """
+        arrival_time = arrival_time or time.monotonic()
+        model = self._model_name(request.model)
+        raw_prompts, params = await self.input_processor.run(partial(self._read_request, request))
+        heavy = await self.input_processor.fetch_media(
+            raw_prompts[0],  # only a chat has media, and it is the request's one prompt
+            body_size=body_size,
+            read=read,
+            on_download=on_download,
         )
+        echo = isinstance(request, CompletionRequest) and request.echo
+        process = partial(
+            self._process_prompts, raw_prompts, params, echo=echo, cache_salt=cache_salt, arrival_time=arrival_time
+        )
+        prompts = await self.input_processor.run(process, heavy)
+        builder = ResponseBuilder(request, model=model, prompts=prompts, token_bytes=self._token_bytes)
+        return Completion(prompts, builder, self._generate(prompts))
 
-        def listen(watch: Callable[[CompletionDelta], None], delta: CompletionDelta) -> None:
-            watch(delta)
-            arrivals.put_nowait(delta)
-
-        async def deltas() -> AsyncIterator[CompletionDelta]:
-            while reply.unfinished:
-                delta = await arrivals.get()
-                self.loop.engine.right_of_way.give()
-                if delta.finish_reason == "error":
-                    raise ApiError(400, TOO_COMPLEX, "structured_output_failed")
-                yield reply.count(delta)
-
-        for number, admitted in enumerate(prompts):
-            order = RequestOutputCollector(
-                admitted, number * job.params.n, partial(listen, self._watch(call, admitted))
-            )
-            call.cleanup.callback(self.loop.cancel, order)
-            self.loop.submit(order)
-        return Completion(job.form, reply, deltas())
-
-    async def tokenize(self, call: RequestContext) -> Json:
-        body, tokenizer = Fields(call.body), self._engine_config.checkpoint.tokenizer
-        self.model(body.take("model", str))
-        if call.body.get("messages") is not None:
-            prompt = read_chat(body)
-            encode = partial(self._engine_config.preprocessor.tokenize, prompt, cache_salt=call.cache_salt)
+    async def tokenize(
+        self,
+        request: TokenizeChatRequest | TokenizeCompletionRequest,
+        *,
+        body_size: int,
+        read: Reader,
+        on_download: Callable[[int], None] | None = None,
+        cache_salt: str = "",
+    ) -> Json:
+        preprocessor = self._engine_config.preprocessor
+        prompt: Any
+        if isinstance(request, TokenizeChatRequest):
+            prompt = await self.input_processor.run(request.to_chat)
+            encode = partial(preprocessor.tokenize, prompt, cache_salt=cache_salt)
         else:
-            prompt, special = body.need("prompt", str), body.take("add_special_tokens", bool, True)
-            encode = partial(self._engine_config.preprocessor.tokenize, prompt, special)
-        spelled = body.take("return_token_strs", bool)
-        body.finish()
-        tokens = await self.intake.run(encode, await self.intake.fetch(prompt, call.size, call.hold))
-        strings = await self.intake.run(partial(tokenizer.convert_ids_to_tokens, tokens)) if spelled else None
-        longest = self._engine_config.shapes.max_model_len
-        return {"count": len(tokens), "max_model_len": longest, "tokens": tokens, "token_strs": strings}
+            prompt = request.prompt
+            encode = partial(preprocessor.tokenize, prompt, request.add_special_tokens)
+        heavy = await self.input_processor.fetch_media(prompt, body_size=body_size, read=read, on_download=on_download)
+        token_ids = await self.input_processor.run(encode, heavy)
 
-    async def detokenize(self, call: RequestContext) -> Json:
-        body, tokenizer = Fields(call.body), self._engine_config.checkpoint.tokenizer
-        self.model(body.take("model", str))
-        tokens = body.need("tokens", list)
-        body.finish()
+        token_strs = None
+        if request.return_token_strs:
+            tokenizer = self._engine_config.checkpoint.tokenizer
+            token_strs = await self.input_processor.run(partial(tokenizer.convert_ids_to_tokens, token_ids))
+        return {
+            "count": len(token_ids),
+            "max_model_len": self._engine_config.shapes.max_model_len,
+            "tokens": token_ids,
+            "token_strs": token_strs,
+        }
+
+    async def detokenize(self, request: DetokenizeRequest, body_size: int) -> Json:
+        tokenizer = self._engine_config.checkpoint.tokenizer
 
         def decode() -> str:
-            vocab = max(len(tokenizer), self._engine_config.model.decoder.vocab_size)
-            if not all(type(token) is int and 0 <= token < vocab for token in tokens):
-                raise body.fault("tokens", f"must have whole numbers from 0 to {vocab - 1}")
-            return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+            vocab_size = max(len(tokenizer), self._engine_config.model.decoder.vocab_size)
+            if not all(type(token_id) is int and 0 <= token_id < vocab_size for token_id in request.tokens):
+                raise field_error("tokens", f"must have whole numbers from 0 to {vocab_size - 1}")
+            return tokenizer.decode(request.tokens, clean_up_tokenization_spaces=False)
 
-        return {"prompt": await self.intake.run(decode, await self.intake.fetch(tokens, call.size, call.hold))}
+        heavy = text_cost(body_size) > 1
+        return {"prompt": await self.input_processor.run(decode, heavy)}
 
-    def _admit(self, job: Job, cache_salt: str) -> tuple[list[ProcessedRequest], list[str]]:
+    def _model_name(self, requested: str | None) -> str:
+        if requested and requested not in self._model_names:
+            message = f"the model {requested[:100]} is not served here; {', '.join(self._model_names)} is"
+            raise ApiError(404, message, code="model_not_found", param="model")
+        return requested or self._model_names[0]
+
+    def _read_request(self, request: GenerationRequest) -> tuple[list[Any], SamplingParams]:
+        return request.to_prompts(), request.to_sampling_params(self._sampling_defaults)
+
+    def _process_prompts(
+        self, raw_prompts: list[Any], params: SamplingParams, *, echo: bool, cache_salt: str, arrival_time: float
+    ) -> list[ServedPrompt]:
         prompts = []
-        for number, given in enumerate(job.prompts, 1):
-            try:
-                prompts.append(process_inputs(self._engine_config, given, job.params, cache_salt))
-            except RequestError as error:
-                if len(job.prompts) == 1:
-                    raise
-                raise RequestError(f"prompt {number} of {len(job.prompts)}: {error}") from error
-        decode = self._engine_config.checkpoint.tokenizer.decode
-        return prompts, [(x.prompt.text or decode(x.prompt.token_ids)) if job.form.echo else "" for x in prompts]
+        for index, raw_prompt in enumerate(raw_prompts):
+            with naming_prompt(index, len(raw_prompts)):
+                processed = self.input_processor.process_inputs(raw_prompt, params, cache_salt)
+            token_ids = processed.prompt.token_ids
+            echo_text = ""
+            if echo:
+                echo_text = processed.prompt.text or self._engine_config.checkpoint.tokenizer.decode(token_ids)
+            stats = RequestStats(num_prompt_tokens=len(token_ids), arrival_time=arrival_time)
+            prompts.append(ServedPrompt(processed, stats, echo_text))
+        return prompts
+
+    async def _generate(self, prompts: list[ServedPrompt]) -> AsyncGenerator[CompletionDelta, None]:
+        if len(prompts) == 1:
+            deltas = self.async_llm.generate(prompts[0].processed, prompts[0].stats)
+        else:
+            deltas = self._generate_together(prompts)
+        async with aclosing(deltas):
+            async for delta in deltas:
+                if delta.error:
+                    raise failed_answer(delta.error)
+                yield delta
+
+    async def _generate_together(self, prompts: list[ServedPrompt]) -> AsyncGenerator[CompletionDelta, None]:
+        """Runs the prompts side by side, and numbers their answers as the response's choices."""
+        n = prompts[0].processed.params.n
+        merged: asyncio.Queue[CompletionDelta] = asyncio.Queue()
+
+        async def forward(prompt: ServedPrompt, first_index: int) -> None:
+            async for delta in self.async_llm.generate(prompt.processed, prompt.stats):
+                merged.put_nowait(replace(delta, index=first_index + delta.index))
+
+        tasks = [asyncio.create_task(forward(prompt, index * n)) for index, prompt in enumerate(prompts)]
+        num_unfinished = len(prompts) * n
+        try:
+            while num_unfinished:
+                delta = await merged.get()
+                if delta.finish_reason:
+                    num_unfinished -= 1
+                yield delta
+        finally:
+            for task in tasks:
+                task.cancel()
+
+
+def served_model_names(engine_config: EngineConfig) -> tuple[str, ...]:
+    """The first is the one that responses and metrics carry by default."""
+    return engine_config.config.served_model_name or (engine_config.config.model,)
+
+
+def _token_bytes_reader(engine_config: EngineConfig) -> Callable[[int], bytes]:
+    """Only llguidance's tokenizer knows the bytes of a token that holds part of a character."""
+    with suppress(RequestError):  # it cannot read this model's tokenizer. A request for structured output is told why
+        grammar_tokenizer = engine_config.grammars.tokenizer()
+        return lambda token_id: grammar_tokenizer.decode_bytes([token_id])
+    return lambda token_id: engine_config.checkpoint.tokenizer.decode([token_id]).encode()

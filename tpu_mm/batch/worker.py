@@ -1,38 +1,35 @@
-"""Answers rows with one engine, through the server's own code."""
+"""Answers a job's rows with one engine. A row gets the response that the server would give its request."""
 
 import asyncio
 import itertools
 import logging
 import queue
 import threading
-import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
-from contextvars import ContextVar, copy_context
-from typing import Any
 
 from precompile.errors import PrecompileError
-from tpu_mm.api.errors import ApiError, as_api_error
-from tpu_mm.api.serving import OpenAIServing, RequestContext
+from tpu_mm.api.errors import ApiError, as_api_error, is_unexpected
+from tpu_mm.api.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest
+from tpu_mm.api.responses import Json
+from tpu_mm.api.serving import OpenAIServing
 from tpu_mm.batch.requests import Row, RowResult, failed, fingerprint
 from tpu_mm.batch.result_ids import Contents, join_marks
 from tpu_mm.batch.results import RowSource
 from tpu_mm.batch.row_files import RowFiles
 from tpu_mm.config.options import Config
-from tpu_mm.engine.async_llm import AsyncLLM, CompletionDelta
+from tpu_mm.engine.async_llm import AsyncLLM
 from tpu_mm.engine.config import EngineConfig, create_engine_config
 from tpu_mm.engine.core import LLMEngine
-from tpu_mm.engine.input_processor import ProcessedRequest
+from tpu_mm.engine.input_processor import Reader, processed_media_bytes
 from tpu_mm.errors import CheckpointError
 
 log = logging.getLogger(__name__)
 
-PREPARING = 32  # rows whose files are being fetched and processed
-HELD_BYTES = 2**31  # of processed media, past which no more rows are begun
+MAX_PREPARING_ROWS = 32  # whose files are being fetched and processed
+MAX_HELD_BYTES = 2**31  # of processed media. Past it, no more rows are prepared
+HELD_POLL_SECONDS = 0.01
 TICK_SECONDS = 0.5
-
-_marks: ContextVar[dict[str, str]] = ContextVar("marks")  # of the files that the present row has read
 
 
 def checked_setup(config: Config) -> EngineConfig:
@@ -56,95 +53,118 @@ class LocalEngine:
             self._worker.close()
 
 
-class _Events(asyncio.SelectorEventLoop):
-    """A thread that fetches for a row runs in that row's context, which asyncio does not arrange."""
-
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
-        return super().run_in_executor(executor, copy_context().run, func, *args)
-
-
 class Worker:
+    """One engine, with a thread for its steps and a thread for the event loop on which each row is a coroutine."""
+
     def __init__(self, engine_config: EngineConfig, base: str, contents: Contents) -> None:
-        """`contents` is what the results' ids will say of the model."""
-        self._config, self._events, self._held = engine_config.config, _Events(), 0
-        self._files = RowFiles(base, engine_config.config)
+        """Relative paths start at `base`. `contents` is what the results' ids will say of the model."""
         engine = LLMEngine(engine_config)
         if difference := Contents.of(engine_config).difference(contents):
             raise CheckpointError(f"since the job began, {difference}")
-        self._loop = AsyncLLM(engine, self._events)
-        self._service = OpenAIServing(self._loop, self._hold, self._read)
-        self._preparing, self._failure = asyncio.Semaphore(PREPARING), list[BaseException]()
-        self._ahead = 2 * self._loop.engine.engine_config.limits.max_num_seqs + PREPARING
-        self._stepping = threading.Thread(target=self._step, name="tpu-mm steps", daemon=True)
-        self._stepping.start()
-        threading.Thread(target=self._events.run_forever, name="tpu-mm rows", daemon=True).start()
+        self._seed = engine_config.config.seed
+        self._files = RowFiles(base, engine_config.config)
+        self._max_open_rows = 2 * engine_config.limits.max_num_seqs + MAX_PREPARING_ROWS
+        self._preparing = asyncio.Semaphore(MAX_PREPARING_ROWS)
+        self._held_bytes = 0
+        self._failure: BaseException | None = None  # the first error that ends the whole job
+
+        self._event_loop = asyncio.new_event_loop()
+        self._async_llm = AsyncLLM(engine, self._event_loop)
+        self._serving = OpenAIServing(self._async_llm)
+        self._stepping_thread = threading.Thread(target=self._run_steps, name="tpu-mm steps", daemon=True)
+        self._stepping_thread.start()
+        threading.Thread(target=self._event_loop.run_forever, name="tpu-mm rows", daemon=True).start()
 
     def answer(self, rows: Iterable[Row]) -> Iterator[list[RowResult]]:
-        """Results as they finish, and at least an empty list each tick. Several threads may call it at once."""
-        rows, done, begun = iter(rows), queue.SimpleQueue[Future[RowResult]](), 0
+        """Yields results as they finish, and at least an empty list each tick. Several threads may call it at once."""
+        rows = iter(rows)
+        finished: queue.SimpleQueue[Future[RowResult]] = queue.SimpleQueue()
+        num_open = 0
         while True:
-            for row in itertools.islice(rows, self._ahead - begun):
-                asyncio.run_coroutine_threadsafe(self._answer(row), self._events).add_done_callback(done.put)
-                begun += 1
-            if not begun:
+            for row in itertools.islice(rows, self._max_open_rows - num_open):
+                future = asyncio.run_coroutine_threadsafe(self._answer_row(row), self._event_loop)
+                future.add_done_callback(finished.put)
+                num_open += 1
+            if num_open == 0:
                 return
-            try:
-                ready = [done.get(timeout=TICK_SECONDS), *(done.get() for _ in range(done.qsize()))]
-            except queue.Empty:
-                ready = []
-            begun -= len(ready)
-            self._failure += filter(None, (each.exception() for each in ready))
-            yield [each.result() for each in ready if not each.exception()]
+
+            results = []
+            for future in _take_all(finished):
+                num_open -= 1
+                if error := future.exception():
+                    self._fail(error)
+                else:
+                    results.append(future.result())
+            yield results
             if self._failure:
-                raise self._failure[0]
+                raise self._failure
 
     def close(self) -> None:
-        """Python must not exit in the middle of a step."""
-        self._loop.stop()
-        self._stepping.join()
+        """Waits for the step under way, since Python must not exit in the middle of one."""
+        self._async_llm.stop()
+        self._stepping_thread.join()
 
-    def _step(self) -> None:
+    def _run_steps(self) -> None:
         try:
-            self._loop.run()
+            self._async_llm.run()
         except BaseException as error:
-            self._failure.append(error)
+            self._fail(error)
 
-    def _read(self, source: str, name: str) -> bytes:
-        data = self._files.read(source, name)
-        _marks.get().update(self._files.mark(source, data))
-        return data
+    def _fail(self, error: BaseException) -> None:
+        if self._failure is None:
+            self._failure = error
 
-    async def _answer(self, row: Row) -> RowResult:
-        marks: dict[str, str] = {}
-        _marks.set(marks)
-        result = await self._complete(row)
-        return result._replace(files=join_marks(marks.copy()))  # a failed row's other fetches may still be running
+    async def _answer_row(self, row: Row) -> RowResult:
+        marks: dict[str, str] = {}  # of the files that this row reads, for its result's id
 
-    async def _complete(self, row: Row) -> RowResult:
-        if row.fault:
-            return failed(row, ApiError(400, row.fault))
-        # A row's draw does not depend on which rows ran before it, or where.
-        seed = int(fingerprint([self._config.seed, row.custom_id], 15), 16)
-        body = row.body | {"stream": False} | ({"seed": seed} if row.body.get("seed") in (None, -1) else {})
+        def read(source: str, name: str) -> bytes:
+            data = self._files.read(source, name)
+            marks.update(self._files.mark(source, data))
+            return data
+
         try:
-            with ExitStack() as cleanup:
-                async with self._preparing:
-                    while self._held > HELD_BYTES:
-                        await asyncio.sleep(0.01)
-                    call = RequestContext(body, row.size, time.monotonic(), lambda _: None, cleanup)
-                    completion = await self._service.complete(call, row.chat)
-                return RowResult(
-                    row.key, row.custom_id, completion.reply.whole([x async for x in completion.deltas]), None
-                )
+            result = RowResult(row.key, row.custom_id, await self._complete(row, read), None)
         except PrecompileError:  # Cloud Storage is down, which would fail every row
             raise
         except Exception as error:
-            if (fault := as_api_error(error)).status == 500:
+            if is_unexpected(error):
                 log.exception("the row %r failed", row.custom_id)
-            return failed(row, fault)
+            result = failed(row, as_api_error(error))
+        return result._replace(files=join_marks(marks.copy()))  # a failed row's other fetches may still add marks
 
-    def _hold(self, call: RequestContext, admitted: ProcessedRequest) -> Callable[[CompletionDelta], None]:
-        size = sum(each.item.nbytes for each in admitted.prompt.placeholders)
-        self._held += size
-        call.cleanup.callback(lambda: setattr(self, "_held", self._held - size))
-        return lambda _: None
+    async def _complete(self, row: Row, read: Reader) -> Json:
+        """The row's whole response, even if it asks for a stream."""
+        if row.fault:
+            raise ApiError(400, row.fault)
+        async with self._preparing:
+            while self._held_bytes > MAX_HELD_BYTES:
+                await asyncio.sleep(HELD_POLL_SECONDS)
+            request = await self._parse(row)
+            completion = await self._serving.create_completion(request, body_size=row.size, read=read)
+
+        media_bytes = sum(processed_media_bytes(prompt.processed.prompt) for prompt in completion.prompts)
+        self._held_bytes += media_bytes
+        try:
+            deltas = [delta async for delta in completion.deltas]
+        finally:
+            self._held_bytes -= media_bytes
+        return completion.builder.full_response(deltas)
+
+    async def _parse(self, row: Row) -> GenerationRequest:
+        request_type: type[GenerationRequest] = ChatCompletionRequest if row.chat else CompletionRequest
+        request = await self._serving.parse_request(request_type, row.body)
+        if request.seed in (None, -1):
+            # A row's samples must not depend on which rows ran before it, or where.
+            request.seed = int(fingerprint([self._seed, row.custom_id], 15), 16)
+        return request
+
+
+def _take_all(finished: "queue.SimpleQueue[Future[RowResult]]") -> list[Future[RowResult]]:
+    """Waits up to a tick for the first."""
+    try:
+        futures = [finished.get(timeout=TICK_SECONDS)]
+    except queue.Empty:
+        return []
+    for _ in range(finished.qsize()):
+        futures.append(finished.get())
+    return futures

@@ -20,23 +20,27 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-MEDIA_SECONDS, VIDEO_PIXELS = 4 * 3600, 2**31  # the limits that only a server has
+# The defaults of the limits that only a server has.
+MAX_MEDIA_SECONDS = 4 * 3600
+MAX_VIDEO_PIXELS = 2**31
 
 
 def run(arguments: Namespace, config: Config) -> int:
+    """HTTP is served on another thread, from before the model loads. This thread then steps the engine."""
     config = replace(
         config,
-        max_media_seconds=config.max_media_seconds or MEDIA_SECONDS,
-        max_video_pixels=config.max_video_pixels or VIDEO_PIXELS,
+        max_media_seconds=config.max_media_seconds or MAX_MEDIA_SECONDS,
+        max_video_pixels=config.max_video_pixels or MAX_VIDEO_PIXELS,
     )
-    life, listening = ServerState(config), False
+    state = ServerState(config)
+    listening = False
 
     def on_signal(number: int, _: object) -> None:
         hosts = current_hosts()
         if hosts and hosts.group.membership.host and not hosts.group.asked_to_stop:
             hosts.group.asked_to_stop = True  # host 0 hears of it, and needs this host until it has drained
         elif listening:
-            life.signals += 1
+            state.num_stop_signals += 1
         else:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
@@ -44,28 +48,31 @@ def run(arguments: Namespace, config: Config) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)
     with on_every_host(config):
-        events, listening = listen(life, config, bind(config)), True
-        loop = _warm_up(life, config, events)
-    log.info("serving on http://%s:%d", f"[{config.host}]" if ":" in config.host else config.host, config.port)
+        event_loop = listen(state, config, bind(config))
+        listening = True
+        async_llm = _start_engine(state, config, event_loop)
+    url_host = f"[{config.host}]" if ":" in config.host else config.host
+    log.info("serving on http://%s:%d", url_host, config.port)
     try:
-        loop.run()
+        async_llm.run()
     except Exception as error:
         if not isinstance(error, HostError):
             log.exception("the step loop has failed")
-        life.fail(error)
+        state.fail(error)
     threading.Event().wait()  # `ServerState.watch` ends the process
     return 1
 
 
-def _warm_up(life: ServerState, config: Config, events: AbstractEventLoop) -> "AsyncLLM":
-    # Only now, so that /health answers while torch is imported.
+def _start_engine(state: ServerState, config: Config, event_loop: AbstractEventLoop) -> "AsyncLLM":
+    # These are imported only now, so that /health answers while torch loads.
     with collector_paused():
         from tpu_mm.api.serving import OpenAIServing
         from tpu_mm.engine.config import create_engine_config
         from tpu_mm.engine.core import LLMEngine
         from tpu_mm.server.app import open_for_requests
 
-    engine = LLMEngine(OpenAIServing.checked(create_engine_config(config)))
+    engine_config = OpenAIServing.checked(create_engine_config(config))
+    engine = LLMEngine(engine_config)
     gc.collect()
-    gc.freeze()  # or each full collection would stop the step loop while it walks the libraries' objects
-    return open_for_requests(life, engine, events)
+    gc.freeze()  # or each full collection would stop the steps while it walks the libraries' objects
+    return open_for_requests(state, engine, event_loop)

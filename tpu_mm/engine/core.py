@@ -1,4 +1,8 @@
-"""The step loop."""
+"""The engine's step, and the engine that callers hold.
+
+`EngineCore` knows only token ids: it schedules requests, runs the model and samples. `LLMEngine` puts an
+`InputProcessor` before it and an `OutputProcessor` behind it. `LLM` and `AsyncLLM` each drive one `LLMEngine`.
+"""
 
 import itertools
 import random
@@ -8,147 +12,261 @@ from collections.abc import Mapping
 from precompile.compile import CompileGuard
 from tpu_mm.engine.bootstrap import current_hosts
 from tpu_mm.engine.config import EngineConfig
-from tpu_mm.engine.detokenizer import token_decoder
 from tpu_mm.engine.executor import LeadStep, start_runner
-from tpu_mm.engine.input_processor import ProcessedPoolingRequest, ProcessedRequest
-from tpu_mm.engine.output_processor import EngineCoreOutputs, OutputProcessor, PoolingState, RequestState
+from tpu_mm.engine.input_processor import InputProcessor, ProcessedPoolingRequest, ProcessedRequest
+from tpu_mm.engine.output_processor import EngineCoreOutputs, OutputProcessor
 from tpu_mm.engine.right_of_way import RightOfWay
-from tpu_mm.engine.structured_output import StructuredOutputManager
-from tpu_mm.outputs import AnyRequestOutput, ClassificationOutput, ClassificationRequestOutput, RequestOutput
+from tpu_mm.engine.structured_output import Grammar, StructuredOutputManager
+from tpu_mm.outputs import (
+    AnswerError,
+    AnyRequestOutput,
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    ErrorCause,
+    RequestOutput,
+)
 from tpu_mm.request import EngineCoreRequest
 from tpu_mm.runner.model_runner import PendingStep
 from tpu_mm.sampling_params import SamplingParams
-from tpu_mm.scheduling.output import ModelRunnerOutput, StepStats, StepTokens
+from tpu_mm.scheduling.output import ModelRunnerOutput, SchedulerOutput, StepStats
 from tpu_mm.scheduling.scheduler import Scheduler
 
+InFlightStep = PendingStep | LeadStep
 
-class LLMEngine:
-    def __init__(self, engine_config: EngineConfig) -> None:
-        self.engine_config = engine_config
-        self.preprocessor = engine_config.preprocessor  # a bad tokenizer or template is reported before the compile
+LOGITS_NOT_FINITE = AnswerError(
+    ErrorCause.LOGITS_NOT_FINITE, "the model's logits are not finite (NaN or infinity), so no token can be sampled"
+)
+
+
+class EngineCore:
+    """The scheduler, the executor and structured output. One thread calls all of its methods."""
+
+    def __init__(self, engine_config: EngineConfig, right_of_way: RightOfWay) -> None:
         hosts = current_hosts()
         self.executor = hosts.lead(engine_config) if hosts else start_runner(engine_config)
         self.scheduler = Scheduler(engine_config.limits)
+        self.structured_output = StructuredOutputManager()
+        self.in_flight: InFlightStep | None = None  # the step that the device is running
         self.guard = CompileGuard(engine_config.config.check_recompilation)
-        self._running: PendingStep | LeadStep | None = None
-        self.output_processor, self.step_stats, self.right_of_way, self._masks = (
-            OutputProcessor(),
-            StepStats(),
-            RightOfWay(),
-            StructuredOutputManager(),
-        )
-        self._queued = 0.0  # when the device was last known to have work
-        self._spell = token_decoder(engine_config.checkpoint.tokenizer)
-        self._numbers = itertools.count()
+        self.step_stats = StepStats()
+        self._clock = StepClock(self.step_stats)
+        self._right_of_way = right_of_way
+
+    @property
+    def has_unfinished_requests(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting or self.in_flight)
+
+    def add_request(self, request: EngineCoreRequest, grammar: Grammar | None = None) -> None:
+        self.scheduler.add_request(request)
+        if grammar:
+            self.structured_output.add_request(request.request_id, grammar)
+
+    def finish_request(self, request_id: str) -> None:
+        """Ends a request wherever it is. One that has already ended is left alone."""
+        self.scheduler.finish_request(request_id)
+        self.structured_output.finish_request(request_id)
+
+    def step(self) -> EngineCoreOutputs:
+        """Starts the next step on the device, and returns the tokens of the step before it."""
+        with self.guard, self._clock:
+            previous = self.in_flight
+            scheduler_output = self.scheduler.schedule()
+            self.in_flight = self._execute_model(scheduler_output, previous)  # it runs while we handle `previous`
+            outputs = self._update_from_output(previous)
+            if scheduler_output and scheduler_output.constrained:
+                # A grammar's bitmask follows from the token that has only just arrived.
+                self.in_flight = self._sample_tokens(scheduler_output.constrained)
+            return outputs
+
+    def reset(self) -> None:
+        """Drops every request and cache. A step that was cut short leaves the scheduler ahead of the device."""
+        self.scheduler = Scheduler(self.scheduler.limits)
+        self.in_flight = None
+        self.structured_output.reset()
+        self.executor.reset()
+
+    def _execute_model(
+        self, scheduler_output: SchedulerOutput | None, previous: InFlightStep | None
+    ) -> InFlightStep | None:
+        if scheduler_output is None:
+            return None
+        step = self.executor.execute_model(scheduler_output)
+        if previous is None or previous.done():
+            self._clock.count_device_idle(was_running=previous is not None)
+        return step
+
+    def _update_from_output(self, step: InFlightStep | None) -> EngineCoreOutputs:
+        """Waits for a step, and gives its tokens to the scheduler and the grammars."""
+        model_output = self._wait_for_device(step)
+        outputs = EngineCoreOutputs(step_time=self._clock.step_start, started=self.scheduler.started)
+        if step is None:
+            return outputs
+
+        tokens = self.scheduler.update_from_output(model_output.token.tolist() if model_output else [])
+        # The scheduler ends a request with "error" for one reason only.
+        for request_id, finish_reason in tokens.finish_reasons.items():
+            if finish_reason == "error":
+                outputs.errors[request_id] = LOGITS_NOT_FINITE
+        outputs.errors |= self.structured_output.accept_tokens(tokens)
+        tokens.finish_reasons.update(dict.fromkeys(outputs.errors, "error"))
+        for request_id in tokens.finish_reasons:
+            self.finish_request(request_id)
+
+        outputs.tokens = tokens
+        outputs.model_output = model_output
+        return outputs
+
+    def _wait_for_device(self, step: InFlightStep | None) -> ModelRunnerOutput | None:
+        """Other threads have the interpreter meanwhile."""
+        wait_start = time.monotonic()
+        self._right_of_way.release()
+        model_output = step.result() if step else None
+        self._right_of_way.take()
+        self._clock.count_device_wait(wait_start)
+        return model_output
+
+    def _sample_tokens(self, constrained: Mapping[int, str]) -> InFlightStep:
+        """Finishes the step in flight, which has run up to its sampling. A row whose bitmask is late sits it out."""
+        assert self.in_flight
+        wait_start = time.monotonic()
+        bitmasks = self.structured_output.bitmasks(constrained, device_done=self.in_flight.done)
+        self._clock.count_grammar_wait(wait_start)
+        self.scheduler.defer_sampling(row for row, bitmask in bitmasks.items() if bitmask is None)
+        return self.executor.sample_tokens(bitmasks)
+
+
+class StepClock:
+    """Times each step that runs within it, and adds the times to a `StepStats`."""
+
+    def __init__(self, stats: StepStats) -> None:
+        self.step_start = 0.0
+        self._stats = stats
+        self._wait_seconds = 0.0  # in this step
+        self._last_busy = 0.0  # when the device was last known to have work
+
+    def __enter__(self) -> None:
+        self.step_start = time.monotonic()
+        self._wait_seconds = 0.0
+
+    def __exit__(self, *_: object) -> None:
+        self._stats.add(time.monotonic() - self.step_start, self._wait_seconds)
+
+    def count_device_idle(self, was_running: bool) -> None:
+        """The device had nothing to do when this step reached it. Time with no request to run does not count."""
+        idle_since = self._last_busy if was_running else self.step_start
+        self._stats.device_idle_seconds += time.monotonic() - idle_since
+
+    def count_device_wait(self, wait_start: float) -> None:
+        self._last_busy = time.monotonic()
+        self._wait_seconds += self._last_busy - wait_start
+
+    def count_grammar_wait(self, wait_start: float) -> None:
+        self._wait_seconds += time.monotonic() - wait_start
+
+
+class LLMEngine:
+    """Takes processed requests, and fills in their outputs as it steps."""
+
+    def __init__(self, engine_config: EngineConfig) -> None:
+        self.engine_config = engine_config
+        self.preprocessor = engine_config.preprocessor  # a bad tokenizer or template is reported before the compile
+        self.right_of_way = RightOfWay()
+        self.input_processor = InputProcessor(engine_config)
+        self.core = EngineCore(engine_config, self.right_of_way)
+        self.output_processor = OutputProcessor(engine_config.checkpoint)
+        self._request_counter = itertools.count()
         self._seeds = random.Random(engine_config.config.seed)
 
     @property
     def has_unfinished_requests(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self._running)
+        return self.core.has_unfinished_requests
 
     @property
     def num_waiting(self) -> int:
-        return len(self.scheduler.waiting)
+        return len(self.core.scheduler.waiting)
 
-    def add_request(self, admitted: ProcessedRequest, streamed: bool = True) -> RequestOutput:
-        """The request's output, which the writer fills in. Unless it is streamed, its text may wait for its end."""
-        (prompt, params, max_tokens, grammar), checkpoint = admitted, self.engine_config.checkpoint
-        output = RequestOutput(str(next(self._numbers)), prompt.text, list(prompt.token_ids), [])
+    def add_request(self, processed: ProcessedRequest, streamed: bool = True) -> RequestOutput:
+        """Returns the request's output, which grows in place. Unless it is streamed, its text may wait for its end.
+
+        Each of the request's n answers is a request of its own in the core.
+        """
+        prompt = processed.prompt
+        params = processed.params
+        output = RequestOutput(
+            request_id=str(next(self._request_counter)),
+            prompt=prompt.text,
+            prompt_token_ids=list(prompt.token_ids),
+            outputs=[],
+        )
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         for index in range(params.n):
-            name = f"{output.request_id}.{index}"
-            request = EngineCoreRequest(name, prompt, params, seed + index, max_tokens, checkpoint.eos_token_ids)
-            self.scheduler.add_request(request)
-            self.output_processor.answers[name] = RequestState(
-                request, output, checkpoint.tokenizer, self._spell, streamed
+            request = EngineCoreRequest(
+                request_id=_child_id(output.request_id, index),
+                prompt=prompt,
+                params=params,
+                seed=seed + index,
+                max_tokens=processed.max_tokens,
+                eos_token_ids=self.engine_config.checkpoint.eos_token_ids,
             )
-            if grammar:
-                self._masks.grammars[name] = grammar.copy()
+            self.core.add_request(request, processed.grammar)
+            self.output_processor.add_request(request, parent=output, index=index, streamed=streamed)
         return output
 
-    def add_pooling_request(self, admitted: ProcessedPoolingRequest) -> ClassificationRequestOutput:
-        output = ClassificationRequestOutput(str(next(self._numbers)), ClassificationOutput([]), admitted.token_ids)
-        name = f"{output.request_id}.0"
-        self.scheduler.add_request(EngineCoreRequest(name, admitted.prompt, SamplingParams(), 0, 1))
-        self.output_processor.answers[name] = PoolingState(
-            output, admitted.params, self.engine_config.checkpoint.config
+    def add_pooling_request(self, processed: ProcessedPoolingRequest) -> ClassificationRequestOutput:
+        """The core runs it as a request for one token."""
+        output = ClassificationRequestOutput(
+            request_id=str(next(self._request_counter)),
+            outputs=ClassificationOutput([]),
+            prompt_token_ids=processed.token_ids,
         )
+        request = EngineCoreRequest(
+            request_id=_child_id(output.request_id, 0),
+            prompt=processed.prompt,
+            params=SamplingParams(),
+            seed=0,
+            max_tokens=1,
+        )
+        self.core.add_request(request)
+        self.output_processor.add_pooling_request(request, output, processed.params)
         return output
 
     def abort_request(self, output: AnyRequestOutput) -> None:
-        for index in range(len(output.outputs) if isinstance(output, RequestOutput) else 1):
-            self._end(name := f"{output.request_id}.{index}")
-            self.output_processor.answers.pop(name, None)
+        num_answers = len(output.outputs) if isinstance(output, RequestOutput) else 1
+        for index in range(num_answers):
+            request_id = _child_id(output.request_id, index)
+            self.core.finish_request(request_id)
+            self.output_processor.abort_request(request_id)
 
     def step(self) -> list[AnyRequestOutput]:
-        """Advance and write, for a caller with few requests. Returns the outputs that have grown."""
-        self.advance()
-        return self.output_processor.write()
+        """Runs a step and processes its tokens, for a caller with few requests. Returns the outputs that have grown."""
+        self.step_core()
+        return self.output_processor.process_outputs()
 
-    def advance(self) -> None:
-        """Start the next step, then collect the one before it, for the writer."""
+    def step_core(self) -> None:
+        """Runs a step, and leaves its tokens in the output processor's backlog, for another thread to process."""
+        stopped = self.output_processor.stopped
         try:
-            with self.guard:
-                self._advance()
-        except BaseException:
-            self._reset()
+            self.right_of_way.take()
+            while stopped:
+                self.core.finish_request(stopped.popleft())
+            self.output_processor.backlog.append(self.core.step())
+        except BaseException:  # Ctrl-C too
+            self.output_processor.request_states.clear()
+            self.core.reset()
             raise
         finally:
             if not self.has_unfinished_requests:
                 self.right_of_way.release()
 
     def reset_prefix_cache(self) -> None:
-        self.scheduler.kv_cache_manager.reset_prefix_cache()
+        self.core.scheduler.kv_cache_manager.reset_prefix_cache()
 
     def reset_mm_cache(self) -> None:
-        """Drop processed media and their embeddings."""
-        self.scheduler.encoder_cache_manager.reset()
+        """Drops processed media and their embeddings."""
+        self.core.scheduler.encoder_cache_manager.reset()
         self.engine_config.mm_processor.reset_cache()
 
-    def _advance(self) -> None:
-        began = time.monotonic()
-        self.right_of_way.take()
-        while self.output_processor.stopped:
-            self._end(self.output_processor.stopped.popleft())
-        plan = self.scheduler.schedule()
-        previous, self._running = self._running, self.executor.execute_model(plan) if plan else None
-        queued = time.monotonic()
-        if plan and (not previous or previous.done()):
-            self.step_stats.device_idle_seconds += queued - (self._queued if previous else began)
-        self.right_of_way.release()
-        sampled = previous.result() if previous else None
-        self.right_of_way.take()
-        self._queued = time.monotonic()
-        waited = self._queued - queued
-        drawn = self._collect(sampled) if previous else None
-        if plan and plan.constrained:  # a mask follows from the token that has just arrived
-            waited += self._sample(plan.constrained)
-        self.output_processor.backlog.append(EngineCoreOutputs(began, self.scheduler.started, drawn, sampled))
-        self.step_stats.add(time.monotonic() - began, waited)
 
-    def _collect(self, sampled: ModelRunnerOutput | None) -> StepTokens:
-        drawn = self.scheduler.update_from_output(sampled.token.tolist() if sampled else [])
-        drawn.finish_reasons.update(dict.fromkeys(self._masks.follow(drawn), "error"))
-        for name in drawn.finish_reasons:
-            self._end(name)
-        return drawn
-
-    def _sample(self, constrained: Mapping[int, str]) -> float:
-        """Finish the running step. Returns how long it waited for masks."""
-        assert self._running
-        start, masks = time.monotonic(), self._masks.wait(constrained, self._running.done)
-        waited = time.monotonic() - start
-        self.scheduler.defer_sampling(row for row, mask in masks.items() if mask is None)
-        self._running = self.executor.sample_tokens(masks)
-        return waited
-
-    def _end(self, name: str) -> None:
-        self.scheduler.finish_request(name)
-        self._masks.grammars.pop(name, None)
-
-    def _reset(self) -> None:
-        """A step cut short, as by Ctrl-C, leaves the accounts ahead of the device. Drop every request and cache."""
-        self.scheduler, self._running = Scheduler(self.scheduler.limits), None
-        self.output_processor.answers.clear()
-        self._masks.grammars.clear()
-        self.executor.reset()
+def _child_id(parent_id: str, index: int) -> str:
+    """The id in the core of one of a request's answers."""
+    return f"{parent_id}.{index}"

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -20,8 +20,8 @@ from tpu_mm.engine.input_processor import (
     ProcessedPoolingRequest,
     ProcessedRequest,
     model_defaults,
-    process_inputs,
-    process_pooling_inputs,
+    naming_prompt,
+    processed_media_bytes,
 )
 from tpu_mm.engine.right_of_way import quick_switches
 from tpu_mm.errors import RequestError
@@ -29,35 +29,20 @@ from tpu_mm.inputs.chat import Chat
 from tpu_mm.outputs import AnyRequestOutput, ClassificationRequestOutput, RequestOutput
 from tpu_mm.sampling_params import PoolingParams, SamplingParams
 
-
-class ProgressBar:
-    def __init__(self, prompts: int, use_tqdm: Any) -> None:
-        make = use_tqdm if callable(use_tqdm) else tqdm
-        self._bar = make(total=prompts, desc="Prompts", unit="prompt", miniters=0) if use_tqdm else None
-        self._start = time.perf_counter()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-    def update(self, grown: list[AnyRequestOutput], tokens: int) -> None:
-        """`tokens` counts from the call's start."""
-        if self._bar is not None and grown:
-            rate = tokens / (time.perf_counter() - self._start)
-            self._bar.set_postfix_str(f"output: {rate:.1f} tokens/s", refresh=False)
-            self._bar.update(sum(output.finished for output in grown))
-
-
 Params = SamplingParams | Sequence[SamplingParams] | None
-Pairs = Sequence[tuple[Any, Any]]  # each prompt, with its params
-A = TypeVar("A", ProcessedRequest, ProcessedPoolingRequest)
-T = TypeVar("T", bound=AnyRequestOutput)
+UseTqdm = bool | Callable[..., Any]
+Processed = TypeVar("Processed", ProcessedRequest, ProcessedPoolingRequest)
+Output = TypeVar("Output", bound=AnyRequestOutput)
 
-WRITE_SECONDS = 0.02  # between two turns of the writer, which only the bar and stop strings wait for
+OUTPUT_INTERVAL_SECONDS = 0.02  # between two turns of the output processor. Only the bar and stop strings wait for it
 HELD_MEDIA_BYTES = 2**31  # processed media that a call keeps ahead of need; the rest is processed again in its turn
+
+
+class RawRequest(NamedTuple):
+    """A prompt and its options, as the caller gave them."""
+
+    prompt: Any
+    params: Any
 
 
 class LLM:
@@ -73,30 +58,34 @@ class LLM:
         self._lock = threading.Lock()
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool | Callable[..., Any] = True, **others: Any
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: UseTqdm = True, **others: Any
     ) -> list[RequestOutput]:
         """Answer a prompt or a list of them, in order. A bad one is refused before any runs."""
-        _refuse(others)
-        return self._answer(_listed(prompts), sampling_params, use_tqdm)
+        _refuse_arguments(others)
+        return self._generate(_as_list(prompts), sampling_params, use_tqdm)
 
     def classify(
         self,
         prompts: Any,
         *,
-        use_tqdm: bool | Callable[..., Any] = True,
+        use_tqdm: UseTqdm = True,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         **others: Any,
     ) -> list[ClassificationRequestOutput]:
         """Each label's probability for a prompt or a list of them, from a ForSequenceClassification model."""
-        _refuse(others)
-        given = _paired(_listed(prompts), pooling_params or PoolingParams(), "pooling_params")
-        return self._run(given, process_pooling_inputs, self._engine.add_pooling_request, use_tqdm)
+        _refuse_arguments(others)
+        return self._run(
+            _pair_up(_as_list(prompts), pooling_params or PoolingParams(), "pooling_params"),
+            process=self._engine.input_processor.process_pooling_inputs,
+            add_request=self._engine.add_pooling_request,
+            use_tqdm=use_tqdm,
+        )
 
     def chat(
         self,
         messages: Sequence[Any],
         sampling_params: Params = None,
-        use_tqdm: bool | Callable[..., Any] = True,
+        use_tqdm: UseTqdm = True,
         *,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
@@ -108,24 +97,26 @@ class LLM:
         **others: Any,
     ) -> list[RequestOutput]:
         """Answer a conversation of OpenAI-style messages, or a list of conversations."""
-        _refuse(others)
+        _refuse_arguments(others)
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise RequestError("chat_template_kwargs must be a dict")
-        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        variables = {**({"tools": tools} if tools else {}), **(chat_template_kwargs or {})}
+        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations = messages if is_batch else [messages]
+        template_kwargs: dict[str, Any] = {"tools": tools} if tools else {}
+        template_kwargs.update(chat_template_kwargs or {})
         chats = [
             Chat(
-                each,
-                chat_template,
-                add_generation_prompt,
-                continue_final_message,
-                variables,
-                mm_processor_kwargs,
-                chat_template_content_format,
+                conversation,
+                template=chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                template_kwargs=template_kwargs,
+                mm_processor_kwargs=mm_processor_kwargs,
+                content_format=chat_template_content_format,
             )
-            for each in (messages if several else [messages])
+            for conversation in conversations
         ]
-        return self._answer(chats, sampling_params, use_tqdm)
+        return self._generate(chats, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The caller's own copy. A tokenizer keeps settings such as truncation between calls."""
@@ -151,76 +142,126 @@ class LLM:
     def _callers_tokenizer(self) -> Any:
         return copy.deepcopy(self._engine.engine_config.checkpoint.tokenizer)
 
-    def _answer(self, prompts: Sequence[Any], params: Params, use_tqdm: Any) -> list[RequestOutput]:
-        params = self.get_default_sampling_params() if params is None else params
-        add = partial(self._engine.add_request, streamed=False)
-        return self._run(_paired(prompts, params, "sampling_params"), process_inputs, add, use_tqdm)
+    def _generate(self, prompts: Sequence[Any], params: Params, use_tqdm: UseTqdm) -> list[RequestOutput]:
+        if params is None:
+            params = self.get_default_sampling_params()
+        return self._run(
+            _pair_up(prompts, params, "sampling_params"),
+            process=self._engine.input_processor.process_inputs,
+            add_request=partial(self._engine.add_request, streamed=False),
+            use_tqdm=use_tqdm,
+        )
 
-    def _run(self, prompts: Pairs, check: Callable[..., A], add: Callable[[A], T], use_tqdm: Any) -> list[T]:
+    def _run(
+        self,
+        requests: Sequence[RawRequest],
+        *,
+        process: Callable[[Any, Any], Processed],
+        add_request: Callable[[Processed], Output],
+        use_tqdm: UseTqdm,
+    ) -> list[Output]:
+        """Checks every request, then steps the engine on this thread until all have finished."""
         engine = self._engine
-        outputs: list[T] = []
+        max_waiting = engine.engine_config.limits.max_num_seqs
+        outputs: list[Output] = []
         with self._lock:
-            queue = self._admit_all(prompts, check, bool(use_tqdm))
-            before, progress = engine.output_processor.tokens, ProgressBar(len(prompts), use_tqdm)
-
-            def write() -> None:
-                progress.update(
-                    engine.output_processor.write(engine.right_of_way.give), engine.output_processor.tokens - before
-                )
-
+            processed = _process_all(requests, process, show_progress=bool(use_tqdm))
             try:
-                with progress, quick_switches(), ThreadPoolExecutor(1) as thread:
-                    writing, due = thread.submit(write), 0.0
-                    while len(outputs) < len(prompts) or engine.has_unfinished_requests:
-                        while (
-                            len(outputs) < len(prompts)
-                            and engine.num_waiting < engine.engine_config.limits.max_num_seqs
-                        ):
-                            outputs.append(add(next(queue)))
-                        engine.advance()
-                        if time.monotonic() > due and writing.done():
-                            writing.result()
-                            writing, due = thread.submit(write), time.monotonic() + WRITE_SECONDS
-                    writing.result()
-                    write()
+                with quick_switches(), OutputThread(engine, len(requests), use_tqdm) as output_thread:
+                    while len(outputs) < len(requests) or engine.has_unfinished_requests:
+                        while len(outputs) < len(requests) and engine.num_waiting < max_waiting:
+                            outputs.append(add_request(next(processed)))
+                        engine.step_core()
+                        output_thread.start_turn_if_due()
+                    output_thread.finish()
             finally:
                 for output in outputs:
                     engine.abort_request(output)
         return outputs
 
-    def _admit_all(self, prompts: Pairs, check: Callable[..., A], show: bool) -> Iterator[A]:
-        """Check every request now, and hand them out one by one."""
 
-        def admit_one(index: int) -> A:
-            try:
-                return check(self._engine.engine_config, *prompts[index])
-            except RequestError as error:
-                if len(prompts) == 1:
-                    raise
-                raise RequestError(f"prompt {index + 1} of {len(prompts)}: {error}") from error
+class OutputThread:
+    """Runs the engine's output processor beside the steps of one call, and shows the call's progress."""
 
-        held: deque[A | None] = deque()
-        held_bytes = 0
-        for index in tqdm(range(len(prompts)), "Checking", unit="prompt", delay=2, leave=False, disable=not show):
-            admitted = admit_one(index)
-            held_bytes += sum(placeholder.item.nbytes for placeholder in admitted.prompt.placeholders)
-            held.append(admitted if held_bytes <= HELD_MEDIA_BYTES else None)
-        return (held.popleft() or admit_one(index) for index in range(len(prompts)))
+    def __init__(self, engine: LLMEngine, num_prompts: int, use_tqdm: UseTqdm) -> None:
+        self._engine = engine
+        self._bar = None
+        if use_tqdm:
+            make_bar = use_tqdm if callable(use_tqdm) else tqdm
+            self._bar = make_bar(total=num_prompts, desc="Prompts", unit="prompt", miniters=0)
+        self._start_time = time.perf_counter()
+        self._num_earlier_tokens = engine.output_processor.num_generated_tokens
+        self._thread = ThreadPoolExecutor(1)
+        self._turn = self._thread.submit(self._process_outputs)
+        self._next_turn_time = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()
+        if self._bar is not None:
+            self._bar.close()
+
+    def start_turn_if_due(self) -> None:
+        if time.monotonic() > self._next_turn_time and self._turn.done():
+            self._turn.result()  # raises the last turn's error, if it had one
+            self._turn = self._thread.submit(self._process_outputs)
+            self._next_turn_time = time.monotonic() + OUTPUT_INTERVAL_SECONDS
+
+    def finish(self) -> None:
+        """Processes what the last steps have left."""
+        self._turn.result()
+        self._process_outputs()
+
+    def _process_outputs(self) -> None:
+        output_processor = self._engine.output_processor
+        grown = output_processor.process_outputs(self._engine.right_of_way.give)
+        if self._bar is not None and grown:
+            num_tokens = output_processor.num_generated_tokens - self._num_earlier_tokens
+            rate = num_tokens / (time.perf_counter() - self._start_time)
+            self._bar.set_postfix_str(f"output: {rate:.1f} tokens/s", refresh=False)
+            self._bar.update(sum(output.finished for output in grown))
 
 
-def _listed(prompts: Any) -> list[Any]:
-    several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], numbers.Integral))
-    return [{"prompt_token_ids": p} if isinstance(p, list) else p for p in (prompts if several else [prompts])]
+def _process_all(
+    requests: Sequence[RawRequest], process: Callable[[Any, Any], Processed], show_progress: bool
+) -> Iterator[Processed]:
+    """Checks every request now, and returns an iterator that hands them out one by one."""
+
+    def process_one(index: int) -> Processed:
+        with naming_prompt(index, len(requests)):
+            return process(requests[index].prompt, requests[index].params)
+
+    held: deque[Processed | None] = deque()  # None for a request that is processed again in its turn
+    media_bytes = 0
+    for index in tqdm(range(len(requests)), "Checking", unit="prompt", delay=2, leave=False, disable=not show_progress):
+        processed = process_one(index)
+        media_bytes += processed_media_bytes(processed.prompt)
+        held.append(processed if media_bytes <= HELD_MEDIA_BYTES else None)
+    return (held.popleft() or process_one(index) for index in range(len(requests)))
 
 
-def _paired(prompts: Sequence[Any], params: Any, name: str) -> Pairs:
-    each = params if isinstance(params, Sequence) else [params] * len(prompts)
-    if len(each) != len(prompts):
-        raise RequestError(f"there are {len(prompts)} prompts and {len(each)} {name}")
-    return list(zip(prompts, each))
+def _as_list(prompts: Any) -> list[Any]:
+    """A list of integers is one prompt's token ids."""
+    is_sequence = isinstance(prompts, list | tuple)
+    is_token_ids = is_sequence and prompts and isinstance(prompts[0], numbers.Integral)
+    if is_token_ids or not is_sequence:
+        prompts = [prompts]
+    return [{"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt for prompt in prompts]
 
 
-def _refuse(arguments: Mapping[str, Any]) -> None:
+def _pair_up(prompts: Sequence[Any], params: Any, params_name: str) -> list[RawRequest]:
+    """`params` holds for every prompt, or is a sequence with an entry for each."""
+    if not isinstance(params, Sequence):
+        params = [params] * len(prompts)
+    if len(params) != len(prompts):
+        raise RequestError(f"there are {len(prompts)} prompts and {len(params)} {params_name}")
+    return [RawRequest(prompt, own_params) for prompt, own_params in zip(prompts, params)]
+
+
+def _refuse_arguments(arguments: Mapping[str, Any]) -> None:
     """vLLM's other arguments, such as lora_request, may be passed as None."""
-    for name in [name for name, value in arguments.items() if value is not None]:
-        raise RequestError(f"the argument {name} is unknown or not supported")
+    for name, value in arguments.items():
+        if value is not None:
+            raise RequestError(f"the argument {name} is unknown or not supported")

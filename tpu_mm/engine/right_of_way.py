@@ -1,4 +1,4 @@
-"""The step loop shares Python's interpreter with the threads that write text and speak HTTP. It goes first."""
+"""The stepping thread shares Python's interpreter with the threads that write text and speak HTTP. It goes first."""
 
 import sys
 import threading
@@ -7,39 +7,42 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 SWITCH_SECONDS = 2e-4
-LONGEST_WAIT, LEAST_TURN = 0.01, 0.002  # seconds; so a step loop that never waits starves nobody
+# With these two, steps that never wait for the device still cannot starve the other threads.
+MAX_WAIT_SECONDS = 0.01
+MIN_TURN_SECONDS = 0.002
+
+_intervals_lock = threading.Lock()
+_found_intervals: list[float] = []  # the switch interval that each open `quick_switches` found, the oldest first
 
 
 class RightOfWay:
     def __init__(self) -> None:
-        self._clear, self._turn_ends = threading.Event(), 0.0
-        self._clear.set()
+        self._free = threading.Event()
+        self._free.set()
+        self._turn_end = 0.0  # until then, the other threads do not wait again
 
     def take(self) -> None:
-        """The step loop has work that the device will wait for."""
-        self._clear.clear()
+        """The stepping thread calls this when it has work that the device will wait for."""
+        self._free.clear()
 
     def release(self) -> None:
-        self._clear.set()
+        self._free.set()
 
     def give(self) -> None:
-        """Another thread calls this between small pieces of its work."""
-        if not self._clear.is_set() and time.monotonic() > self._turn_ends:
-            self._clear.wait(LONGEST_WAIT)
-            self._turn_ends = time.monotonic() + LEAST_TURN
-
-
-_lock, _usual = threading.Lock(), list[float]()  # the interval that each caller found, the outermost's first
+        """Another thread calls this between small pieces of its work. It waits while the stepping thread is busy."""
+        if not self._free.is_set() and time.monotonic() > self._turn_end:
+            self._free.wait(MAX_WAIT_SECONDS)
+            self._turn_end = time.monotonic() + MIN_TURN_SECONDS
 
 
 @contextmanager
 def quick_switches() -> Iterator[None]:
-    """Python lets a thread keep the interpreter for 5 ms while another waits, which is a whole step on a TPU."""
-    with _lock:
-        _usual.append(sys.getswitchinterval())
-        sys.setswitchinterval(min(_usual[0], SWITCH_SECONDS))
+    """Shortens Python's switch interval. Its default lets a thread wait 5 ms, which is a whole step on a TPU."""
+    with _intervals_lock:
+        _found_intervals.append(sys.getswitchinterval())
+        sys.setswitchinterval(min(_found_intervals[0], SWITCH_SECONDS))
     try:
         yield
     finally:
-        with _lock:
-            sys.setswitchinterval(_usual.pop())
+        with _intervals_lock:
+            sys.setswitchinterval(_found_intervals.pop())

@@ -1,6 +1,6 @@
 """Structured output: grammars by llguidance, and their bitmasks of the tokens that may come next.
 
-A step does not wait for a slow grammar: its request sits the step out, and the others go on.
+A step waits only briefly for a slow grammar. After that its request sits the step out, and the others go on.
 """
 
 import json
@@ -8,9 +8,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, grammar_from
@@ -18,49 +17,65 @@ from llguidance import LLMatcher, LLTokenizer, grammar_from
 from tpu_mm.engine.json_schema import for_llguidance
 from tpu_mm.errors import RequestError
 from tpu_mm.loader.checkpoint import Checkpoint
+from tpu_mm.outputs import AnswerError, ErrorCause, report_exception
 from tpu_mm.sampling_params import StructuredOutputsParams
 from tpu_mm.scheduling.output import StepTokens
 
-# Where white space is free, a model can write it until max_tokens.
+# JSON is written on one line. Where white space is free, a model can write it until max_tokens.
 ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+NUM_THREADS = 4
+# Sitting out costs a request a whole step, but a long wait leaves no time to queue the next step.
+MIN_WAIT_SECONDS = 1e-3
+MAX_SHARE_OF_A_STEP = 0.25
+POLL_SECONDS = 1e-4
+
+TOO_COMPLEX = AnswerError(
+    ErrorCause.GRAMMAR_LIMITS,
+    "structured output failed in the middle of the answer: the schema or regex is too complex; simplify it",
+)
 
 
 class Grammar:
-    """How far one answer has come in its form."""
+    """How far one answer has come in its schema, regex or choice."""
 
     def __init__(self, matcher: LLMatcher, allowed: np.ndarray) -> None:
         self._matcher = matcher
-        self.allowed: np.ndarray | None = allowed  # a bit for each token, as the sampler takes them; None until known
+        self.allowed = allowed  # the bitmask for the next token: a bit for each token id, as the sampler takes them
         self.broken = False  # the parser has passed its limits on work, so no token is known to be right
 
     def copy(self) -> "Grammar":
-        assert self.allowed is not None
         return Grammar(self._matcher.deep_copy(), self.allowed)
 
     def accept(self, token: int) -> None:
-        """Find what may follow it. llguidance lets other threads run meanwhile."""
+        """Finds the tokens that may follow this one. llguidance lets other threads run meanwhile."""
         self._matcher.consume_token(token)
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), "<u4")
-        self.broken, self.allowed = self._matcher.is_error(), allowed
+        self.allowed = _compute_bitmask(self._matcher)
+        self.broken = self._matcher.is_error()
 
 
 class Grammars:
-    def __init__(self, checkpoint: Checkpoint, vocab: int) -> None:
-        self._checkpoint, self._vocab = checkpoint, vocab
-        self._lock, self._tokens = threading.Lock(), list[LLTokenizer]()
+    """Compiles requests' grammars for one model's tokenizer."""
 
-    def tokens(self) -> LLTokenizer:
-        """Each token's bytes. On demand, since it takes a second or two for a large vocabulary."""
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
+        self._checkpoint = checkpoint
+        self._vocab_size = vocab_size
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+
+    def tokenizer(self) -> LLTokenizer:
+        """llguidance's, which knows each token's bytes. On demand, since a large vocabulary takes a second or two."""
         with self._lock:
-            if not self._tokens:
-                self._tokens.append(self._read_tokens())
-            return self._tokens[0]
+            if self._tokenizer is None:
+                self._tokenizer = self._convert_tokenizer()
+            return self._tokenizer
 
-    def start(self, form: StructuredOutputsParams) -> Grammar:
-        tokens = self.tokens()
+    def start(self, params: StructuredOutputsParams) -> Grammar:
+        """The grammar at the start of an answer."""
+        tokenizer = self.tokenizer()
         try:
-            matcher = LLMatcher(tokens, _source(form), log_level=0)
-            allowed = np.frombuffer(matcher.compute_bitmask(), "<u4")  # some faults show only now
+            matcher = LLMatcher(tokenizer, _grammar_source(params), log_level=0)
+            allowed = _compute_bitmask(matcher)  # some faults show only now
             fault = matcher.get_error().partition("<state>")[0]  # the rest is a dump of the parser
         except (TypeError, ValueError, RecursionError) as error:
             fault = str(error)
@@ -68,71 +83,121 @@ class Grammars:
             raise RequestError(f"the schema, regex or choice for structured output cannot be used: {fault[:300]}")
         return Grammar(matcher, allowed)
 
-    def _read_tokens(self) -> LLTokenizer:
+    def _convert_tokenizer(self) -> LLTokenizer:
         from llguidance.hf import from_tokenizer
 
-        tokenizer, ends = self._checkpoint.tokenizer, sorted(self._checkpoint.eos_token_ids)
+        tokenizer = self._checkpoint.tokenizer
+        eos_token_ids = sorted(self._checkpoint.eos_token_ids)
         try:
-            return from_tokenizer(tokenizer, max(self._vocab, len(tokenizer)), ends)
+            return from_tokenizer(tokenizer, max(self._vocab_size, len(tokenizer)), eos_token_ids)
         except (TypeError, ValueError) as error:
             raise RequestError(f"structured output cannot read this model's tokenizer: {error}") from error
 
 
-def _source(form: StructuredOutputsParams) -> str:
-    if form.regex is not None:
-        return grammar_from("regex", form.regex)
-    if form.choice is not None:
-        # As one terminal. As a rule's alternatives, a few thousand would pass the parser's limits.
-        return grammar_from(
-            "lark", "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(x, ensure_ascii=False) for x in form.choice)
-        )
-    schema = {"type": "object"} if form.json is None else form.json
-    text = schema if isinstance(schema, str) else json.dumps(dict(schema))
-    return LLMatcher.grammar_from_json_schema(json.dumps(for_llguidance(json.loads(text))), defaults=ONE_LINE)
+def _compute_bitmask(matcher: LLMatcher) -> np.ndarray:
+    return np.frombuffer(matcher.compute_bitmask(), "<u4")
 
 
-THREADS = 4
-# Sitting out costs a request a whole step, and a long wait leaves no time to queue the next one.
-LEAST_WAIT, SHARE_OF_A_STEP = 1e-3, 0.25
-POLL_SECONDS = 1e-4
+def _grammar_source(params: StructuredOutputsParams) -> str:
+    if params.regex is not None:
+        return grammar_from("regex", params.regex)
+    if params.choice is not None:
+        # The choices are one terminal. As a rule's alternatives, a few thousand would pass the parser's limits.
+        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
+        return grammar_from("lark", f"start: CHOICE\nCHOICE: {choices}")
+    schema = {"type": "object"} if params.json is None else params.json
+    schema_text = schema if isinstance(schema, str) else json.dumps(dict(schema))
+    adapted = for_llguidance(json.loads(schema_text))
+    return LLMatcher.grammar_from_json_schema(json.dumps(adapted), defaults=ONE_LINE)
+
+
+class StructuredOutputRequest:
+    """One answer's own copy of a grammar.
+
+    When the grammar fails, the answer samples one more token, and that token ends it with "error".
+    """
+
+    def __init__(self, grammar: Grammar) -> None:
+        self.bitmask: np.ndarray | None = grammar.allowed  # None while a thread works on it
+        self.error: AnswerError | None = None
+        self._last_bitmask = grammar.allowed
+        try:
+            self._grammar = grammar.copy()
+        except Exception as exception:
+            self.error = report_exception("the grammar", exception)
+
+    def accept(self, token_id: int) -> None:
+        """It runs on one of the manager's threads, and never raises."""
+        try:
+            self._grammar.accept(token_id)
+            self._last_bitmask = self._grammar.allowed
+            if self._grammar.broken:
+                self.error = TOO_COMPLEX
+        except BaseException as exception:  # a panic in llguidance's Rust code is no Exception
+            self.error = report_exception("the grammar", exception)
+        self.bitmask = self._last_bitmask  # last, since it lets the stepping thread go on
+
+
+class NewToken(NamedTuple):
+    request: StructuredOutputRequest
+    token_id: int
 
 
 class StructuredOutputManager:
+    """Works out the running requests' bitmasks on a few threads, while the device runs."""
+
     def __init__(self) -> None:
-        self.grammars: dict[str, Grammar] = {}  # by request
-        self._last_wait = 0.0  # when it began
-        self._due: deque[tuple[Grammar, int]] = deque()
-        self._threads, self._jobs = ThreadPoolExecutor(THREADS, "tpu-mm grammar"), list[Future[None]]()
+        self._requests: dict[str, StructuredOutputRequest] = {}
+        self._new_tokens: deque[NewToken] = deque()  # waiting for a thread
+        self._threads = ThreadPoolExecutor(NUM_THREADS, "tpu-mm grammar")
+        self._last_wait_start = 0.0
 
-    def follow(self, drawn: StepTokens) -> list[str]:
-        """Start on the masks after these tokens. Returns the requests whose grammar has broken."""
-        broken = []
-        for name, token in zip(drawn.request_ids, drawn.token_ids) if self.grammars else ():
-            if name and (grammar := self.grammars.get(name)):
-                if grammar.broken:
-                    broken.append(name)
-                elif name not in drawn.finish_reasons:
-                    grammar.allowed = None
-                    self._due.append((grammar, token))
-        self._jobs += [self._threads.submit(self._work) for _ in range(min(len(self._due), THREADS))]
-        return broken
+    def add_request(self, request_id: str, grammar: Grammar) -> None:
+        self._requests[request_id] = StructuredOutputRequest(grammar)
 
-    def wait(self, constrained: Mapping[int, str], device_done: Callable[[], bool]) -> dict[int, np.ndarray | None]:
-        """Each row's mask, or None if it is not known in time."""
-        grammars = {row: self.grammars[name] for row, name in constrained.items() if name in self.grammars}
-        start = time.monotonic()
-        longest, self._last_wait = SHARE_OF_A_STEP * (start - self._last_wait), start
-        while any(each.allowed is None for each in grammars.values()):
-            if (waited := time.monotonic() - start) > LEAST_WAIT and (waited > longest or device_done()):
+    def finish_request(self, request_id: str) -> None:
+        self._requests.pop(request_id, None)
+
+    def reset(self) -> None:
+        self._requests.clear()
+
+    def accept_tokens(self, tokens: StepTokens) -> dict[str, AnswerError]:
+        """Starts on the bitmasks that follow these tokens. Returns the requests whose grammar has failed, and why."""
+        errors: dict[str, AnswerError] = {}
+        if not self._requests:
+            return errors
+        for request_id, token_id in zip(tokens.request_ids, tokens.token_ids):
+            if request_id is None or request_id not in self._requests:
+                continue
+            request = self._requests[request_id]
+            if request.error:
+                errors[request_id] = request.error
+            elif request_id not in tokens.finish_reasons:
+                request.bitmask = None
+                self._new_tokens.append(NewToken(request, token_id))
+        for _ in range(min(len(self._new_tokens), NUM_THREADS)):
+            self._threads.submit(self._accept_new_tokens)
+        return errors
+
+    def bitmasks(self, constrained: Mapping[int, str], device_done: Callable[[], bool]) -> dict[int, np.ndarray | None]:
+        """Each constrained row's bitmask, or None if it is not known in time."""
+        requests = {
+            row: self._requests[request_id] for row, request_id in constrained.items() if request_id in self._requests
+        }
+        wait_start = time.monotonic()
+        step_seconds = wait_start - self._last_wait_start
+        self._last_wait_start = wait_start
+        while any(request.bitmask is None for request in requests.values()):
+            waited = time.monotonic() - wait_start
+            if waited > MIN_WAIT_SECONDS and (waited > MAX_SHARE_OF_A_STEP * step_seconds or device_done()):
                 break
             time.sleep(POLL_SECONDS)
-        for job in [job for job in self._jobs if job.done()]:
-            self._jobs.remove(job)
-            job.result()  # a thread's error shows only here
-        return {row: each.allowed for row, each in grammars.items()}
+        return {row: request.bitmask for row, request in requests.items()}
 
-    def _work(self) -> None:
-        with suppress(IndexError):  # none is left
-            while True:
-                grammar, token = self._due.popleft()
-                grammar.accept(token)
+    def _accept_new_tokens(self) -> None:
+        while True:
+            try:
+                new_token = self._new_tokens.popleft()
+            except IndexError:  # none is left
+                return
+            new_token.request.accept(new_token.token_id)

@@ -1,4 +1,4 @@
-"""Who may use the server: the holder of a key, or with no key, any program but a page in a browser."""
+"""Who may use the server. With --api-key, whoever has a key. Without it, any program but a page in a browser."""
 
 import hmac
 import ipaddress
@@ -18,7 +18,7 @@ class Access:
         self._on_loopback = ipaddress.ip_address(address).is_loopback
 
     def identify(self, headers: Headers) -> str:
-        """Refuses a stranger. Returns the client's cache salt, which is its own if it has a key."""
+        """Refuses a client that may not use the server. Returns its cache salt: each key has its own."""
         if self._keys:
             return f"key {self._key_number(headers.get('authorization', ''))}"
         self._refuse_web_pages(headers)
@@ -26,8 +26,8 @@ class Access:
 
     def _key_number(self, authorization: str) -> int:
         scheme, _, token = authorization.partition(" ")
-        given = token.strip().encode("latin-1")
-        matches = [hmac.compare_digest(given, key.encode()) for key in self._keys]
+        offered = token.strip().encode("latin-1")
+        matches = [hmac.compare_digest(offered, key.encode()) for key in self._keys]
         if scheme.lower() != "bearer" or not any(matches):
             raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
         return matches.index(True)
@@ -41,12 +41,12 @@ class Access:
         origin = headers.get("origin")  # a browser sends it with every POST
         if origin is not None and not (local_host and origin == f"http://{host}"):
             raise ApiError(403, "with no --api-key, this server answers no request that a web page makes")
-        # The one type in which a page's form can spell JSON. Old browsers send a form with no Origin.
+        # Old browsers send a form with no Origin, and text/plain is the one type in which a form can hold JSON.
         if headers.get("content-type", "").lower().startswith("text/plain"):
             raise ApiError(415, "the body's Content-Type is text/plain; it must be application/json")
 
     def _is_local(self, host: str) -> bool:
-        """Whether no stranger's name server can have led to it."""
+        """Whether it is an IP address or one of this machine's own names, which no stranger's DNS can point here."""
         try:
             name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
             if name not in ("localhost", self._own_name) and not name.endswith(".localhost"):

@@ -1,8 +1,9 @@
-"""The routes."""
+"""The routes. A request reaches them through `AdmissionMiddleware`, which has already read its body."""
 
 from asyncio import AbstractEventLoop
 from collections.abc import AsyncIterator
 from functools import partial
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
@@ -10,100 +11,138 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from tpu_mm.api.errors import ApiError, as_api_error
-from tpu_mm.api.protocol import parse_json
-from tpu_mm.api.serving import Completion, OpenAIServing, RequestContext
+from tpu_mm.api.fields import parse_json
+from tpu_mm.api.protocol import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    TokenizeChatRequest,
+    TokenizeCompletionRequest,
+)
+from tpu_mm.api.serving import Completion, OpenAIServing, served_model_names
 from tpu_mm.engine.async_llm import AsyncLLM
 from tpu_mm.engine.core import LLMEngine
+from tpu_mm.engine.input_processor import Reader
 from tpu_mm.errors import UserError
 from tpu_mm.inputs.fetch import read_url
-from tpu_mm.server.http_server import ServerState, Visit, event, json_response
+from tpu_mm.server.http_server import RequestContext, ServedApp, ServerState, json_response, stream_event
 from tpu_mm.server.metrics import Metrics
 
-SMALL_BODY = 2**16  # bytes that parse sooner than a thread wakes
+# Below these, the work takes less time than waking a thread for it.
+SMALL_BODY_BYTES = 2**16
+FEW_DELTAS = 256
+
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def make_routes(service: OpenAIServing, metrics: Metrics) -> FastAPI:
+def open_for_requests(state: ServerState, engine: LLMEngine, event_loop: AbstractEventLoop) -> AsyncLLM:
+    """Puts an engine behind a server that is listening. The caller must then run the result."""
+    engine_config = engine.engine_config
+    metrics = Metrics(engine, served_model_names(engine_config)[0])
+    async_llm = AsyncLLM(engine, event_loop, metrics.watch)
+    routes = make_routes(OpenAIServing(async_llm), metrics, partial(read_url, config=engine_config.config))
+    state.app = ServedApp(routes, async_llm, engine.input_processor.max_open_requests)
+    return async_llm
+
+
+def make_routes(serving: OpenAIServing, metrics: Metrics, read: Reader) -> FastAPI:
     app = FastAPI(openapi_url=None)
 
-    async def call_of(request: Request) -> RequestContext:
-        visit: Visit = request.scope["visit"]
-        size, parse = len(visit.body), partial(parse_json, visit.body)
-        body = parse() if size < SMALL_BODY else await service.intake.run(parse)
-        visit.body.clear()
-        return RequestContext(body, size, visit.arrived, visit.hold, visit.cleanup, request.scope["cache_salt"])
+    async def take_json(context: RequestContext) -> Any:
+        parse = partial(parse_json, context.body)
+        body = parse() if context.body_size < SMALL_BODY_BYTES else await serving.input_processor.run(parse)
+        context.body.clear()  # to free its memory
+        return body
 
-    async def complete(request: Request, chat: bool) -> Response:
-        completion = await service.complete(await call_of(request), chat)
-        if completion.form.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_events(completion), 200, headers, "text/event-stream")
+    async def complete(context: RequestContext, request_type: type[GenerationRequest]) -> Response:
+        request = await serving.parse_request(request_type, await take_json(context))
+        completion = await serving.create_completion(
+            request,
+            body_size=context.body_size,
+            read=read,
+            on_download=context.hold,
+            cache_salt=context.cache_salt,
+            arrival_time=context.arrival_time,
+        )
+        context.cleanup.push_async_callback(completion.deltas.aclose)  # a client that leaves aborts its request
+        if request.stream:
+            events = _stream_events(completion, request.stream_options.include_usage)
+            return StreamingResponse(events, headers=STREAM_HEADERS, media_type="text/event-stream")
+
         deltas = [delta async for delta in completion.deltas]
-        if len(deltas) < 256:
-            return json_response(completion.reply.whole(deltas))
-        return await service.intake.run(lambda: json_response(completion.reply.whole(deltas)))
+
+        def respond() -> Response:
+            return json_response(completion.builder.full_response(deltas))
+
+        return respond() if len(deltas) < FEW_DELTAS else await serving.input_processor.run(respond)
 
     @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await complete(request, True)
+    async def chat_completions(http_request: Request) -> Response:
+        return await complete(http_request.scope["context"], ChatCompletionRequest)
 
     @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await complete(request, False)
+    async def completions(http_request: Request) -> Response:
+        return await complete(http_request.scope["context"], CompletionRequest)
 
     @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return json_response(await service.tokenize(await call_of(request)))
+    async def tokenize(http_request: Request) -> Response:
+        context: RequestContext = http_request.scope["context"]
+        body = await take_json(context)
+        request: TokenizeChatRequest | TokenizeCompletionRequest
+        if isinstance(body, dict) and body.get("messages") is not None:
+            request = await serving.parse_request(TokenizeChatRequest, body)
+        else:
+            request = await serving.parse_request(TokenizeCompletionRequest, body)
+        response = await serving.tokenize(
+            request, body_size=context.body_size, read=read, on_download=context.hold, cache_salt=context.cache_salt
+        )
+        return json_response(response)
 
     @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        return json_response(await service.detokenize(await call_of(request)))
+    async def detokenize(http_request: Request) -> Response:
+        context: RequestContext = http_request.scope["context"]
+        request = await serving.parse_request(DetokenizeRequest, await take_json(context))
+        return json_response(await serving.detokenize(request, context.body_size))
 
     @app.get("/v1/models")
     @app.get("/v1/models/")
     async def models() -> Response:
-        return json_response({"object": "list", "data": service.models()})
+        return json_response({"object": "list", "data": serving.list_models()})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(service.models()[service.names.index(service.model(name))])
+        return json_response(serving.describe_model(name))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        return Response()  # the gate answers when it is not well
+        return Response()  # when the server is not healthy, the middleware answers instead
 
     @app.get("/metrics")
     async def scrape() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            error = ApiError(error.status_code, f"there is no route {request.method} {request.url.path[:100]}")
-        fault = as_api_error(error)
-        return json_response(fault.body, fault.status)
-
-    for kind in (HTTPException, ApiError, UserError):
-        app.add_exception_handler(kind, refuse)
-    app.add_exception_handler(Exception, refuse)  # this one goes on to the gate, which logs it
+    for error_type in (HTTPException, ApiError, UserError):
+        app.add_exception_handler(error_type, _error_response)
+    app.add_exception_handler(Exception, _error_response)  # this one is raised again, and the middleware logs it
     return app
 
 
-async def _events(completion: Completion) -> AsyncIterator[bytes]:
+async def _error_response(http_request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"there is no route {http_request.method} {http_request.url.path[:100]}")
+    api_error = as_api_error(error)
+    return json_response(api_error.body, api_error.status)
+
+
+async def _stream_events(completion: Completion, include_usage: bool) -> AsyncIterator[bytes]:
     try:
         async for delta in completion.deltas:
-            for chunk in completion.reply.chunks(delta):
-                yield event(chunk)
-    except ApiError as error:  # the status has been sent
-        yield event(error.body)
+            for chunk in completion.builder.stream_chunks(delta):
+                yield stream_event(chunk)
+    except ApiError as error:  # the status has been sent, so the error is the stream's last event
+        yield stream_event(error.body)
         return
-    if completion.form.usage:
-        yield event(completion.reply.closing_chunk())
+    if include_usage:
+        yield stream_event(completion.builder.usage_chunk())
     yield b"data: [DONE]\n\n"
-
-
-def open_for_requests(life: ServerState, engine: LLMEngine, events: AbstractEventLoop) -> AsyncLLM:
-    """The caller runs the loop."""
-    config, loop = engine.engine_config.config, AsyncLLM(engine, events)
-    metrics = Metrics(engine, (config.served_model_name or (config.model,))[0])
-    service = OpenAIServing(loop, metrics.watch, partial(read_url, config=config))
-    life.serving = service, make_routes(service, metrics)
-    return loop

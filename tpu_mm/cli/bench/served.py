@@ -26,15 +26,17 @@ class Server:
     def __init__(self, config: Config) -> None:
         self.key = secrets.token_hex()
         config = replace(config, host="127.0.0.1", port=0, api_key=(self.key,))
-        bound, self._life = bind(config), ServerState(config)
-        self.url = f"http://127.0.0.1:{bound.getsockname()[1]}/v1"
-        self._events = listen(self._life, config, bound)
+        bound = bind(config)
+        port = bound.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}/v1"
+        self._state = ServerState(config)
+        self._event_loop = listen(self._state, config, bound)
 
     def seconds(self, engine: LLMEngine, questions: Sequence[Question], tokens: int) -> float:
-        """For all of them at once, streamed. Each photo goes as a JPEG."""
-        chat = bool(engine.engine_config.preprocessor.chats.template)
+        """The time to stream the answers to all the questions at once."""
+        has_template = bool(engine.engine_config.preprocessor.chats.template)
         options = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True, "stream": True}
-        bodies = [_body(each, chat) | options for each in questions]
+        bodies = [_request_body(question, has_template) | options for question in questions]
         with self.serving(engine), urllib3.PoolManager(maxsize=len(bodies)) as client:
             with ThreadPoolExecutor(len(bodies)) as threads:
                 start = time.perf_counter()
@@ -44,36 +46,41 @@ class Server:
     @contextmanager
     def serving(self, engine: LLMEngine) -> Iterator[None]:
         # FastAPI keeps its routes for ever, and must not keep the engine's memory with them.
-        loop = open_for_requests(self._life, weakref.proxy(engine), self._events)
+        async_llm = open_for_requests(self._state, weakref.proxy(engine), self._event_loop)
 
-        def step() -> None:
+        def run_steps() -> None:
             try:
-                loop.run()
+                async_llm.run()
             except Exception as error:
-                self._life.fail(error)
+                self._state.fail(error)
 
-        (stepping := threading.Thread(target=step)).start()
+        stepping_thread = threading.Thread(target=run_steps)
+        stepping_thread.start()
         try:
             yield
         finally:
-            loop.stop()
-            stepping.join()
-            self._life.serving = None
+            async_llm.stop()
+            stepping_thread.join()
+            self._state.app = None
 
     def _post(self, client: urllib3.PoolManager, body: dict[str, Any]) -> None:
-        url = f"{self.url}/{'chat/' * ('messages' in body)}completions"
-        reply = client.request("POST", url, json=body, headers={"Authorization": f"Bearer {self.key}"})
-        if reply.status != 200 or b'"length"' not in reply.data:
-            raise UserError(f"a timed request to the server failed: {reply.data[-300:].decode(errors='replace')}")
+        route = "chat/completions" if "messages" in body else "completions"
+        headers = {"Authorization": f"Bearer {self.key}"}
+        response = client.request("POST", f"{self.url}/{route}", json=body, headers=headers)
+        if response.status != 200 or b'"length"' not in response.data:
+            raise UserError(f"a timed request to the server failed: {response.data[-300:].decode(errors='replace')}")
 
 
-def _body(question: Question, chat: bool) -> dict[str, Any]:
+def _request_body(question: Question, has_template: bool) -> dict[str, Any]:
+    """Each photo goes as a JPEG."""
     text, media = question
-    if not (chat or media):
+    if not (has_template or media):
         return {"prompt": text}
     parts: list[dict[str, Any]] = []
     for _, photo in media:
-        photo.convert("RGB").save(file := io.BytesIO(), "JPEG", quality=95)
-        url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+        jpeg = io.BytesIO()
+        photo.convert("RGB").save(jpeg, "JPEG", quality=95)
+        url = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
         parts.append({"type": "image_url", "image_url": {"url": url}})
-    return {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]}
+    parts.append({"type": "text", "text": text})
+    return {"messages": [{"role": "user", "content": parts}]}

@@ -1,0 +1,148 @@
+"""The rules for every JSON object in a request, and the 400 that names a field which breaks them.
+
+A null is the same as leaving the field out. An unknown field is refused, unless ignoring it changes no answer.
+"""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from tpu_mm.api.errors import ApiError
+from tpu_mm.errors import suggest
+
+# The JSON parser holds Python's lock, and so stops every stream, for a time that grows with the number of values.
+# Commas are a cheap bound on that number, and base64 has none.
+MAX_COMMAS = 2**19
+COUNT_BLOCK_BYTES = 2**20  # other threads can run between two blocks
+MAX_NAME_CHARS = 60  # of a field's name in a message
+
+# These describe the caller or its account, or tune tools that are not there. Any value is ignored.
+INCIDENTAL_FIELDS = {
+    "user",
+    "safety_identifier",
+    "metadata",
+    "store",
+    "service_tier",
+    "request_id",
+    "parallel_tool_calls",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+}
+# OpenAI's and vLLM's fields that we lack. Each is ignored if it has this value, which turns its feature off.
+NEUTRAL_VALUES: dict[str, Any] = {
+    "best_of": 1,
+    "length_penalty": 1,
+    "priority": 0,
+    "use_beam_search": False,
+    "echo": False,
+    "include_obfuscation": False,
+    "return_tokens_as_token_ids": False,
+    "spaces_between_special_tokens": True,
+    "bad_words": [],
+    "functions": [],
+    "function_call": "none",
+    "modalities": ["text"],
+    "suffix": "",
+}
+
+# Our words for each type of pydantic's errors.
+PROBLEMS = {
+    "missing": "is missing",
+    "bool_type": "must be true or false",
+    "int_type": "must be a whole number",
+    "string_type": "must be a string",
+    "list_type": "must be a list",
+    "dict_type": "must be an object",
+    "model_type": "must be an object",
+}
+
+
+def parse_json(data: bytes | bytearray) -> Any:
+    block_starts = range(0, len(data), COUNT_BLOCK_BYTES)
+    if sum(data.count(b",", start, start + COUNT_BLOCK_BYTES) for start in block_starts) > MAX_COMMAS:
+        raise ApiError(400, f"the body has over {MAX_COMMAS:,} values or commas")
+    try:
+        return json.loads(data)
+    except json.JSONDecodeError as error:
+        raise ApiError(400, f"the body is not JSON: {error}") from None
+    except (ValueError, RecursionError):
+        raise ApiError(400, "the body is not JSON in UTF-8, or has too deep a nesting or too long a number") from None
+
+
+class RequestModel(BaseModel):
+    """A JSON object of a request. Its validators raise `field_error`, which pydantic lets through."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @classmethod
+    def parse(cls, body: Any) -> Self:
+        """Raises an ApiError for the first bad field."""
+        if not isinstance(body, dict):
+            raise ApiError(400, "the body must be a JSON object")
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            first = error.errors(include_url=False, include_input=False)[0]
+        path = [str(name)[:MAX_NAME_CHARS] for name in first["loc"]]
+        if first["type"] == "extra_forbidden":
+            problem = _unknown(path[-1], known=cls._model_at(path[:-1])._json_names())
+        else:
+            problem = PROBLEMS.get(first["type"], f"is not valid: {first['msg']}")
+        raise field_error(".".join(path), problem)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_ignored_fields(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        known = cls._json_names()
+        kept = {name: fields[name] for name in known if fields.get(name) is not None}
+        # One is enough to refuse the object, and pydantic would hold Python's lock to make an error for each.
+        unknown = _first_unknown(fields, known)
+        if unknown is not None:
+            kept[unknown.encode(errors="backslashreplace").decode()] = fields[unknown]  # it may have a lone surrogate
+        return kept
+
+    @classmethod
+    def _json_names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @classmethod
+    def _model_at(cls, path: Sequence[str]) -> "type[RequestModel]":
+        """The model of a nested object."""
+        if not path:
+            return cls
+        annotation: Any = cls.model_fields[path[0]].annotation
+        inner, *_ = get_args(annotation) or [annotation]  # the first of `Model | None`
+        return inner._model_at(path[1:])
+
+
+def refuse_unknown_fields(fields: Mapping[str, Any], known: Sequence[str], prefix: str = "") -> None:
+    """For an object that is passed on as it is, and so has no model. `prefix` is its path, such as "messages[0]."."""
+    name = _first_unknown(fields, known)
+    if name is not None:
+        name = name[:MAX_NAME_CHARS]
+        raise field_error(prefix + name, _unknown(name, known))
+
+
+def field_error(path: str, problem: str) -> ApiError:
+    return ApiError(400, f"the field {path} {problem}", param=path)
+
+
+def _first_unknown(fields: Mapping[str, Any], known: Collection[str]) -> str | None:
+    for name, value in fields.items():
+        is_ignored = value is None or name in INCIDENTAL_FIELDS or value == NEUTRAL_VALUES.get(name)
+        if name not in known and not is_ignored:
+            return name
+    return None
+
+
+def _unknown(name: str, known: Iterable[str]) -> str:
+    problem = "is unknown or not supported"
+    if name.startswith("guided_"):
+        return f"{problem}; use structured_outputs"
+    if name in NEUTRAL_VALUES:
+        return problem
+    return problem + suggest(name, known)
