@@ -19,51 +19,62 @@ from tpu_mm.cli.bench.workloads import photos
 from tpu_mm.cli.main import run
 
 ROOT = Path(__file__).parents[1]
-QUESTION, PHOTOS, TOKENS, REPEATS = "Describe this picture.", 16, 32, 3
+QUESTION = "Describe this picture."
+PHOTOS = 16
+TOKENS = 32
+REPEATS = 3
 
 
 def rows_seconds(summary: str) -> float:
-    """Without the start."""
+    """The time that a job reports for its rows, which leaves out the engine's start."""
     return float(re.findall(r"in ([\d.]+) s", summary)[-1])
 
 
 def scaling(folder: Path) -> None:
-    (model := folder / "model").mkdir()
+    model = folder / "model"
+    model.mkdir()
     BUILDERS["SmolVLM2"](model)
     for count in (1, 2000, 20000):  # the first fills the bundle
         source = folder / f"{count}.jsonl"
-        source.write_text(
-            "".join(row(str(n), prompt=f"{n:05}", max_tokens=8, ignore_eos=True) + "\n" for n in range(count))
-        )
+        rows = [row(str(number), prompt=f"{number:05}", max_tokens=8, ignore_eos=True) for number in range(count)]
+        source.write_text("\n".join(rows) + "\n")
         command = [sys.executable, "-m", "tpu_mm", *batch_words(model, source, folder / f"{count}.out")]
-        start, job = time.monotonic(), subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-        summary, peak = job.stdout.read(), high_water(job.pid)
+        start = time.monotonic()
+        job = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        summary = job.stdout.read()
+        peak = peak_memory_mib(job.pid)
         if count > 1:
             times = f"{time.monotonic() - start:.1f} s, {rows_seconds(summary)} s of it for the rows"
             print(f"{count} rows: {times}; peak memory {peak:.0f} MiB", flush=True)
 
 
-def high_water(pid: int) -> float:
-    return os.wait4(pid, 0)[2].ru_maxrss / 1024
+def peak_memory_mib(pid: int) -> float:
+    """Waits for the process to end."""
+    _, _, usage = os.wait4(pid, 0)
+    return usage.ru_maxrss / 1024
 
 
 def overhead(folder: Path) -> None:
-    images, config = photos(PHOTOS), str(ROOT / "configs/smolvlm-fast.yaml")
-    (media := folder / "media").mkdir()
+    images = photos(PHOTOS)
+    config = str(ROOT / "configs/smolvlm-fast.yaml")
+    media = folder / "media"
+    media.mkdir()
     for number, image in enumerate(images):
         image.save(media / f"{number}.png")
     text = f"<|im_start|>User:<image>{QUESTION}<end_of_utterance>\nAssistant:"
     prompts = [{"prompt": text, "multi_modal_data": {"image": image}} for image in images]
     words = ["batch", "-i", str(media), "--prompt", QUESTION, f"--max-tokens={TOKENS}", "--ignore-eos"]
     words += ["--config", config, f"--max-num-seqs={PHOTOS}", "--max-num-batched-tokens=128"]
-    library, job = [], []
+    library = []
+    job = []
     for repeat in range(REPEATS):
         llm = LLM(config=config, max_num_seqs=PHOTOS, max_num_batched_tokens=128)  # new, as the job's engine is
         start = time.monotonic()
         llm.generate(prompts, SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True), use_tqdm=False)
         library.append(round(time.monotonic() - start, 1))
         del llm
-        with contextlib.redirect_stdout(summary := io.StringIO()):
+        summary = io.StringIO()
+        with contextlib.redirect_stdout(summary):
             run([*words, "-o", str(folder / f"{repeat}.out")])
         job.append(rows_seconds(summary.getvalue()))
     ratio = statistics.median(job) / statistics.median(library)
@@ -72,6 +83,7 @@ def overhead(folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=(workloads := {"scaling": scaling, "overhead": overhead}))
+    workloads = {"scaling": scaling, "overhead": overhead}
+    parser.add_argument("workload", choices=workloads)
     with tempfile.TemporaryDirectory() as scratch:
         workloads[parser.parse_args().workload](Path(scratch))

@@ -24,12 +24,12 @@ __all__ = [
     "TokensPrompt",
 ]
 
-# transformers would import torch_xla, which edits the TPU's settings on import.
+# Stops transformers from importing torch_xla, which changes the TPU's settings when it is imported.
 os.environ.setdefault("USE_TORCH_XLA", "0")
 
 
 def __getattr__(name: str) -> Any:
-    if name == "LLM":  # on demand: it imports torch and jax, which takes seconds
+    if name == "LLM":  # imported on demand, because torch and jax take seconds to import
         with collector_paused():
             from tpu_mm.engine.llm import LLM
 

@@ -6,6 +6,8 @@ from typing import Self
 
 
 class UserError(ValueError):
+    """A fault that the user can mend. The commands print it as one line, with no traceback."""
+
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.split()))  # a quoted library's message may have line breaks
 
@@ -21,7 +23,7 @@ class CheckpointError(UserError):
 class RequestError(UserError):
     """A prompt, its media or its sampling options cannot be served."""
 
-    code: str | None = None  # OpenAI's, for the kinds that have one
+    code: str | None = None  # OpenAI's error code, for the kinds of error that have one
 
     def __init__(self, message: str, param: str | None = None) -> None:
         """`param` is the request's field that is at fault."""
@@ -29,7 +31,7 @@ class RequestError(UserError):
         self.param = param
 
     def within(self, place: str) -> Self:
-        """The same error, for one of several inputs, such as "prompt 2 of 3"."""
+        """Returns the same error, with a prefix that says which input it is about, such as "prompt 2 of 3"."""
         return type(self)(f"{place}: {self}", self.param)
 
 
@@ -44,6 +46,6 @@ class HostError(RuntimeError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Returns "; did you mean ...?" to end a message about an unknown name, or "" if no known name is close."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f"; did you mean {nearest[0]}?" if nearest else ""

@@ -14,7 +14,7 @@ from tests.support.chips import unshare
 from tests.support.jobs import batch_words, many_rows, outcomes
 from tests.support.servers import FAULTY, until
 from tests.support.tiers import slow_unless
-from tpu_mm.batch.replicas import Desk, chips_for
+from tpu_mm.batch.replicas import RowQueue, chips_per_replica
 from tpu_mm.batch.requests import RequestFile, RowResult
 from tpu_mm.batch.results import BucketOutput
 
@@ -78,18 +78,18 @@ def test_a_lost_replicas_rows_are_redone(real_batch, checkpoint_of, tmp_path):
 def test_a_chunk_that_is_dealt_again_has_only_its_unanswered_rows(tmp_path):
     (source := tmp_path / "in").write_text(many_rows(7))
     rows = list((file := RequestFile(str(source), 999)).rows())
-    desk, result = Desk(file, {rows[0].key}, 3), RowResult(rows[4].key, "r4", None, None)
-    assert (desk.take(1), desk.take(0)) == (rows[4:], rows[1:4])
-    desk.give(1, [result])
-    desk.give(1, [result])
-    assert (desk.take(1), desk.collect(), desk.collect()) == (rows[5:], [result], [])
+    queue, result = RowQueue(file, {rows[0].key}, 3), RowResult(rows[4].key, "r4", None, None)
+    assert (queue.take(1), queue.take(0)) == (rows[4:], rows[1:4])
+    queue.give(1, [result])
+    queue.give(1, [result])
+    assert (queue.take(1), queue.collect(), queue.collect()) == (rows[5:], [result], [])
 
 
 def test_replicas_share_the_chips():
     cases = [(2, [0, 0], None), (2, [4, 4, 0], None), (3, [4, 4], None), (1, [8], None), (2, [8], 1)]
-    assert [chips_for(*case) for case in cases] == [0, 4, 1, 8, 1]
+    assert [chips_per_replica(*case) for case in cases] == [0, 4, 1, 8, 1]
     with pytest.raises(ValueError, match="3 replicas need 4 TPU chip"):
-        chips_for(3, [4, 4], 4)
+        chips_per_replica(3, [4, 4], 4)
 
 
 def test_a_bucket_has_one_writer_and_other_objects_are_left_alone(gcs):

@@ -1,20 +1,23 @@
 """The bench's parts. test_commands.py runs the whole."""
 
+import subprocess
+import sys
 import weakref
 
 from tests.support.fixtures import SMALL
 from tpu_mm.cli.bench.limits import encoder_flops
 from tpu_mm.cli.bench.served import Server
-from tpu_mm.cli.bench.workloads import Bench
+from tpu_mm.cli.bench.workloads import START_PEER, Bench
+from tpu_mm.cli.reference import Question
 from tpu_mm.config.sources import load_config
 
 
 def test_an_engine_that_has_served_gives_its_memory_back(checkpoint_of, engines):
     engines("Llama")  # fills the bundle
     bench = Bench(load_config({"model": checkpoint_of("Llama"), **SMALL}), 1)
-    Server(bench.engine_config.config).seconds(bench.engine, [("Hi", [])], 2)
+    Server(bench.engine_config.config).seconds(bench.engine, [Question("Hi")], 2)
     runner = weakref.ref(bench.engine.executor)
-    bench._let_go()
+    bench._release_models()
     assert runner() is None
 
 
@@ -26,3 +29,10 @@ def test_the_encoders_flops_are_those_of_its_products_and_attention(checkpoint_o
     layer = (patches + 1) * (4 * width**2 + 2 * width * tower.intermediate_size + 2 * (patches + 1) * width)
     outside = patches * (3 * tower.patch_size**2 * width + width * text + text**2)
     assert encoder_flops(bench.reference, bench._questions(1)[0]) == 2 * (tower.num_hidden_layers * layer + outside)
+
+
+def test_the_peers_timed_start_imports_nothing_of_the_engine():
+    imports = START_PEER.partition(";")[0]
+    code = f"{imports}; import sys; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"jax", "tpu_mm.engine", "tpu_mm.inputs"} & set(modules)

@@ -25,7 +25,7 @@ def tiny(checkpoint_of):
 def test_help_answers_without_torch(words):
     done = run_command(*words, python_flags=["-X", "importtime"])
     assert done.returncode == 0 and "generate" in done.stdout
-    assert "tpu_mm" in imported(done) and not imported(done) & {"torch", "jax", "transformers"}
+    assert "tpu_mm" in imported(done) and not imported(done) & {"torch", "jax", "transformers", "pydantic"}
 
 
 @pytest.mark.features

@@ -1,11 +1,12 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tpu_mm.cli.main import engine_options, parse
 from tpu_mm.config.options import OPTIONS, Config, flag
-from tpu_mm.config.sources import load_config
+from tpu_mm.config.sources import load_config, read_text
 from tpu_mm.inputs.fetch import read_url
 
 ROOT = Path(__file__).parents[2]
@@ -122,6 +123,35 @@ def test_several_keys_are_words_or_a_list_and_a_models_name_is_never_one(tmp_pat
     assert keys("--api-key", "a", "b") == from_file(tmp_path, "api-key: [a, b]").api_key == ("a", "b")
     with pytest.raises(ValueError, match="name the model before it"):
         keys("--api-key", "a", "org/model")
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "normal"),
+    [
+        ("max_model_len", "1.5k", 1500),
+        ("max_model_len", np.int64(9), 9),
+        ("gpu_memory_utilization", 1, 1.0),
+        ("dtype", " torch.Float32", "float32"),
+        ("quantization", "tpu_int8", "int8"),
+        ("quantization", "none", None),
+        ("kv_cache_dtype", "fp8_e4m3", "fp8"),
+        ("limit_mm_per_prompt", "image=4,video=0", {"image": 4, "video": 0}),
+        ("served_model_name", ["a,b", "c"], ("a", "b", "c")),
+        ("model", "caf\udce9", "caf\udce9"),
+    ],
+)
+def test_a_value_has_one_normal_form(name, written, normal):
+    assert repr(getattr(load_config({name: written}), name)) == repr(normal)
+
+
+def test_a_template_reads_the_same_with_a_mark_and_any_newlines_but_only_as_utf_8(tmp_path):
+    path = tmp_path / "template.jinja"
+    path.write_bytes("é\r\nb\rc\n".encode("utf-8-sig"))
+    assert read_text(str(path), "chat template") == "é\nb\nc\n"
+    for encoding in ("utf-16", "utf-16-le"):
+        path.write_bytes("{{ a }}".encode(encoding))
+        with pytest.raises(ValueError, match="save it as UTF-8"):
+            read_text(str(path), "chat template")
 
 
 def test_quoted_numbers_among_processor_options_are_numbers(tmp_path):

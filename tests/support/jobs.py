@@ -16,7 +16,7 @@ def look(custom_id, source, modality="image", **more):
 
 
 def many_rows(count):
-    """They draw at random, with no seed of their own."""
+    """They sample at random, with no seed of their own."""
     return "".join(row(f"r{n}", prompt=f"Row {n}", max_tokens=20 + n % 9, ignore_eos=True) + "\n" for n in range(count))
 
 

@@ -1,10 +1,13 @@
-"""Spreads a job over a Ray cluster. Ray Data deals out chunks of rows, and deals a lost replica's again.
+"""Spreads a job over a Ray cluster.
 
-Rows and results pass through a desk on this machine, since Ray Data would hand over a chunk's results only at its end.
+The rows are cut into numbered chunks. Ray Data assigns the numbers to replicas, and assigns a lost replica's again.
+The rows and results themselves pass through a `RowQueue` on this machine, because Ray Data would hand over a chunk's
+results only when the whole chunk is done.
 """
 
 import itertools
 import logging
+import math
 import os
 import socket
 import time
@@ -29,151 +32,196 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-LARGEST_CHUNK = 256
-AT_ONCE = 2  # chunks in a replica, so that its engine is full while one ends
+MAX_CHUNK_SIZE = 256
+CHUNKS_IN_FLIGHT = 2  # for each replica, so that its engine stays full while one chunk ends
+MIN_ROUNDS = 4  # a small job gets smaller chunks, so that each replica is refilled about this often
 POLL_SECONDS = 0.25
-PATHS = ("model", "chat_template", "download_dir", "allowed_local_media_path")
-
-
-class Desk:
-    """Holds the rows that are out, and takes each one's first result."""
-
-    def __init__(self, source: RowSource, finished: Collection[str], size: int) -> None:
-        self._rows, self._size = (row for row in source.rows() if row.key not in finished), size
-        self._out: dict[int, dict[str, Row]] = {}
-        self._cut, self._results = 0, list[RowResult]()
-
-    def take(self, chunk: int) -> list[Row]:
-        while self._cut <= chunk:
-            self._out[self._cut] = {row.key: row for row in itertools.islice(self._rows, self._size)}
-            self._cut += 1
-        return list(self._out.get(chunk, {}).values())
-
-    def give(self, chunk: int, results: list[RowResult]) -> None:
-        waiting = self._out.get(chunk, {})
-        self._results += [result for result in results if waiting.pop(result.key, None)]
-        if not waiting:
-            self._out.pop(chunk, None)
-
-    def collect(self) -> list[RowResult]:
-        results, self._results = self._results, []
-        return results
-
-
-class Replica:
-    def __init__(self, config: Config, base: str, contents: Contents, desk: Any) -> None:
-        from tpu_mm.batch.worker import Worker, checked_setup  # Ray has set this process's chips by now
-
-        self._worker = Worker(checked_setup(config), base, contents)
-        self._desk = desk
-        log.info("a replica is ready on %s, as process %d", socket.gethostname(), os.getpid())
-
-    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        for chunk in batch["id"].tolist():
-            for results in filter(None, self._worker.answer(ray.get(self._desk.take.remote(chunk)))):
-                ray.get(self._desk.give.remote(chunk, results))
-        return batch
-
-
-def chips_for(replicas: int, nodes: list[int], asked: int | None) -> int:
-    """For each replica, from each node's count of TPU chips: as many as leave room for all the replicas."""
-    if not any(nodes):
-        return 0
-    for chips in [asked] if asked else [8, 4, 1]:
-        if sum(node // chips for node in nodes) >= replicas:
-            return chips
-    raise OptionError(f"{replicas} replicas need {asked or 1} TPU chip(s) each, on one node; Ray's nodes have {nodes}")
+PATH_OPTIONS = ("model", "chat_template", "download_dir", "allowed_local_media_path")
 
 
 class Replicas:
-    """Engines on a Ray cluster. They do what `LocalEngine` does."""
+    """A job's engines on a Ray cluster. The interface is that of `LocalEngine`."""
 
-    def __init__(self, address: str, count: int, config: Config) -> None:
-        self._count = count
+    def __init__(self, address: str, num_replicas: int, config: Config) -> None:
+        self._num_replicas = num_replicas
+        self._config = _with_absolute_paths(config)
         self._threads = ThreadPoolExecutor(1)
-        # A replica starts in another folder.
-        paths = {name: absolute(path) for name in PATHS if os.path.exists(path := getattr(config, name) or "")}
-        self._config = replace(config, bundle_dir=absolute(config.bundle_location), **paths)  # type: ignore[arg-type]
         _connect(address)
         try:
-            nodes = [int(node["Resources"].get("TPU", 0)) for node in ray.nodes() if node["Alive"]]
-            chips = chips_for(count, nodes, config.tensor_parallel_size)
-            # A replica takes less than a CPU, or the tasks that feed it might get none.
-            self._needs: dict[str, Any] = {"num_cpus": 0.25, "resources": {"TPU": chips} if chips else {}}
-            self.contents: Contents = self._once(Contents.of)
+            node_chips = [int(node["Resources"].get("TPU", 0)) for node in ray.nodes() if node["Alive"]]
+            num_chips = chips_per_replica(num_replicas, node_chips, config.tensor_parallel_size)
+            self._resources: dict[str, Any] = {
+                "num_cpus": 0.25,  # less than one, or the tasks that feed the replicas might get no CPU
+                "resources": {"TPU": num_chips} if num_chips else {},
+            }
+            self.contents: Contents = self._run_on_a_node(Contents.of)
         except BaseException:
             self.close()
             raise
 
-    def answer(self, source: RowSource, finished: Collection[str], left: int) -> Iterator[list[RowResult]]:
-        self._once(_fill_bundle)
-        size = max(min(left // (4 * AT_ONCE * self._count), LARGEST_CHUNK), 1)
-        chunks = -(-left // size)
-        with _failures_named():
-            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
-            desks: Any = ray.remote(Desk).options(num_cpus=0, scheduling_strategy=here)
-            desk = desks.remote(source, set(finished), size)
-            pool = ray.data.ActorPoolStrategy(
-                size=self._count, max_tasks_in_flight_per_actor=AT_ONCE, enable_true_multi_threading=True
+    def answer(self, source: RowSource, finished: Collection[str], num_left: int) -> Iterator[list[RowResult]]:
+        """Yields the results of the rows that are not finished, as they come."""
+        self._run_on_a_node(_fill_bundle)
+        min_chunks = MIN_ROUNDS * CHUNKS_IN_FLIGHT * self._num_replicas
+        chunk_size = max(min(num_left // min_chunks, MAX_CHUNK_SIZE), 1)
+        num_chunks = math.ceil(num_left / chunk_size)
+        with _reporting_ray_errors():
+            this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+            queue_actor: Any = ray.remote(RowQueue).options(num_cpus=0, scheduling_strategy=this_node)
+            queue = queue_actor.remote(source, set(finished), chunk_size)
+            replicas = ray.data.ActorPoolStrategy(
+                size=self._num_replicas,
+                max_tasks_in_flight_per_actor=CHUNKS_IN_FLIGHT,
+                enable_true_multi_threading=True,
             )
-            work = ray.data.range(chunks, override_num_blocks=chunks).map_batches(
+            dataset = ray.data.range(num_chunks, override_num_blocks=num_chunks).map_batches(
                 Replica,
-                fn_constructor_args=(self._config, source.base, self.contents, desk),
+                fn_constructor_kwargs={
+                    "config": self._config,
+                    "base": source.base,
+                    "contents": self.contents,
+                    "queue": queue,
+                },
                 batch_size=None,
-                compute=pool,
-                max_concurrency=AT_ONCE,
-                **self._needs,
+                compute=replicas,
+                max_concurrency=CHUNKS_IN_FLIGHT,
+                **self._resources,
             )
-            running = self._threads.submit(lambda: sum(1 for _ in work.iter_batches(batch_size=None)))
-            ended = False
-            while not ended:
+            running = self._threads.submit(_run_dataset, dataset)
+            done = False
+            while not done:
                 time.sleep(POLL_SECONDS)
-                ended = running.done()
-                yield ray.get(desk.collect.remote())
+                done = running.done()  # read first, so that the last results are still collected
+                yield ray.get(queue.collect.remote())
             running.result()
 
     def close(self) -> None:
         ray.shutdown()
         self._threads.shutdown(wait=False)
 
-    def _once(self, work: Callable[["EngineConfig"], Any]) -> Any:
-        """On a node that could hold a replica, since this one may have neither its chips nor the model."""
-        with _failures_named():
-            outcome = ray.get(ray.remote(max_calls=1)(_with_setup).options(**self._needs).remote(work, self._config))
+    def _run_on_a_node(self, function: Callable[["EngineConfig"], Any]) -> Any:
+        """Uses a node that could hold a replica, since this machine may have neither the chips nor the model."""
+        with _reporting_ray_errors():
+            task = ray.remote(max_calls=1)(_call_with_engine_config).options(**self._resources)
+            outcome = ray.get(task.remote(function, self._config))
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
 
-@contextmanager
-def _failures_named() -> Iterator[None]:
-    try:
-        yield
-    except ray.exceptions.RayError as error:
-        raise HostError(f"the job failed on Ray: {str(error).strip().splitlines()[-1]}") from error
+class RowQueue:
+    """A Ray actor that hands out chunks of rows, and keeps the first result that comes back for each row."""
+
+    def __init__(self, source: RowSource, finished: Collection[str], chunk_size: int) -> None:
+        self._unread_rows = (row for row in source.rows() if row.key not in finished)
+        self._chunk_size = chunk_size
+        self._num_chunks_read = 0
+        self._unanswered: dict[int, dict[str, Row]] = {}  # by chunk, then by key
+        self._results: list[RowResult] = []
+
+    def take(self, chunk: int) -> list[Row]:
+        """Returns the chunk's rows that have no result yet."""
+        while self._num_chunks_read <= chunk:
+            rows = itertools.islice(self._unread_rows, self._chunk_size)
+            self._unanswered[self._num_chunks_read] = {row.key: row for row in rows}
+            self._num_chunks_read += 1
+        return list(self._unanswered.get(chunk, {}).values())
+
+    def give(self, chunk: int, results: list[RowResult]) -> None:
+        unanswered = self._unanswered.get(chunk, {})
+        for result in results:
+            if result.key in unanswered:
+                del unanswered[result.key]
+                self._results.append(result)
+        if not unanswered:
+            self._unanswered.pop(chunk, None)
+
+    def collect(self) -> list[RowResult]:
+        """Returns the results that have come since the last call."""
+        results = self._results
+        self._results = []
+        return results
+
+
+class Replica:
+    """A Ray Data actor with one engine. Its batches hold the numbers of chunks."""
+
+    def __init__(self, config: Config, base: str, contents: Contents, queue: Any) -> None:
+        from tpu_mm.batch.worker import Worker, checked_setup  # only now has Ray assigned this process its chips
+
+        self._worker = Worker(checked_setup(config), base, contents)
+        self._queue = queue
+        log.info("a replica is ready on %s, as process %d", socket.gethostname(), os.getpid())
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        for chunk in batch["id"].tolist():
+            rows = ray.get(self._queue.take.remote(chunk))
+            for results in self._worker.answer(rows):
+                if results:
+                    ray.get(self._queue.give.remote(chunk, results))
+        return batch
+
+
+def chips_per_replica(num_replicas: int, node_chips: list[int], tp_size: int | None) -> int:
+    """Returns `tp_size`, or else the most TPU chips with which all the replicas fit. 0 if no node has a chip."""
+    if not any(node_chips):
+        return 0
+    candidates = [tp_size] if tp_size else [8, 4, 1]
+    for num_chips in candidates:
+        if sum(available // num_chips for available in node_chips) >= num_replicas:
+            return num_chips
+    raise OptionError(
+        f"{num_replicas} replicas need {tp_size or 1} TPU chip(s) each, on one node; Ray's nodes have {node_chips}"
+    )
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """A replica starts in another working directory."""
+    paths: dict[str, Any] = {"bundle_dir": absolute(config.bundle_location)}
+    for name in PATH_OPTIONS:
+        value = getattr(config, name)
+        if value and os.path.exists(value):
+            paths[name] = absolute(value)
+    return replace(config, **paths)
 
 
 def _connect(address: str) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    options: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
     try:
-        ray.init(address, logging_level=logging.WARNING, **({"include_dashboard": False} if address == "local" else {}))
+        ray.init(address, logging_level=logging.WARNING, **options)
     except (OSError, ValueError, RuntimeError) as error:
         raise HostError(f"cannot join Ray at {address}: {first_line(error)}") from error
     context = ray.data.DataContext.get_current()
-    context.enable_progress_bars = context.print_on_execution_start = False
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 
-def _with_setup(work: Callable[["EngineConfig"], Any], config: Config) -> Any:
-    """It returns a fault of the user's, which Ray would dress up if it were raised."""
+@contextmanager
+def _reporting_ray_errors() -> Iterator[None]:
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        last_line = str(error).strip().splitlines()[-1]
+        raise HostError(f"the job failed on Ray: {last_line}") from error
+
+
+def _run_dataset(dataset: Any) -> None:
+    for _ in dataset.iter_batches(batch_size=None):
+        pass
+
+
+def _call_with_engine_config(function: Callable[["EngineConfig"], Any], config: Config) -> Any:
+    """A fault of the user's is returned and not raised, or Ray would wrap its message in a traceback."""
     from tpu_mm.batch.worker import checked_setup
 
     try:
-        return work(checked_setup(config))
+        return function(checked_setup(config))
     except (UserError, PrecompileError) as error:
         return error
 
 
 def _fill_bundle(engine_config: "EngineConfig") -> None:
-    """Before the replicas would each compile."""
+    """Compiles once, so that the replicas do not each compile the same graphs."""
     engine_config.builder().store(engine_config.graphs())

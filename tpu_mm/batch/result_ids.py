@@ -1,4 +1,10 @@
-"""A result's id, which says what its answer depends on. Stored results hold these, so they must not change."""
+"""The id of a result, which holds fingerprints of everything that its answer depends on.
+
+A job that resumes compares them with its own. Stored results hold these ids, so their formats must not change:
+
+    format 1, only read: batch_req_1_<model>_<settings>_<row key>
+    format 2:            batch_req_2_<model>_<settings>_<contents>_<row key>, then _<name><contents> for each file read
+"""
 
 import hashlib
 import os
@@ -7,15 +13,24 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from precompile.storage import GCS
 from tpu_mm.batch.requests import fingerprint
-from tpu_mm.config.options import Config, flag
+from tpu_mm.config.options import OPTIONS, Config, flag
 
 if TYPE_CHECKING:
     from tpu_mm.engine.config import EngineConfig
 
 DIGITS = 8
-SETTINGS = ("dtype", "seed", "chat_template", "mm_processor_kwargs")
-PRECISION = ("quantization", "kv_cache_dtype")  # these count only where they are set
-# What transformers reads in a model's folder. Notes, logs and a trainer's state may lie there too.
+FINGERPRINT = re.compile("[0-9a-f]{8}")
+FORMAT_1 = re.compile(r"batch_req_1_(?P<model>[0-9a-f]{8})_(?P<settings>[0-9a-f]{8})_(?P<key>[0-9a-f]{24})")
+FORMAT_2 = re.compile(
+    r"batch_req_2_(?P<model>[0-9a-f]{8})_(?P<settings>[0-9a-f]{8})_(?P<contents>[0-9a-f]{32})_(?P<key>[0-9a-f]{24})"
+    r"(?P<files>(?:_[0-9a-f]{16})*)"
+)
+
+# The options that change answers. The second group enters a fingerprint only when it is not at its default.
+HASHED_OPTIONS = ("dtype", "seed", "chat_template", "mm_processor_kwargs")
+HASHED_IF_SET = ("quantization", "kv_cache_dtype")
+
+# The files that transformers reads in a model's folder. Others, such as notes and a trainer's state, may change freely.
 MODEL_FILES = (
     "config.json",
     "generation_config.json",
@@ -31,32 +46,34 @@ MODEL_FILES = (
 
 
 class Command(NamedTuple):
-    """What the command line says. It is known without the model."""
+    """Fingerprints of the job's options. They are known without opening the model."""
 
     model: str
     settings: str
 
     @classmethod
     def of(cls, config: Config, base: str) -> Self:
-        model = _real(config.model) if os.path.exists(config.model) else config.model.rstrip("/")
-        settings = [getattr(config, name) for name in SETTINGS]
-        lowered = [value for name in PRECISION if (value := getattr(config, name)) != getattr(Config, name)]
-        return cls(
-            model=fingerprint([model, config.revision], DIGITS),
-            settings=fingerprint([_real(base), *settings, *lowered], DIGITS),
-        )
+        """`base` is the input's folder."""
+        model = _real_location(config.model) if os.path.exists(config.model) else config.model.rstrip("/")
+        settings = [_real_location(base)]
+        settings += [getattr(config, name) for name in HASHED_OPTIONS]
+        for name in HASHED_IF_SET:
+            if getattr(config, name) != OPTIONS[name].default:
+                settings.append(getattr(config, name))
+        return cls(model=fingerprint([model, config.revision], DIGITS), settings=fingerprint(settings, DIGITS))
 
     def difference(self, stored: Self) -> str | None:
+        """Returns why an output with the stored fingerprints is not this job's, or None if it is."""
         if stored.model != self.model:
             return "it has another model's results"
         if stored.settings != self.settings:
-            options = ", ".join(map(flag, SETTINGS + PRECISION))
-            return f"it is another job's: the input's folder differs, or one of {options}"
+            flags = ", ".join(map(flag, HASHED_OPTIONS + HASHED_IF_SET))
+            return f"it is another job's: the input's folder differs, or one of {flags}"
         return None
 
 
 class Contents(NamedTuple):
-    """What the command's names and defaults come to, where the engine runs."""
+    """Fingerprints of what the options resolve to where the engine runs: the model's files and the default sizes."""
 
     weights: str
     model_files: str
@@ -65,25 +82,24 @@ class Contents(NamedTuple):
 
     @classmethod
     def of(cls, engine_config: "EngineConfig") -> Self:
-        from tpu_mm.loader.tensor_files import checksums, digests  # on demand: it imports torch
+        from tpu_mm.loader.tensor_files import checksums, digests  # on demand, because it imports torch
 
-        files = engine_config.checkpoint.weight_files()
-        sizes = [
-            engine_config.shapes.dtype,
-            engine_config.shapes.max_model_len,
-            engine_config.config.encoder_cache_size,
-        ]
+        weight_files = engine_config.checkpoint.weight_files()
+        shapes = engine_config.shapes
+        sizes = [shapes.dtype, shapes.max_model_len, engine_config.config.encoder_cache_size]
         return cls(
-            weights=fingerprint(checksums(files) or digests(files), DIGITS),
-            model_files=fingerprint(_model_files(engine_config), DIGITS),
+            weights=fingerprint(checksums(weight_files) or digests(weight_files), DIGITS),
+            model_files=fingerprint(_model_file_digests(engine_config), DIGITS),
             template=fingerprint(engine_config.preprocessor.chats.template, DIGITS),
             sizes=fingerprint(sizes, DIGITS),
         )
 
-    def limited_to(self, max_tokens: int | None) -> Self:
+    def with_max_tokens(self, max_tokens: int | None) -> Self:
+        """Adds the command's --max-tokens to the sizes."""
         return self._replace(sizes=fingerprint([self.sizes, max_tokens], DIGITS))
 
     def difference(self, stored: Self) -> str | None:
+        """Returns what has changed since the stored fingerprints were taken, or None if nothing has."""
         if stored.weights != self.weights:
             return "the model's weights have changed"
         if stored.template != self.template:
@@ -95,58 +111,56 @@ class Contents(NamedTuple):
         return None
 
 
-def _model_files(engine_config: "EngineConfig") -> dict[str, object]:
-    checkpoint = engine_config.checkpoint
-    found: dict[str, object] = {}
-    with checkpoint.reading("the files"):
-        for pattern in MODEL_FILES:
-            for path in checkpoint.folder.glob(pattern):
-                found[path.name] = hashlib.sha256(path.read_bytes()).hexdigest()
-    if checkpoint.hf_adapter.companions():  # their configs lie in other folders
-        found["companions"] = checkpoint.graph_fields()
-    return found
-
-
-def _real(location: str) -> str:
-    return location if location.startswith(GCS) else os.path.realpath(location)
-
-
-FORMAT_1 = re.compile(r"batch_req_1_(?P<model>[0-9a-f]{8})_(?P<settings>[0-9a-f]{8})_(?P<key>[0-9a-f]{24})")
-FORMAT_2 = re.compile(
-    r"batch_req_2_(?P<model>[0-9a-f]{8})_(?P<settings>[0-9a-f]{8})_(?P<contents>[0-9a-f]{32})_(?P<key>[0-9a-f]{24})"
-    r"(?P<files>(?:_[0-9a-f]{16})*)"
-)
-FINGERPRINT = re.compile("[0-9a-f]{8}")
-
-
 class ResultId(NamedTuple):
     command: Command
-    contents: Contents | None  # format 1 has none
+    contents: Contents | None  # None in format 1
     key: str  # the row's
-    files: str  # what the row read, as `join_marks` writes it
+    files: str  # the files that the row read, as `join_marks` writes them
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        if match := FORMAT_1.fullmatch(text):
+            contents = None
+            files = ""
+        elif match := FORMAT_2.fullmatch(text):
+            contents = Contents._make(FINGERPRINT.findall(match["contents"]))
+            files = match["files"]
+        else:
+            return None
+        command = Command(model=match["model"], settings=match["settings"])
+        return cls(command=command, contents=contents, key=match["key"], files=files)
 
     def __str__(self) -> str:
         assert self.contents, "format 1 is only read"
-        return f"{prefix(2, self.command)}{''.join(self.contents)}_{self.key}{self.files}"
+        return f"{id_prefix(2, self.command)}{''.join(self.contents)}_{self.key}{self.files}"
 
 
-def parse_id(text: str) -> ResultId | None:
-    if found := FORMAT_1.fullmatch(text):
-        return ResultId(Command(found["model"], found["settings"]), None, found["key"], "")
-    if found := FORMAT_2.fullmatch(text):
-        contents = Contents(*FINGERPRINT.findall(found["contents"]))
-        return ResultId(Command(found["model"], found["settings"]), contents, found["key"], found["files"])
-    return None
-
-
-def prefix(version: int, command: Command) -> str:
+def id_prefix(version: int, command: Command) -> str:
+    """Returns the start that all of a job's ids share."""
     return f"batch_req_{version}_{command.model}_{command.settings}_"
 
 
 def join_marks(marks: dict[str, str]) -> str:
+    """A file's mark is a fingerprint of its name, mapped to a fingerprint of its contents."""
     return "".join(f"_{name}{contents}" for name, contents in sorted(marks.items()))
 
 
 def split_marks(files: str) -> dict[str, str]:
     fingerprints = FINGERPRINT.findall(files)
     return dict(zip(fingerprints[::2], fingerprints[1::2]))
+
+
+def _model_file_digests(engine_config: "EngineConfig") -> dict[str, object]:
+    checkpoint = engine_config.checkpoint
+    by_name: dict[str, object] = {}
+    with checkpoint.reading("the files"):
+        for pattern in MODEL_FILES:
+            for path in checkpoint.folder.glob(pattern):
+                by_name[path.name] = hashlib.sha256(path.read_bytes()).hexdigest()
+    if checkpoint.hf_adapter.companions():  # the configs of the checkpoints that this one names lie in other folders
+        by_name["companions"] = checkpoint.graph_fields()
+    return by_name
+
+
+def _real_location(location: str) -> str:
+    return location if location.startswith(GCS) else os.path.realpath(location)

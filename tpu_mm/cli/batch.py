@@ -1,4 +1,4 @@
-"""tpu-mm batch"""
+"""tpu-mm batch: answers a file of requests or a folder of media."""
 
 import logging
 import os
@@ -6,16 +6,16 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqdm import tqdm
 
 from precompile.extras import require_extra
 from tpu_mm.batch.requests import MediaFiles, RequestFile, RowResult, absolute
 from tpu_mm.batch.results import Ledger, RowSource
-from tpu_mm.cli.main import SAMPLING
+from tpu_mm.cli.main import DEFAULT_TEMPERATURE, sampling_options
 from tpu_mm.config.options import Config, flag
 from tpu_mm.engine.bootstrap import on_every_host
 from tpu_mm.errors import OptionError, UserError
@@ -29,57 +29,56 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+class RunTotals(NamedTuple):
+    """What this run added to the output."""
+
+    num_rows: int = 0
+    num_output_tokens: int = 0
+    seconds: float = 0.0
+
+
 def run(arguments: Namespace, config: Config) -> int:
     show_logs()
-    source, on_ray = _source(arguments, config), _wants_ray(arguments, config)
-    with nullcontext() if on_ray else on_every_host(config), ExitStack() as cleanup:
-        ledger = Ledger(arguments.output, source, config, arguments.retry_errors)
-        if isinstance(source, MediaFiles) and source.skipped:
-            log.warning(
-                "%d file(s) are not named as media, and are left out: %s is one", source.skipped, source.last_skipped
-            )
-        engines = cleanup.enter_context(closing(_engines(arguments, config, on_ray))) if ledger.needs_model else None
+    source = _open_source(arguments, config)
+    on_ray = _wants_ray(arguments, config)
+    with ExitStack() as cleanup:
+        if not on_ray:
+            cleanup.enter_context(on_every_host(config))
+        ledger = Ledger(arguments.output, source, config, retry_errors=arguments.retry_errors)
+        _warn_of_skipped_files(source)
+        engines = None
+        if ledger.needs_model:
+            engines = _open_engines(arguments, config, on_ray)
+            cleanup.enter_context(closing(engines))
         ledger.resume(engines.contents if engines else None)
-        before, tokens, seconds = len(ledger.finished), 0, 0.0
-        if engines and before < ledger.total:
-            tokens, seconds = _record(engines.answer(source, ledger.finished, ledger.total - before), ledger)
+
+        totals = RunTotals()
+        num_left = ledger.num_rows - len(ledger.finished)
+        if engines and num_left > 0:
+            totals = _record_results(engines.answer(source, ledger.finished, num_left), ledger)
         ledger.finish()
-    done, errors = len(ledger.finished), ledger.errors
-    print(f"{arguments.output} has {done} results: {done - errors} answered, {errors} failed")
-    print(f"this run added {done - before}, with {tokens} tokens in {seconds:.1f} s")
-    if ledger.first_error:
-        print(f"its first error: {ledger.first_error}")
-    if errors:
-        print("--retry-errors runs the failed rows again")
-    if done < ledger.total:
-        raise UserError(f"the input had {ledger.total} rows, and has changed; run the command again")
+
+    _print_summary(arguments.output, ledger, totals)
+    if len(ledger.finished) < ledger.num_rows:
+        raise UserError(f"the input had {ledger.num_rows} rows, and has changed; run the command again")
     return 0
 
 
-def _engines(arguments: Namespace, config: Config, on_ray: bool) -> "LocalEngine | Replicas":
-    """Imported on demand: Ray is an extra, and an engine's imports take seconds."""
-    if on_ray:
-        from tpu_mm.batch.replicas import Replicas
-
-        return Replicas(arguments.ray_address or "local", arguments.replicas or 1, replace(config, num_hosts=1))
-    from tpu_mm.batch.worker import LocalEngine
-
-    return LocalEngine(config)
-
-
-def _source(arguments: Namespace, config: Config) -> RowSource:
-    given = {name: value for name in SAMPLING if (value := getattr(arguments, name)) is not None}
+def _open_source(arguments: Namespace, config: Config) -> RowSource:
+    sampling = sampling_options(arguments)
     if arguments.prompt is None:
         if os.path.isdir(arguments.input) or arguments.input.endswith("/") or "*" in arguments.input:
             raise OptionError("a folder or a pattern of media needs --prompt")
-        for name in given:
-            raise OptionError(f"{flag(name)} goes with --prompt; a row of a file has its own sampling options")
+        if sampling:
+            first_flag = flag(next(iter(sampling)))
+            raise OptionError(f"{first_flag} goes with --prompt; a row of a file has its own sampling options")
         return RequestFile(absolute(arguments.input), config.max_body_bytes)
+
     if arguments.input.endswith((".jsonl", ".ndjson", ".json", ".gz")):
         raise OptionError(f"--prompt is for files of media, and {arguments.input} has its own requests")
-    sampling = {name: each["default"] for name, each in SAMPLING.items() if "default" in each} | given
-    unlimited: dict[str, Any] = {"max_tokens": None}
-    SamplingParams(**unlimited | sampling)  # or every row would fail
+    sampling.setdefault("temperature", DEFAULT_TEMPERATURE)
+    defaults: dict[str, Any] = {"max_tokens": None}
+    SamplingParams(**defaults | sampling)  # checks the flags now, or every row would fail
     return MediaFiles.at(arguments.input, arguments.prompt, sampling)
 
 
@@ -94,19 +93,60 @@ def _wants_ray(arguments: Namespace, config: Config) -> bool:
     return True
 
 
-def _record(batches: Iterator[list[RowResult]], ledger: Ledger) -> tuple[int, float]:
-    """Returns the tokens generated, and the seconds."""
-    tokens, start, every = 0, time.monotonic(), 0.2 if sys.stderr.isatty() else 10  # a log needs fewer lines
-    with tqdm(
-        None, "Rows", ledger.total, unit="row", initial=len(ledger.finished), mininterval=every, miniters=0
-    ) as bar:
+def _warn_of_skipped_files(source: RowSource) -> None:
+    if isinstance(source, MediaFiles) and source.num_skipped:
+        log.warning(
+            "%d file(s) are not named as media, and are left out: %s is one", source.num_skipped, source.last_skipped
+        )
+
+
+def _open_engines(arguments: Namespace, config: Config, on_ray: bool) -> "LocalEngine | Replicas":
+    # Both are imported on demand: Ray is an optional extra, and the engine takes seconds to import.
+    if on_ray:
+        from tpu_mm.batch.replicas import Replicas
+
+        return Replicas(arguments.ray_address or "local", arguments.replicas or 1, replace(config, num_hosts=1))
+    from tpu_mm.batch.worker import LocalEngine
+
+    return LocalEngine(config)
+
+
+def _record_results(batches: Iterator[list[RowResult]], ledger: Ledger) -> RunTotals:
+    """Writes the results to the output as they come, and shows a progress bar."""
+    num_finished_before = len(ledger.finished)
+    num_tokens = 0
+    start = time.monotonic()
+    progress = tqdm(
+        desc="Rows",
+        total=ledger.num_rows,
+        unit="row",
+        initial=num_finished_before,
+        mininterval=0.2 if sys.stderr.isatty() else 10,  # a log file needs fewer lines than a terminal
+        miniters=0,
+    )
+    with progress:
         try:
             for results in batches:
                 ledger.record(results)
-                tokens += sum(result.tokens for result in results)
-                rate = tokens / (time.monotonic() - start)
-                bar.set_postfix_str(f"{rate:.0f} tokens/s, {ledger.errors} errors", refresh=False)
-                bar.update(len(results))
+                num_tokens += sum(result.num_output_tokens for result in results)
+                rate = num_tokens / (time.monotonic() - start)
+                progress.set_postfix_str(f"{rate:.0f} tokens/s, {ledger.num_errors} errors", refresh=False)
+                progress.update(len(results))
         finally:
             ledger.save()
-    return tokens, time.monotonic() - start
+    return RunTotals(
+        num_rows=len(ledger.finished) - num_finished_before,
+        num_output_tokens=num_tokens,
+        seconds=time.monotonic() - start,
+    )
+
+
+def _print_summary(output: str, ledger: Ledger, totals: RunTotals) -> None:
+    num_results = len(ledger.finished)
+    num_answered = num_results - ledger.num_errors
+    print(f"{output} has {num_results} results: {num_answered} answered, {ledger.num_errors} failed")
+    print(f"this run added {totals.num_rows}, with {totals.num_output_tokens} tokens in {totals.seconds:.1f} s")
+    if ledger.first_error:
+        print(f"its first error: {ledger.first_error}")
+    if ledger.num_errors:
+        print("--retry-errors runs the failed rows again")

@@ -1,18 +1,32 @@
-"""tpu-mm generate"""
+"""tpu-mm generate: streams the answer to one prompt."""
 
 import logging
 from argparse import Namespace
-from typing import Any
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from tpu_mm.cli.files import load_files
-from tpu_mm.cli.main import SAMPLING
+from tpu_mm.cli.main import MediaPath, sampling_options
 from tpu_mm.config.options import Config
 from tpu_mm.engine.bootstrap import on_every_host
 from tpu_mm.errors import RequestError
+from tpu_mm.inputs.audio import load_audio
+from tpu_mm.inputs.base import MediaLimits
+from tpu_mm.inputs.image_files import load_image
+from tpu_mm.inputs.video import load_video
 from tpu_mm.process import collector_paused
 from tpu_mm.sampling_params import SamplingParams
 
 log = logging.getLogger(__name__)
+
+LOADERS: dict[str, Callable[..., Any]] = {"image": load_image, "video": load_video, "audio": load_audio}
+
+
+class MediaInput(NamedTuple):
+    """An image, a video or an audio clip, as its loader returns it."""
+
+    modality: str
+    source: Any
 
 
 def run(arguments: Namespace, config: Config) -> int:
@@ -20,15 +34,25 @@ def run(arguments: Namespace, config: Config) -> int:
         return _generate(arguments, config)
 
 
+def load_files(files: Sequence[MediaPath], config: Config) -> list[MediaInput]:
+    """Loads the files that --image, --video and --audio name."""
+    limits = MediaLimits.of(config)
+    media = []
+    for file in files:
+        source = LOADERS[file.modality](Path(file.path), f"{file.modality} {file.path}", limits)
+        media.append(MediaInput(file.modality, source))
+    return media
+
+
 def _generate(arguments: Namespace, config: Config) -> int:
-    given = {name: value for name in SAMPLING if (value := getattr(arguments, name)) is not None}
-    unlimited: dict[str, Any] = {"max_tokens": None, "seed": config.seed}
-    SamplingParams(**unlimited | given)  # a bad flag is reported at once
+    sampling = sampling_options(arguments)
+    defaults: dict[str, Any] = {"max_tokens": None, "seed": config.seed}
+    SamplingParams(**defaults | sampling)  # checks the flags
     media = load_files(arguments.media, config)
     if not media and not arguments.prompt.strip():
         raise RequestError("the prompt is empty")
 
-    # After the checks above, which should not wait for torch to import.
+    # Imported here, so that the errors above do not wait for torch.
     with collector_paused():
         from tpu_mm.engine.config import create_engine_config
         from tpu_mm.engine.core import LLMEngine
@@ -37,25 +61,26 @@ def _generate(arguments: Namespace, config: Config) -> int:
 
     engine_config = create_engine_config(config)
     try:
-        params = SamplingParams(**unlimited | model_defaults(engine_config) | given)
+        params = SamplingParams(**defaults | model_defaults(engine_config) | sampling)
     except RequestError as error:
         raise RequestError(f"with {engine_config.checkpoint.generation_config.source}, {error}") from error
     # A base model has no chat template, and continues the text as it is.
-    as_chat = media or engine_config.preprocessor.chats.template
-    admitted = process_inputs(
-        engine_config, Chat(question(arguments.prompt, media)) if as_chat else arguments.prompt, params
-    )
+    is_chat = bool(media or engine_config.preprocessor.chats.template)
+    prompt = Chat(question(arguments.prompt, media)) if is_chat else arguments.prompt
+    request = process_inputs(engine_config, prompt, params)
 
     engine = LLMEngine(engine_config)
-    answer, shown = engine.add_request(admitted).outputs[0], 0
+    answer = engine.add_request(request).outputs[0]
+    num_printed = 0
     while engine.has_unfinished_requests:
         engine.step()
-        text = answer.text.lstrip() if as_chat else answer.text
-        print(text[shown:], end="", flush=True)
-        shown = len(text)
+        text = answer.text.lstrip() if is_chat else answer.text
+        print(text[num_printed:], end="", flush=True)
+        num_printed = len(text)
     print(flush=True)
+
     if answer.finish_reason == "length":
-        full = len(admitted.prompt.token_ids) + admitted.max_tokens >= engine_config.shapes.max_model_len
-        limit = "--max-model-len" if full else "--max-tokens"
-        log.warning("the answer was cut at %d tokens; raise %s for more", admitted.max_tokens, limit)
+        context_is_full = len(request.prompt.token_ids) + request.max_tokens >= engine_config.shapes.max_model_len
+        limit = "--max-model-len" if context_is_full else "--max-tokens"
+        log.warning("the answer was cut at %d tokens; raise %s for more", request.max_tokens, limit)
     return 0

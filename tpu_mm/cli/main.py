@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line: its flags, and the dispatch to a command. Each command is the module of its name, with a `run`."""
 
 import argparse
 import importlib
@@ -7,36 +7,72 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from precompile.errors import PrecompileError
-from tpu_mm.config import values
-from tpu_mm.config.options import OPTIONS, Config, flag
+from tpu_mm.config.options import OPTIONS, flag, read_location
 from tpu_mm.config.sources import load_config
 from tpu_mm.errors import HostError, OptionError, UserError, suggest
 from tpu_mm.process import collector_paused
 
 WORKLOADS = ("caption", "latency", "revisit", "text", "start", "step-cost")
+DEFAULT_TEMPERATURE = 0.0
 
-SAMPLING: dict[str, dict[str, Any]] = {
-    "max_tokens": {"type": int, "help": "the longest answer (default: the model's limit)"},
-    "min_tokens": {"type": int, "help": "do not stop before this many tokens"},
-    "temperature": {"type": float, "default": 0.0, "help": "0, the default, takes the likeliest token"},
-    "top_k": {"type": int, "help": "draw among this many of the likeliest tokens"},
-    "top_p": {"type": float, "help": "draw among the likeliest tokens that have this much probability"},
-    "min_p": {"type": float, "help": "drop tokens with less than this share of the likeliest's probability"},
-    "presence_penalty": {"type": float, "help": "taken off the logit of a token that the answer has"},
-    "frequency_penalty": {"type": float, "help": "the same, for each time that the answer has it"},
-    "repetition_penalty": {"type": float, "help": "scales down the logit of a token in the prompt or the answer"},
-    "logit_bias": {"type": json.loads, "metavar": "JSON", "help": 'added to logits, such as {"198": -100}'},
-    "stop": {"action": "append", "metavar": "TEXT", "help": "stop before this text; may be repeated"},
-    "stop_token_ids": {"type": int, "action": "append", "metavar": "ID", "help": "stop at this token; may be repeated"},
-    "ignore_eos": {"action": "store_true", "help": "go on past the end-of-sequence token"},
+# The fields of SamplingParams that have a flag, with the flag's keywords for argparse.
+SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
+    "max_tokens": {"type": int, "help": "the most tokens in the answer (default: the model's limit)"},
+    "min_tokens": {"type": int, "help": "do not end the answer before it has this many tokens"},
+    "temperature": {
+        "type": float,
+        "default": DEFAULT_TEMPERATURE,
+        "help": "how random the sampling is; 0, the default, always takes the likeliest token",
+    },
+    "top_k": {"type": int, "help": "sample from only this many of the likeliest tokens"},
+    "top_p": {"type": float, "help": "sample from only the likeliest tokens whose probabilities add up to this"},
+    "min_p": {"type": float, "help": "skip tokens whose probability is below this fraction of the likeliest token's"},
+    "presence_penalty": {"type": float, "help": "subtract this from the logit of each token already in the answer"},
+    "frequency_penalty": {
+        "type": float,
+        "help": "subtract this from a token's logit once for each time that the token is in the answer",
+    },
+    "repetition_penalty": {
+        "type": float,
+        "help": "a value above 1 makes the tokens that are in the prompt or the answer less likely",
+    },
+    "logit_bias": {
+        "type": json.loads,
+        "metavar": "JSON",
+        "help": 'amounts to add to the logits of token ids, such as {"198": -100}',
+    },
+    "stop": {"action": "append", "metavar": "TEXT", "help": "end the answer just before this text; may be repeated"},
+    "stop_token_ids": {
+        "type": int,
+        "action": "append",
+        "metavar": "ID",
+        "help": "end the answer at this token id; may be repeated",
+    },
+    "ignore_eos": {"action": "store_true", "help": "keep generating after the end-of-sequence token"},
 }
 
 
+class MediaPath(NamedTuple):
+    """A file named by --image, --video or --audio."""
+
+    modality: str
+    path: str
+
+
+class Subcommand(NamedTuple):
+    help: str
+    add_flags: Callable[[argparse.ArgumentParser], None] | None = None  # every command has the engine's flags too
+    usage: str = "%(prog)s [options]"
+
+
 class Parser(argparse.ArgumentParser):
+    """Raises OptionError where argparse would print the whole usage and exit."""
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)  # an abbreviation would break when a flag is added
 
@@ -44,150 +80,22 @@ class Parser(argparse.ArgumentParser):
         raise OptionError(f"{message}; see {self.prog} --help")
 
 
-def parse(argv: list[str]) -> argparse.Namespace:
-    parser = Parser(prog="tpu-mm", description="Runs multimodal models on TPUs, with every graph compiled ahead.")
-    parser.add_argument("--version", action="version", version=f"tpu-mm {metadata.version('tpu-mm')}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (purpose, add_flags) in COMMANDS.items():
-        command = commands.add_parser(
-            name, help=purpose, description=purpose, usage=USAGE.get(name, "%(prog)s [options]")
-        )
-        add_flags(command)
-        _engine_flags(command)
-    arguments, unknown = parser.parse_known_args([_with_dashes(word) for word in argv])
-    for word in unknown:
-        if word.startswith("-"):
-            name, known = word.partition("=")[0], commands.choices[arguments.command]._option_string_actions
-            raise OptionError(f"unknown or unsupported option {name}{suggest(name, known)}")
-    if unknown:
-        raise OptionError(f"unexpected argument {unknown[0]!r}; put text that has spaces in quotes")
-    return arguments
-
-
-def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(arguments, name) for name in ("config", *OPTIONS)}
-    if (served := getattr(arguments, "served", None)) and given["model"] not in (None, served):
-        raise OptionError(f"the model is named twice: {served}, and --model {given['model']}")
-    # The model's name would become a key, and one that anybody can guess.
-    unnamed = arguments.command == "serve" and not (served or given["model"])
-    if unnamed and any("/" in word or os.path.isdir(word) for word in (given["api_key"] or ())[1:]):
-        raise OptionError("--api-key takes all the words after it; name the model before it, or with --model")
-    return given | {"model": served or given["model"]}
-
-
-def _with_dashes(word: str) -> str:
-    """vLLM also takes --max_model_len."""
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else word
-
-
-def _engine_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "engine options", "Each is also a variable: --max-model-len is TPU_MM_MAX_MODEL_LEN."
-    )
-    group.add_argument("--config", metavar="FILE", help="a YAML or JSON file of these options, local or gs://")
-    for name, option in OPTIONS.items():
-        default = getattr(Config, name)
-        if option.read is values.boolean:
-            group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=option.help)
-        else:
-            shown = "" if default in (None, ()) else f" (default: {default})"
-            listed: Any = {}
-            # vLLM's server takes several words, which would swallow generate's prompt.
-            if option.read in (values.names, values.keys):
-                listed = {"action": "extend", "nargs": "+"} if parser.prog.endswith("serve") else {"action": "append"}
-            short = ["-q"] if name == "quantization" else []  # as in vLLM
-            group.add_argument(flag(name), *short, metavar="VALUE", help=option.help + shown, **listed)
-
-
-def _media(parser: argparse.ArgumentParser) -> None:
-    """One list, so that the files keep their order."""
-    for modality, what in {"image": "a picture", "video": "a video", "audio": "a sound"}.items():
-        parser.add_argument(
-            flag(modality),
-            dest="media",
-            action="append",
-            default=[],
-            type=lambda path, modality=modality: (modality, path),  # type: ignore[misc]
-            metavar="FILE",
-            help=f"{what}; may be repeated",
-        )
-
-
-def _generate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", metavar="PROMPT", help="the user's message")
-    _media(parser)
-    group = parser.add_argument_group("sampling options", "--seed, below, seeds the draw.")
-    for name, settings in SAMPLING.items():
-        group.add_argument(flag(name), **settings)
-
-
-def _serve(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("served", nargs="?", metavar="MODEL", help="the same as --model")
-
-
-def _batch(parser: argparse.ArgumentParser) -> None:
-    place: Any = {"required": True, "type": _location}
-    parser.add_argument("-i", "--input-file", dest="input", help="JSON Lines, or a folder or pattern of media", **place)
-    parser.add_argument("-o", "--output-file", dest="output", help="the results; a job that is there resumes", **place)
-    parser.add_argument("--prompt", metavar="TEXT", help="what to ask about each file of media")
-    parser.add_argument("--retry-errors", action="store_true", help="run the rows that failed again")
-    parser.add_argument(
-        "--ray-address", metavar="ADDRESS", help="a Ray cluster's HOST:PORT, auto, or local to start one"
-    )
-    parser.add_argument("--replicas", type=int, metavar="N", help="the engines to run on Ray (default: 1)")
-    group = parser.add_argument_group("sampling options", "They go with --prompt.")
-    for name, settings in SAMPLING.items():
-        group.add_argument(flag(name), **settings).default = None  # to tell what was given
-
-
-def _location(given: str) -> str:
+def main() -> NoReturn:
+    # Python's own handler would wait for a compile in progress. Bundle writes are atomic, so dying at once is safe.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        return values.location(given)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{given!r} {error}") from error
-
-
-def _precompile(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", help="cpu, or a Cloud TPU accelerator such as v5e-16 (default: this machine's)")
-    parser.add_argument("--json", action="store_true", help="report as JSON")
-
-
-def _check(parser: argparse.ArgumentParser) -> None:
-    _media(parser)
-    parser.add_argument("--max-tokens", type=int, default=16, help="tokens to compare for each prompt (default: 16)")
-    parser.add_argument("--json", action="store_true", help="report as JSON")
-
-
-def _bench(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="run only this; may be repeated")
-    parser.add_argument("--repeats", type=int, default=3, help="runs to take the median of (default: 3)")
-    parser.add_argument("--output", metavar="DIR", help="write the report there as bench.json, with a chart, bench.svg")
-    parser.add_argument("--profile", metavar="DIR", help="write a trace of a short caption run there, for XProf")
-    parser.add_argument("--json", action="store_true", help="report as JSON")
-
-
-USAGE = {
-    "generate": "%(prog)s [--image FILE]... [--video FILE]... [--audio FILE]... [options] PROMPT",
-    "serve": "%(prog)s [MODEL] [options]",
-    "batch": "%(prog)s -i IN -o OUT [--prompt TEXT] [options]",
-}
-COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
-    "generate": ("stream one answer to standard output", _generate),
-    "serve": ("answer OpenAI's API over HTTP", _serve),
-    "batch": ("answer a file of requests or a folder of media, and resume when run again", _batch),
-    "precompile": ("build the bundle of compiled graphs, without the model's weights", _precompile),
-    "warmup": ("fetch or build the bundle, and answer one request", lambda parser: None),
-    "check": ("compare this device's logprobs with transformers' on the CPU", _check),
-    "bench": ("measure speed beside transformers", _bench),
-}
+        sys.exit(run(sys.argv[1:]))
+    except BrokenPipeError:  # the program that reads our output, such as head, has closed it
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
 
 
 def run(argv: list[str]) -> int:
+    """Runs a command line, and returns its exit status."""
     try:
         arguments = parse(argv)
         config = load_config(engine_options(arguments), flag)
-        # Only now, since a command's imports take seconds.
+        # A command's imports take seconds, so they wait until the options are known to be right.
         with collector_paused():
             command = importlib.import_module(f"tpu_mm.cli.{arguments.command}")
         return command.run(arguments, config)
@@ -196,11 +104,203 @@ def run(argv: list[str]) -> int:
         return 2 if isinstance(error, ValueError) else 1
 
 
-def main() -> NoReturn:
-    # Python's own handler would wait for a compile in progress. Bundle writes are atomic, so dying at once is safe.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = Parser(
+        prog="tpu-mm", description="Runs multimodal models on TPUs and CPUs, with every graph compiled ahead of time."
+    )
+    parser.add_argument("--version", action="version", version=f"tpu-mm {metadata.version('tpu-mm')}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=command.help, description=command.help, usage=command.usage)
+        if command.add_flags:
+            command.add_flags(subparser)
+        _add_engine_flags(subparser, lists_take_many_words=name == "serve")
+
+    arguments, unknown = parser.parse_known_args([_with_dashes(word) for word in argv])
+    unknown_flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+    if unknown_flags:
+        known_flags = subparsers.choices[arguments.command]._option_string_actions
+        raise OptionError(f"unknown or unsupported option {unknown_flags[0]}{suggest(unknown_flags[0], known_flags)}")
+    if unknown:
+        raise OptionError(f"unexpected argument {unknown[0]!r}; put text that has spaces in quotes")
+    return arguments
+
+
+def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the arguments for `load_config`."""
+    options = {name: getattr(arguments, name) for name in ("config", *OPTIONS)}
+    if arguments.command != "serve":
+        return options
+    if arguments.positional_model:
+        if arguments.model not in (None, arguments.positional_model):
+            raise OptionError(f"the model is named twice: {arguments.positional_model}, and --model {arguments.model}")
+        options["model"] = arguments.positional_model
+    # In "serve --api-key KEY org/model", the model's name would become a second key, which anybody could guess.
+    later_keys = (arguments.api_key or [])[1:]
+    if not options["model"] and any("/" in key or os.path.isdir(key) for key in later_keys):
+        raise OptionError("--api-key takes all the words after it; name the model before it, or with --model")
+    return options
+
+
+def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the sampling flags that have a value, as keywords for SamplingParams."""
+    return {name: getattr(arguments, name) for name in SAMPLING_FLAGS if getattr(arguments, name) is not None}
+
+
+def _with_dashes(word: str) -> str:
+    """Turns --max_model_len, which vLLM accepts too, into --max-model-len."""
+    name, equals, value = word.partition("=")
+    if name.startswith("--") and " " not in name:
+        return name.replace("_", "-") + equals + value
+    return word
+
+
+def _add_engine_flags(parser: argparse.ArgumentParser, lists_take_many_words: bool) -> None:
+    """vLLM's server takes "--api-key a b". In other commands that form would swallow the prompt, so a flag repeats."""
+    group = parser.add_argument_group(
+        "engine options", "Each can also be set by an environment variable: --max-model-len by TPU_MM_MAX_MODEL_LEN."
+    )
+    group.add_argument("--config", metavar="FILE", help="a YAML or JSON file of engine options, local or gs://")
+    for name, option in OPTIONS.items():
+        flags = [flag(name)]
+        if option.vllm.short_flag:
+            flags.append(option.vllm.short_flag)
+        if option.is_switch:
+            group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=option.help)
+            continue
+        settings: dict[str, Any] = {"metavar": "VALUE", "help": option.help}
+        if option.default not in (None, ()):
+            settings["help"] += f" (default: {option.default})"
+        if option.is_list:
+            settings |= {"action": "extend", "nargs": "+"} if lists_take_many_words else {"action": "append"}
+        group.add_argument(*flags, **settings)
+
+
+def _add_media_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
+    """All three append to one list, so that the files keep their order."""
+    for modality, noun in {"image": "an image file", "video": "a video file", "audio": "an audio file"}.items():
+        parser.add_argument(
+            flag(modality),
+            dest="media",
+            action="append",
+            default=[],
+            type=partial(MediaPath, modality),
+            metavar="FILE",
+            help=f"{noun} {purpose}; may be repeated",
+        )
+
+
+def _add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON instead of a table")
+
+
+def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", metavar="PROMPT", help="the message to send to the model")
+    _add_media_flags(parser, "to send with the prompt")
+    group = parser.add_argument_group("sampling options", "The random seed is --seed, among the engine options.")
+    for name, settings in SAMPLING_FLAGS.items():
+        group.add_argument(flag(name), **settings)
+
+
+def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "positional_model", nargs="?", metavar="MODEL", help="the model to serve; it may be given by --model instead"
+    )
+
+
+def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-i",
+        "--input-file",
+        dest="input",
+        required=True,
+        type=_location,
+        help="a JSON Lines file of requests, or with --prompt a folder, file or pattern of media; local or gs://",
+    )
+    parser.add_argument(
+        "-o",
+        "--output-file",
+        dest="output",
+        required=True,
+        type=_location,
+        help="the JSON Lines file for the results, local or gs://; if it already has some, the job resumes",
+    )
+    parser.add_argument("--prompt", metavar="TEXT", help="the message to send with each file of media")
+    parser.add_argument("--retry-errors", action="store_true", help="run the rows that failed in an earlier run again")
+    parser.add_argument(
+        "--ray-address",
+        metavar="ADDRESS",
+        help="run on Ray: a cluster's HOST:PORT, auto to find a running cluster, or local to start one",
+    )
+    parser.add_argument("--replicas", type=int, metavar="N", help="run on Ray with this many engines (default: 1)")
+    group = parser.add_argument_group("sampling options", "These need --prompt. A file of requests has its own.")
+    for name, settings in SAMPLING_FLAGS.items():
+        action = group.add_argument(flag(name), **settings)
+        action.default = None  # so that the command can tell which flags the user gave
+
+
+def _location(word: str) -> str:
     try:
-        sys.exit(run(sys.argv[1:]))
-    except BrokenPipeError:  # the reader, such as head, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
+        return read_location(word)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{word!r} {error}") from error
+
+
+def _add_precompile_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target", help="the devices to compile for: cpu, or a Cloud TPU type such as v5e-16 (default: this machine's)"
+    )
+    _add_json_flag(parser)
+
+
+def _add_check_flags(parser: argparse.ArgumentParser) -> None:
+    _add_media_flags(parser, "to compare on, instead of the built-in samples")
+    parser.add_argument(
+        "--max-tokens", type=int, default=16, help="how many answer tokens to compare for each prompt (default: 16)"
+    )
+    _add_json_flag(parser)
+
+
+def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--workload", action="append", choices=WORKLOADS, help="run only this workload; may be repeated (default: all)"
+    )
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="how often to run each workload; the median is reported (default: 3)"
+    )
+    parser.add_argument("--output", metavar="DIR", help="a folder to write the report to, as bench.json and bench.svg")
+    parser.add_argument(
+        "--profile", metavar="DIR", help="a folder to write an XProf trace of a short captioning run to"
+    )
+    _add_json_flag(parser)
+
+
+COMMANDS = {
+    "generate": Subcommand(
+        help="answer one prompt, and stream the answer to standard output",
+        add_flags=_add_generate_flags,
+        usage="%(prog)s [--image FILE]... [--video FILE]... [--audio FILE]... [options] PROMPT",
+    ),
+    "serve": Subcommand(
+        help="run an HTTP server with an OpenAI-compatible API",
+        add_flags=_add_serve_flags,
+        usage="%(prog)s [MODEL] [options]",
+    ),
+    "batch": Subcommand(
+        help="answer a file of requests or a folder of media; an interrupted job resumes when it is run again",
+        add_flags=_add_batch_flags,
+        usage="%(prog)s -i IN -o OUT [--prompt TEXT] [options]",
+    ),
+    "precompile": Subcommand(
+        help="compile a model's graphs and store them in --bundle-dir; this needs neither its weights nor a TPU",
+        add_flags=_add_precompile_flags,
+    ),
+    "warmup": Subcommand(help="download the model, compile any graphs that are missing, and answer one test request"),
+    "check": Subcommand(
+        help="check that the model's logprobs on this device match those of transformers on the CPU",
+        add_flags=_add_check_flags,
+    ),
+    "bench": Subcommand(
+        help="measure the engine's speed, and compare it with transformers'", add_flags=_add_bench_flags
+    ),
+}

@@ -1,51 +1,52 @@
-"""tpu-mm warmup"""
+"""tpu-mm warmup: starts the engine, which fills the bundle, and answers one request."""
 
 import time
 from argparse import Namespace
-from contextlib import suppress
 
-from tpu_mm.cli.files import sample_of
-from tpu_mm.cli.reference import ASKS, Question, as_prompt, ask
+from tpu_mm.cli.questions import ask, can_ask, run_until_done, sample_question
+from tpu_mm.cli.reference import Question
 from tpu_mm.config.options import Config
 from tpu_mm.engine.bootstrap import on_every_host
 from tpu_mm.engine.config import EngineConfig, create_engine_config
 from tpu_mm.engine.core import LLMEngine
-from tpu_mm.engine.input_processor import process_inputs, process_pooling_inputs
-from tpu_mm.errors import RequestError
-from tpu_mm.outputs import AnyRequestOutput, RequestOutput
+from tpu_mm.engine.input_processor import process_pooling_inputs
 from tpu_mm.sampling_params import PoolingParams, SamplingParams
 
-TOKENS = 8
+NUM_TOKENS = 8
 
 
 def run(arguments: Namespace, config: Config) -> int:
     start = time.perf_counter()
     with on_every_host(config):
         engine_config = create_engine_config(config)
-        question = _question(engine_config)
+        question = _choose_question(engine_config)
         engine = LLMEngine(engine_config)
-        ready = time.perf_counter()
-        output: AnyRequestOutput
-        if engine_config.model.num_labels:
-            output = engine.add_pooling_request(process_pooling_inputs(engine_config, question[0], PoolingParams()))
-        else:
-            (output,) = ask(engine, [question], TOKENS)
-        while engine.has_unfinished_requests:
-            engine.step()
-    print(f"{config.model} was ready on {engine_config.target.name} in {ready - start:.0f} s")
-    if isinstance(output, RequestOutput):
-        kind, text = question[1][0][0] if question[1] else "text", output.outputs[0].text.strip()
-        print(f"it answered {'an' if kind[0] in 'ai' else 'a'} {kind} request: {text!r}")
-    else:
-        print(f"it scored a text for {output.outputs.num_classes} labels")
+        start_seconds = time.perf_counter() - start
+        outcome = _classify(engine, question) if engine_config.model.num_labels else _generate(engine, question)
+    print(f"{config.model} was ready on {engine_config.target.name} in {start_seconds:.0f} s")
+    print(outcome)
     return 0
 
 
-def _question(engine_config: EngineConfig) -> Question:
-    """With a sample of the first modality that the model and the limits allow."""
+def _choose_question(engine_config: EngineConfig) -> Question:
+    """Asks about a sample of the first modality that the model and the limits allow, if there is one."""
     for modality in engine_config.mm_processor.processors:
-        question = ASKS[modality], [(modality, sample_of(modality))]
-        with suppress(RequestError):
-            process_inputs(engine_config, as_prompt(engine_config, question), SamplingParams(max_tokens=TOKENS))
+        question = sample_question(modality)
+        if can_ask(engine_config, question, SamplingParams(max_tokens=NUM_TOKENS)):
             return question
-    return "Hello", []
+    return Question("Hello")
+
+
+def _generate(engine: LLMEngine, question: Question) -> str:
+    (output,) = ask(engine, [question], NUM_TOKENS)
+    run_until_done(engine)
+    kind = question.media[0].modality if question.media else "text"
+    article = "an" if kind in ("image", "audio") else "a"
+    return f"it answered {article} {kind} request: {output.outputs[0].text.strip()!r}"
+
+
+def _classify(engine: LLMEngine, question: Question) -> str:
+    request = process_pooling_inputs(engine.engine_config, question.text, PoolingParams())
+    output = engine.add_pooling_request(request)
+    run_until_done(engine)
+    return f"it scored a text for {output.outputs.num_classes} labels"

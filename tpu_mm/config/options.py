@@ -1,143 +1,360 @@
-"""The one list of engine options."""
+"""The engine's options.
 
+Each field of `Config` is one option. Its annotation reads and checks a value, which may come as text from a flag or a
+variable, or as a Python value from a file or a keyword. The flags, the variables and the file keys all derive from it.
+"""
+
+# `option` returns a dataclass field, which ruff cannot see.
+# ruff: noqa: RUF009
+
+import datetime
+import json
+import numbers
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from tpu_mm.config import values
-from tpu_mm.config.values import Reader, boolean, integer, local_path, location, number, one_of, text
+from annotated_types import Ge, Interval
+
+from tpu_mm.validation import Before, Refusal, Validator, must_be
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MODALITIES = ("image", "video", "audio")
+
+COUNT_SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as in vLLM
+BOOLEANS = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
+UNQUOTED_TYPES = (numbers.Number, datetime.date)  # what YAML makes of 1234, 1.5, yes and 2026-01-31
 
 
 @dataclass(frozen=True)
-class Option:
-    read: Reader
-    help: str
-    vllm_variable: str | None
-    guard: bool  # it keeps others out, so a key or a variable with no value is an error, not the default
-    secret: bool  # no message shows its value
+class VllmSpelling:
+    """The other ways in which vLLM lets an option be written."""
+
+    variable: str | None = None
+    short_flag: str | None = None
+    values: Mapping[str, str | None] = field(default_factory=dict)  # vLLM's word for a value -> ours
 
 
-def option(
-    default: Any, read: Reader, help: str, vllm: str | None = None, *, guard: bool = False, secret: bool = False
-) -> Any:
-    described = Option(read=read, help=help, vllm_variable=vllm, guard=guard, secret=secret)
-    return field(default=default, metadata={"option": described})
+VLLM_SPELLINGS = {
+    "dtype": VllmSpelling(
+        values={"float": "float32", "torch.float": "float32", "torch.float32": "float32", "torch.bfloat16": "bfloat16"}
+    ),
+    "quantization": VllmSpelling(short_flag="-q", values={"tpu_int8": "int8", "none": None}),
+    "kv_cache_dtype": VllmSpelling(values={"fp8_e4m3": "fp8"}),
+    "use_v1": VllmSpelling(variable="VLLM_USE_V1"),
+    "api_key": VllmSpelling(variable="VLLM_API_KEY"),
+    "bundle_dir": VllmSpelling(variable="VLLM_XLA_CACHE_PATH"),
+    "bucket_padding_gap": VllmSpelling(variable="VLLM_TPU_BUCKET_PADDING_GAP"),
+    "check_recompilation": VllmSpelling(variable="VLLM_XLA_CHECK_RECOMPILATION"),
+}
+
+
+# The ids of stored batch results hash what these readers return, so a value's normal form must not change.
+
+
+def _read_word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def _read_boolean(value: Any) -> bool | None:
+    return BOOLEANS.get(_read_word(value))
+
+
+def _read_count(value: Any) -> int:
+    """Takes 4000, 4000.0, "4000" and "4k"."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"([-+]?\d+(?:\.\d+)?)([kKmM]?)", value.strip())
+        if match:
+            value = Decimal(match[1]) * COUNT_SUFFIXES[match[2]]
+    is_number = isinstance(value, numbers.Real | Decimal) and not isinstance(value, bool)
+    if not is_number or value % 1:
+        raise ValueError("must be a whole number")
+    return int(value)
+
+
+def _read_number(value: Any) -> Any:
+    return float(value) if isinstance(value, str) else value
+
+
+def _read_port(value: Any) -> int | None:
+    digits = str(value).strip()
+    return int(digits) if re.fullmatch(r"[0-9]{1,5}", digits) else None
+
+
+def _read_text(value: Any) -> str:
+    if isinstance(value, UNQUOTED_TYPES):
+        raise ValueError("must be text; put it in quotes")
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise ValueError("must be text, and not empty")
+    return str(value)
+
+
+def read_local_path(value: Any) -> str:
+    path = _read_text(value).strip()
+    if scheme := re.match(r"\w+://", path):
+        raise ValueError(f"must be local: {scheme[0]} is not supported")
+    return os.path.expanduser(path)
+
+
+def read_location(value: Any) -> str:
+    """Takes a local path or a gs:// address."""
+    location = _read_text(value).strip()
+    if re.fullmatch(r"gs://[a-z0-9][a-z0-9._-]*(/.*)?", location):
+        return location
+    # pathlib turns gs:// into gs:/, which would pass for a local folder.
+    if re.match(r"(?i:gs):/|\w+://", location):
+        raise ValueError("must be a local path, or gs://BUCKET/PATH with the bucket in lower case")
+    return read_local_path(location)
+
+
+def _read_address(value: Any) -> str:
+    address = _read_text(value).strip()
+    match = re.fullmatch(r"([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):(?P<port>[0-9]+)", address)
+    if not match or not 0 < int(match["port"]) < 2**16:
+        raise ValueError("must be HOST:PORT, such as 10.0.0.2:8476")
+    return address
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _read_names(value: Any) -> tuple[str, ...]:
+    """Takes a string or a list of strings. Commas and spaces separate names within a string."""
+    entries = _as_list(value)
+    if any(isinstance(entry, UNQUOTED_TYPES) for entry in entries):
+        raise ValueError("must be names; put each in quotes")
+    if not all(isinstance(entry, str) for entry in entries):
+        raise ValueError("must be a list of names")
+    return tuple(" ".join(entries).replace(",", " ").split())
+
+
+def _read_keys(value: Any) -> tuple[str, ...]:
+    """Takes one key or a list. Unlike a name, a key may contain a comma or a space."""
+    keys = _as_list(value)
+    if not keys:
+        raise ValueError("must have at least one key")
+    return tuple(_read_text(key).strip() for key in keys)
+
+
+def _read_json_object(value: Any) -> dict[str, Any]:
+    try:
+        text = value if isinstance(value, str) else json.dumps(dict(value))
+        parsed = json.loads(text)
+    except (TypeError, ValueError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise ValueError("must be a JSON object")
+    return parsed
+
+
+def _unquote_numbers(value: Any) -> Any:
+    """Turns "512" into 512 at any depth, since a quoted number counts as a number in every other option."""
+    if isinstance(value, dict):
+        return {name: _unquote_numbers(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_unquote_numbers(inner) for inner in value]
+    if isinstance(value, str) and re.fullmatch(r"(0|[1-9]\d*)(\.\d+)?", value):
+        return json.loads(value)
+    return value
+
+
+def _read_processor_kwargs(value: Any) -> dict[str, Any]:
+    return _unquote_numbers(_read_json_object(value))
+
+
+def _read_modality_counts(value: Any) -> dict[str, Any]:
+    """Takes {"image": 4}, and vLLM's older form, image=4,video=1."""
+    if isinstance(value, str) and re.fullmatch(r"\s*\w+=\w+(,\s*\w+=\w+)*\s*", value):
+        value = dict(re.findall(r"(\w+)=(\w+)", value))
+    counts = _read_json_object(value)
+    if not counts.keys() <= set(MODALITIES):
+        raise ValueError(f"must have keys among {', '.join(MODALITIES)}")
+    return counts
+
+
+Switch = Annotated[bool, Before(_read_boolean), must_be("true or false")]
+Count = Annotated[int, Ge(0), Before(_read_count), must_be("a whole number of at least 0")]
+CountFrom1 = Annotated[int, Ge(1), Before(_read_count), must_be("a whole number of at least 1")]
+CountFrom2 = Annotated[int, Ge(2), Before(_read_count), must_be("a whole number of at least 2")]
+Share = Annotated[float, Interval(gt=0, le=1), Before(_read_number), must_be("a number above 0 and at most 1")]
+Gibibytes = Annotated[float, Interval(ge=0, le=4096), Before(_read_number), must_be("a number from 0 to 4096")]
+Port = Annotated[int, Interval(ge=1, le=65535), Before(_read_port), must_be("a port, from 1 to 65535")]
+Text = Annotated[str, Before(_read_text)]
+LocalPath = Annotated[str, Before(read_local_path)]
+Location = Annotated[str, Before(read_location)]
+Address = Annotated[str, Before(_read_address)]
+Names = Annotated[tuple[str, ...], Before(_read_names)]
+Keys = Annotated[tuple[str, ...], Before(_read_keys)]
+ProcessorKwargs = Annotated[Mapping[str, Any], Before(_read_processor_kwargs)]
+ModalityCounts = Annotated[Mapping[str, Count], Before(_read_modality_counts)]
+
+_WORD = Before(_read_word)
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16"],
+    _WORD,
+    must_be("auto, float32 or bfloat16; for 8 bits, see --quantization and --kv-cache-dtype"),
+]
+Quantization = Annotated[Literal["int8"], _WORD, Refusal("is not supported: int8 is")]
+CacheDtype = Annotated[
+    Literal["auto", "fp8"], _WORD, Refusal("is not supported: fp8 is, and auto, which follows the dtype")
+]
+Task = Annotated[
+    Literal["auto", "generate", "classify"], _WORD, Refusal("is not supported; auto, generate, classify are")
+]
+Runner = Annotated[
+    Literal["auto", "generate", "pooling"], _WORD, Refusal("is not supported; auto, generate, pooling are")
+]
+Convert = Annotated[Literal["auto", "none", "classify"], _WORD, Refusal("is not supported; auto, none, classify are")]
+
+
+def option(default: Any, help: str, *, guard: bool = False, secret: bool = False) -> Any:
+    """Declares a field of `Config`. `Option` says what the keywords mean."""
+    return field(default=default, metadata={"help": help, "guard": guard, "secret": secret})
 
 
 @dataclass(frozen=True)
 class Config:
-    """What the user asked for. None leaves a value to the model and the target."""
+    """The options as the user set them. None leaves a value to be chosen from the model and the target."""
 
-    model: str = option(DEFAULT_MODEL, location, "a Hugging Face name, a folder, or a gs:// folder")
-    revision: str | None = option(None, text, "the branch, tag or commit of a Hugging Face model")
-    download_dir: str | None = option(None, local_path, "where downloads are kept, in place of Hugging Face's cache")
-    dtype: str = option("auto", values.dtype, "float32 or bfloat16; auto is bfloat16 on a TPU, else float32")
-    quantization: str | None = option(None, values.quantization, "int8 quantises the matrices per channel as they load")
-    kv_cache_dtype: str = option("auto", values.cache_dtype, "fp8 keeps a byte for each value; auto follows --dtype")
-    seed: int = option(0, integer(0), "seeds the requests that have no seed of their own")
-    chat_template: str | None = option(None, text, "a Jinja template, or its file, in place of the model's")
-    task: str = option("auto", one_of("auto", "generate", "classify"), "generate or classify; it must fit the model")
-    runner: str = option("auto", one_of("auto", "generate", "pooling"), "the same, as generate or pooling")
-    convert: str = option("auto", one_of("auto", "none", "classify"), "the same, as none or classify")
+    model: Location = option(DEFAULT_MODEL, "the model to run: a Hugging Face name, a local folder, or a gs:// folder")
+    revision: Text | None = option(None, "the branch, tag or commit of a Hugging Face model")
+    download_dir: LocalPath | None = option(None, "the folder for downloaded models; by default Hugging Face's cache")
+    dtype: Dtype = option(
+        "auto", "the type of weights and activations, float32 or bfloat16; auto is bfloat16 on a TPU, else float32"
+    )
+    quantization: Quantization | None = option(
+        None, "int8 stores the weight matrices in 8 bits, with a scale for each channel; they are converted on loading"
+    )
+    kv_cache_dtype: CacheDtype = option(
+        "auto", "the type of the KV cache: fp8 takes one byte for each value, and auto is the same as --dtype"
+    )
+    seed: Count = option(0, "the random seed for requests that have no seed of their own")
+    chat_template: Text | None = option(
+        None, "a Jinja chat template, or the path of a file with one, to use instead of the model's"
+    )
+    task: Task = option(
+        "auto", "what the model must be for, generate or classify; a model of the other kind is refused"
+    )
+    runner: Runner = option("auto", "vLLM's other way to set --task: generate, or pooling for a classifier")
+    convert: Convert = option(
+        "auto", "accepted for vLLM's sake: none, or classify if the model is a classifier already; nothing is converted"
+    )
 
-    max_model_len: int | None = option(None, integer(2), "the most tokens in a request, prompt and answer together")
-    max_num_batched_tokens: int | None = option(None, integer(1), "the most tokens in a step: the largest bucket")
-    max_num_seqs: int | None = option(None, integer(1), "the most requests that run at once")
-    block_size: int | None = option(None, integer(1), "tokens in a KV page; a power of two")
-    num_gpu_blocks_override: int | None = option(None, integer(1), "the number of KV pages")
-    gpu_memory_utilization: float = option(
-        0.9, number("above 0 and at most 1", lambda x: 0 < x <= 1), "the share of the target's memory to plan for"
+    max_model_len: CountFrom2 | None = option(None, "the most tokens in one request, counting prompt and answer")
+    max_num_batched_tokens: CountFrom1 | None = option(
+        None, "the most tokens that one engine step processes, over all its requests"
     )
-    enable_prefix_caching: bool | None = option(None, boolean, "reuse the KV pages of a shared prefix; on by default")
-    enable_chunked_prefill: bool | None = option(None, boolean, "run a prompt over several steps; on by default")
-    use_v1: bool = option(True, boolean, "false turns off chunked prefill and prefix caching", "VLLM_USE_V1")
+    max_num_seqs: CountFrom1 | None = option(None, "the most requests that run at once; the others wait")
+    block_size: CountFrom1 | None = option(None, "the number of tokens in a page of the KV cache; a power of two")
+    num_gpu_blocks_override: CountFrom1 | None = option(
+        None, "the number of pages in the KV cache; by default it follows from --gpu-memory-utilization"
+    )
+    gpu_memory_utilization: Share = option(
+        0.9, "the share of a TPU device's memory that the engine plans to use; on a CPU, the KV cache's share of 1 GiB"
+    )
+    enable_prefix_caching: Switch | None = option(
+        None, "reuse the KV cache of an earlier prompt that starts with the same tokens; on by default"
+    )
+    enable_chunked_prefill: Switch | None = option(
+        None, "allow a long prompt to be split over several engine steps; on by default"
+    )
+    use_v1: Switch = option(True, "on by default; --no-use-v1 turns off both chunked prefill and prefix caching")
 
-    limit_mm_per_prompt: Mapping[str, int] | None = option(
-        None, values.modality_counts, 'the most items of each modality in a prompt, such as {"image": 4}'
+    limit_mm_per_prompt: ModalityCounts | None = option(
+        None, 'the most images, videos or audio clips in one prompt, such as {"image": 4}'
     )
-    mm_processor_kwargs: Mapping[str, Any] | None = option(
-        None, values.processor_options, "options for the model's processor, as JSON"
+    mm_processor_kwargs: ProcessorKwargs | None = option(
+        None, "options for the model's Hugging Face processor, such as the size of images, as a JSON object"
     )
-    mm_processor_cache_gb: float = option(
-        1.0, number("from 0 to 4096", lambda x: 0 <= x <= 4096), "GiB of host memory that keeps processed media"
+    mm_processor_cache_gb: Gibibytes = option(1.0, "the GiB of host memory for the cache of preprocessed media")
+    enable_mm_embeds: Switch = option(True, "accept precomputed embeddings in place of an image; on by default")
+    disable_chunked_mm_input: Switch = option(
+        False, "never split the tokens of one image, video or audio clip over two engine steps"
     )
-    enable_mm_embeds: bool = option(True, boolean, "take ready embeddings in place of an image")
-    disable_chunked_mm_input: bool = option(False, boolean, "never end a chunk inside an item")
-    encoder_cache_size: int | None = option(None, integer(1), "rows in the embedding pool, one for each media token")
-    max_num_encoder_input_tokens: int | None = option(
-        None, integer(1), "the encoder's budget for a step, in pool rows; one tile, image, frame or window always fits"
+    encoder_cache_size: CountFrom1 | None = option(
+        None, "the size of the cache of encoded media on the device, in media tokens"
     )
-    allowed_local_media_path: str | None = option(
+    max_num_encoder_input_tokens: CountFrom1 | None = option(
+        None, "the most media tokens to encode in one step; one tile, image, frame or audio window is always allowed"
+    )
+    allowed_local_media_path: Location | None = option(
         None,
-        location,
-        "the folder that a chat's file:// URLs may read; for batch rows, one more folder or gs:// prefix",
+        "the folder that file:// URLs in a chat may read from; "
+        "for a batch job, a folder or gs:// prefix that rows may read besides the input's own",
     )
-    allowed_media_domains: tuple[str, ...] | None = option(
+    allowed_media_domains: Names | None = option(
         None,
-        values.names,
-        "the only hosts that a chat's URLs may name, private ones too; by default, any public host",
+        "the only hosts that media may be downloaded from, which may be private ones; by default any public host",
         guard=True,
     )
-    max_image_pixels: int | None = option(
-        None, integer(1), "the most pixels in an image file or a frame; 2^28 if unset"
+    max_image_pixels: CountFrom1 | None = option(
+        None, "the most pixels in an image file or a video frame; 2^28 by default"
     )
-    max_media_seconds: int | None = option(
-        None, integer(1), "the longest file of audio or video; if unset, 4 hours in the server"
+    max_media_seconds: CountFrom1 | None = option(
+        None, "the longest audio or video file, in seconds; by default 4 hours in the server, and no limit elsewhere"
     )
-    max_video_pixels: int | None = option(
-        None, integer(1), "the most pixels in the frames taken from a file; if unset, 2^31 in the server"
+    max_video_pixels: CountFrom1 | None = option(
+        None,
+        "the most pixels in all the frames taken from one video file; "
+        "by default 2^31 in the server, and no limit elsewhere",
     )
 
-    host: str = option("127.0.0.1", text, "the address that the server listens on; 0.0.0.0 is every one")
-    port: int = option(8000, values.port, "the server's port")
-    api_key: tuple[str, ...] | None = option(
+    host: Text = option("127.0.0.1", "the address that the server listens on; 0.0.0.0 listens on all of them")
+    port: Port = option(8000, "the port that the server listens on")
+    api_key: Keys | None = option(
         None,
-        values.keys,
-        "bearer tokens; every route but /health needs one, and each has its own caches",
-        "VLLM_API_KEY",
+        "the keys that the server accepts as bearer tokens; every route but /health then needs one, "
+        "and callers with different keys share no cache entries",
         guard=True,
         secret=True,
     )
-    served_model_name: tuple[str, ...] = option((), values.names, "the model's names in the API, in place of --model")
-    max_queued_requests: int = option(256, integer(0), "open requests beyond --max-num-seqs; the next gets a 429")
-    max_body_bytes: int = option(384 * 2**20, integer(1), "the largest body of a request")
-    step_timeout: int = option(300, integer(1), "seconds after which a step counts as hung, and the server exits")
-    shutdown_timeout: int = option(60, integer(0), "seconds that open requests have to finish after SIGTERM")
+    served_model_name: Names = option((), "the names that the API gives the model; by default the value of --model")
+    max_queued_requests: Count = option(
+        256, "how many requests the server holds in addition to --max-num-seqs; it answers any more with status 429"
+    )
+    max_body_bytes: CountFrom1 = option(
+        384 * 2**20, "the largest request body, or line of a batch file, that is accepted, in bytes"
+    )
+    step_timeout: CountFrom1 = option(300, "the server exits if one engine step takes more than this many seconds")
+    shutdown_timeout: Count = option(60, "how many seconds the server gives open requests to finish after SIGTERM")
 
-    bundle_dir: str | None = option(
+    bundle_dir: Location | None = option(
+        None, "the local or gs:// folder that stores compiled graphs; by default ~/.cache/tpu-mm/bundle"
+    )
+    require_bundle: Switch = option(False, "never compile; fail if a graph is missing from --bundle-dir")
+    bucket_padding_gap: Count = option(
+        0,
+        "the largest gap between the sizes that a step's tokens are padded to: "
+        "the sizes double up to this number and then rise by it; with 0 they keep doubling",
+    )
+    check_recompilation: Switch = option(False, "raise an error, not a warning, if anything compiles after warm-up")
+
+    tensor_parallel_size: CountFrom1 | None = option(
+        None, "the number of devices that the model is split over; by default all of a TPU slice, or one CPU device"
+    )
+    num_hosts: CountFrom1 | None = option(
+        None, "the number of hosts that run this command together; found automatically on a TPU slice"
+    )
+    host_id: Count | None = option(None, "this host's number when there are several, from 0; host 0 takes the requests")
+    coordinator: Address | None = option(None, "the HOST:PORT at which host 0 listens for the other hosts")
+    host_secret: Text | None = option(
         None,
-        location,
-        "the folder or gs:// folder of compiled graphs; by default ~/.cache/tpu-mm/bundle",
-        "VLLM_XLA_CACHE_PATH",
+        "a secret that all the hosts share; required unless they meet on loopback or are one TPU slice",
+        guard=True,
+        secret=True,
     )
-    require_bundle: bool = option(False, boolean, "fail when a graph is not in the bundle, and compile nothing")
-    bucket_padding_gap: int = option(
-        0, integer(0), "0: token buckets double. N: they double up to N, then step by N", "VLLM_TPU_BUCKET_PADDING_GAP"
-    )
-    check_recompilation: bool = option(
-        False, boolean, "make a compile after warm-up an error, not a warning", "VLLM_XLA_CHECK_RECOMPILATION"
-    )
+    host_timeout: CountFrom2 = option(30, "a host counts as lost after this many seconds without a message from it")
+    join_timeout: CountFrom1 = option(600, "how many seconds the hosts wait for each other to start")
 
-    tensor_parallel_size: int | None = option(
-        None, integer(1), "the devices that the model is split over; by default all of a TPU slice, or one CPU device"
-    )
-    num_hosts: int | None = option(None, integer(1), "the hosts that run this command together; a TPU slice knows")
-    host_id: int | None = option(None, integer(0), "this host's number among them; host 0 takes the requests")
-    coordinator: str | None = option(None, values.address, "HOST:PORT, where host 0 listens for the others")
-    host_secret: str | None = option(
-        None, text, "what every host must hold, off loopback and off a TPU slice", guard=True, secret=True
-    )
-    host_timeout: int = option(30, integer(2), "seconds of silence after which a host counts as lost")
-    join_timeout: int = option(600, integer(1), "seconds that the hosts wait for each other to start")
-
-    trust_remote_code: bool = option(False, boolean, "no effect: a checkpoint's code is never run")
-    enforce_eager: bool = option(False, boolean, "no effect: graphs are always compiled")
-    disable_log_stats: bool = option(False, boolean, "no effect: no statistics are logged")
-    disable_log_requests: bool = option(False, boolean, "no effect: no prompt is logged")
+    trust_remote_code: Switch = option(False, "accepted for vLLM's sake and ignored: a checkpoint's code is never run")
+    enforce_eager: Switch = option(False, "accepted for vLLM's sake and ignored: graphs are always compiled")
+    disable_log_stats: Switch = option(False, "accepted for vLLM's sake and ignored: statistics are never logged")
+    disable_log_requests: Switch = option(False, "accepted for vLLM's sake and ignored: prompts are never logged")
 
     @property
     def prefix_caching(self) -> bool:
@@ -152,11 +369,41 @@ class Config:
         return self.bundle_dir or str(cache_folder() / "bundle")
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tpu-mm")
+@dataclass(frozen=True)
+class Option:
+    """What the command line, the variables and the config file need to know about a field of `Config`."""
+
+    validator: Validator
+    vllm: VllmSpelling
+    default: Any
+    help: str
+    guard: bool  # it keeps others out, so a key or a variable with no value is an error and not the default
+    secret: bool  # no message may show its value
+
+    @property
+    def is_switch(self) -> bool:
+        return self.validator.annotation in (Switch, Switch | None)
+
+    @property
+    def is_list(self) -> bool:
+        return self.validator.annotation in (Names, Names | None, Keys | None)
+
+    def read(self, value: Any) -> Any:
+        """Returns the value in its normal form. A ValueError says what was wanted."""
+        if self.vllm.values:
+            value = self.vllm.values.get(_read_word(value), value)
+        return self.validator.validate(value)
 
 
-OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Config)}
+OPTIONS = {
+    declared.name: Option(
+        validator=Validator(declared.type),
+        vllm=VLLM_SPELLINGS.get(declared.name, VllmSpelling()),
+        default=declared.default,
+        **declared.metadata,
+    )
+    for declared in fields(Config)
+}
 
 
 def flag(name: str) -> str:
@@ -165,3 +412,7 @@ def flag(name: str) -> str:
 
 def variable(name: str) -> str:
     return "TPU_MM_" + name.upper()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tpu-mm")

@@ -1,4 +1,7 @@
-"""The checkpoint's settings that rule tokens out by their place in an answer, or by the tokens before them."""
+"""Applies the settings of generation_config.json that ban or force tokens, such as bad words and repeated n-grams.
+
+They depend on a token's position or on the tokens before it, so they are applied as a bitmask, like a grammar.
+"""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -9,29 +12,37 @@ from tpu_mm.engine.structured_output import Grammar
 from tpu_mm.loader.generation_config import GenerationConfig, Tokens
 from tpu_mm.sampling_params import SamplingParams
 
+BITS_PER_WORD = 32
 
-class Followers:
-    """For each run of tokens, those that may not come next."""
 
-    def __init__(self, words: Iterable[Sequence[int]] = ()) -> None:
-        self._after: dict[Tokens, set[int]] = {}
-        self._lengths: set[int] = set()
-        for word in words:
-            self.ban(word)
+class BannedSequences:
+    """Sequences of tokens that must not be completed."""
 
-    def ban(self, word: Sequence[int]) -> None:
-        self._after.setdefault(tuple(word[:-1]), set()).add(word[-1])
-        self._lengths.add(len(word) - 1)
+    def __init__(self, sequences: Iterable[Sequence[int]] = ()) -> None:
+        self._last_tokens: dict[Tokens, set[int]] = {}  # by the tokens before them
+        self._prefix_lengths: set[int] = set()
+        for sequence in sequences:
+            self.add(sequence)
 
-    def banned_after(self, tokens: Sequence[int]) -> list[int]:
-        endings = [tuple(tokens[len(tokens) - length :]) for length in self._lengths if length <= len(tokens)]
-        return [token for ending in endings for token in self._after.get(ending, ())]
+    def add(self, sequence: Sequence[int]) -> None:
+        prefix = tuple(sequence[:-1])
+        self._last_tokens.setdefault(prefix, set()).add(sequence[-1])
+        self._prefix_lengths.add(len(prefix))
+
+    def banned_after(self, token_ids: Sequence[int]) -> list[int]:
+        """Returns the tokens that would complete a banned sequence if they came next."""
+        banned: list[int] = []
+        for length in self._prefix_lengths:
+            if length <= len(token_ids):
+                suffix = tuple(token_ids[len(token_ids) - length :])
+                banned.extend(self._last_tokens.get(suffix, ()))
+        return banned
 
 
 class Bans(Grammar):
-    """Gives an answer's masks as a grammar does, within those of the request's own, if it has one.
+    """Gives the bitmask for each token of one answer. It wraps the request's own grammar, if there is one.
 
-    Where the bans would leave no token that the request allows, the request wins.
+    Where the bans would leave no token that the request allows, they are ignored for that token.
     """
 
     def __init__(
@@ -44,88 +55,120 @@ class Bans(Grammar):
         vocab: int,
         grammar: Grammar | None,
     ) -> None:
-        self._settings, self._params, self._grammar = settings, params, grammar
-        self._max_tokens, self._ends, self._vocab = max_tokens, ends, vocab
-        self._tokens, self._prompt_length = list(prompt), len(prompt)
-        self._requested = self._mask(params.allowed_token_ids) if params.allowed_token_ids else self._mask_of_all()
-        self._drawable = ~self._mask(token for token, bias in (params.logit_bias or {}).items() if bias == -np.inf)
-        repeats = _runs(prompt, settings.no_repeat_ngram_size)
-        quotes = _runs(prompt, settings.encoder_no_repeat_ngram_size)
-        self._from_start = Followers([*settings.bad_words, *repeats, *quotes])  # the copies share it
-        self._from_answer = Followers()
+        self._settings = settings
+        self._params = params
+        self._grammar = grammar
+        self._max_tokens = max_tokens
+        self._eos_token_ids = ends
+        self._vocab_size = vocab
+        self._token_ids = list(prompt)
+        self._num_prompt_tokens = len(prompt)
+
+        if params.allowed_token_ids:
+            self._allowed_by_params = self._bitmask(params.allowed_token_ids)
+        else:
+            self._allowed_by_params = self._full_bitmask()
+        logit_bias = params.logit_bias or {}
+        self._not_suppressed = ~self._bitmask(token for token, bias in logit_bias.items() if bias == -np.inf)
+
+        # The first never changes, so copies share it. The second grows with the answer.
+        self._banned_from_start = BannedSequences(
+            [
+                *settings.bad_words,
+                *_ngrams(prompt, settings.no_repeat_ngram_size),
+                *_ngrams(prompt, settings.encoder_no_repeat_ngram_size),
+            ]
+        )
+        self._banned_by_output = BannedSequences()
         self.broken = False
-        self.allowed = self._next_mask()
+        self.allowed = self._next_bitmask()
 
     @staticmethod
     def are_in(settings: GenerationConfig, prompt_length: int) -> bool:
-        by_place = settings.begin_suppress_tokens or settings.forced_bos_token_ids or settings.forced_eos_token_ids
-        by_run = settings.bad_words or settings.no_repeat_ngram_size or settings.encoder_no_repeat_ngram_size
-        return bool(by_place or by_run or settings.min_new_tokens or settings.min_length > prompt_length)
+        """Whether the settings ban or force any token after a prompt of this length."""
+        by_position = settings.begin_suppress_tokens or settings.forced_bos_token_ids or settings.forced_eos_token_ids
+        by_sequence = settings.bad_words or settings.no_repeat_ngram_size or settings.encoder_no_repeat_ngram_size
+        by_length = settings.min_new_tokens or settings.min_length > prompt_length
+        return bool(by_position or by_sequence or by_length)
 
     def copy(self) -> "Bans":
-        twin = copy.copy(self)
-        twin._tokens = list(self._tokens)
-        twin._from_answer = copy.deepcopy(self._from_answer)
-        twin._grammar = self._grammar.copy() if self._grammar else None
-        return twin
+        copied = copy.copy(self)
+        copied._token_ids = list(self._token_ids)
+        copied._banned_by_output = copy.deepcopy(self._banned_by_output)
+        copied._grammar = self._grammar.copy() if self._grammar else None
+        return copied
 
     def accept(self, token: int) -> None:
-        self._tokens.append(token)
-        size = self._settings.no_repeat_ngram_size
-        if 0 < size <= len(self._tokens):
-            self._from_answer.ban(self._tokens[-size:])
+        self._token_ids.append(token)
+        ngram_size = self._settings.no_repeat_ngram_size
+        if 0 < ngram_size <= len(self._token_ids):
+            self._banned_by_output.add(self._token_ids[-ngram_size:])
         if self._grammar:
             self._grammar.accept(token)
             self.broken = self._grammar.broken
-        self.allowed = self._next_mask()
+        self.allowed = self._next_bitmask()
 
-    def _next_mask(self) -> np.ndarray:
-        drawn = len(self._tokens) - self._prompt_length
-        requested = self._requested_mask(drawn)
-        if forced := self._forced(drawn):
-            kept = requested & self._mask(forced)
+    def _next_bitmask(self) -> np.ndarray:
+        num_output_tokens = len(self._token_ids) - self._num_prompt_tokens
+        allowed_by_request = self._request_bitmask(num_output_tokens)
+        if forced := self._forced_tokens(num_output_tokens):
+            allowed = allowed_by_request & self._bitmask(forced)
         else:
-            kept = requested & ~self._mask(self._banned(drawn))
-        return kept if (kept & self._drawable).any() else requested
+            allowed = allowed_by_request & ~self._bitmask(self._banned_tokens(num_output_tokens))
+        can_sample = (allowed & self._not_suppressed).any()
+        return allowed if can_sample else allowed_by_request
 
-    def _requested_mask(self, drawn: int) -> np.ndarray:
-        """A mask replaces the runner's own, so it has the request's options too."""
+    def _request_bitmask(self, num_output_tokens: int) -> np.ndarray:
+        """Our bitmask replaces the runner's own, so it must apply `allowed_token_ids` and `min_tokens` too."""
         if self._grammar:
             assert self._grammar.allowed is not None
-            return self._grammar.allowed[: len(self._requested)]
-        if drawn < self._params.min_tokens:
-            return self._requested & ~self._mask(self._ends.union(self._params.stop_token_ids or ()))
-        return self._requested
+            return self._grammar.allowed[: len(self._allowed_by_params)]
+        if num_output_tokens < self._params.min_tokens:
+            stop_token_ids = self._eos_token_ids.union(self._params.stop_token_ids or ())
+            return self._allowed_by_params & ~self._bitmask(stop_token_ids)
+        return self._allowed_by_params
 
-    def _forced(self, drawn: int) -> Tokens:
+    def _forced_tokens(self, num_output_tokens: int) -> Tokens:
         settings = self._settings
-        if settings.forced_eos_token_ids and drawn == self._max_tokens - 1 and not self._params.ignore_eos:
+        is_last = num_output_tokens == self._max_tokens - 1
+        if settings.forced_eos_token_ids and is_last and not self._params.ignore_eos:
             return settings.forced_eos_token_ids
-        return settings.forced_bos_token_ids if len(self._tokens) == 1 else ()
+        if len(self._token_ids) == 1:
+            return settings.forced_bos_token_ids
+        return ()
 
-    def _banned(self, drawn: int) -> list[int]:
+    def _banned_tokens(self, num_output_tokens: int) -> list[int]:
         settings = self._settings
-        banned = self._from_start.banned_after(self._tokens) + self._from_answer.banned_after(self._tokens)
-        beginning = 1 if settings.forced_bos_token_ids and self._prompt_length == 1 else 0
-        if drawn == beginning:
+        banned = self._banned_from_start.banned_after(self._token_ids)
+        banned += self._banned_by_output.banned_after(self._token_ids)
+
+        first_is_forced = settings.forced_bos_token_ids and self._num_prompt_tokens == 1
+        first_free_position = 1 if first_is_forced else 0
+        if num_output_tokens == first_free_position:
             banned += settings.begin_suppress_tokens
-        short = drawn < settings.min_new_tokens or len(self._tokens) < settings.min_length
-        if short and not (self._params.min_tokens or self._params.ignore_eos):
-            banned += self._ends
+
+        too_short = num_output_tokens < settings.min_new_tokens or len(self._token_ids) < settings.min_length
+        request_sets_length = self._params.min_tokens or self._params.ignore_eos
+        if too_short and not request_sets_length:
+            banned += self._eos_token_ids
         return banned
 
-    def _mask(self, tokens: Iterable[int]) -> np.ndarray:
-        """A bit for each token, as the sampler takes them."""
-        ids = np.array([token for token in tokens if token < self._vocab], np.uint32)
-        words = np.zeros(-(-self._vocab // 32), np.uint32)
-        np.bitwise_or.at(words, ids // 32, np.uint32(1) << ids % 32)
+    def _bitmask(self, token_ids: Iterable[int]) -> np.ndarray:
+        """Returns the sampler's form of a set of tokens: one bit for each, in 32-bit words."""
+        ids = np.array([token for token in token_ids if token < self._vocab_size], np.uint32)
+        num_words = -(-self._vocab_size // BITS_PER_WORD)
+        words = np.zeros(num_words, np.uint32)
+        np.bitwise_or.at(words, ids // BITS_PER_WORD, np.uint32(1) << (ids % BITS_PER_WORD))
         return words
 
-    def _mask_of_all(self) -> np.ndarray:
-        words = ~self._mask(())
-        words[-1] >>= -self._vocab % 32
+    def _full_bitmask(self) -> np.ndarray:
+        words = ~self._bitmask(())
+        num_spare_bits = -self._vocab_size % BITS_PER_WORD
+        words[-1] >>= num_spare_bits
         return words
 
 
-def _runs(tokens: Sequence[int], size: int) -> list[Sequence[int]]:
-    return [tokens[start : start + size] for start in range(len(tokens) - size + 1)] if size else []
+def _ngrams(token_ids: Sequence[int], size: int) -> list[Sequence[int]]:
+    if not size:
+        return []
+    return [token_ids[start : start + size] for start in range(len(token_ids) - size + 1)]
