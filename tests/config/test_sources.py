@@ -144,6 +144,12 @@ def test_a_value_has_one_normal_form(name, written, normal):
     assert repr(getattr(load_config({name: written}), name)) == repr(normal)
 
 
+def test_vllms_three_options_each_name_a_task():
+    assert load_config({"convert": "none"}).requested_tasks == {}
+    config = load_config({"task": "generate", "runner": "pooling", "convert": "classify"})
+    assert config.requested_tasks == {"task": "generate", "runner": "classify", "convert": "classify"}
+
+
 def test_a_template_reads_the_same_with_a_mark_and_any_newlines_but_only_as_utf_8(tmp_path):
     path = tmp_path / "template.jinja"
     path.write_bytes("é\r\nb\rc\n".encode("utf-8-sig"))

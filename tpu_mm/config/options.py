@@ -37,9 +37,13 @@ class VllmSpelling:
     variable: str | None = None
     short_flag: str | None = None
     values: Mapping[str, str | None] = field(default_factory=dict)  # vLLM's word for a value -> ours
+    tasks: Mapping[str, str] = field(default_factory=dict)  # a value that is a way to set --task -> that task
 
 
 VLLM_SPELLINGS = {
+    "task": VllmSpelling(tasks={"generate": "generate", "classify": "classify"}),
+    "runner": VllmSpelling(tasks={"generate": "generate", "pooling": "classify"}),
+    "convert": VllmSpelling(tasks={"classify": "classify"}),
     "dtype": VllmSpelling(
         values={"float": "float32", "torch.float": "float32", "torch.float32": "float32", "torch.bfloat16": "bfloat16"}
     ),
@@ -363,6 +367,15 @@ class Config:
     @property
     def chunked_prefill(self) -> bool:
         return self.use_v1 and self.enable_chunked_prefill is not False
+
+    @property
+    def requested_tasks(self) -> dict[str, str]:
+        """The task, generate or classify, that each of --task, --runner and --convert asks for, if it is set."""
+        requested = {}
+        for name, spelling in VLLM_SPELLINGS.items():
+            if task := spelling.tasks.get(getattr(self, name)):
+                requested[name] = task
+        return requested
 
     @property
     def bundle_location(self) -> str:

@@ -49,20 +49,20 @@ class Bans(Grammar):
         self,
         settings: GenerationConfig,
         params: SamplingParams,
-        prompt: Sequence[int],
+        prompt_token_ids: Sequence[int],
         max_tokens: int,
-        ends: frozenset[int],
-        vocab: int,
+        eos_token_ids: frozenset[int],
+        vocab_size: int,
         grammar: Grammar | None,
     ) -> None:
         self._settings = settings
         self._params = params
         self._grammar = grammar
         self._max_tokens = max_tokens
-        self._eos_token_ids = ends
-        self._vocab_size = vocab
-        self._token_ids = list(prompt)
-        self._num_prompt_tokens = len(prompt)
+        self._eos_token_ids = eos_token_ids
+        self._vocab_size = vocab_size
+        self._token_ids = list(prompt_token_ids)
+        self._num_prompt_tokens = len(prompt_token_ids)
 
         if params.allowed_token_ids:
             self._allowed_by_params = self._bitmask(params.allowed_token_ids)
@@ -75,8 +75,8 @@ class Bans(Grammar):
         self._banned_from_start = BannedSequences(
             [
                 *settings.bad_words,
-                *_ngrams(prompt, settings.no_repeat_ngram_size),
-                *_ngrams(prompt, settings.encoder_no_repeat_ngram_size),
+                *_ngrams(prompt_token_ids, settings.no_repeat_ngram_size),
+                *_ngrams(prompt_token_ids, settings.encoder_no_repeat_ngram_size),
             ]
         )
         self._banned_by_output = BannedSequences()
