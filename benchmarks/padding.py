@@ -3,87 +3,114 @@
 import random
 from collections import deque
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from tpu_mm.cli.table import print_table
 from tpu_mm.config.options import Config
+from tpu_mm.kernels.backend import CPU, TPU, Defaults
 from tpu_mm.models.encoder_inputs.base import packs
 from tpu_mm.request import EncoderUnit, EngineCoreRequest, MultiModalItem, Placeholder, Prompt
-from tpu_mm.runner.shapes import CPU, TPU, Defaults, Shapes
+from tpu_mm.runner.shapes import Shapes
 from tpu_mm.sampling_params import SamplingParams
 from tpu_mm.scheduling.limits import SchedulerLimits, bucket_sizes, padded_size
 from tpu_mm.scheduling.output import PaddingStats
 from tpu_mm.scheduling.scheduler import Scheduler
 
-REQUESTS = 1000
-PATCH = 28  # pixels on the side of a row, as in Qwen2.5-VL
+NUM_REQUESTS = 1000
+PIXELS_PER_EMBED = 28  # along each side, as in Qwen2.5-VL
 
 
-def trace(most_rows: int, seed: int) -> list[EngineCoreRequest]:
-    """Up to two images with sides of 224 to 1,280 pixels, 10 to 1,000 tokens of text, and answers of 16 to 256."""
-    draw, requests = random.Random(seed), []
-    for number in range(REQUESTS):
-        sizes = [(draw.randint(224, 1280) // PATCH) * (draw.randint(224, 1280) // PATCH) for _ in range(2)]
-        sizes = [min(size, most_rows) for size in sizes[: draw.choice([0, 1, 1, 1, 2])]]
-        items = [
-            MultiModalItem(
-                "image", draw.randbytes(8), (EncoderUnit({}, rows),), np.ones(rows, int), np.arange(rows), "image"
-            )
-            for rows in sizes
-        ]
-        ids = [number + 2, *[1] * sum(sizes), *[0] * round(10 ** draw.uniform(1, 3))]
-        placeholders = tuple(map(Placeholder, items, accumulate(sizes, initial=1)))
-        prompt = Prompt(ids, np.arange(len(ids))[None], placeholders)
-        requests.append(EngineCoreRequest(str(number), prompt, SamplingParams(), 0, draw.randint(16, 256)))
-    return requests
+class PaddingShares(NamedTuple):
+    decoder: float
+    encoder: float
 
 
-def limits_of(usual: Defaults) -> SchedulerLimits:
-    """A target's defaults, for a native-resolution tower, with pages to spare."""
-    tokens, images = (
-        bucket_sizes(usual.small_token_buckets, usual.max_num_batched_tokens),
-        {"image": tuple(packs(usual.max_num_encoder_embeds))},
+def random_image_size(rng: random.Random) -> int:
+    """In embeddings, for sides of 224 to 1,280 pixels."""
+    height = rng.randint(224, 1280) // PIXELS_PER_EMBED
+    width = rng.randint(224, 1280) // PIXELS_PER_EMBED
+    return height * width
+
+
+def random_request(rng: random.Random, number: int, max_image_embeds: int) -> EngineCoreRequest:
+    """Up to two images, 10 to 1,000 tokens of text, and an output of 16 to 256 tokens."""
+    image_sizes = [min(random_image_size(rng), max_image_embeds) for _ in range(2)]
+    num_images = rng.choice([0, 1, 1, 1, 2])
+    token_ids = [number + 2]  # so that no two prompts share a prefix
+    placeholders = []
+    for num_embeds in image_sizes[:num_images]:
+        item = MultiModalItem(
+            modality="image",
+            key=rng.randbytes(8),
+            units=(EncoderUnit({}, num_embeds),),
+            token_ids=np.ones(num_embeds, int),
+            gather=np.arange(num_embeds),
+            encoder="image",
+        )
+        placeholders.append(Placeholder(item, start=len(token_ids)))
+        token_ids += [1] * num_embeds
+    token_ids += [0] * round(10 ** rng.uniform(1, 3))
+    prompt = Prompt(token_ids, np.arange(len(token_ids))[None], tuple(placeholders))
+    return EngineCoreRequest(str(number), prompt, SamplingParams(), seed=0, max_tokens=rng.randint(16, 256))
+
+
+def limits_of(defaults: Defaults) -> SchedulerLimits:
+    """A backend's defaults, for a native-resolution tower, with pages to spare."""
+    shapes = Shapes(
+        dtype=defaults.dtype,
+        max_model_len=defaults.max_model_len,
+        max_num_seqs=defaults.max_num_seqs,
+        page_shape=(defaults.page_size,),
+        num_kv_pages=defaults.max_num_seqs * defaults.max_model_len // defaults.page_size,
+        encoder_cache_size=2 * defaults.max_model_len,
+        token_buckets=bucket_sizes(defaults.small_token_buckets, defaults.max_num_batched_tokens),
+        request_buckets=(),
+        encoder_buckets={"image": tuple(packs(defaults.max_num_encoder_embeds))},
+        max_num_encoder_embeds=defaults.max_num_encoder_embeds,
+        step_cost=defaults.step_cost,
     )
-    pages = usual.max_num_seqs * usual.max_model_len // usual.page_size
-    sizes = (
-        usual.max_model_len,
-        usual.max_num_seqs,
-        (usual.page_size,),
-        pages,
-        2 * usual.max_model_len,
-        tokens,
-        (),
-        images,
-    )
-    return Shapes(usual.dtype, *sizes, step_cost=usual.step_cost).limits(Config())
+    return shapes.limits(Config())
 
 
-def padding(usual: Defaults, filled: bool, seed: int = 0) -> tuple[float, float]:
-    """The decoder's and the encoder's. The clients are twice the slots, and each asks again once it has its answer."""
-    limits = limits_of(usual)
+def padding(defaults: Defaults, filled: bool, seed: int = 0) -> PaddingShares:
+    """There are twice as many clients as slots, and each asks again once it has its answer.
+
+    Unless `filled`, the scheduler is not told the buckets.
+    """
+    limits = limits_of(defaults)
     scheduler = Scheduler(limits if filled else replace(limits, token_buckets=(), encoder_buckets={}))
-    decoder, encoder, queue = PaddingStats(), PaddingStats(), deque(trace(usual.max_num_encoder_embeds, seed))
+    rng = random.Random(seed)
+    queue = deque(random_request(rng, number, defaults.max_num_encoder_embeds) for number in range(NUM_REQUESTS))
+    decoder = PaddingStats()
+    encoder = PaddingStats()
     while queue or scheduler.running or scheduler.waiting:
         while queue and len(scheduler.running) + len(scheduler.waiting) < 2 * limits.max_num_seqs:
             scheduler.add_request(queue.popleft())
-        plan = scheduler.schedule()
-        assert plan
-        if tokens := sum(plan.num_scheduled_tokens):
-            decoder.add(padded_size(limits.token_buckets, tokens), tokens)
-        for _, batch in groupby(plan.encoder_inputs, lambda each: each.batch):
-            rows = sum(each.unit.num_embeds for each in batch)
-            encoder.add(padded_size(limits.encoder_buckets["image"], rows), rows)
+        scheduler_output = scheduler.schedule()
+        assert scheduler_output
+        if num_tokens := sum(scheduler_output.num_scheduled_tokens):
+            decoder.add(padded_size(limits.token_buckets, num_tokens), num_tokens)
+        for _, batch in groupby(scheduler_output.encoder_inputs, lambda encoder_input: encoder_input.batch):
+            num_embeds = sum(encoder_input.unit.num_embeds for encoder_input in batch)
+            encoder.add(padded_size(limits.encoder_buckets["image"], num_embeds), num_embeds)
         scheduler.update_from_output([0] * limits.max_num_seqs)
-    return decoder.wasted / decoder.rows, encoder.wasted / encoder.rows
+    return PaddingShares(decoder=decoder.wasted / decoder.rows, encoder=encoder.wasted / encoder.rows)
+
+
+def table_row(name: str, defaults: Defaults) -> dict[str, object]:
+    filled = padding(defaults, filled=True)
+    unfilled = padding(defaults, filled=False)
+    return {
+        "buckets": name,
+        "decoder": f"{filled.decoder:.1%}",
+        "encoder": f"{filled.encoder:.1%}",
+        "decoder, unfilled": f"{unfilled.decoder:.1%}",
+        "encoder, unfilled": f"{unfilled.encoder:.1%}",
+    }
 
 
 if __name__ == "__main__":
-    table = []
-    for name, usual in {"TPU": TPU, "CPU": CPU}.items():
-        shares = (f"{share:.1%}" for filled in (True, False) for share in padding(usual, filled))
-        table.append(
-            {"buckets": name, **dict(zip(["decoder", "encoder", "decoder, unfilled", "encoder, unfilled"], shares))}
-        )
-    print_table(table)
+    print_table([table_row("TPU", TPU.defaults), table_row("CPU", CPU.defaults)])

@@ -26,7 +26,7 @@ from tpu_mm.layers.linear import Linear
 from tpu_mm.runner.memory_plan import plan_memory
 
 MODELS = Path(__file__).parents[1] / "configs" / "models"
-CASES = [("v5e-4", {}), ("v6e-1", {}), ("v5e-1", {"quantization": "int8", "kv_cache_dtype": "fp8"})]
+OPTIONS_BY_TARGET = {"v5e-4": {}, "v6e-1": {}, "v5e-1": {"quantization": "int8", "kv_cache_dtype": "fp8"}}
 COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "collective_permute")
 
 
@@ -40,7 +40,8 @@ class Described(Target):
     @cached_property
     def mesh(self) -> Mesh:
         assert self.chip
-        mesh, device = super().mesh, AbstractDevice(self.chip.kind, 1, "tpu")
+        mesh = super().mesh
+        device = AbstractDevice(self.chip.kind, 1, "tpu")
         vars(mesh)["abstract_mesh"] = mesh.abstract_mesh.update(abstract_device=device)
         return mesh
 
@@ -62,48 +63,69 @@ def inspect(graph: Graph, engine_config: EngineConfig, lowering: LoweringProcess
         "collectives": sum(names[name] for name in COLLECTIVES),
         "sorts": names["sort"],
         "scatters": names["scatter"],
-        "largest_upcast": max((math.prod(each.shape) for each in widened), default=0),
+        "largest_upcast": max((math.prod(result.shape) for result in widened), default=0),
     }
 
 
-def own_flops(engine_config: EngineConfig, name: str) -> int:
-    """Two for each published weight and row that it meets. A tower's layers meet patches, and its projector rows."""
-    kind, *_, size = name.split("-")
+def graph_kind(module_name: str) -> str:
+    """The kind of graph that runs a module."""
+    if "lm_head" in module_name:
+        return "sample"
+    return "decode" if module_name.startswith("decoder.") else "encode"
+
+
+def own_flops(engine_config: EngineConfig, graph_name: str) -> int:
+    """Two for each published weight and each row that it multiplies."""
+    model = engine_config.model
+    kind, *encoder, size = graph_name.split("-")
     total = 0
-    for part, module in engine_config.model.named_modules():
-        own = "sample" if "lm_head" in part else "decode" if part.startswith("decoder.") else "encode"
-        if isinstance(module, Linear) and own == kind:
-            patches = kind == "encode" and (".layers." in part or "patch" in part)
-            rows = engine_config.model.graph_inputs(name.split("-")[1]).patches(int(size)) if patches else int(size)
-            total += 2 * rows * module.weight.numel()
+    for name, module in model.named_modules():
+        if not isinstance(module, Linear) or graph_kind(name) != kind:
+            continue
+        num_rows = int(size)
+        if kind == "encode" and (".layers." in name or "patch" in name):  # a tower has more patches than embeddings
+            num_rows = model.graph_inputs(encoder[0]).patches(num_rows)
+        total += 2 * num_rows * module.weight.numel()
     return total
 
 
-def rows_of(model: str, target: str, options: dict[str, str], lowering: LoweringProcess) -> list[dict[str, object]]:
+def rows_for(model: str, target: str, lowering: LoweringProcess) -> list[dict[str, object]]:
+    options = OPTIONS_BY_TARGET[target]
     engine_config = EngineConfig(load_config({"model": MODELS / model, **options}), described(target))
-    graphs, shapes, rows = {graph.name: graph for graph in engine_config.graphs()}, engine_config.shapes, []
-    encoder, buckets = next(iter(shapes.encoder_buckets.items()))
+    shapes = engine_config.shapes
+    chip = engine_config.target.chip
+    assert chip
     plan = plan_memory(engine_config.model, engine_config.layout, shapes)
-    kv_tokens = shapes.num_kv_pages * shapes.page_size
-    print(f"{model} on {target}: weights {plan.weights / GIB:.2f} GiB, {kv_tokens} tokens of KV")
+    print(f"{model} on {target}: weights {plan.weights / GIB:.2f} GiB, {shapes.num_kv_tokens} tokens of KV")
+
+    graphs = {graph.name: graph for graph in engine_config.graphs()}
+    encoder, buckets = next(iter(shapes.encoder_buckets.items()))
+    rows = []
     for name in ("decode-16", "decode-2048", f"encode-{encoder}-{buckets[-1]}", "sample-128"):
         facts = inspect(graphs[name], engine_config, lowering)
         work = facts.pop("work")
-        assert engine_config.target.chip
         flops = engine_config.layout.tp_size * work.flops
-        figures = {
+        row = {
+            "model": model,
+            "target": " ".join([target, *options.values()]),
+            "graph": name,
             "weights read, GiB": f"{work.weight_bytes / GIB:.2f}",
             "FLOPs, of the model's": f"{flops / own_flops(engine_config, name):.3f}",
-            "roofline, ms": f"{work.roofline_seconds(engine_config.target.chip) * 1e3:.2f}",
+            "roofline, ms": f"{work.roofline_seconds(chip) * 1e3:.2f}",
         }
-        rows.append(
-            {"model": model, "target": " ".join([target, *options.values()]), "graph": name, **figures, **facts}
-        )
+        rows.append(row | facts)
     return rows
 
 
-if __name__ == "__main__":
+def main() -> None:
     jax.config.update("jax_num_cpu_devices", 4)
-    with closing(LoweringProcess()) as process:
-        models = sys.argv[1:] or ["llava-1.5-7b", "qwen2.5-vl-7b", "qwen2-audio-7b"]
-        print_table([row for model in models for case in CASES for row in rows_of(model, *case, process)])
+    rows = []
+    with closing(LoweringProcess()) as lowering:
+        for model in sys.argv[1:] or ["llava-1.5-7b", "qwen2.5-vl-7b", "qwen2-audio-7b"]:
+            for target in OPTIONS_BY_TARGET:
+                rows += rows_for(model, target, lowering)
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -12,14 +12,14 @@ import numpy as np
 from tpu_mm.sampling_params import SamplingParams
 
 Span = tuple[int, int]  # [start, end)
-TEXT = -1  # in place of a row: this position takes its token's embedding
+TEXT = -1  # in place of an embedding's index: this position takes its token's own embedding
 
 
 @dataclass(frozen=True, eq=False)
 class EncoderUnit:
-    """A part of an item that encodes by itself, such as a tile."""
+    """A part of an item that can be encoded by itself: a tile, a frame or a window of audio."""
 
-    kwargs: Mapping[str, np.ndarray]  # pieces join along each array's first axis
+    kwargs: Mapping[str, np.ndarray]  # units are batched along each array's first axis
     num_embeds: int  # how many embeddings it yields
 
 
@@ -30,16 +30,17 @@ class MultiModalItem:
     modality: str
     key: bytes  # a hash of its content and its processor options
     units: tuple[EncoderUnit, ...]
-    token_ids: np.ndarray  # [length] what its placeholder expands to
-    gather: np.ndarray  # [length] the row of the pieces' output that each of those takes, or TEXT
-    encoder: str  # names the graphs that take its pieces
-    positions: np.ndarray | None = None  # [axes, length] from its first token's, unless they count up as text does
+    token_ids: np.ndarray  # [length] the tokens that its placeholder expands to
+    gather: np.ndarray  # [length] for each of those tokens, the index of its embedding in the units' output, or TEXT
+    encoder: str  # names the graphs that encode its units
+    positions: np.ndarray | None = None  # [axes, length] relative to its first token. None: they count up, as text's do
     around: tuple[str, str] = ("", "")  # plain text before and after its tokens, to be tokenised with its neighbours
 
     @cached_property
     def unit_starts(self) -> np.ndarray:
-        """Each piece's first row, and then the total."""
-        return np.cumsum([0, *(piece.num_embeds for piece in self.units)])
+        """The index of each unit's first embedding, followed by the number of embeddings."""
+        sizes = [unit.num_embeds for unit in self.units]
+        return np.cumsum([0, *sizes])
 
     @property
     def num_embeds(self) -> int:
@@ -47,12 +48,12 @@ class MultiModalItem:
 
     @property
     def num_embedded_tokens(self) -> int:
-        """How many of its tokens take a row."""
+        """How many of its tokens take an embedding from the encoder."""
         return int((self.gather != TEXT).sum())
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for piece in self.units for array in piece.kwargs.values())
+        return sum(array.nbytes for unit in self.units for array in unit.kwargs.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,31 +67,34 @@ class Placeholder:
     def end(self) -> int:
         return self.start + len(self.item.token_ids)
 
+    def overlaps(self, start: int, end: int) -> bool:
+        return self.start < end and start < self.end
+
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
     token_ids: list[int]
     positions: np.ndarray  # [axes, tokens] for the rotary embedding; later tokens go on from the largest
     placeholders: tuple[Placeholder, ...] = ()
-    # [tokens]: the end of a token's bidirectional span, or 0. A token sees ahead to those that have the same.
+    # [tokens] the end of each token's bidirectional span, or 0. A token also attends to later tokens with the same end.
     bidirectional_ends: np.ndarray | None = None
     text: str | None = None
     cache_salt: str = ""  # only prompts with the same one share cached pages and media
-    rope_length: int = 0  # the length that dynamic rope is scaled to, if it is. The KV of every token depends on it
+    rope_length: int = 0  # the length that dynamic rope is scaled to, or 0. The KV of every token depends on it
     has_bans: bool = False  # whether each token of its answer waits for a mask, even with no structured output
 
     @cached_property
     def atomic_spans(self) -> tuple[Span, ...]:
-        """The model needs each of these in one chunk."""
+        """The bidirectional spans. The model needs each of them in one prefill chunk."""
         if self.bidirectional_ends is None:
             return ()
-        ends, firsts = np.unique(self.bidirectional_ends, return_index=True)
-        return tuple((first, end) for first, end in zip(firsts.tolist(), ends.tolist()) if end)
+        ends, starts = np.unique(self.bidirectional_ends, return_index=True)
+        return tuple((start, end) for start, end in zip(starts.tolist(), ends.tolist()) if end)
 
 
 @dataclass(frozen=True, eq=False)
 class EngineCoreRequest:
-    """One answer to produce: a caller's request with n answers is n of these."""
+    """One completion to generate. A caller's request for n completions becomes n of these."""
 
     request_id: str
     prompt: Prompt
@@ -100,14 +104,14 @@ class EngineCoreRequest:
     eos_token_ids: frozenset[int] = frozenset()
 
 
-class _Media(TypedDict):
+class _MultiModalFields(TypedDict):
     multi_modal_data: NotRequired[dict[str, Any]]
     mm_processor_kwargs: NotRequired[dict[str, Any]]
 
 
-class TextPrompt(_Media):
+class TextPrompt(_MultiModalFields):
     prompt: str
 
 
-class TokensPrompt(_Media):
+class TokensPrompt(_MultiModalFields):
     prompt_token_ids: list[int]

@@ -7,13 +7,32 @@ import torch
 from jax.experimental.pallas import tpu as pallas_tpu
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
+from precompile.target import attached
 from tests.support.tiers import slow_unless
 from tpu_mm.kernels import paged_attention
+from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.kernels.attention_pallas import flash_attention, row_attention
 from tpu_mm.kernels.attention_xla import packed_attention, ragged_paged_attention, tile_attention
-from tpu_mm.kernels.page_types import page_dtype
+from tpu_mm.kernels.backend import CPU, TPU
 
 pytestmark = pytest.mark.features
+both_backends = pytest.mark.parametrize("backend", slow_unless(["cpu"], ["cpu", "tpu"]), indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    """The TPU's kernels run in Pallas's interpreter."""
+    return {"cpu": CPU, "tpu": TPU}[request.param]
+
+
+def empty_pages(backend, num_pages, page_size, dtype="float32"):
+    """For two KV heads of size 8. They are bidirectional, so that on a TPU they take our own kernel."""
+    shape = backend.page_layout.page_shape(page_size=page_size, num_kv_heads=2, head_dim=8, bidirectional=True)
+    return np.zeros((num_pages, *shape), dtype)
+
+
+def metadata_of(*fields):
+    return AttentionMetadata(*(np.array(field, np.int32) for field in fields))
 
 
 def normal(*shape):
@@ -54,8 +73,8 @@ def test_our_paged_kernels_match_the_reference_of_jaxs(kernel, tokens, page_size
 
 
 @pytest.mark.parametrize("window", [None, 20])
-@pytest.mark.parametrize("tpu", slow_unless([False], [False, True]), ids=["portable", "row, in interpret mode"])
-def test_spans_see_ahead_and_nothing_else_does(tpu, window):
+@both_backends
+def test_spans_see_ahead_and_nothing_else_does(backend, window):
     """Three requests' chunks: one crosses a block of the step, and one has causal tokens inside its span."""
     counts, tokens, page = [7, 150, 23], 192, 8
     spans = np.repeat([0, 1, 0, 2, 3, 0, 4, 0, 4, 0], [2, 5, 3, 130, 9, 8, 6, 4, 11, 14])
@@ -63,11 +82,11 @@ def test_spans_see_ahead_and_nothing_else_does(tpu, window):
     request, starts = np.repeat([0, 1, 2, 3], [*counts, 12]), np.cumsum([0, *counts])
     place, table = np.arange(tokens) - starts[request], np.arange(60).reshape(20, 3).T
     slots = np.where(request < 3, table[request % 3, place // page] * page + place % page, 60 * page)
-    layout = [np.array(each, np.int32) for each in (slots, counts, table, starts, [3], [ends[x] for x in spans])]
+    metadata = metadata_of(slots, counts, table, starts, [3], [ends[span] for span in spans])
     q, (k, v) = normal(tokens, 4, 8), normal(2, tokens, 2, 8)
-    pages = np.zeros((60, *paged_attention.page_shape(page, 2, 8, tpu, bidirectional=True)), np.float32)
-    options = {"scale": 0.3, "window": window, "soft_cap": None, "tpu": tpu}
-    ours, _ = interpreted(paged_attention.paged_attention, q, k, v, pages, *layout, **options)
+    pages = empty_pages(backend, 60, page)
+    options = {"scale": 0.3, "window": window, "soft_cap": None, "kernel": backend.paged_kernel}
+    ours, _ = interpreted(paged_attention.paged_attention, q, k, v, pages, metadata, **options)
 
     behind = place[:, None] - place
     seen = (request[:, None] == request) & ((behind >= 0) | ((spans[:, None] == spans) & (spans > 0)))
@@ -116,32 +135,66 @@ def test_the_pallas_paged_wrapper_matches_torch_through_the_kernels_reference(he
 
     monkeypatch.setattr(paged_attention, "pallas_attention", reference)
     q, (k, v) = normal(32, heads, dim), normal(2, 32, kv_heads, dim)
-    pages = jax.numpy.zeros((6, *paged_attention.page_shape(8, kv_heads, dim, tpu=True)))
+    page_shape = TPU.page_layout.page_shape(page_size=8, num_kv_heads=kv_heads, head_dim=dim, bidirectional=False)
+    pages = jax.numpy.zeros((6, *page_shape))
     table, chunks = np.array([[4, 0, 5, 2]]), []
     slots = np.where(np.arange(32) < 27, (table.T * 8 + np.arange(8)).ravel(), 6 * 8)
     for start, end in [(0, 16), (16, 27)]:
-        step = [x[start : start + 16] for x in (q, k, v)] + [pages, slots[start : start + 16]]
-        layout = np.array([end]), table, np.array([0, end - start]), np.array([1])
-        layout = [each.astype(np.int32) for each in layout]
-        attend = partial(paged_attention.paged_attention, scale=0.3, window=None, soft_cap=None, tpu=True)
-        mixed, pages = interpreted(attend, *step, *layout) if dim > 128 else attend(*step, *layout)
+        step = [x[start : start + 16] for x in (q, k, v)] + [pages]
+        metadata = metadata_of(slots[start : start + 16], [end], table, [0, end - start], [1])
+        attend = partial(
+            paged_attention.paged_attention, scale=0.3, window=None, soft_cap=None, kernel=TPU.paged_kernel
+        )
+        mixed, pages = interpreted(attend, *step, metadata) if dim > 128 else attend(*step, metadata)
         chunks.append(mixed[: end - start])
     shared = [x[None, :27].repeat(heads // x.shape[1], axis=2) for x in (q, k, v)]
     expected = torch_attention(*shared, torch.ones(27, 27, dtype=torch.bool).tril())[0]
     np.testing.assert_allclose(np.concatenate(chunks), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("tpu", slow_unless([False], [False, True]), ids=["portable", "row, in interpret mode"])
-def test_an_fp8_cache_holds_the_nearest_values_and_saturates(tpu):
+@both_backends
+def test_an_fp8_cache_holds_the_nearest_values_and_saturates(backend):
     q, (k, v) = normal(16, 4, 8), normal(2, 16, 2, 8)
     v[3, 0, 0] = 1000
-    pages = np.zeros(
-        (2, *paged_attention.page_shape(8, 2, 8, tpu, bidirectional=True)), page_dtype("float32", True, tpu)
-    )
-    layout = [np.array(each, np.int32) for each in (range(16), [16], [[0, 1]], [0, 16], [1], [0] * 16)]
-    options = {"scale": 0.3, "window": None, "soft_cap": None, "tpu": tpu}
-    ours, _ = interpreted(paged_attention.paged_attention, q, k, v, pages, *layout, **options)
+    pages = empty_pages(backend, 2, 8, backend.page_layout.page_dtype("float32", fp8=True))
+    metadata = metadata_of(range(16), [16], [[0, 1]], [0, 16], [1], [0] * 16)
+    options = {"scale": 0.3, "window": None, "soft_cap": None, "kernel": backend.paged_kernel}
+    ours, _ = interpreted(paged_attention.paged_attention, q, k, v, pages, metadata, **options)
     near = (torch.from_numpy(x).clamp(max=448).to(torch.float8_e4m3fn).float().numpy() for x in (k, v))
     mask = torch.ones(16, 16, dtype=torch.bool).tril()
     expected = torch_attention(q[None], *(x[None].repeat(2, axis=2) for x in near), mask)[0]
     np.testing.assert_allclose(ours, expected, atol=1e-5, rtol=1e-5)
+
+
+@both_backends
+@pytest.mark.parametrize(("fp8", "bad_value"), [(False, np.nan), (False, np.inf), (True, np.nan)])
+def test_a_value_that_is_not_finite_reaches_only_the_tokens_that_attend_to_it(backend, fp8, bad_value):
+    """Two requests share a block of queries. Then a shorter one takes over the broken one's page."""
+    attend = partial(paged_attention.paged_attention, scale=0.3, window=None, soft_cap=None)
+    attend = partial(interpreted, attend, kernel=backend.paged_kernel)
+    q, (k, v) = normal(16, 4, 8), normal(2, 16, 2, 8)
+    broken_v = v.copy()
+    broken_v[5, :, 0] = bad_value
+    empty = empty_pages(backend, 2, 8, backend.page_layout.page_dtype("float32", fp8))
+    both = metadata_of(range(16), [8, 8], [[0], [1]], [0, 8, 16], [2], [0] * 16)
+    expected, _ = attend(q, k, v, empty, both)
+    ours, used = attend(q, k, broken_v, empty, both)
+    assert np.isnan(ours[5:8]).all(), "or the broken request would go on with a wrong answer"
+    np.testing.assert_array_equal(ours[:5], expected[:5])
+    np.testing.assert_array_equal(ours[8:], expected[8:])
+
+    next_owner = metadata_of([0, 1, 2] + [16] * 13, [3, 0], [[0], [0]], [0, 3, 3], [1], [0] * 16)
+    ours, _ = attend(q, k, v, used, next_owner)
+    np.testing.assert_array_equal(ours[:3], expected[:3])
+
+
+@both_backends
+def test_a_patch_that_is_not_finite_reaches_no_other_segment(backend):
+    attend = partial(interpreted, backend.kernels(attached(1).mesh)["tower_attention"], scale=0.3)
+    q, k, v = normal(3, 1, 128, 2, 8)
+    segments = np.repeat(np.int32([2, 1]), 64)
+    expected = attend(q, k, v, segments)
+    k[0, 5] = v[0, 5] = np.nan
+    ours = attend(q, k, v, segments)
+    assert np.isnan(ours[0, 5]).all()
+    np.testing.assert_array_equal(ours[0, 64:], expected[0, 64:])

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tpu_mm.kernels.linear import FEW_ROWS, linear
+from tpu_mm.kernels.linear import FEW_ROWS, cpu_matmul, linear
 
 pytestmark = pytest.mark.features
 
-product = partial(linear, float32=True, tpu=False)
+product = partial(linear, kernel=cpu_matmul, float32=True)
 TYPES = [("float32", "float32"), ("bfloat16", "bfloat16"), ("float32", "int8"), ("bfloat16", "int8")]
 
 
@@ -19,11 +19,18 @@ TYPES = [("float32", "float32"), ("bfloat16", "bfloat16"), ("float32", "int8"), 
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 10), (1, 7), (4, 10), (FEW_ROWS + 1, 7)])
 def test_every_form_gives_the_product(rows, outputs, dtype, held):
     """Small whole numbers are exact in every type."""
-    draw = np.random.default_rng(0)
-    x, weight = draw.integers(-9, 10, (rows, 24)), draw.integers(-127, 128, (outputs, 24))
-    scales = [draw.integers(1, 5, (outputs, 1)).astype(np.float32)] if held == "int8" else []
+    rng = np.random.default_rng(0)
+    x, weight = rng.integers(-9, 10, (rows, 24)), rng.integers(-127, 128, (outputs, 24))
+    scales = [rng.integers(1, 5, (outputs, 1)).astype(np.float32)] if held == "int8" else []
     result = jax.jit(product)(jnp.asarray(x, dtype), jnp.asarray(weight, held), *scales)
     np.testing.assert_array_equal(result, x @ (weight * scales[0] if scales else weight).T)
+
+
+@pytest.mark.parametrize(("dtype", "held"), TYPES)
+@pytest.mark.parametrize("bad_value", [np.nan, np.inf])
+def test_a_row_that_is_not_finite_changes_no_other(bad_value, dtype, held):
+    x = jnp.ones((4, 24), dtype).at[0].set(bad_value)
+    np.testing.assert_array_equal(jax.jit(product)(x, jnp.ones((10, 24), held))[1:], 24)
 
 
 @pytest.mark.parametrize(("dtype", "held"), TYPES)

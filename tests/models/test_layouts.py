@@ -17,7 +17,7 @@ from tests.support.tiers import slow_unless
 from tpu_mm import LLM
 from tpu_mm.kernels import attention_pallas, paged_attention
 from tpu_mm.kernels.attention_xla import ragged_paged_attention
-from tpu_mm.runner.shapes import TPU
+from tpu_mm.kernels.backend import TPU
 
 pytestmark = pytest.mark.families
 FEW_GRAPHS = SMALL | {"max_num_batched_tokens": 16, "max_num_seqs": 4}
@@ -42,21 +42,21 @@ def test_matches_transformers_over_three_devices(family, checkpoint_of, transfor
         reference.assert_matches(output, reference.inputs(messages))
 
 
-@pytest.mark.parametrize(("family", "dtype", "ways"), slow_unless(QUICK, CASES))
+@pytest.mark.parametrize(("family", "dtype", "tp_size"), slow_unless(QUICK, CASES))
 def test_matches_transformers_in_the_tpu_layout(family, dtype, tp_size, checkpoint_of, transformers_of, monkeypatch):
     layouts = set()
 
-    def kernel(q, pages, *layout, num_kv_pages_per_block, num_queries_per_block, **options):
-        static_validate_inputs(q, pages, *layout, num_kv_pages_per_block=num_kv_pages_per_block, **options)
+    def kernel(q, pages, *, num_kv_pages_per_block, num_queries_per_block, **options):
+        static_validate_inputs(q, pages, num_kv_pages_per_block=num_kv_pages_per_block, **options)
         get_min_heads_per_blk(q.shape[1], pages.shape[2], q.dtype, pages.dtype)  # raises for heads it cannot tile
         layouts.add((q.shape[1:], pages.shape[2:]))
-        return ragged_paged_attention(q, pages, *layout, **options)
+        return ragged_paged_attention(q, pages, **options)
 
-    def our_kernel(q, pages, *layout, num_kv_pages_per_block, ahead, **options):
+    def our_kernel(q, pages, *, num_kv_pages_per_block, lookahead, **options):
         """It has tests of its own, in Pallas's interpreter."""
         pages = pages.reshape(*pages.shape[:2], -1, q.shape[-1])
         layouts.add((q.shape[1:], pages.shape[2:]))
-        return ragged_paged_attention(q, pages, *layout, ahead[1], **options)
+        return ragged_paged_attention(q, pages, bidirectional_ends=lookahead.bidirectional_ends, **options)
 
     def tower_kernel(*operands, block_sizes, **options):
         assert operands[0].shape[2] % block_sizes.block_q == 0
@@ -69,10 +69,11 @@ def test_matches_transformers_in_the_tpu_layout(family, dtype, tp_size, checkpoi
         "tpu_mm.engine.config.attached", lambda _: Target("v5e", tuple(jax.devices()[:tp_size]), CHIPS["v5e"])
     )
     monkeypatch.setattr("precompile.bundle.Bundle.read", lambda *_: None)  # so that the kernel above is traced
-    monkeypatch.setattr("tpu_mm.runner.shapes.TPU", replace(TPU, encoder_batch_rows=8))  # two tile buckets at most
+    two_tile_buckets = replace(TPU.defaults, max_encoder_batch_embeds=8)
+    monkeypatch.setattr("tpu_mm.kernels.backend.TPU", replace(TPU, defaults=two_tile_buckets))
     step = {"max_num_batched_tokens": 128} if family.startswith(BIDIRECTIONAL) else {}
     with few_quick_graphs(), monkeypatch.context() as patch:
-        patch.setattr("tpu_mm.runner.memory_plan.ladder", lambda _, largest, gap=0: (largest,))
+        patch.setattr("tpu_mm.runner.memory_plan.bucket_sizes", lambda _, largest, gap=0: (largest,))
         llm = LLM(checkpoint_of(family), **FEW_GRAPHS | step, dtype=dtype, enable_mm_embeds=False)
     # 3 KV heads, each with 2 queries, become 4. Without groups, 6 become 8.
     grouped = llm._engine.engine_config.model.decoder.heads.kv == 3

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from precompile.target import named
+from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.kernels.attention_pallas import flash_attention
-from tpu_mm.kernels.paged_attention import page_shape, paged_attention
+from tpu_mm.kernels.backend import TPU
+from tpu_mm.kernels.paged_attention import paged_attention
 from tpu_mm.layers.linear import Heads
 from tpu_mm.runner.weight_layout import arrange_heads
 
@@ -28,12 +30,18 @@ TOWERS = [(2, 577, 4, 64, False), (1, 729, 4, 72, False), (1, 2000, 4, 80, True)
 
 
 def paged(query, kv, dim, tp_size, dtype, spans=False):
-    places = arrange_heads(Heads(query, kv, dim, paged=True), tp_size, tpu=True)
+    places = arrange_heads(Heads(query, kv, dim, paged=True), tp_size, TPU.page_layout)
     query, kv = (len(places[name]) // tp_size for name in ("query_heads", "kv_heads"))
-    floats = [(32, query, dim), (32, kv, dim), (32, kv, dim), (9999, *page_shape(32, kv, dim, True, spans))]
+    page_shape = TPU.page_layout.page_shape(page_size=32, num_kv_heads=kv, head_dim=dim, bidirectional=spans)
+    floats = [(32, query, dim), (32, kv, dim), (32, kv, dim), (9999, *page_shape)]
     layout = [(32,), (8,), (8, 64), (9,), (1,), *[(32,)] * spans]
     shapes = [(shape, dtype) for shape in floats] + [(shape, jnp.int32) for shape in layout]
-    return partial(paged_attention, scale=0.1, window=None, soft_cap=None, tpu=True), shapes
+
+    def attend(q, k, v, pages, *fields):
+        metadata = AttentionMetadata(*fields)
+        return paged_attention(q, k, v, pages, metadata, kernel=TPU.paged_kernel, scale=0.1, window=None, soft_cap=None)
+
+    return attend, shapes
 
 
 def flash(tiles, patches, heads, dim, segments, dtype):

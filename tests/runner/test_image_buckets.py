@@ -10,7 +10,7 @@ from tpu_mm.engine.config import EngineConfig
 from tpu_mm.runner.memory_plan import plan_memory
 
 
-def setup_of(model, target, **options):
+def engine_config_of(model, target, **options):
     return EngineConfig(load_config({"model": MODELS / model, **options}), stand_in(target))
 
 
@@ -26,7 +26,7 @@ def setup_of(model, target, **options):
     ],
 )
 def test_the_defaults_hold_the_largest_published_image(model, target, rows, length):
-    engine_config = setup_of(model, target)
+    engine_config = engine_config_of(model, target)
     buckets = engine_config.shapes.encoder_buckets["image"]
     assert (buckets[-1], engine_config.shapes.max_model_len) == (rows, length) and len(buckets) <= 10
     assert engine_config.limits.max_num_encoder_embeds == 2048
@@ -52,13 +52,13 @@ def test_the_cpu_takes_the_published_size_too():
     ],
 )
 def test_the_buckets_follow_the_users_options(options, rows, length):
-    shapes = setup_of("qwen2-vl-2b", "v5e-1", **options).shapes
+    shapes = engine_config_of("qwen2-vl-2b", "v5e-1", **options).shapes
     assert (shapes.encoder_buckets["image"][-1], shapes.max_model_len) == (rows, length)
 
 
 def test_images_follow_a_default_length_that_memory_has_cut():
     """At 18,432 tokens, the largest image's temporaries would leave nothing for the KV cache."""
-    engine_config = setup_of("qwen2-vl-2b", "v5e-1", dtype="float32", max_num_seqs=1024, block_size=256)
+    engine_config = engine_config_of("qwen2-vl-2b", "v5e-1", dtype="float32", max_num_seqs=1024, block_size=256)
     length = engine_config.shapes.max_model_len
     assert 8192 < length < 18432 and engine_config.mm_processor.processors["image"].budget.prompt == length
     assert engine_config.shapes.encoder_buckets["image"][-1] < length + 64
@@ -71,4 +71,4 @@ def test_images_follow_a_default_length_that_memory_has_cut():
 def test_a_refusal_offers_smaller_images():
     options = {"quantization": "int8", "max_model_len": 65536}
     with pytest.raises(ValueError, match=r"a size in --mm-processor-kwargs that gives .* at most 8192 tokens"):
-        setup_of("qwen2.5-vl-7b", "v5e-1", **options)
+        engine_config_of("qwen2.5-vl-7b", "v5e-1", **options)

@@ -12,13 +12,14 @@ from tests.support.fixtures import SMALL
 from tpu_mm import LLM
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.config import EngineConfig
+from tpu_mm.kernels.backend import CPU, TPU
 from tpu_mm.layers.linear import ZERO, Heads
 from tpu_mm.runner.weight_layout import arrange_heads
 
 
 @given(st.integers(1, 40), st.integers(1, 16), st.sampled_from([1, 2, 3, 4, 8, 16, 64]), st.booleans())
 def test_each_query_head_lies_once_and_beside_its_kv_head(kv, group, tp_size, tpu):
-    arranged = arrange_heads(Heads(kv * group, kv, 64, paged=True), tp_size, tpu)
+    arranged = arrange_heads(Heads(kv * group, kv, 64, paged=True), tp_size, (TPU if tpu else CPU).page_layout)
     keys = arranged["kv_heads"].reshape(tp_size, -1)
     queries = arranged["query_heads"].reshape(*keys.shape, -1)
     real = queries != ZERO
@@ -29,7 +30,7 @@ def test_each_query_head_lies_once_and_beside_its_kv_head(kv, group, tp_size, tp
 
 
 def test_kv_heads_are_replicated_where_there_are_fewer_than_devices():
-    arranged = arrange_heads(Heads(64, 8, 128, paged=True), 16, True)
+    arranged = arrange_heads(Heads(64, 8, 128, paged=True), 16, TPU.page_layout)
     assert arranged["kv_heads"].tolist() == np.arange(8).repeat(2).tolist()
     assert arranged["query_heads"].tolist() == list(range(64))
 

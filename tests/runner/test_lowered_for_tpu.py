@@ -19,7 +19,7 @@ from tpu_mm.runner.memory_plan import plan_memory
 SMALLER = {"quantization": "int8", "kv_cache_dtype": "fp8"}
 
 
-def setup_of(target, **options):
+def engine_config_of(target, **options):
     return EngineConfig(load_config(options), stand_in(target))
 
 
@@ -58,7 +58,7 @@ def test_each_weight_is_multiplied_once_and_int8_halves_the_traffic(tmp_path):
 @pytest.mark.parametrize("model", ["llava-1.5-7b", "qwen2.5-vl-7b", "qwen2-audio-7b"])
 def test_a_7b_model_fits_one_v5e_chip_in_int8(model):
     def plan(target, **options):
-        engine_config = setup_of(target, model=MODELS / model, max_model_len=4096, **options)
+        engine_config = engine_config_of(target, model=MODELS / model, max_model_len=4096, **options)
         planned = plan_memory(engine_config.model, engine_config.layout, engine_config.shapes)
         return planned.weights, planned.kv_pages // engine_config.shapes.num_kv_pages
 
@@ -70,4 +70,4 @@ def test_a_7b_model_fits_one_v5e_chip_in_int8(model):
 
 def test_fp8_is_refused_where_padding_would_undo_it():
     with pytest.raises(ValueError, match="fp8 would save nothing here: each device holds 1 of the KV heads"):
-        setup_of("v5e-4", model=MODELS / "qwen2.5-vl-7b", kv_cache_dtype="fp8")
+        engine_config_of("v5e-4", model=MODELS / "qwen2.5-vl-7b", kv_cache_dtype="fp8")

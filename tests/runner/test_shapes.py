@@ -6,6 +6,7 @@ import transformers as hf
 
 from precompile.target import Target, accelerator, attached
 from tpu_mm.config.sources import load_config
+from tpu_mm.kernels.backend import backend_for
 from tpu_mm.models.families.text import LanguageModel
 from tpu_mm.runner.memory_plan import choose_shapes, plan_memory
 from tpu_mm.runner.weight_layout import WeightLayout
@@ -26,7 +27,7 @@ CPU, V5E = attached(), stand_in("v5e-1")
 
 
 def shapes(target, layers=4, **options):
-    return choose_shapes(load_config(options), llama(layers), target, {})
+    return choose_shapes(load_config(options), llama(layers), target, encoder_buckets={})
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,13 @@ def test_the_largest_bucket_is_the_limit_however_small():
 
 def test_defaults_follow_the_target():
     assert [(each.dtype, each.page_size) for each in (shapes(CPU), shapes(V5E))] == [("float32", 16), ("bfloat16", 32)]
+
+
+def test_the_backend_follows_the_target():
+    cpu, tpu = backend_for(CPU), backend_for(V5E)
+    assert (cpu.needs_warm_up, cpu.uses_host_memory, cpu.device_memory) == (False, True, None)
+    assert (tpu.needs_warm_up, tpu.uses_host_memory, tpu.device_memory) == (True, False, V5E.chip.memory)
+    assert cpu.compiler_options.decoder and tpu.compiler_options.encoder and not tpu.compiler_options.decoder
 
 
 def test_pages_grow_until_the_tpu_kernels_table_fits():
@@ -110,10 +118,8 @@ def test_each_option_that_a_refusal_offers_makes_the_model_fit(options, offered)
 @pytest.mark.parametrize(("name", "share"), [("v5e-4", 0.9), ("v5e-4", 0.5), ("v6e-1", 0.9), ("v4-8", 0.9)])
 def test_the_kv_cache_takes_what_the_plan_leaves(name, share):
     target = stand_in(name)
-    chosen, layout = (
-        shapes(target, 32, gpu_memory_utilization=share),
-        WeightLayout(llama(32), len(target.devices), True),
-    )
+    chosen = shapes(target, 32, gpu_memory_utilization=share)
+    layout = WeightLayout(llama(32), len(target.devices), backend_for(target))
     plan = plan_memory(llama(32), layout, chosen)
     assert plan.weights == pytest.approx(2 * 6_738_415_616 / layout.tp_size, rel=1e-3)
     assert plan.kv_pages == chosen.num_kv_pages * 32 * 2**19 // layout.tp_size  # a token has 512 KiB

@@ -1,5 +1,6 @@
 """The scheduler against a simulated device, which checks that every token reads what it should."""
 
+import time
 from collections import deque
 from dataclasses import replace
 from itertools import groupby
@@ -13,6 +14,8 @@ from tpu_mm import SamplingParams
 from tpu_mm.errors import RequestError
 from tpu_mm.request import TEXT, EncoderUnit, EngineCoreRequest, MultiModalItem, Placeholder, Prompt
 from tpu_mm.scheduling.limits import SchedulerLimits
+from tpu_mm.scheduling.output import NON_FINITE
+from tpu_mm.scheduling.request import Request
 from tpu_mm.scheduling.scheduler import Scheduler
 
 PLACEHOLDER, BREAK, EOS = 1, 2, 0
@@ -26,12 +29,12 @@ LIMITS = SchedulerLimits(
 )
 
 
-def item(name, *piece_rows):
-    """Each piece's rows are followed by a text token, as in a tiled layout."""
-    ids = np.array([token for rows in piece_rows for token in [PLACEHOLDER] * rows + [BREAK]])
-    pieces = tuple(EncoderUnit({"name": (name, index)}, rows) for index, rows in enumerate(piece_rows))
+def item(name, *unit_sizes):
+    """Each unit's embeddings are followed by a text token, as in a tiled layout."""
+    ids = np.array([token for rows in unit_sizes for token in [PLACEHOLDER] * rows + [BREAK]])
+    units = tuple(EncoderUnit({"name": (name, index)}, rows) for index, rows in enumerate(unit_sizes))
     gather = np.where(ids == PLACEHOLDER, (ids == PLACEHOLDER).cumsum() - 1, TEXT)
-    return MultiModalItem("image", name.encode(), pieces, ids, gather, "image")
+    return MultiModalItem("image", name.encode(), units, ids, gather, "image")
 
 
 ITEMS = [item("a", 5), item("b", 5), item("c", 6, 6, 4), item("d", 16), item("e", 3, 3)]
@@ -55,15 +58,15 @@ def next_token(context):
     return hash(tuple(context)) % 23
 
 
-def embedding(piece, row):
-    name, index = piece.kwargs["name"]
+def embedding(unit, row):
+    name, index = unit.kwargs["name"]
     return 1000 * ord(name) + 100 * index + row
 
 
 def expected_answer(asked):
     context, answer = list(asked.prompt.token_ids), []
     for each in asked.prompt.placeholders:
-        rows = [embedding(piece, row) for piece in each.item.units for row in range(piece.num_embeds)]
+        rows = [embedding(unit, row) for unit in each.item.units for row in range(unit.num_embeds)]
         for offset in np.flatnonzero(each.item.gather != TEXT):
             context[each.start + offset] = rows[each.item.gather[offset]]
     while len(answer) < asked.max_tokens and EOS not in answer:
@@ -76,21 +79,21 @@ class Simulation:
 
     def __init__(self, limits):
         self.limits, self.scheduler = limits, Scheduler(limits)
-        self.kv, self.pool, self.slots = {}, {}, {}
-        self.in_flight, self.plans, self.answers, self.finished = deque(), [], {}, set()
+        self.kv, self.encoder_cache, self.slots = {}, {}, {}
+        self.in_flight, self.steps, self.answers, self.finished = deque(), [], {}, set()
 
     def step(self):
         earlier = len(self.in_flight)
-        if plan := self.scheduler.schedule():
-            self.plans.append(plan)
-            self.in_flight.append(self.run(plan))
+        if step := self.scheduler.schedule():
+            self.steps.append(step)
+            self.in_flight.append(self.run(step))
         if earlier:
-            drawn = self.scheduler.update_from_output(self.in_flight.popleft())
-            for name, token in zip(drawn.request_ids, drawn.token_ids, strict=True):
+            step_tokens = self.scheduler.update_from_output(self.in_flight.popleft())
+            for name, token in zip(step_tokens.request_ids, step_tokens.token_ids, strict=True):
                 if name:
                     assert name not in self.finished
                     self.answers.setdefault(name, []).append(token)
-            self.finished |= drawn.finish_reasons.keys()
+            self.finished |= step_tokens.finish_reasons.keys()
 
     def drain(self):
         for _ in range(3000):
@@ -99,35 +102,41 @@ class Simulation:
             self.step()
         pytest.fail("the scheduler makes no progress")
 
-    def run(self, plan):
+    def run(self, step):
         limits = self.limits
-        assert sum(plan.num_scheduled_tokens) <= limits.max_num_batched_tokens
+        assert sum(step.num_scheduled_tokens) <= limits.max_num_batched_tokens
         batches = [
-            [each.unit.num_embeds for each in run] for _, run in groupby(plan.encoder_inputs, lambda each: each.batch)
+            [each.unit.num_embeds for each in run] for _, run in groupby(step.encoder_inputs, lambda each: each.batch)
         ]
         if buckets := limits.encoder_buckets.get("image"):
             assert all(sum(batch) <= buckets[-1] for batch in batches)
         else:
             assert len(batches) <= 1 or sum(map(sum, batches)) <= limits.max_num_encoder_embeds
-        for join in plan.new_requests:
-            assert 0 <= join.slot < limits.max_num_seqs
-            self.slots[join.slot] = {"tokens": join.token_ids.tolist(), "done": join.num_computed_tokens, "pages": []}
-        for slot, pages in plan.new_pages:
+        for new_request in step.new_requests:
+            assert 0 <= new_request.slot < limits.max_num_seqs
+            self.slots[new_request.slot] = {
+                "tokens": new_request.token_ids.tolist(),
+                "done": new_request.num_computed_tokens,
+                "pages": [],
+            }
+        for slot, pages in step.new_pages:
             assert all(0 <= page < limits.num_kv_pages for page in pages)
             self.slots[slot]["pages"] += pages
-        for encode in plan.encoder_inputs:
-            assert encode.pool_rows.max() < limits.num_encoder_pages * 16
-            self.pool |= {place: embedding(encode.unit, row) for row, place in enumerate(encode.pool_rows)}
+        for encode in step.encoder_inputs:
+            assert encode.cache_rows.max() < limits.num_encoder_pages * 16
+            self.encoder_cache |= {place: embedding(encode.unit, row) for row, place in enumerate(encode.cache_rows)}
 
-        embedded = {at + i: self.pool[row] for at, rows in plan.embeds for i, row in enumerate(rows) if row != TEXT}
-        places = iter(range(sum(plan.num_scheduled_tokens)))
-        for slot, count in zip(plan.slots, plan.num_scheduled_tokens):
+        embedded = {
+            at + i: self.encoder_cache[row] for at, rows in step.embeds for i, row in enumerate(rows) if row != TEXT
+        }
+        places = iter(range(sum(step.num_scheduled_tokens)))
+        for slot, count in zip(step.slots, step.num_scheduled_tokens):
             state = self.slots[slot]
             for index in range(state["done"], state["done"] + count):
                 self.kv[self.address(state, index)] = embedded.get(next(places), state["tokens"][index])
             state["done"] += count
         sampled = []
-        for state in (self.slots[slot] for slot in plan.slots):
+        for state in (self.slots[slot] for slot in step.slots):
             if state["done"] == len(state["tokens"]):
                 sampled.append(next_token(self.kv[self.address(state, index)] for index in range(state["done"])))
                 state["tokens"].append(sampled[-1])
@@ -173,7 +182,7 @@ def test_every_request_ends_with_the_right_tokens_and_everything_comes_back(limi
                 scheduler.add_request(new)
             except RequestError:
                 continue
-            asked[new.id] = new
+            asked[new.request_id] = new
         elif kind == "step":
             for _ in range(details[0]):
                 simulation.step()
@@ -186,14 +195,16 @@ def test_every_request_ends_with_the_right_tokens_and_everything_comes_back(limi
     for name, each in asked.items():
         answer = simulation.answers.get(name, [])
         assert answer == expected_answer(each)[: len(answer) if name in aborted else None]
-    assert sorted(scheduler.kv_cache_manager.allocate(limits.num_kv_pages)) == list(range(limits.num_kv_pages))
-    assert sorted(scheduler.encoder_cache_manager.pin(item("z", limits.num_encoder_pages * 16)).rows) == list(
-        range(limits.num_encoder_pages * 16)
-    )
+    longest = Request(request("z", [[9] * (limits.num_kv_pages * limits.page_size)], 1), [])
+    scheduler.kv_cache_manager.allocate(longest)
+    assert sorted(longest.pages) == list(range(limits.num_kv_pages))
+    num_embeds = limits.num_encoder_pages * 16
+    largest = Request(request("z", [item("z", num_embeds)], 1), [])
+    assert sorted(scheduler.encoder_cache_manager.schedule_chunk(largest, num_embeds)) == list(range(num_embeds))
     assert sorted(scheduler._free_slots) == list(range(limits.max_num_seqs))
 
 
-def plans_for(limits, *rounds):
+def steps_for(limits, *rounds):
     simulation = Simulation(limits)
     for number, prompts in enumerate(rounds):
         for index, each in enumerate(prompts):
@@ -201,24 +212,24 @@ def plans_for(limits, *rounds):
                 each if isinstance(each, EngineCoreRequest) else request(f"{number}.{index}", each, 1)
             )
         simulation.drain()
-    return simulation.plans
+    return simulation.steps
 
 
-def encoded(plans):
-    return [encode.unit.kwargs["name"] for plan in plans for encode in plan.encoder_inputs]
+def encoded(steps):
+    return [encode.unit.kwargs["name"] for step in steps for encode in step.encoder_inputs]
 
 
-def test_a_step_is_planned_before_the_last_ones_token_is_known():
+def test_a_step_is_scheduled_before_the_last_ones_token_is_known():
     scheduler = Scheduler(LIMITS)
     scheduler.add_request(request("r", [[3, 4, 5]], 2))
     assert [scheduler.schedule().num_scheduled_tokens, scheduler.schedule().num_scheduled_tokens] == [[3], [1]]
     scheduler.update_from_output([9])
-    assert scheduler.schedule() is None, "both tokens are planned already"
+    assert scheduler.schedule() is None, "both tokens are scheduled already"
 
 
 def test_a_chunk_ends_inside_an_item_where_the_encoder_budget_does():
-    plans = plans_for(replace(LIMITS, max_num_encoder_embeds=6), [[[3], ITEMS[2]]])
-    assert [(plan.num_scheduled_tokens, encoded([plan])) for plan in plans] == [
+    steps = steps_for(replace(LIMITS, max_num_encoder_embeds=6), [[[3], ITEMS[2]]])
+    assert [(step.num_scheduled_tokens, encoded([step])) for step in steps] == [
         ([8], [("c", 0)]),
         ([7], [("c", 1)]),
         ([5], [("c", 2)]),
@@ -226,32 +237,32 @@ def test_a_chunk_ends_inside_an_item_where_the_encoder_budget_does():
 
 
 def test_items_stay_whole_when_asked():
-    plans = plans_for(replace(LIMITS, max_num_batched_tokens=8, chunk_items=False), [[[3, 4, 5], ITEMS[0], ITEMS[1]]])
-    assert [plan.num_scheduled_tokens for plan in plans] == [[3], [6], [6]]
+    steps = steps_for(replace(LIMITS, max_num_batched_tokens=8, chunk_items=False), [[[3, 4, 5], ITEMS[0], ITEMS[1]]])
+    assert [step.num_scheduled_tokens for step in steps] == [[3], [6], [6]]
 
 
 def test_a_shared_item_is_encoded_once():
-    plans = plans_for(LIMITS, [[[3], ITEMS[0]], [[4], ITEMS[0]]], [[[5], ITEMS[0], ITEMS[0]]])
-    assert encoded(plans) == [("a", 0)]
+    steps = steps_for(LIMITS, [[[3], ITEMS[0]], [[4], ITEMS[0]]], [[[5], ITEMS[0], ITEMS[0]]])
+    assert encoded(steps) == [("a", 0)]
 
 
 def test_the_least_recently_used_item_is_evicted():
     a, b, _, d, _ = ITEMS
-    plans = plans_for(
+    steps = steps_for(
         replace(LIMITS, num_encoder_pages=2, prefix_caching=False), [[a]], [[b]], [[a]], [[d]], [[a]], [[b]]
     )
-    assert [name for name, _ in encoded(plans)] == ["a", "b", "d", "b"]
+    assert [name for name, _ in encoded(steps)] == ["a", "b", "d", "b"]
 
 
-def test_pieces_under_a_cached_prefix_are_not_encoded_again():
-    plans = plans_for(replace(LIMITS, num_encoder_pages=1), [[ITEMS[2]]], [[ITEMS[3]]], [[ITEMS[2]]])
-    assert plans[-1].new_requests[0].num_computed_tokens == 16
-    assert encoded(plans[-1:]) == [("c", 2)]
+def test_units_under_a_cached_prefix_are_not_encoded_again():
+    steps = steps_for(replace(LIMITS, num_encoder_pages=1), [[ITEMS[2]]], [[ITEMS[3]]], [[ITEMS[2]]])
+    assert steps[-1].new_requests[0].num_computed_tokens == 16
+    assert encoded(steps[-1:]) == [("c", 2)]
 
 
 def test_a_cache_hit_does_not_split_a_span_that_the_model_needs_whole():
     first, second = (request(name, [[3] * 5, ITEMS[0], [token] * 3], 1, True) for name, token in [("x", 4), ("y", 5)])
-    assert plans_for(LIMITS, [first], [second])[-1].new_requests[0].num_computed_tokens == 4
+    assert steps_for(LIMITS, [first], [second])[-1].new_requests[0].num_computed_tokens == 4
 
 
 @pytest.mark.parametrize(
@@ -272,12 +283,12 @@ def test_a_request_that_could_never_finish_is_refused(limits, prompt, message):
         Scheduler(replace(LIMITS, **limits)).add_request(request("r", prompt, 1))
 
 
-def test_a_waiting_requests_piece_fills_the_padding_and_is_no_cache_hit():
+def test_a_waiting_requests_unit_fills_the_padding_and_is_no_cache_hit():
     simulation = Simulation(replace(LIMITS, max_num_seqs=1, encoder_buckets={"image": (10, 32)}))
     for name, each in zip("xy", ITEMS):
         simulation.scheduler.add_request(request(name, [each], 1))
     simulation.drain()
-    assert [encoded([plan]) for plan in simulation.plans] == [[("a", 0), ("b", 0)], []]
+    assert [encoded([step]) for step in simulation.steps] == [[("a", 0), ("b", 0)], []]
     assert simulation.scheduler.encoder_cache_stats.hits == 0
 
 
@@ -287,4 +298,42 @@ def test_an_answers_pages_serve_the_next_turn():
     simulation.drain()
     simulation.scheduler.add_request(request("y", [[3, 4, 5], simulation.answers["x"], [6]], 1))
     simulation.drain()
-    assert simulation.plans[-1].new_requests[0].num_computed_tokens == 12
+    assert simulation.steps[-1].new_requests[0].num_computed_tokens == 12
+
+
+def test_aborting_does_not_search_the_waiting_queue():
+    def seconds_to_abort_the_last(num_waiting):
+        scheduler = Scheduler(LIMITS)
+        template = request("", [[3]], 1)
+        for index in range(num_waiting):
+            scheduler.add_request(replace(template, request_id=str(index)))
+        seconds = []
+        for index in reversed(range(num_waiting - 100, num_waiting)):
+            start = time.perf_counter()
+            scheduler.finish_request(str(index))
+            seconds.append(time.perf_counter() - start)
+        assert len(scheduler.waiting) == num_waiting - 100
+        return min(seconds)
+
+    assert seconds_to_abort_the_last(20000) < 10 * seconds_to_abort_the_last(200)
+
+
+@pytest.mark.parametrize("preempted", [False, True])
+def test_non_finite_logits_end_that_request_alone_and_its_pages_serve_nobody(preempted):
+    scheduler = Scheduler(replace(LIMITS, num_kv_pages=5 if preempted else 64))
+    prompts = {"sound": [4] * 8, "broken": [3] * 12}
+    for name, token_ids in prompts.items():
+        scheduler.add_request(request(name, [token_ids], 3))
+    scheduler.schedule()
+    scheduler.schedule()
+    assert scheduler.num_preemptions == preempted
+
+    assert scheduler.update_from_output([7, NON_FINITE]) == (["sound", "broken"], [7, 0], {"broken": "error"})
+    second = scheduler.update_from_output([8, NON_FINITE])
+    assert second.request_ids[0] == "sound" and not any(second.request_ids[1:]) and second.token_ids == [8, 0]
+    scheduler.finish_request("sound")
+
+    for name, num_cached_tokens in {"sound": 4, "broken": 0}.items():
+        scheduler.add_request(request("again", [prompts[name]], 1))
+        assert scheduler.schedule().new_requests[0].num_computed_tokens == num_cached_tokens
+        scheduler.update_from_output([5])

@@ -1,8 +1,7 @@
-"""All that follows from the options, the model's small files and the target: no weight and no compile."""
+"""All that follows from the options, the model's small files and the target, with no weight and no compile."""
 
 import logging
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,55 +16,71 @@ from tpu_mm.errors import OptionError
 from tpu_mm.inputs.multimodal import MultiModalProcessor
 from tpu_mm.inputs.preprocess import InputPreprocessor
 from tpu_mm.inputs.prompt_budget import largest_image, video_room
+from tpu_mm.kernels.backend import backend_for
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.models.encoder_inputs.base import MediaBudget
 from tpu_mm.models.registry import ModelDefinition
 from tpu_mm.process import show_logs
-from tpu_mm.runner.graphs import list_graphs
+from tpu_mm.runner.graphs import GraphList
 from tpu_mm.runner.memory_plan import choose_shapes, wanted_length
-from tpu_mm.runner.shapes import Shapes, defaults
+from tpu_mm.runner.shapes import Shapes
 from tpu_mm.runner.weight_layout import WeightLayout
 
 log = logging.getLogger(__name__)
 
 
 class EngineConfig:
+    """The options, resolved for one checkpoint and one target. By default the target is this machine's devices."""
+
     def __init__(self, config: Config, target: Target | None = None) -> None:
         show_logs()
-        self.config, self.target = config, target or attached(config.tensor_parallel_size)
+        self.config = config
+        self.target = target or attached(config.tensor_parallel_size)
+        self.backend = backend_for(self.target)
         self.checkpoint = Checkpoint(config.model, config.revision, config.download_dir)
         self.model_definition = ModelDefinition(self.checkpoint.family, self.checkpoint.config)
         with self.checkpoint.reading("config.json"):
             self.model = self.model_definition.build()
         self._check_task()
-        self._media_length = wanted_length(config, self.model, self.target.chip)
-        self.mm_processor = MultiModalProcessor(self.checkpoint, self.model, config, self._room(self._media_length))
-        if self.model.encoders and not self.mm_processor.processors:
+
+        self._media_length = wanted_length(config, self.model, self.backend)  # the context that media are sized for
+        self.mm_processor = self._make_mm_processor(self._media_length)
+        if self.model.encoders and not self.mm_processor.processors:  # the options turn every modality off
             self.model_definition = replace(self.model_definition, towers=False)
             self.model.drop_towers()
+
         self.shapes = self._choose_shapes()
         self.limits = self.shapes.limits(config)
-        int8 = config.quantization == "int8"
-        self.layout = WeightLayout(self.model, len(self.target.devices), self.target.chip is not None, int8)
+        tp_size = len(self.target.devices)
+        self.layout = WeightLayout(self.model, tp_size, self.backend, int8=config.quantization == "int8")
         self.grammars = Grammars(self.checkpoint, self.model.decoder.vocab_size)
 
     @cached_property
     def preprocessor(self) -> InputPreprocessor:
-        """On demand, since compiling needs no tokenizer."""
+        """Made on demand, since compiling needs no tokenizer."""
         return InputPreprocessor(self.checkpoint, self.model, self.config, self.mm_processor, self.shapes.max_model_len)
 
     def graphs(self) -> list[Graph]:
-        fields = self.checkpoint.graph_fields()
-        return list_graphs(self.model_definition, self.model, fields, self.layout, self.shapes, self.target)
+        graph_list = GraphList(
+            definition=self.model_definition,
+            model=self.model,
+            model_fields=self.checkpoint.graph_fields(),
+            layout=self.layout,
+            shapes=self.shapes,
+            target=self.target,
+        )
+        return graph_list.all()
 
     def builder(self, group: Group | None = None) -> Builder:
+        """What loads the graphs from the bundle, or compiles them."""
         bundle = Bundle(self.config.bundle_location)
-        return Builder(self.target, bundle, self.config.require_bundle, group.gather if group else None)
+        gather = group.gather if group else None
+        return Builder(self.target, bundle, self.config.require_bundle, gather)
 
     def summary(self) -> dict[str, object]:
-        """What the options came to, under the options' names."""
+        """The values that the options resolved to, under the options' names."""
         shapes = self.shapes
-        chosen: dict[str, object] = {
+        summary: dict[str, object] = {
             "dtype": shapes.dtype,
             "max-model-len": shapes.max_model_len,
             "max-num-batched-tokens": shapes.token_buckets[-1],
@@ -75,72 +90,99 @@ class EngineConfig:
             "tensor-parallel-size": self.layout.tp_size,
         }
         if self.layout.int8:
-            chosen["quantization"] = "int8"
+            summary["quantization"] = "int8"
         if shapes.fp8:
-            chosen["kv-cache-dtype"] = "fp8"
+            summary["kv-cache-dtype"] = "fp8"
         if self.mm_processor.processors:
-            chosen["encoder-cache-size"] = shapes.encoder_cache_size
-        if images := self.mm_processor.processors.get("image"):
-            size = images.options(self.mm_processor.engine_options["image"]).get("size") or images.hf_preprocessor.size
-            chosen["image-size"] = dict(size) if isinstance(size, Iterable) else size
-        return chosen
+            summary["encoder-cache-size"] = shapes.encoder_cache_size
+        if image_processor := self.mm_processor.processors.get("image"):
+            options = image_processor.options(self.mm_processor.engine_options["image"])
+            size = options.get("size") or image_processor.hf_preprocessor.size
+            summary["image-size"] = dict(size) if isinstance(size, Iterable) else size
+        return summary
 
     def announce(self) -> None:
-        chosen = ", ".join(f"{name} {value}" for name, value in self.summary().items())
-        log.info("%s for %s: %s", self.config.model, self.target.name, chosen)
+        summary = ", ".join(f"{name} {value}" for name, value in self.summary().items())
+        log.info("%s for %s: %s", self.config.model, self.target.name, summary)
 
     def _check_task(self) -> None:
-        """vLLM's options can convert a model. Here they can only agree with its architecture."""
-        own = ("classify", "pooling") if self.model.num_labels else ("generate",)
-        for name in ("task", "runner", "convert"):
-            if (value := getattr(self.config, name)) not in ("auto", "none", *own):
-                kind = "a classifier" if self.model.num_labels else "no ForSequenceClassification"
-                raise OptionError(f"{flag(name)} is {value}, but {self.config.model} is {kind}")
+        """In vLLM these options can convert a model. Here they must agree with its architecture."""
+        if self.model.num_labels:
+            accepted = ["auto", "none", "classify", "pooling"]
+            description = "a classifier"
+        else:
+            accepted = ["auto", "none", "generate"]
+            description = "no ForSequenceClassification"
+        for option in ("task", "runner", "convert"):
+            value = getattr(self.config, option)
+            if value not in accepted:
+                raise OptionError(f"{flag(option)} is {value}, but {self.config.model} is {description}")
 
     def _choose_shapes(self) -> Shapes:
         """The default length follows the largest image, and the media's sizes follow the length that memory holds."""
-        image_rows = 0
-        if images := self.mm_processor.processors.get("image"):
-            # Users give a huge size to mean no bound, and that must not ask for a huge context.
-            image_rows = min(
-                largest_image(images, self.mm_processor.engine_options["image"]), largest_image(images, {})
-            )
-        self._size_media_for(wanted_length(self.config, self.model, self.target.chip, image_rows))
-        shapes = choose_shapes(self.config, self.model, self.target, self.mm_processor.buckets, image_rows)
+        max_image_embeds = self._max_image_embeds()
+        self._size_media_for(wanted_length(self.config, self.model, self.backend, max_image_embeds=max_image_embeds))
+        shapes = choose_shapes(
+            self.config,
+            self.model,
+            self.target,
+            encoder_buckets=self.mm_processor.buckets,
+            max_image_embeds=max_image_embeds,
+        )
         self._size_media_for(shapes.max_model_len)
         return replace(shapes, encoder_buckets=self.mm_processor.buckets)
 
+    def _max_image_embeds(self) -> int:
+        """Of one image, in a model that takes images at any size. Otherwise 0."""
+        image_processor = self.mm_processor.processors.get("image")
+        if not image_processor:
+            return 0
+        with_options = largest_image(image_processor, self.mm_processor.engine_options["image"])
+        as_published = largest_image(image_processor, {})
+        # Users give a huge size to mean no bound, and that must not ask for a huge context.
+        return min(with_options, as_published)
+
     def _size_media_for(self, length: int) -> None:
         if length != self._media_length:
-            self.mm_processor = MultiModalProcessor(self.checkpoint, self.model, self.config, self._room(length))
+            self.mm_processor = self._make_mm_processor(length)
             self._media_length = length
 
-    def _room(self, length: int) -> MediaBudget:
-        """An item whose size is free fits the context, the pool, and a step if it may not be split."""
+    def _make_mm_processor(self, length: int) -> MultiModalProcessor:
+        """An item whose size is free must fit the context, the encoder cache and, if it may not be split, a step."""
         config = self.config
-        step_tokens = config.max_num_batched_tokens if config.disable_chunked_mm_input else None
-        most = min(length, config.encoder_cache_size or length, step_tokens or length)
-        return MediaBudget(
-            image=most,
-            video=min(most, video_room(length)),
-            item=min(most, length // 2),
-            batch=defaults(self.target.chip).encoder_batch_rows,
+        max_embeds = min(length, config.encoder_cache_size or length)
+        if config.disable_chunked_mm_input and config.max_num_batched_tokens:
+            max_embeds = min(max_embeds, config.max_num_batched_tokens)
+        budget = MediaBudget(
+            image=max_embeds,
+            video=min(max_embeds, video_room(length)),
+            item=min(max_embeds, length // 2),
+            batch=self.backend.defaults.max_encoder_batch_embeds,
             prompt=length,
         )
+        return MultiModalProcessor(self.checkpoint, self.model, config, budget)
 
 
 def create_engine_config(config: Config) -> EngineConfig:
-    """For this machine. A required bundle that was built for one of its chips runs on one, unless the options say."""
+    """For this machine's devices.
+
+    If a bundle is required, and it was built for just one of them, the engine runs on one. That does not apply where
+    the options give a tensor-parallel size.
+    """
     engine_config = EngineConfig(config)
-    free = config.tensor_parallel_size is None and engine_config.layout.tp_size > 1 and engine_config.target.hosts == 1
-    if free and config.require_bundle and not engine_config.builder().holds(engine_config.graphs()[0]):
-        with suppress(OptionError):  # such as that it does not fit one
-            single = EngineConfig(replace(config, tensor_parallel_size=1))
-            if single.builder().holds(single.graphs()[0]):
-                log.warning(
-                    "the bundle is for %s, so only one device of %s is used",
-                    single.target.name,
-                    engine_config.target.name,
-                )
-                return single
-    return engine_config
+    target = engine_config.target
+    may_use_one_device = config.tensor_parallel_size is None and len(target.devices) > 1 and target.hosts == 1
+    if not (may_use_one_device and config.require_bundle) or _is_in_bundle(engine_config):
+        return engine_config
+    try:
+        on_one_device = EngineConfig(replace(config, tensor_parallel_size=1))
+        if not _is_in_bundle(on_one_device):
+            return engine_config
+    except OptionError:  # for example, the model does not fit one device
+        return engine_config
+    log.warning("the bundle is for %s, so only one device of %s is used", on_one_device.target.name, target.name)
+    return on_one_device
+
+
+def _is_in_bundle(engine_config: EngineConfig) -> bool:
+    return engine_config.builder().holds(engine_config.graphs()[0])

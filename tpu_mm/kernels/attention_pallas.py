@@ -1,13 +1,13 @@
 """Attention in Pallas, for TPUs: over KV pages, and in towers.
 
-A token's keys and values lie side by side in one row of its page, so a head is a slice of whole lanes. A span runs in
-one step, so what a token sees ahead is read from the step's own rows, and only as far as its span's end.
+`row_attention` takes the models that JAX's paged kernel cannot: those with wide heads or bidirectional spans. A token's
+keys and values lie side by side in one row of its page, so a head is a slice of whole lanes. A span runs in one step,
+so the later tokens that a token attends to are read from the step's own rows, and only as far as its span's end.
 """
 
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,170 +16,275 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.flash_attention import BlockSizes, SegmentIds
 from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention as pallas_attention
 
-QUERY_BLOCK = 16
-AHEAD_BLOCK = 128  # tokens in flight
-FAR_BELOW = -1e30  # any score
+from tpu_mm.kernels.attention_xla import MASKED_SCORE, precision_for
+from tpu_mm.kernels.page_types import LANES, round_up
+
+QUERY_BLOCK = 16  # tokens that attend together
+LOOKAHEAD_BLOCK = 128  # tokens of the step that are read at a time
 IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
+
+MAX_PATCH_BLOCK = 640  # CLIP's 577 patches make one block, whose float32 scores fit VMEM
+PADDING_SEGMENT = -1  # a segment of its own, so that no patch attends to it
+
+
+class Lookahead(NamedTuple):
+    """What the tokens of a bidirectional span need, to attend to those after them."""
+
+    new_kv: jax.Array  # [tokens, kv heads x 2 x dim] this step's rows
+    bidirectional_ends: jax.Array  # [tokens]
+
+
+class _Refs(NamedTuple):
+    """The kernel's references. Those that are None by default exist only with a `Lookahead`."""
+
+    # In scalar memory.
+    seq_lens: Any
+    page_table: Any
+    query_start_loc: Any
+    num_seqs: Any
+    # Inputs and the output. A row is one query head of one token.
+    queries: Any  # [kv heads, rows, dim]
+    pages: Any  # in HBM
+    output: Any  # [kv heads, rows, dim]
+    # Scratch.
+    page_buffers: Any  # [2, pages in a block, page size, kv heads x 2 x dim]
+    semaphores: Any  # one for each of those buffers
+    max_score: Any  # [kv heads, rows, 1]. With the next two, it is the state of an online softmax
+    weight_sum: Any  # [kv heads, rows, 1]
+    weighted_values: Any  # [kv heads, rows, dim]
+
+    max_span_ends: Any = None  # [query blocks] in scalar memory
+    query_span_ends: Any = None  # [rows, 1]
+    key_span_ends: Any = None  # [lookahead blocks, 1, LOOKAHEAD_BLOCK]
+    new_kv: Any = None  # [lookahead blocks, LOOKAHEAD_BLOCK, kv heads x 2 x dim] in HBM
+    new_kv_buffer: Any = None  # one of those blocks
+
+
+class _Input(NamedTuple):
+    array: jax.Array
+    block_spec: pl.BlockSpec
 
 
 def row_attention(
     q: jax.Array,  # [tokens, heads, dim]
     pages: jax.Array,  # [pages, page size, kv heads x 2 x dim]
     kv_lens: jax.Array,
-    page_table: jax.Array,
-    starts: jax.Array,
-    count: jax.Array,
+    page_indices: jax.Array,
+    cu_q_lens: jax.Array,
+    num_seqs: jax.Array,
     *,
     sm_scale: float,
     sliding_window: int | None,
     soft_cap: float | None,
     num_kv_pages_per_block: int,
-    ahead: tuple[jax.Array, jax.Array] | None = None,  # the step's rows, and each token's horizon
+    lookahead: Lookahead | None = None,
 ) -> jax.Array:
-    tokens, heads, dim = q.shape
-    kv_heads, blocks = pages.shape[-1] // (2 * dim), pl.cdiv(tokens, QUERY_BLOCK)
-    group = heads // kv_heads
-    rows = kv_heads, QUERY_BLOCK * group  # for each KV head, a row for each token and query head
-    padded = jnp.pad(q, ((0, blocks * QUERY_BLOCK - tokens), (0, 0), (0, 0)))
-    queries = padded.reshape(-1, kv_heads, group, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)
-    block = pl.BlockSpec((*rows, dim), lambda index, *_: (0, index, 0))
-    scalars, inputs, specs = [kv_lens, page_table, starts, count], [queries, pages], [block, IN_HBM]
-    scratch = [
-        pltpu.VMEM((2, num_kv_pages_per_block, *pages.shape[1:]), pages.dtype),
-        pltpu.SemaphoreType.DMA((2,)),
-        *(pltpu.VMEM((*rows, width), jnp.float32) for width in (1, 1, dim)),
-    ]
-    if ahead:
-        fresh, bidirectional_ends = ahead
-        of_queries = jnp.pad(bidirectional_ends, (0, len(padded) - tokens))
-        of_keys = jnp.pad(bidirectional_ends, (0, -tokens % AHEAD_BLOCK)).reshape(-1, 1, AHEAD_BLOCK)
-        fresh = jnp.pad(fresh, ((0, -tokens % AHEAD_BLOCK), (0, 0))).reshape(len(of_keys), AHEAD_BLOCK, -1)
-        scalars.append(of_queries.reshape(blocks, -1).max(1))
-        inputs += [of_queries.repeat(group)[:, None], of_keys, fresh]
-        whole = pl.BlockSpec(of_keys.shape, lambda *_: (0, 0, 0))
-        specs += [pl.BlockSpec((rows[1], 1), lambda index, *_: (index, 0)), whole, IN_HBM]
-        scratch.append(pltpu.VMEM(fresh.shape[1:], fresh.dtype))
+    """The arguments are named as in JAX's `ragged_paged_attention`."""
+    num_tokens, num_heads, head_dim = q.shape
+    num_kv_heads = pages.shape[-1] // (2 * head_dim)
+    heads_per_kv = num_heads // num_kv_heads
+    num_blocks = pl.cdiv(num_tokens, QUERY_BLOCK)
+    num_rows = QUERY_BLOCK * heads_per_kv  # of a block, for each KV head
+    query_padding = num_blocks * QUERY_BLOCK - num_tokens
+    padded_q = jnp.pad(q, ((0, query_padding), (0, 0), (0, 0)))
+    queries = padded_q.reshape(-1, num_kv_heads, heads_per_kv, head_dim).swapaxes(0, 1)
+    queries = queries.reshape(num_kv_heads, -1, head_dim)
+    query_spec = pl.BlockSpec((num_kv_heads, num_rows, head_dim), lambda index, *_: (0, index, 0))
+
+    # The keys are the fields of `_Refs`.
+    scalars = {"seq_lens": kv_lens, "page_table": page_indices, "query_start_loc": cu_q_lens, "num_seqs": num_seqs}
+    inputs = {"queries": _Input(queries, query_spec), "pages": _Input(pages, IN_HBM)}
+    scratch = {
+        "page_buffers": pltpu.VMEM((2, num_kv_pages_per_block, *pages.shape[1:]), pages.dtype),
+        "semaphores": pltpu.SemaphoreType.DMA((2,)),
+        "max_score": pltpu.VMEM((num_kv_heads, num_rows, 1), jnp.float32),
+        "weight_sum": pltpu.VMEM((num_kv_heads, num_rows, 1), jnp.float32),
+        "weighted_values": pltpu.VMEM((num_kv_heads, num_rows, head_dim), jnp.float32),
+    }
+    if lookahead:
+        key_padding = -num_tokens % LOOKAHEAD_BLOCK
+        query_span_ends = jnp.pad(lookahead.bidirectional_ends, (0, query_padding))
+        key_span_ends = jnp.pad(lookahead.bidirectional_ends, (0, key_padding)).reshape(-1, 1, LOOKAHEAD_BLOCK)
+        new_kv = jnp.pad(lookahead.new_kv, ((0, key_padding), (0, 0))).reshape(len(key_span_ends), LOOKAHEAD_BLOCK, -1)
+        scalars["max_span_ends"] = query_span_ends.reshape(num_blocks, -1).max(1)
+        inputs["query_span_ends"] = _Input(
+            query_span_ends.repeat(heads_per_kv)[:, None], pl.BlockSpec((num_rows, 1), lambda index, *_: (index, 0))
+        )
+        inputs["key_span_ends"] = _Input(key_span_ends, pl.BlockSpec(key_span_ends.shape, lambda *_: (0, 0, 0)))
+        inputs["new_kv"] = _Input(new_kv, IN_HBM)
+        scratch["new_kv_buffer"] = pltpu.VMEM(new_kv.shape[1:], new_kv.dtype)
 
     def kernel(*refs: Any) -> None:
-        given = iter(refs)
-        groups = [list(islice(given, len(each))) for each in (scalars, inputs, [block], scratch)]
-        _kernel(*groups, scale=sm_scale, window=sliding_window, soft_cap=soft_cap)
+        names = [*scalars, *inputs, "output", *scratch]  # in the order that Pallas passes them
+        named_refs = _Refs(**dict(zip(names, refs, strict=True)))
+        _QueryBlock(named_refs, scale=sm_scale, window=sliding_window, soft_cap=soft_cap).run()
 
-    grid = pltpu.PrefetchScalarGridSpec(len(scalars), (blocks,), specs, block, scratch)
-    result = jax.ShapeDtypeStruct(queries.shape, q.dtype)
-    mixed = pl.pallas_call(kernel, result, grid_spec=grid, name="row_ragged_paged_attention")(*scalars, *inputs)
-    return mixed.reshape(kv_heads, -1, group, dim).swapaxes(0, 1).reshape(padded.shape)[:tokens]
+    grid_spec = pltpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=len(scalars),
+        grid=(num_blocks,),
+        in_specs=[operand.block_spec for operand in inputs.values()],
+        out_specs=query_spec,
+        scratch_shapes=list(scratch.values()),
+    )
+    output_shape = jax.ShapeDtypeStruct(queries.shape, q.dtype)
+    call = pl.pallas_call(kernel, output_shape, grid_spec=grid_spec, name="row_ragged_paged_attention")
+    arrays = [operand.array for operand in inputs.values()]
+    output = call(*scalars.values(), *arrays)
+    output = output.reshape(num_kv_heads, -1, heads_per_kv, head_dim).swapaxes(0, 1)
+    return output.reshape(padded_q.shape)[:num_tokens]
 
 
-def _kernel(*groups: list[Any], scale: float, window: int | None, soft_cap: float | None) -> None:
-    """One block of tokens, whichever requests they belong to. A block of pages loads while the one before is used."""
-    (kv_lens, page_table, starts, count, *furthest), (queries, pages, *ahead), (output,), scratch = groups
-    buffers, semaphores, largest, total, mixed, *fresh_buffer = scratch
-    (kv_heads, rows, dim), (_, block_pages, page_size, _) = queries.shape, buffers.shape
-    span, first_token = block_pages * page_size, pl.program_id(0) * QUERY_BLOCK
-    token = first_token + jax.lax.broadcasted_iota(jnp.int32, (rows, 1), 0) // (rows // QUERY_BLOCK)
-    largest[...] = jnp.full_like(largest, FAR_BELOW)
-    total[...], mixed[...] = jnp.zeros_like(total), jnp.zeros_like(mixed)
+class _QueryBlock:
+    """The kernel's body. It takes one block of tokens, whichever requests they belong to."""
 
-    def loads(request: Any, block: Any) -> list[Any]:
-        last = (kv_lens[request] - 1) // page_size
-        numbers = (page_table[request, jnp.minimum(block * block_pages + n, last)] for n in range(block_pages))
-        return [
-            pltpu.make_async_copy(pages.at[number], buffers.at[block % 2, n], semaphores.at[block % 2])
-            for n, number in enumerate(numbers)
-        ]
+    def __init__(self, refs: _Refs, *, scale: float, window: int | None, soft_cap: float | None) -> None:
+        self.refs = refs
+        self.scale = scale
+        self.window = window
+        self.soft_cap = soft_cap
+        self.num_kv_heads, self.num_rows, self.head_dim = refs.queries.shape
+        _, self.pages_per_block, self.page_size, _ = refs.page_buffers.shape
+        self.keys_per_block = self.pages_per_block * self.page_size
+        self.first_token = pl.program_id(0) * QUERY_BLOCK
+        heads_per_kv = self.num_rows // QUERY_BLOCK
+        self.row_tokens = self.first_token + _iota((self.num_rows, 1), axis=0) // heads_per_kv  # indices in the batch
 
-    def start(request: Any, block: Any) -> None:
-        for load in loads(request, block):
-            load.start()
+    def run(self) -> None:
+        refs = self.refs
+        refs.max_score[...] = jnp.full_like(refs.max_score, MASKED_SCORE)
+        refs.weight_sum[...] = jnp.zeros_like(refs.weight_sum)
+        refs.weighted_values[...] = jnp.zeros_like(refs.weighted_values)
 
-    def attend(request: Any, block: Any) -> None:
-        for load in loads(request, block):
-            load.wait()
-        length, end = kv_lens[request], starts[request + 1]
-        distance = token + length - end - block * span - jax.lax.broadcasted_iota(jnp.int32, (rows, span), 1)
-        visible = (token >= starts[request]) & (token < end) & (distance >= 0)
-        if window:
-            visible &= distance < window
-        written = block * span + jax.lax.broadcasted_iota(jnp.int32, (span, dim), 0) < length
+        pl.loop(0, refs.num_seqs[0])(self._attend_request)
+        if refs.new_kv is not None:
+            first_block = self.first_token // LOOKAHEAD_BLOCK
+            end_block = pl.cdiv(refs.max_span_ends[pl.program_id(0)], LOOKAHEAD_BLOCK)
+            pl.loop(first_block, end_block)(self._attend_ahead)
 
-        def part(index: int) -> jax.Array:
-            stored = buffers[block % 2, :, :, index * dim : (index + 1) * dim].astype(jnp.float32)
-            return jnp.where(written, stored.reshape(span, dim), 0).astype(queries.dtype)
+        # Only a padding row's sum is below 1.
+        output = refs.weighted_values[...] / jnp.maximum(refs.weight_sum[...], 1)
+        refs.output[...] = output.astype(refs.output.dtype)
 
-        add(part, visible)
+    def _attend_request(self, request: Any) -> None:
+        """Over the request's pages. One block of them loads while the block before it is used."""
+        refs = self.refs
+        start = jnp.maximum(refs.query_start_loc[request], self.first_token)
+        end = jnp.minimum(refs.query_start_loc[request + 1], self.first_token + QUERY_BLOCK)
+        offset = refs.seq_lens[request] - refs.query_start_loc[request + 1]  # a token's position, less its index
 
-    def add(part: Callable[[int], jax.Array], visible: jax.Array) -> None:
-        """`part` gives a block's keys and values, head by head."""
-        for head in range(kv_heads):
-            scores = jnp.einsum("qd,kd->qk", queries[head], part(2 * head), preferred_element_type=jnp.float32) * scale
-            scores = jnp.where(visible, soft_cap * jnp.tanh(scores / soft_cap) if soft_cap else scores, FAR_BELOW)
-            top = jnp.maximum(largest[head], scores.max(1, keepdims=True))
-            weights, kept = jnp.where(visible, jnp.exp(scores - top), 0), jnp.exp(largest[head] - top)
-            added = jnp.dot(weights.astype(queries.dtype), part(2 * head + 1), preferred_element_type=jnp.float32)
-            largest[head], total[head] = top, kept * total[head] + weights.sum(1, keepdims=True)
-            mixed[head] = kept * mixed[head] + added
-
-    @pl.loop(0, count[0])
-    def each_request(request: Any) -> None:
-        low, high = (
-            jnp.maximum(starts[request], first_token),
-            jnp.minimum(starts[request + 1], first_token + QUERY_BLOCK),
-        )
-        offset = kv_lens[request] - starts[request + 1]  # from a token's place in the step to its position
-
-        @pl.when(low < high)
+        @pl.when(start < end)
         def if_it_has_tokens_here() -> None:
-            first = jnp.maximum(low + offset - window + 1, 0) // span if window else 0
-            end = pl.cdiv(high + offset, span)
-            start(request, first)
+            first_block = jnp.maximum(start + offset - self.window + 1, 0) // self.keys_per_block if self.window else 0
+            end_block = pl.cdiv(end + offset, self.keys_per_block)
+            self._start_loading(request, first_block)
 
-            @pl.loop(first, end)
-            def each_block(block: Any) -> None:
-                pl.when(block + 1 < end)(partial(start, request, block + 1))
-                attend(request, block)
+            @pl.loop(first_block, end_block)
+            def attend_block(block: Any) -> None:
+                pl.when(block + 1 < end_block)(partial(self._start_loading, request, block + 1))
+                self._attend_pages(request, block)
 
-    if ahead:
-        (of_queries, of_keys, fresh), (buffer,) = ahead, fresh_buffer
+    def _page_copies(self, request: Any, block: Any) -> list[Any]:
+        """The copies that bring a block of a request's pages into a buffer. Past its end, the last page repeats."""
+        refs = self.refs
+        last_column = (refs.seq_lens[request] - 1) // self.page_size
+        copies = []
+        for index in range(self.pages_per_block):
+            page = refs.page_table[request, jnp.minimum(block * self.pages_per_block + index, last_column)]
+            destination = refs.page_buffers.at[block % 2, index]
+            copies.append(pltpu.make_async_copy(refs.pages.at[page], destination, refs.semaphores.at[block % 2]))
+        return copies
 
-        @pl.loop(first_token // AHEAD_BLOCK, pl.cdiv(furthest[0][pl.program_id(0)], AHEAD_BLOCK))
-        def each_block_ahead(block: Any) -> None:
-            load = pltpu.make_async_copy(fresh.at[block], buffer, semaphores.at[0])
-            load.start()
-            load.wait()
-            key = block * AHEAD_BLOCK + jax.lax.broadcasted_iota(jnp.int32, (rows, AHEAD_BLOCK), 1)
-            visible = (token < key) & (key < of_queries[...]) & (of_keys[block] == of_queries[...])
-            add(lambda index: buffer[:, index * dim : (index + 1) * dim], visible)
+    def _start_loading(self, request: Any, block: Any) -> None:
+        for copy in self._page_copies(request, block):
+            copy.start()
 
-    output[...] = (mixed[...] / jnp.maximum(total[...], 1)).astype(output.dtype)  # only padding's total is below 1
+    def _attend_pages(self, request: Any, block: Any) -> None:
+        refs = self.refs
+        for copy in self._page_copies(request, block):
+            copy.wait()
+        seq_len = refs.seq_lens[request]
+        query_end = refs.query_start_loc[request + 1]
+        query_positions = self.row_tokens + seq_len - query_end
+        distance = query_positions - block * self.keys_per_block - _iota((self.num_rows, self.keys_per_block), axis=1)
+        in_request = (self.row_tokens >= refs.query_start_loc[request]) & (self.row_tokens < query_end)
+        visible = in_request & (distance >= 0)
+        if self.window:
+            visible &= distance < self.window
+        is_written = block * self.keys_per_block + _iota((self.keys_per_block, self.head_dim), axis=0) < seq_len
+
+        def read_lanes(lanes: slice) -> jax.Array:
+            stored = refs.page_buffers[block % 2, :, :, lanes].astype(jnp.float32)
+            stored = stored.reshape(self.keys_per_block, self.head_dim)
+            return jnp.where(is_written, stored, 0).astype(refs.queries.dtype)
+
+        self._accumulate(read_lanes, visible)
+
+    def _attend_ahead(self, block: Any) -> None:
+        """Over one block of the step's own rows, for the later tokens of each query's span."""
+        refs = self.refs
+        copy = pltpu.make_async_copy(refs.new_kv.at[block], refs.new_kv_buffer, refs.semaphores.at[0])
+        copy.start()
+        copy.wait()
+        key_tokens = block * LOOKAHEAD_BLOCK + _iota((self.num_rows, LOOKAHEAD_BLOCK), axis=1)
+        is_ahead = (self.row_tokens < key_tokens) & (key_tokens < refs.query_span_ends[...])
+        in_same_span = refs.key_span_ends[block] == refs.query_span_ends[...]
+        self._accumulate(lambda lanes: refs.new_kv_buffer[:, lanes], is_ahead & in_same_span)
+
+    def _accumulate(self, read_lanes: Callable[[slice], jax.Array], visible: jax.Array) -> None:
+        """Add a block to the online softmax. `read_lanes` gives [keys, dim] from a slice of the block's rows."""
+        refs = self.refs
+        for head in range(self.num_kv_heads):
+            queries = refs.queries[head]
+            keys = read_lanes(self._lanes(2 * head))
+            scores = jnp.einsum("qd,kd->qk", queries, keys, preferred_element_type=jnp.float32) * self.scale
+            if self.soft_cap:
+                scores = self.soft_cap * jnp.tanh(scores / self.soft_cap)
+            scores = jnp.where(visible, scores, MASKED_SCORE)
+            max_score = jnp.maximum(refs.max_score[head], scores.max(1, keepdims=True))
+            weights = jnp.where(visible, jnp.exp(scores - max_score), 0)
+            rescale = jnp.exp(refs.max_score[head] - max_score)
+            narrow_weights = weights.astype(queries.dtype)
+            values = read_lanes(self._lanes(2 * head + 1))
+            weighted_values = jnp.dot(narrow_weights, values, preferred_element_type=jnp.float32)
+            weight_sum = rescale * refs.weight_sum[head] + weights.sum(1, keepdims=True)
+            refs.max_score[head] = max_score
+            refs.weight_sum[head] = weight_sum
+            refs.weighted_values[head] = rescale * refs.weighted_values[head] + weighted_values
+
+    def _lanes(self, index: int) -> slice:
+        """A row holds the first head's key, then its value, then the next head's key, and so on."""
+        return slice(index * self.head_dim, (index + 1) * self.head_dim)
 
 
-LANES = 128  # a block of patches is a multiple of this, and so is a larger head
-LARGEST_BLOCK = 640  # CLIP's 577 patches make one block, whose float32 scores fit VMEM
-PADDING = -1  # a segment of its own, so that no patch sees it
+def _iota(shape: tuple[int, int], axis: int) -> jax.Array:
+    return jax.lax.broadcasted_iota(jnp.int32, shape, axis)
 
 
 def flash_attention(
     q: jax.Array,  # [tiles, patches, heads, dim]
     k: jax.Array,
     v: jax.Array,
-    segments: jax.Array | None = None,  # [patches]; without them, a patch sees its whole tile
+    segments: jax.Array | None = None,  # [patches]; without them, a patch attends to its whole tile
     *,
     scale: float,
 ) -> jax.Array:
-    tiles, patches, _, dim = q.shape
-    blocks = -(-patches // LARGEST_BLOCK)
-    block = -(-patches // (blocks * LANES)) * LANES
-    extra = blocks * block - patches
-    widen = ((0, 0), (0, 0), (0, extra), (0, -dim % LANES if dim > LANES else 0))
-    operands = [jnp.pad(x.swapaxes(1, 2), widen) for x in (q, k, v)]
+    """JAX's kernel. It wants a block of patches, and a head wider than the lanes, in multiples of the lanes."""
+    num_tiles, num_patches, _, head_dim = q.shape
+    num_blocks = pl.cdiv(num_patches, MAX_PATCH_BLOCK)
+    block_size = round_up(pl.cdiv(num_patches, num_blocks), LANES)
+    patch_padding = num_blocks * block_size - num_patches
+    head_padding = -head_dim % LANES if head_dim > LANES else 0
+    padding = ((0, 0), (0, 0), (0, patch_padding), (0, head_padding))
+    q, k, v = (jnp.pad(operand.swapaxes(1, 2), padding) for operand in (q, k, v))
 
+    if segments is None and patch_padding:
+        segments = jnp.zeros(num_patches, jnp.int32)
     segment_ids = None
-    if segments is not None or extra:
-        ids = jnp.zeros(patches, jnp.int32) if segments is None else segments
-        ids = jnp.tile(jnp.pad(ids, (0, extra), constant_values=PADDING), (tiles, 1))
-        segment_ids = SegmentIds(ids, ids)
-    sizes = BlockSizes(block_q=block, block_k_major=block, block_k=block, block_b=1)
-    with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
-        mixed = pallas_attention(*operands, segment_ids=segment_ids, sm_scale=scale, block_sizes=sizes)
-    return mixed[:, :, :patches, :dim].swapaxes(1, 2)
+    if segments is not None:
+        segments = jnp.pad(segments, (0, patch_padding), constant_values=PADDING_SEGMENT)
+        segments = jnp.tile(segments, (num_tiles, 1))
+        segment_ids = SegmentIds(q=segments, kv=segments)
+    block_sizes = BlockSizes(block_q=block_size, block_k_major=block_size, block_k=block_size, block_b=1)
+    with jax.default_matmul_precision(precision_for(q.dtype)):
+        output = pallas_attention(q, k, v, segment_ids=segment_ids, sm_scale=scale, block_sizes=block_sizes)
+    return output[:, :, :num_patches, :head_dim].swapaxes(1, 2)

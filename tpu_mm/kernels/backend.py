@@ -1,20 +1,27 @@
-"""Which kernel runs for each marker, and how arrays are split over the devices."""
+"""All that differs between a TPU and any other device, and how the kernels are split over the devices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from precompile.graph import Kernels
-from precompile.target import AXIS
+from precompile.target import AXIS, Target
+from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.kernels.attention_pallas import flash_attention
-from tpu_mm.kernels.attention_xla import packed_attention, tile_attention
-from tpu_mm.kernels.linear import linear
-from tpu_mm.kernels.paged_attention import PAGE_AXES, paged_attention
+from tpu_mm.kernels.attention_xla import tower_attention
+from tpu_mm.kernels.linear import LinearKernel, cpu_matmul, linear, tpu_matmul
+from tpu_mm.kernels.page_types import PAGE_AXES, PageLayout, PallasPageLayout
+from tpu_mm.kernels.paged_attention import PagedKernel, attend_pallas, attend_xla, paged_attention
 
-# An axis that has no name, such as the residual stream's width, is whole on every device.
+LogicalAxes = Sequence[str | None]  # a name for each of an array's first axes
+
+# The mesh axis that each logical axis is split over. An axis with no name, such as the residual stream's width, is
+# whole on every device.
 MESH_AXES: dict[str | None, str | None] = {
     None: None,
     "query_heads": AXIS,
@@ -24,51 +31,207 @@ MESH_AXES: dict[str | None, str | None] = {
     "features": AXIS,  # the outputs of a product that stands alone, such as a patch embedding
 }
 
-Axes = Sequence[str | None]
+
+@dataclass(frozen=True)
+class Defaults:
+    """The sizes that a backend uses where the options leave them open."""
+
+    dtype: str
+    max_model_len: int  # unless the largest image needs more
+    max_num_batched_tokens: int
+    max_num_seqs: int
+    page_size: int
+    small_token_buckets: tuple[int, ...]  # larger buckets double from the last of these
+    small_request_buckets: tuple[int, ...]
+    max_num_encoder_embeds: int  # the most that a step encodes, unless one unit has more
+    max_encoder_batch_embeds: int  # the most that a batch of tiles yields, unless one tile has more
+    step_cost: int  # the number of tokens whose products take as long as reading the weights does
 
 
-def spec(axes: Axes) -> PartitionSpec:
-    return PartitionSpec(*(MESH_AXES[axis] for axis in axes))
+@dataclass(frozen=True)
+class CompilerOptions:
+    """XLA's options for the graphs that run the model."""
+
+    encoder: Mapping[str, Any] = field(default_factory=dict)
+    decoder: Mapping[str, Any] = field(default_factory=dict)  # also for the graphs that sample and classify
 
 
-def per_device(mesh: Mesh, kernel: Callable[..., Any], operands: Sequence[Axes], *results: Axes) -> Callable[..., Any]:
+@dataclass(frozen=True)
+class Backend:
+    """Code outside this module reads these fields, and does not ask what kind of device it has."""
+
+    defaults: Defaults
+    page_layout: PageLayout
+    paged_kernel: PagedKernel
+    tower_kernel: Callable[..., jax.Array]
+    linear_kernel: LinearKernel
+    fuses_linears: bool  # whether the matrices of a module's `packed_modules` are worth holding as one
+    needs_warm_up: bool  # whether each graph must run once before serving, to load it and to show that it fits
+    # `backend_for` takes the rest from the target.
+    device_memory: int | None = None  # usable bytes of one device. None if no table has it
+    uses_host_memory: bool = False
+    compiler_options: CompilerOptions = CompilerOptions()
+
+    def kernels(self, mesh: Mesh) -> Kernels:
+        """The function that the linker puts in place of each of the models' markers."""
+        return {
+            "paged_attention": partial(_sharded_paged_attention, mesh, self.paged_kernel),
+            "tower_attention": partial(_sharded_tower_attention, mesh, self.tower_kernel),
+            "linear": partial(_sharded_linear, mesh, self.linear_kernel),
+            "barrier": jax.lax.optimization_barrier,
+        }
+
+
+CPU = Backend(
+    defaults=Defaults(
+        dtype="float32",
+        max_model_len=8192,
+        max_num_batched_tokens=256,
+        max_num_seqs=32,
+        page_size=16,
+        small_token_buckets=(1, 4, 16),
+        small_request_buckets=(1, 4, 16),
+        max_num_encoder_embeds=1024,
+        max_encoder_batch_embeds=1,  # a CPU gains nothing from batching tiles
+        step_cost=16,
+    ),
+    page_layout=PageLayout(),
+    paged_kernel=attend_xla,
+    tower_kernel=tower_attention,
+    linear_kernel=cpu_matmul,
+    fuses_linears=True,  # a CPU's threads meet after each product, which costs a small model's decode up to a tenth
+    needs_warm_up=False,
+)
+
+TPU = Backend(
+    defaults=Defaults(
+        dtype="bfloat16",
+        max_model_len=8192,
+        max_num_batched_tokens=2048,
+        max_num_seqs=128,
+        page_size=32,
+        small_token_buckets=(16,),
+        small_request_buckets=(8,),
+        max_num_encoder_embeds=2048,
+        max_encoder_batch_embeds=2048,
+        step_cost=256,
+    ),
+    page_layout=PallasPageLayout(),
+    paged_kernel=attend_pallas,
+    tower_kernel=flash_attention,
+    linear_kernel=tpu_matmul,
+    fuses_linears=False,
+    needs_warm_up=True,
+)
+
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # XLA would use half of an AVX-512 register
+COMPILER_OPTIONS = {
+    "cpu": CompilerOptions(encoder=_WIDE_VECTORS, decoder=_WIDE_VECTORS),
+    # By itself the TPU's compiler shares code between a decoder's layers, but not between a tower's. That takes up to
+    # 300 MB for a graph, and several times as long to compile.
+    "tpu": CompilerOptions(encoder={"xla_tpu_enable_deduplicated_calls": "ENABLED"}),
+}
+
+
+def backend_for(target: Target) -> Backend:
+    """Any device that is not a TPU gets the CPU's kernels and defaults, since those are plain XLA."""
+    backend = replace(TPU, device_memory=target.chip.memory) if target.chip else CPU
+    return replace(
+        backend,
+        uses_host_memory=target.platform == "cpu",
+        compiler_options=COMPILER_OPTIONS.get(target.platform, CompilerOptions()),
+    )
+
+
+def partition_spec(axes: LogicalAxes) -> PartitionSpec:
+    mesh_axes = [MESH_AXES[axis] for axis in axes]
+    return PartitionSpec(*mesh_axes)
+
+
+def _per_device(mesh: Mesh, kernel: Callable[..., Any], *, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """`kernel`, run by each device on its own shard."""
     if mesh.size == 1:
         return kernel
-    outputs = tuple(map(spec, results)) if len(results) > 1 else spec(results[0])
-    return jax.shard_map(kernel, mesh=mesh, in_specs=tuple(map(spec, operands)), out_specs=outputs, check_vma=False)
+    return jax.shard_map(kernel, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
-def kernels(mesh: Mesh, tpu: bool) -> Kernels:
-    def paged(*operands: jax.Array, **options: Any) -> Any:
-        queries, keys = (None, "query_heads"), (None, "kv_heads")
-        axes = [queries, keys, keys, PAGE_AXES, *[()] * (len(operands) - 4)]
-        return per_device(mesh, partial(paged_attention, tpu=tpu, **options), axes, queries, PAGE_AXES)(*operands)
+def _sharded_paged_attention(
+    mesh: Mesh,
+    kernel: PagedKernel,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    pages: jax.Array,
+    *metadata_fields: jax.Array,  # a marker's operands are flat
+    **options: Any,
+) -> tuple[jax.Array, jax.Array]:
+    query_spec = partition_spec((None, "query_heads"))
+    kv_spec = partition_spec((None, "kv_heads"))
+    page_spec = partition_spec(PAGE_AXES)
+    attend = _per_device(
+        mesh,
+        partial(paged_attention, kernel=kernel, **options),
+        in_specs=(query_spec, kv_spec, kv_spec, page_spec, PartitionSpec()),
+        out_specs=(query_spec, page_spec),
+    )
+    return attend(q, k, v, pages, AttentionMetadata(*metadata_fields))
 
-    def tower(*operands: jax.Array, scale: float) -> jax.Array:
-        """Queries, keys and values; then the segment ids, if the patches are packed."""
-        kernel: Any = flash_attention if tpu else packed_attention if len(operands) > 3 else tile_attention
-        queries, keys = (None, None, "query_heads"), (None, None, "kv_heads")
-        axes = [queries, keys, keys, ()][: len(operands)]
-        return per_device(mesh, partial(kernel, scale=scale), axes, queries)(*operands)
 
-    def product(x: jax.Array, *weight: jax.Array, axes: Axes, whole: int | None, float32: bool) -> jax.Array:
-        """The matrix, and its scales if it has any. With `whole`, every device gets the outputs, less the padding."""
-        outputs, inputs = axes
+def _sharded_tower_attention(
+    mesh: Mesh,
+    kernel: Callable[..., jax.Array],
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segments: jax.Array | None = None,  # if several units' patches are packed together
+    *,
+    scale: float,
+) -> jax.Array:
+    if segments is not None:
+        # A mask does not stop NaN, and the other segments may be other requests' media. So only the patch's own
+        # query keeps it, which takes it on to that patch's embedding.
+        is_finite = jnp.isfinite(k) & jnp.isfinite(v)
+        q = jnp.where(is_finite, q, jnp.nan)
+        k = jnp.where(is_finite, k, 0)
+        v = jnp.where(is_finite, v, 0)
+    query_spec = partition_spec((None, None, "query_heads"))
+    kv_spec = partition_spec((None, None, "kv_heads"))
+    attend = _per_device(
+        mesh,
+        partial(kernel, scale=scale),
+        in_specs=(query_spec, kv_spec, kv_spec, PartitionSpec()),
+        out_specs=query_spec,
+    )
+    return attend(q, k, v, segments)
 
-        def share(x: jax.Array, *weight: jax.Array) -> jax.Array:
-            y = linear(x, *weight, float32=float32, tpu=tpu)
-            if mesh.size > 1 and (over := MESH_AXES[inputs]):
-                y = jax.lax.psum(y, over)
-            if mesh.size > 1 and whole and (over := MESH_AXES[outputs]):
-                y = jax.lax.all_gather(y, over, axis=1, tiled=True)
-            return y[:, :whole]
 
-        operands = [(None, inputs), *[axes] * len(weight)]
-        return per_device(mesh, share, operands, (None, None if whole else outputs))(x, *weight)
+def _sharded_linear(
+    mesh: Mesh,
+    kernel: LinearKernel,
+    x: jax.Array,
+    weight: jax.Array,
+    scales: jax.Array | None = None,  # of an int8 weight
+    *,
+    axes: LogicalAxes,
+    whole: int | None,
+    float32: bool,
+) -> jax.Array:
+    """With `whole`, every device gets that many outputs: all of them, less the padding."""
+    output_axis, input_axis = axes
 
-    return {
-        "paged_attention": paged,
-        "tower_attention": tower,
-        "linear": product,
-        "barrier": jax.lax.optimization_barrier,
-    }
+    def multiply_shard(x: jax.Array, weight: jax.Array, scales: jax.Array | None) -> jax.Array:
+        output = linear(x, weight, scales, kernel=kernel, float32=float32)
+        if mesh.size > 1 and MESH_AXES[input_axis]:
+            output = jax.lax.psum(output, MESH_AXES[input_axis])
+        if mesh.size > 1 and whole and MESH_AXES[output_axis]:
+            output = jax.lax.all_gather(output, MESH_AXES[output_axis], axis=1, tiled=True)
+        return output[:, :whole]
+
+    weight_spec = partition_spec(axes)
+    multiply = _per_device(
+        mesh,
+        multiply_shard,
+        in_specs=(partition_spec((None, input_axis)), weight_spec, weight_spec),
+        out_specs=partition_spec((None, None if whole else output_axis)),
+    )
+    return multiply(x, weight, scales)

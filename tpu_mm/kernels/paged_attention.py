@@ -1,77 +1,110 @@
-"""The decoder's attention marker: write this step's keys and values in place, then attend."""
+"""The decoder's attention: write this step's keys and values into their pages, then attend over the pages."""
 
-from functools import partial
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention as pallas_attention
 
-from tpu_mm.kernels.attention_pallas import row_attention
-from tpu_mm.kernels.attention_xla import ragged_paged_attention as portable_attention
-from tpu_mm.kernels.page_types import FP8, from_stored, to_stored
+from tpu_mm.kernels.attention_metadata import AttentionMetadata
+from tpu_mm.kernels.attention_pallas import Lookahead, row_attention
+from tpu_mm.kernels.attention_xla import precision_for, ragged_paged_attention
+from tpu_mm.kernels.page_types import FP8, from_stored, has_token_rows, to_stored
 
-LANES = 128  # the Pallas kernels want head_dim in multiples of this
-QUERY_BLOCK = 32
-CONTEXT_BLOCK_BYTES = 2**20  # it holds two such blocks in VMEM, beside their float32 copies
+QUERY_BLOCK = 32  # tokens that JAX's Pallas kernel takes at a time
+KV_BLOCK_BYTES = 2**20  # a Pallas kernel holds two blocks of pages in VMEM, beside their float32 copies
+MAX_PAGES_PER_BLOCK = 16
 
-PAGE_AXES = (None, None, "kv_heads")
-
-
-def tileable(kv_heads: int) -> int:
-    """The Pallas kernel wants 1, 2 or 4 KV heads on a device, or a multiple of 8."""
-    return next((count for count in (1, 2, 4) if kv_heads <= count), -(-kv_heads // 8) * 8)
-
-
-def packs_fp8(kv_heads: int) -> bool:
-    """Whether JAX's Pallas kernel takes so many KV heads on a device in fp8, where a word holds two heads."""
-    return kv_heads in (2, 4, 8) or kv_heads % 16 == 0
-
-
-def page_shape(page_size: int, kv_heads: int, dim: int, tpu: bool, bidirectional: bool = False) -> tuple[int, ...]:
-    """JAX's Pallas kernel is causal, and loads no head wider than the lanes. Ours has a row for each token."""
-    width = -(-dim // LANES) * LANES if tpu else dim
-    in_rows = tpu and (width > LANES or bidirectional)
-    return (page_size, 2 * kv_heads * width) if in_rows else (page_size, 2 * kv_heads, width)
+PagedKernel = Callable[..., jax.Array]  # `attend_xla` or `attend_pallas`
 
 
 def paged_attention(
     q: jax.Array,  # [tokens, heads, dim]
     k: jax.Array,  # [tokens, kv heads, dim]
     v: jax.Array,
-    pages: jax.Array,  # [pages, *page_shape]
-    kv_slots: jax.Array,  # [tokens]; a padding token's is past the end, so its write is dropped
-    kv_lens: jax.Array,
-    page_table: jax.Array,
-    starts: jax.Array,
-    count: jax.Array,
-    bidirectional_ends: jax.Array
-    | None = None,  # [tokens]; a token sees ahead to those that have the same, unless it is 0
+    pages: jax.Array,  # [pages, *page shape]
+    metadata: AttentionMetadata,
     *,
+    kernel: PagedKernel,
     scale: float,
     window: int | None,
     soft_cap: float | None,
-    tpu: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    tokens, _, dim = q.shape
-    widen = ((0, 0), (0, 0), (0, -dim % LANES if tpu else 0))
-    both = jnp.pad(jnp.stack([k, v], axis=2).reshape(tokens, -1, dim), widen).reshape(tokens, *pages.shape[2:])
-    stored, fp8 = to_stored(both, pages.dtype), pages.dtype == FP8
-    pages = pages.reshape(-1, *pages.shape[2:]).at[kv_slots].set(stored, mode="drop").reshape(pages.shape)
+    """Returns the attention's output and the updated pages."""
+    num_tokens, num_kv_heads, head_dim = k.shape
+    token_shape = pages.shape[2:]
+    padded_dim = math.prod(token_shape) // (2 * num_kv_heads)
+    head_padding = ((0, 0), (0, 0), (0, padded_dim - head_dim))
 
-    operands = jnp.pad(q, widen), pages, kv_lens, page_table, starts, count
-    options: dict[str, Any] = {"sm_scale": scale, "sliding_window": window, "soft_cap": soft_cap}
-    if not tpu:
-        return portable_attention(*operands, bidirectional_ends, **options), pages
-    # The kernel's own table of block sizes asks the attached device, and there may be none.
-    page_bytes = pages.size // len(pages) * q.dtype.itemsize  # as the kernel widens it
-    options["num_kv_pages_per_block"] = max(min(CONTEXT_BLOCK_BYTES // page_bytes, page_table.shape[1], 16), 1)
-    scales: Any = {"k_scale": 1.0, "v_scale": 1.0} if fp8 else {}  # only with these does it widen the cache's values
-    kernel: Any = partial(pallas_attention, num_queries_per_block=min(QUERY_BLOCK, tokens), **scales)
-    if pages.ndim == 3:
-        kernel = partial(
-            row_attention,
-            ahead=None if bidirectional_ends is None else (from_stored(stored, q.dtype), bidirectional_ends),
+    k, v = _move_non_finite_to_keys(k, v)
+    interleaved = jnp.stack([k, v], axis=2).reshape(num_tokens, -1, head_dim)
+    new_kv = jnp.pad(interleaved, head_padding).reshape(num_tokens, *token_shape)
+    new_kv = to_stored(new_kv, pages.dtype)
+    by_token = pages.reshape(-1, *token_shape)
+    pages = by_token.at[metadata.slot_mapping].set(new_kv, mode="drop").reshape(pages.shape)
+
+    q = jnp.pad(q, head_padding)
+    output = kernel(q, pages, metadata, new_kv=new_kv, sm_scale=scale, sliding_window=window, soft_cap=soft_cap)
+    return output[..., :head_dim], pages
+
+
+def _move_non_finite_to_keys(k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Make a token's NaN or infinity reach the tokens that attend to it, and no others.
+
+    A masked value is still multiplied by its weight of 0, and 0 times NaN is NaN. It would reach other requests in the
+    same block of queries, and the page's next owner, so it becomes 0. A masked key's score is thrown away, so the key
+    can carry the NaN instead. Whoever depends on the token then gets NaN logits and ends with an error, where a zero
+    in both would give a wrong answer in silence.
+    """
+    is_finite = jnp.isfinite(k) & jnp.isfinite(v)
+    return jnp.where(is_finite, k, jnp.nan), jnp.where(is_finite, v, 0)
+
+
+def attend_xla(
+    q: jax.Array, pages: jax.Array, metadata: AttentionMetadata, *, new_kv: jax.Array, **options: Any
+) -> jax.Array:
+    """On any device. It reads this step's keys and values from the pages, so it has no use for `new_kv`."""
+    return ragged_paged_attention(
+        q,
+        pages,
+        kv_lens=metadata.seq_lens,
+        page_indices=metadata.page_table,
+        cu_q_lens=metadata.query_start_loc,
+        num_seqs=metadata.num_seqs,
+        bidirectional_ends=metadata.bidirectional_ends,
+        **options,
+    )
+
+
+def attend_pallas(
+    q: jax.Array, pages: jax.Array, metadata: AttentionMetadata, *, new_kv: jax.Array, **options: Any
+) -> jax.Array:
+    """On a TPU: with JAX's kernel, or with ours if the pages are laid out for that."""
+    # JAX's own table of block sizes asks the attached device, and there may be none.
+    page_bytes = pages.size // len(pages) * q.dtype.itemsize  # once the kernel has widened it
+    pages_per_block = min(KV_BLOCK_BYTES // page_bytes, metadata.page_table.shape[1], MAX_PAGES_PER_BLOCK)
+    options["num_kv_pages_per_block"] = max(pages_per_block, 1)
+
+    kernel: Callable[..., jax.Array]
+    if has_token_rows(pages.shape[1:]):
+        kernel = row_attention
+        if metadata.bidirectional_ends is not None:
+            options["lookahead"] = Lookahead(from_stored(new_kv, q.dtype), metadata.bidirectional_ends)
+    else:
+        kernel = pallas_attention
+        options["num_queries_per_block"] = min(QUERY_BLOCK, len(q))
+        if pages.dtype == FP8:  # it widens the cache's values only if it is given scales
+            options.update(k_scale=1.0, v_scale=1.0)
+
+    with jax.default_matmul_precision(precision_for(q.dtype)):
+        return kernel(
+            q,
+            pages,
+            kv_lens=metadata.seq_lens,
+            page_indices=metadata.page_table,
+            cu_q_lens=metadata.query_start_loc,
+            num_seqs=metadata.num_seqs,
+            **options,
         )
-    with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
-        return kernel(*operands, **options)[..., :dim], pages

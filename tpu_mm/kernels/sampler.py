@@ -1,4 +1,4 @@
-"""The sampler. Every option is data, so one graph serves any mix; work that no row asks for is branched over."""
+"""The sampler. Every option is data, so one graph serves any mix, and it branches over work that no row asks for."""
 
 from typing import Any, NamedTuple
 
@@ -6,17 +6,18 @@ import jax
 import jax.numpy as jnp
 
 from tpu_mm.sampling_params import MAX_LOGPROBS
-from tpu_mm.scheduling.output import SamplerOutput
+from tpu_mm.scheduling.output import NON_FINITE, SamplerOutput
 
-GREEDY_BELOW = 1e-5  # a temperature
-LARGEST = 1e30
+MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
+MAX_SCORE = 1e30  # biases and penalties are clipped to this, so that scores stay finite
+BITS_BELOW_ONE = 30  # float32 numbers from 0 to 1 differ only in this many low bits, and order as those bits do
 
 
 class SlotState(NamedTuple):
     """What the device keeps for each running request."""
 
     last_token: Any  # [slots] int32
-    seen: Any  # [slots, vocab] int32: twice the count in the answer, plus one if in the prompt
+    seen: Any  # [slots, vocab] int32: twice the token's count in the output, plus one if it is in the prompt
     bias: Any  # [slots, vocab] float32
 
 
@@ -25,16 +26,22 @@ class SamplingMetadata(NamedTuple):
 
     slot: Any  # past the end for padding
     seed: Any  # [rows, 2] uint32
-    drawn: Any  # tokens in the answer so far
+    num_output_tokens: Any  # so far
     temperature: Any
     top_k: Any  # 0 for no limit
     top_p: Any
     min_p: Any
-    adjusted: Any  # whether the slot's `seen` and `bias` are this request's; if not, they are never read
+    has_penalties: Any  # or a logit bias. If not, the slot's `seen` and `bias` are another request's, and are not read
     repetition_penalty: Any
     presence_penalty: Any
     frequency_penalty: Any
     logprobs: Any  # how many of the likeliest tokens to report; -1 for no logprobs at all
+
+
+class _TopLogprobs(NamedTuple):
+    remaining: jax.Array  # [rows, vocab] the logprobs, with -inf for the tokens that are taken
+    top_tokens: Any  # [rows, MAX_LOGPROBS]
+    top_logprobs: Any
 
 
 def init_penalties(state: SlotState, slot: jax.Array, seen: jax.Array, bias: jax.Array) -> SlotState:
@@ -42,95 +49,145 @@ def init_penalties(state: SlotState, slot: jax.Array, seen: jax.Array, bias: jax
 
 
 def sample(
-    logits: jax.Array, state: SlotState, settings: SamplingMetadata, allowed: jax.Array
+    logits: jax.Array, state: SlotState, metadata: SamplingMetadata, bitmask: jax.Array
 ) -> tuple[SamplerOutput, SlotState]:
-    """`logits` is [rows, vocab] float32, and `allowed` has a bit for each of them in little-endian uint32 words."""
-    adjusted, random = settings.adjusted.any(), settings.temperature >= GREEDY_BELOW
+    """`logits` is [rows, vocab] float32. `bitmask` has a 1 for each allowed token, in little-endian uint32 words."""
+    num_rows, vocab_size = logits.shape
+    any_penalties = metadata.has_penalties.any()
+    is_random = metadata.temperature >= MIN_TEMPERATURE
 
     def masked(scores: jax.Array) -> jax.Array:
-        bits = (allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
-        return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, scores, -jnp.inf)
+        bits = (bitmask[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+        is_allowed = bits.reshape(num_rows, -1)[:, :vocab_size] == 1
+        return jnp.where(is_allowed, scores, -jnp.inf)
 
-    def with_options() -> jax.Array:
-        scores = jax.lax.cond(adjusted, lambda: masked(_adjust(logits, state, settings)), lambda: masked(logits))
-        return jax.lax.cond(random.any(), lambda: _draw(scores, settings, random), lambda: scores.argmax(-1))
+    def sample_with_options() -> jax.Array:
+        scores = jax.lax.cond(
+            any_penalties, lambda: masked(_apply_penalties(logits, state, metadata)), lambda: masked(logits)
+        )
+        return jax.lax.cond(
+            is_random.any(), lambda: _random_sample(scores, metadata, is_random), lambda: scores.argmax(-1)
+        )
 
-    # Whatever passes between branches is written to memory, so the plain case has a branch of its own.
-    token = jax.lax.cond(adjusted | random.any(), with_options, lambda: masked(logits).argmax(-1))
-    sampled = jax.lax.cond(
-        settings.logprobs.max() >= 0, lambda: _report(logits, token, settings.logprobs.max()), lambda: _bare(token)
+    # Whatever passes between branches is written to memory, so the plain greedy case has a branch of its own.
+    token = jax.lax.cond(any_penalties | is_random.any(), sample_with_options, lambda: masked(logits).argmax(-1))
+    max_logprobs = metadata.logprobs.max()
+    output = jax.lax.cond(
+        max_logprobs >= 0, lambda: _with_logprobs(token, logits, max_logprobs), lambda: _without_logprobs(token)
     )
-    return sampled, state._replace(
-        last_token=state.last_token.at[settings.slot].set(token, mode="drop"),
-        seen=state.seen.at[settings.slot, token].add(2, mode="drop"),
+    # The state takes the unmarked token: the next step may be queued already, and looks its embedding up.
+    state = state._replace(
+        last_token=state.last_token.at[metadata.slot].set(token, mode="drop"),
+        seen=state.seen.at[metadata.slot, token].add(2, mode="drop"),
+    )
+    return _mark_non_finite(output, logits), state
+
+
+def _mark_non_finite(output: Any, logits: jax.Array) -> SamplerOutput:
+    """A row with NaN or +inf in its logits reports NON_FINITE, and logprobs of 0, since JSON has no NaN."""
+    is_sound = (logits < jnp.inf).all(-1)  # -inf only rules a token out
+    return output._replace(
+        token=jnp.where(is_sound, output.token, NON_FINITE),
+        logprob=jnp.where(is_sound, output.logprob, 0),
+        top_logprobs=jnp.where(is_sound[:, None], output.top_logprobs, 0),
     )
 
 
-def _adjust(logits: jax.Array, state: SlotState, settings: SamplingMetadata) -> jax.Array:
-    seen, bias = (table.at[settings.slot].get(mode="clip") for table in (state.seen, state.bias))
-    scores, count, repetition = logits + bias, seen >> 1, settings.repetition_penalty[:, None]
-    scores = jnp.where(seen > 0, jnp.where(scores > 0, scores / repetition, scores * repetition), scores)
-    scores -= count * settings.frequency_penalty[:, None] + (count > 0) * settings.presence_penalty[:, None]
-    return jnp.where(settings.adjusted[:, None] != 0, jnp.clip(scores, -LARGEST, LARGEST), logits)
+def _apply_penalties(logits: jax.Array, state: SlotState, metadata: SamplingMetadata) -> jax.Array:
+    seen = state.seen.at[metadata.slot].get(mode="clip")
+    bias = state.bias.at[metadata.slot].get(mode="clip")
+    scores = logits + bias
+    output_counts = seen >> 1
+    repetition_penalty = metadata.repetition_penalty[:, None]
+    penalised = jnp.where(scores > 0, scores / repetition_penalty, scores * repetition_penalty)
+    scores = jnp.where(seen > 0, penalised, scores)
+    frequency_penalty = output_counts * metadata.frequency_penalty[:, None]
+    presence_penalty = (output_counts > 0) * metadata.presence_penalty[:, None]
+    scores -= frequency_penalty + presence_penalty
+    return jnp.where(metadata.has_penalties[:, None] != 0, jnp.clip(scores, -MAX_SCORE, MAX_SCORE), logits)
 
 
-def _draw(scores: jax.Array, settings: SamplingMetadata, random: jax.Array) -> jax.Array:
-    """Gumbel-max. The noise depends on the request's seed and its place in the answer, and on nothing else."""
-    scaled = (scores - scores.max(-1, keepdims=True)) / jnp.where(random, settings.temperature, 1)[:, None]
+def _random_sample(scores: jax.Array, metadata: SamplingMetadata, is_random: jax.Array) -> jax.Array:
+    """By the Gumbel-max trick. The noise depends on the request's seed and its output's length, and on nothing else.
+
+    min_p, top_k and top_p each raise a cutoff, and a token that weighs less than the cutoff is left out.
+    """
+    temperature = jnp.where(is_random, metadata.temperature, 1)[:, None]
+    scaled = (scores - scores.max(-1, keepdims=True)) / temperature
     weights = jnp.exp(scaled)  # the likeliest token weighs 1
 
-    def top_k(floor: jax.Array) -> jax.Array:
-        found = _threshold(weights, jnp.ones_like(weights), settings.top_k)
-        return jnp.where(settings.top_k > 0, jnp.maximum(found, floor), floor)
+    def apply_top_k(cutoff: jax.Array) -> jax.Array:
+        top_k_cutoff = _find_cutoff(weights, mass=jnp.ones_like(weights), min_mass=metadata.top_k)
+        return jnp.where(metadata.top_k > 0, jnp.maximum(top_k_cutoff, cutoff), cutoff)
 
-    def top_p(floor: jax.Array) -> jax.Array:
-        kept = jnp.where(weights >= floor[:, None], weights, 0)
-        found = _threshold(weights, kept, settings.top_p * kept.sum(-1))
-        return jnp.where(settings.top_p < 1, jnp.maximum(found, floor), floor)
+    def apply_top_p(cutoff: jax.Array) -> jax.Array:
+        kept = jnp.where(weights >= cutoff[:, None], weights, 0)
+        top_p_cutoff = _find_cutoff(weights, mass=kept, min_mass=metadata.top_p * kept.sum(-1))
+        return jnp.where(metadata.top_p < 1, jnp.maximum(top_p_cutoff, cutoff), cutoff)
 
-    def noise(seed: jax.Array, drawn: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), drawn)
+    def unchanged(cutoff: jax.Array) -> jax.Array:
+        return cutoff
+
+    def gumbel_noise(seed: jax.Array, num_output_tokens: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), num_output_tokens)
         return jax.random.gumbel(key, scores.shape[1:], jnp.float32)
 
-    floor = jax.lax.cond((random & (settings.top_k > 0)).any(), top_k, lambda same: same, settings.min_p)
-    floor = jax.lax.cond((random & (settings.top_p < 1)).any(), top_p, lambda same: same, floor)
-    noisy = scaled + jnp.where(random[:, None], jax.vmap(noise)(settings.seed, settings.drawn), 0)
-    return jnp.where(weights >= floor[:, None], noisy, -jnp.inf).argmax(-1)
+    cutoff = metadata.min_p
+    cutoff = jax.lax.cond((is_random & (metadata.top_k > 0)).any(), apply_top_k, unchanged, cutoff)
+    cutoff = jax.lax.cond((is_random & (metadata.top_p < 1)).any(), apply_top_p, unchanged, cutoff)
+    noise = jax.vmap(gumbel_noise)(metadata.seed, metadata.num_output_tokens)
+    noisy = scaled + jnp.where(is_random[:, None], noise, 0)
+    return jnp.where(weights >= cutoff[:, None], noisy, -jnp.inf).argmax(-1)
 
 
-def _threshold(weights: jax.Array, mass: jax.Array, wanted: jax.Array) -> jax.Array:
-    """The largest floor, up to 1, at or above which `wanted` of the mass lies.
+def _find_cutoff(weights: jax.Array, *, mass: jax.Array, min_mass: jax.Array) -> jax.Array:
+    """For each row, the largest cutoff up to 1 such that the tokens that weigh at least that have `min_mass`.
 
-    Sorting the vocabulary is slow on a TPU. Floats from 0 to 1 order as their 30 low bits do, so search those.
+    Sorting the vocabulary is slow on a TPU, so this is a binary search over the cutoff's bits.
     """
 
-    def try_bit(step: jax.Array, found: jax.Array) -> jax.Array:
-        trial = found | (1 << (29 - step))
-        floor = jax.lax.bitcast_convert_type(trial, jnp.float32)
-        enough = jnp.where(weights >= floor[:, None], mass, 0).sum(-1) >= wanted
-        return jnp.where(enough & (floor <= 1), trial, found)
+    def try_bit(step: jax.Array, bits: jax.Array) -> jax.Array:
+        trial_bits = bits | (1 << (BITS_BELOW_ONE - 1 - step))
+        cutoff = jax.lax.bitcast_convert_type(trial_bits, jnp.float32)
+        has_enough = jnp.where(weights >= cutoff[:, None], mass, 0).sum(-1) >= min_mass
+        return jnp.where(has_enough & (cutoff <= 1), trial_bits, bits)
 
-    found = jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(len(weights), jnp.int32))
-    return jax.lax.bitcast_convert_type(found, jnp.float32)
-
-
-def _bare(token: jax.Array) -> SamplerOutput:
-    top = jnp.zeros((len(token), MAX_LOGPROBS), jnp.int32)
-    parts: Any = token, jnp.zeros(token.shape, jnp.float32), jnp.zeros_like(token), top, top.astype(jnp.float32)
-    return SamplerOutput(*parts)
+    bits = jax.lax.fori_loop(0, BITS_BELOW_ONE, try_bit, jnp.zeros(len(weights), jnp.int32))
+    return jax.lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _report(logits: jax.Array, token: jax.Array, count: jax.Array) -> SamplerOutput:
+def _without_logprobs(token: Any) -> SamplerOutput:
+    zeros: Any = jnp.zeros  # the record is annotated for the host, with NumPy's arrays
+    top_shape = (len(token), MAX_LOGPROBS)
+    return SamplerOutput(
+        token=token,
+        logprob=zeros(token.shape, jnp.float32),
+        rank=zeros(token.shape, token.dtype),
+        top_tokens=zeros(top_shape, jnp.int32),
+        top_logprobs=zeros(top_shape, jnp.float32),
+    )
+
+
+def _with_logprobs(token: Any, logits: jax.Array, num_top: jax.Array) -> SamplerOutput:
     """The model's own logprobs, before penalties and temperature, as in vLLM."""
-    logprobs = jax.nn.log_softmax(logits)
-    chosen = jnp.take_along_axis(logprobs, token[:, None], axis=1)
+    logprobs: Any = jax.nn.log_softmax(logits)
+    token_logprob: Any = jnp.take_along_axis(logprobs, token[:, None], axis=1)
 
-    def next_best(place: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        rest, tokens, values = carry
-        best = rest.argmax(-1)
-        without = jnp.where(jnp.arange(rest.shape[1]) == best[:, None], -jnp.inf, rest)
-        return without, tokens.at[:, place].set(best), values.at[:, place].set(rest.max(-1))
+    def take_next_best(index: jax.Array, top: _TopLogprobs) -> _TopLogprobs:
+        best = top.remaining.argmax(-1)
+        is_best = jnp.arange(logprobs.shape[1]) == best[:, None]
+        return _TopLogprobs(
+            remaining=jnp.where(is_best, -jnp.inf, top.remaining),
+            top_tokens=top.top_tokens.at[:, index].set(best),
+            top_logprobs=top.top_logprobs.at[:, index].set(top.remaining.max(-1)),
+        )
 
-    _, tokens, values = jax.lax.fori_loop(0, count, next_best, (logprobs, *_bare(token)[3:]))
-    parts: Any = token, chosen[:, 0], (logprobs > chosen).sum(-1) + 1, tokens, values
-    return SamplerOutput(*parts)
+    empty = _without_logprobs(token)
+    top = jax.lax.fori_loop(0, num_top, take_next_best, _TopLogprobs(logprobs, empty.top_tokens, empty.top_logprobs))
+    return SamplerOutput(
+        token=token,
+        logprob=token_logprob[:, 0],
+        rank=(logprobs > token_logprob).sum(-1) + 1,
+        top_tokens=top.top_tokens,
+        top_logprobs=top.top_logprobs,
+    )

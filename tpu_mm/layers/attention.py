@@ -1,4 +1,7 @@
-"""Rotary embeddings, and the one attention layer. The linker replaces its marker with the target's kernel."""
+"""The one attention layer, the ways in which it attends, and rotary embeddings.
+
+Attending leaves a marker in the traced graph, which the linker replaces with the backend's kernel.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,117 +14,18 @@ from torch.nn import functional
 
 from precompile.marker import mark
 from tpu_mm.errors import CheckpointError
+from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.layers.linear import Heads, Linear, fused_linear
 
-Angles = tuple[Tensor, Tensor]  # cos and sin, [tokens, 1, pairs]
+ROPE_SCALINGS = ("linear", "dynamic", "llama3", "yarn")
+MAX_SUBSEGMENTS = 2**15  # in one encoder unit
 
-SCALINGS = ("linear", "dynamic", "llama3", "yarn")
-
-
-def frequencies(dim: int, base: float) -> Tensor:
-    return 1.0 / base ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # takes queries, keys, values and the scale
 
 
-def in_sections(sections: Sequence[int]) -> list[int]:
-    """The axis that each pair follows."""
-    return [axis for axis, size in enumerate(sections) for _ in range(size)]
-
-
-def in_turns(sections: Sequence[int], pairs: int) -> list[int]:
-    """The same, where the axes take turns until their section is used up. The first has the rest."""
-    axes = len(sections)
-    return [pair % axes if pair // axes < sections[pair % axes] else 0 for pair in range(pairs)]
-
-
-def scaled_length(config: Any) -> int:
-    """The positions that a model has once its rope is scaled, as vLLM counts them."""
-    published, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
-    lengths = [published]
-    for parameters in [rope] if "rope_type" in rope else filter(None, rope.values()):
-        kind, factor = parameters["rope_type"], parameters.get("factor") or 1
-        counted = type(config).model_type == "gemma3_text"  # its published length has the linear factor in it
-        if kind == "yarn":
-            lengths.append(parameters["original_max_position_embeddings"] * factor)
-        elif kind == "dynamic" or (kind == "linear" and not counted):
-            lengths.append(published * factor)
-    return int(max(lengths))
-
-
-class Dynamic(NamedTuple):
-    """Dynamic scaling: past the trained length, the frequencies fall as the sequence grows."""
-
-    trained_length: int
-    factor: float
-    exponents: Tensor  # [pairs]
-
-    def slowing(self, last_positions: Tensor) -> Tensor:
-        """[tokens, pairs], from the last position that the sequence has when each token is read."""
-        beyond = (last_positions + 1 - self.trained_length).clamp(min=0).float()
-        stretch = 1 + beyond * (self.factor / self.trained_length)
-        return (stretch.log()[:, None] * self.exponents.to(stretch.device)).exp()
-
-
-@dataclass(frozen=True, eq=False)
-class Rotary:
-    rates: Tensor  # [axes, pairs]: a pair's frequency on the axis that it follows, and 0 on the others
-    gain: float = 1.0
-    dynamic: Dynamic | None = None  # it reads a last axis of the positions, which no pair follows
-
-    @classmethod
-    def over(cls, rates: Tensor, axes: Sequence[int], gain: float = 1.0) -> Self:
-        return cls(functional.one_hot(torch.tensor(axes)).T * rates, gain)
-
-    @classmethod
-    def from_config(
-        cls,
-        config: Any,
-        dim: int,
-        axes: Sequence[int] | None = None,
-        layer_type: str | None = None,
-        scaled: bool = True,
-    ) -> Self:
-        """`dim` is a head's size."""
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-        parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-        kind, dim = parameters["rope_type"], int(dim * parameters.get("partial_rotary_factor", 1))
-        if kind == "default" or not scaled:
-            rates, gain = frequencies(dim, parameters["rope_theta"]), 1.0
-        elif kind in SCALINGS:
-            rates, gain = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-        else:
-            raise CheckpointError(f"the rope type {kind} is not supported; default, {', '.join(SCALINGS)} are")
-        axes = axes or [0] * len(rates)
-        if not len(axes) == len(rates) == dim // 2:
-            raise CheckpointError(f"the rope parameters {parameters} do not cover a head of size {dim}")
-        rotary = cls.over(rates, axes, gain)
-        if kind != "dynamic" or not scaled:
-            return rotary
-        exponents = -torch.arange(0, dim, 2, dtype=torch.float32) / (dim - 2)
-        dynamic = Dynamic(config.max_position_embeddings, parameters["factor"], exponents)
-        return cls(functional.pad(rotary.rates, (0, 0, 0, 1)), gain, dynamic)
-
-    def angles(self, positions: Tensor) -> Angles:
-        """`positions` is [axes, tokens]."""
-        rates = self.rates.to(positions.device)[:, None]  # [axes, 1, pairs]
-        if self.dynamic:
-            rates = rates * self.dynamic.slowing(positions[-1])
-        own = positions[: len(rates)]  # only some of a model's layers may be dynamic
-        angles = (own[:, :, None].float() * rates).sum(0)[:, None]
-        return angles.cos() * self.gain, angles.sin() * self.gain
-
-
-def rotate(x: Tensor, angles: Angles) -> Tensor:
-    """`x` is [..., tokens, heads, dim]. The part that turns comes first, and a pair has one of each half of it."""
-    (cos, sin), pairs, y = angles, angles[0].shape[-1], x.float()
-    first, second, still = y[..., :pairs], y[..., pairs : 2 * pairs], y[..., 2 * pairs :]
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return torch.cat([*turned, still] if still.shape[-1] else turned, dim=-1).to(x.dtype)
-
-
-Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # queries, keys, values and scale
-
-MOST_SUBSEGMENTS = 2**15  # in a piece
+class Angles(NamedTuple):
+    cos: Tensor  # [tokens, 1, pairs]
+    sin: Tensor
 
 
 class Attention(nn.Module):
@@ -133,35 +37,48 @@ class Attention(nn.Module):
         heads: Heads,
         biased: str,  # which of q, k, v and o have a bias
         head_norm: Callable[[Heads, str], nn.Module] | None = None,
-        head_order: np.ndarray | None = None,  # the published place of each element of a query or key
+        head_order: np.ndarray | None = None,  # for each element of a query or key, its index in the checkpoint
         scale: float | None = None,
-        inputs: tuple[int, int] | None = None,  # the widths that queries and keys are made from, if they differ
+        inputs: tuple[int, int] | None = None,  # the widths that queries and keys are made from, if not `width`
     ) -> None:
         super().__init__()
-        self.dim, queries, keys = heads.dim, heads.query * heads.dim, heads.kv * heads.dim
-        self.scale, (asking, asked) = scale or heads.dim**-0.5, inputs or (width, width)
+        self.head_dim = heads.dim
+        self.scale = scale or heads.dim**-0.5
+        q_size = heads.query * heads.dim
+        kv_size = heads.kv * heads.dim
+        q_input_size, kv_input_size = inputs or (width, width)
+        q_order = _order_of_all_heads(head_order, heads.query, heads.dim)
+        k_order = _order_of_all_heads(head_order, heads.kv, heads.dim)
 
-        def order(outputs: int) -> np.ndarray | None:
-            return None if head_order is None else np.arange(outputs).reshape(-1, self.dim)[:, head_order].ravel()
-
-        self.q_proj = Linear(asking, queries, "q" in biased, ("query_heads", None), heads, order(queries))
-        self.k_proj = Linear(asked, keys, "k" in biased, ("kv_heads", None), heads, order(keys))
-        self.v_proj = Linear(asked, keys, "v" in biased, ("kv_heads", None), heads)
-        self.o_proj = Linear(queries, width, "o" in biased, (None, "query_heads"), heads)
+        q_axes = ("query_heads", None)
+        kv_axes = ("kv_heads", None)
+        self.q_proj = Linear(q_input_size, q_size, bias="q" in biased, axes=q_axes, heads=heads, order=q_order)
+        self.k_proj = Linear(kv_input_size, kv_size, bias="k" in biased, axes=kv_axes, heads=heads, order=k_order)
+        self.v_proj = Linear(kv_input_size, kv_size, bias="v" in biased, axes=kv_axes, heads=heads)
+        self.o_proj = Linear(q_size, width, bias="o" in biased, axes=(None, "query_heads"), heads=heads)
         self.q_norm = head_norm(heads, "query_heads") if head_norm else nn.Identity()
         self.k_norm = head_norm(heads, "kv_heads") if head_norm else nn.Identity()
 
     def forward(self, x: Tensor, angles: Angles | None, attend: Attend, source: Tensor | None = None) -> Tensor:
         """`x` attends over `source`, or else over itself."""
         if source is None:
-            projected = fused_linear(x, self.q_proj, self.k_proj, self.v_proj)
+            projections = fused_linear(x, self.q_proj, self.k_proj, self.v_proj)
         else:
-            projected = [self.q_proj(x), self.k_proj(source), self.v_proj(source)]
-        q, k, v = (y.unflatten(-1, (-1, self.dim)) for y in projected)
-        q, k = self.q_norm(q), self.k_norm(k)
+            projections = [self.q_proj(x), self.k_proj(source), self.v_proj(source)]
+        q, k, v = (projection.unflatten(-1, (-1, self.head_dim)) for projection in projections)
+        q = self.q_norm(q)
+        k = self.k_norm(k)
         if angles:
-            q, k = rotate(q, angles), rotate(k, angles)
-        return self.o_proj(attend(q, k, v, self.scale).flatten(-2))
+            q = apply_rotary(q, angles)
+            k = apply_rotary(k, angles)
+        output = attend(q, k, v, self.scale)
+        return self.o_proj(output.flatten(-2))
+
+
+def _order_of_all_heads(head_order: np.ndarray | None, num_heads: int, head_dim: int) -> np.ndarray | None:
+    if head_order is None:
+        return None
+    return np.arange(num_heads * head_dim).reshape(num_heads, head_dim)[:, head_order].ravel()
 
 
 @dataclass
@@ -169,37 +86,175 @@ class KVCache:
     """Each layer's pages, and where this step's tokens lie in them. Attending replaces a layer's pages."""
 
     pages: list[Tensor]
-    layout: tuple[Tensor, ...]  # the kernel's operands after the pages
+    metadata: AttentionMetadata
 
     def layer(self, index: int, window: int | None = None, soft_cap: float | None = None) -> Attend:
         def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
             pages = self.pages[index]
-            operands, results = [q, k, v, pages, *self.layout], [(q.shape, q.dtype), (pages.shape, pages.dtype)]
-            mixed, self.pages[index] = mark(
-                "paged_attention", operands, results, scale=scale, window=window, soft_cap=soft_cap
+            metadata_fields = [tensor for tensor in self.metadata if tensor is not None]  # only the last may be None
+            output, self.pages[index] = mark(
+                "paged_attention",
+                operands=[q, k, v, pages, *metadata_fields],
+                results=[(q.shape, q.dtype), (pages.shape, pages.dtype)],
+                scale=scale,
+                window=window,
+                soft_cap=soft_cap,
             )
-            return mixed
+            return output
 
         return attend
 
 
 def within_tiles(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    return mark("tower_attention", [q, k, v], [(q.shape, q.dtype)], scale=scale)[0]
+    """Each patch attends to the patches of its own tile."""
+    (output,) = mark("tower_attention", [q, k, v], [(q.shape, q.dtype)], scale=scale)
+    return output
 
 
 def within_segments(segment_ids: Tensor, subsegments: Tensor | None = None) -> Attend:
-    """The ids count down to the padding's 0, and still do with the subsegments taken off."""
-    ids = segment_ids if subsegments is None else segment_ids * MOST_SUBSEGMENTS - subsegments
-    return lambda q, k, v, scale: mark("tower_attention", [q, k, v, ids], [(q.shape, q.dtype)], scale=scale)[0]
-
-
-def plainly(shares: Tensor | None = None) -> Attend:
-    """With no kernel, for few queries or few keys. A key is unseen where `shares`, [groups, keys], is 0."""
+    """Each patch attends to the patches of its own segment or, if given, of its own subsegment, such as a window."""
+    if subsegments is not None:
+        # The kernels skip blocks only if the ids are sorted. They count down to the padding's 0, and so do these.
+        segment_ids = segment_ids * MAX_SUBSEGMENTS - subsegments
 
     def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        scores = q.float().transpose(1, 2) @ k.float().permute(0, 2, 3, 1) * scale
-        if shares is not None:
-            scores = scores.masked_fill(shares[:, None, None] == 0, -1e30)
-        return (scores.softmax(-1) @ v.float().transpose(1, 2)).transpose(1, 2).to(q.dtype)
+        (output,) = mark("tower_attention", [q, k, v, segment_ids], [(q.shape, q.dtype)], scale=scale)
+        return output
 
     return attend
+
+
+def eager_attention(key_mask: Tensor | None = None) -> Attend:
+    """With no kernel, for few queries or few keys. A key is hidden where `key_mask`, [groups, keys], is 0."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        scores = q.float().transpose(1, 2) @ k.float().permute(0, 2, 3, 1) * scale  # [groups, heads, queries, keys]
+        if key_mask is not None:
+            scores = scores.masked_fill(key_mask[:, None, None] == 0, -1e30)
+        output = scores.softmax(-1) @ v.float().transpose(1, 2)
+        return output.transpose(1, 2).to(q.dtype)
+
+    return attend
+
+
+class DynamicScaling(NamedTuple):
+    """Dynamic NTK scaling: past the trained length, the frequencies fall as the sequence grows."""
+
+    trained_length: int
+    factor: float
+    exponents: Tensor  # [pairs]
+
+    def frequency_factors(self, last_positions: Tensor) -> Tensor:
+        """[tokens, pairs], from the last position that the sequence has when each token is read."""
+        excess = (last_positions + 1 - self.trained_length).clamp(min=0).float()
+        stretch = 1 + excess * (self.factor / self.trained_length)
+        return (stretch.log()[:, None] * self.exponents.to(stretch.device)).exp()
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """A rotary embedding. Positions may have several axes, as in M-RoPE, and each pair of a head follows one."""
+
+    rates: Tensor  # [axes, pairs]: a pair's frequency on the axis that it follows, and 0 on the others
+    gain: float = 1.0  # multiplies cos and sin. transformers calls it the attention factor
+    dynamic: DynamicScaling | None = None  # it reads a last axis of the positions, which no pair follows
+
+    @classmethod
+    def over(cls, rates: Tensor, axes: Sequence[int], gain: float = 1.0) -> Self:
+        """From each pair's frequency, and the axis that it follows."""
+        return cls(functional.one_hot(torch.tensor(axes)).T * rates, gain)
+
+    @classmethod
+    def from_config(
+        cls,
+        config: Any,
+        dim: int,
+        axes: Sequence[int] | None = None,
+        layer_type: str | None = None,
+        scaled: bool = True,
+    ) -> Self:
+        """`dim` is a head's size. Unless `scaled`, the config's rope scaling is ignored."""
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+        rope_type = parameters["rope_type"] if scaled else "default"
+        rotary_dim = int(dim * parameters.get("partial_rotary_factor", 1))
+        if rope_type == "default":
+            rates = frequencies(rotary_dim, parameters["rope_theta"])
+            gain = 1.0
+        elif rope_type in ROPE_SCALINGS:
+            rates, gain = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
+        else:
+            supported = ", ".join(ROPE_SCALINGS)
+            raise CheckpointError(f"the rope type {rope_type} is not supported; default, {supported} are")
+        axes = axes or [0] * len(rates)
+        if not len(axes) == len(rates) == rotary_dim // 2:
+            raise CheckpointError(f"the rope parameters {parameters} do not cover a head of size {rotary_dim}")
+        rotary = cls.over(rates, axes, gain)
+        if rope_type != "dynamic":
+            return rotary
+        exponents = -torch.arange(0, rotary_dim, 2, dtype=torch.float32) / (rotary_dim - 2)
+        dynamic = DynamicScaling(config.max_position_embeddings, parameters["factor"], exponents)
+        with_last_axis = functional.pad(rotary.rates, (0, 0, 0, 1))
+        return cls(with_last_axis, gain, dynamic)
+
+    def angles(self, positions: Tensor) -> Angles:
+        """`positions` is [axes, tokens]."""
+        rates = self.rates.to(positions.device)[:, None]  # [axes, 1, pairs]
+        if self.dynamic:
+            rates = rates * self.dynamic.frequency_factors(positions[-1])
+        positions = positions[: len(rates)]  # they have one more axis if another of the model's layers is dynamic
+        angles = (positions[:, :, None].float() * rates).sum(0)[:, None]
+        return Angles(cos=angles.cos() * self.gain, sin=angles.sin() * self.gain)
+
+
+def apply_rotary(x: Tensor, angles: Angles) -> Tensor:
+    """`x` is [..., tokens, heads, dim]. A head's rotated part comes first, and a pair spans that part's halves."""
+    cos, sin = angles
+    num_pairs = cos.shape[-1]
+    wide = x.float()
+    first = wide[..., :num_pairs]
+    second = wide[..., num_pairs : 2 * num_pairs]
+    unrotated = wide[..., 2 * num_pairs :]
+    parts = [first * cos - second * sin, second * cos + first * sin]
+    if unrotated.shape[-1]:
+        parts.append(unrotated)
+    return torch.cat(parts, dim=-1).to(x.dtype)
+
+
+def frequencies(dim: int, base: float) -> Tensor:
+    return 1.0 / base ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+
+
+def mrope_axes(sections: Sequence[int]) -> list[int]:
+    """The axis that each pair follows, where each axis has one run of pairs. [2, 1] gives [0, 0, 1]."""
+    axes = []
+    for axis, size in enumerate(sections):
+        axes += [axis] * size
+    return axes
+
+
+def interleaved_mrope_axes(sections: Sequence[int], num_pairs: int) -> list[int]:
+    """The same, where the axes take turns until their sections are used up. The first axis has the rest."""
+    axes = []
+    for pair in range(num_pairs):
+        turn, axis = divmod(pair, len(sections))
+        axes.append(axis if turn < sections[axis] else 0)
+    return axes
+
+
+def scaled_length(config: Any) -> int:
+    """How many positions a model has once its rope is scaled, as vLLM counts them."""
+    published_length = config.max_position_embeddings
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [rope] if "rope_type" in rope else filter(None, rope.values())
+    includes_linear_factor = type(config).model_type == "gemma3_text"  # in its published length
+    lengths = [published_length]
+    for parameters in by_layer_type:
+        rope_type = parameters["rope_type"]
+        factor = parameters.get("factor") or 1
+        if rope_type == "yarn":
+            lengths.append(parameters["original_max_position_embeddings"] * factor)
+        elif rope_type == "dynamic" or (rope_type == "linear" and not includes_linear_factor):
+            lengths.append(published_length * factor)
+    return int(max(lengths))

@@ -1,1 +1,1 @@
-"""Pads each plan to a bucket and calls the executables."""
+"""Pads each step to a bucket and calls the compiled graphs."""

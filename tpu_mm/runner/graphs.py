@@ -1,20 +1,25 @@
-"""The one list of graphs. Warm-up, the bundle and the runner all read it."""
+"""The one list of graphs. Warm-up, the bundle and the runner all read it.
 
-from collections.abc import Callable
+The graphs that run the model are the JAX functions `encode`, `decode`, `sample` and `classify`. Each takes `run_torch`,
+which splices a function of `traces` into the graph, and then the weights.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import ShapeDtypeStruct as Spec
+from jax import ShapeDtypeStruct
 from jax.sharding import PartitionSpec
 
 from precompile.graph import Graph, TorchCall, source_digest, version
 from precompile.target import AXIS, Target
 from tpu_mm.kernels import sampler
-from tpu_mm.kernels.backend import kernels, spec
-from tpu_mm.kernels.paged_attention import PAGE_AXES
+from tpu_mm.kernels.attention_metadata import AttentionMetadata
+from tpu_mm.kernels.backend import partition_spec
+from tpu_mm.kernels.page_types import PAGE_AXES
 from tpu_mm.models.encoder_inputs.base import PRECOMPUTED
 from tpu_mm.models.interfaces import Model
 from tpu_mm.models.registry import ModelDefinition
@@ -27,7 +32,7 @@ from tpu_mm.runner.input_batch import (
     all_allowed,
     batch_packing,
     pack_sampled,
-    settings_packing,
+    sampling_packing,
 )
 from tpu_mm.runner.shapes import DeviceState, Shapes, state_shapes
 from tpu_mm.runner.weight_layout import WeightLayout, regroup_graphs
@@ -37,156 +42,264 @@ from tpu_mm.scheduling.output import PoolerOutput
 SOURCE_PARTS = ("kernels", "layers", "models", "runner", "request.py", "sampling_params.py", "scheduling/output.py")
 SOURCE = tuple(Path(__file__).parents[1] / part for part in SOURCE_PARTS)
 
-ALLOCATE, CLASSIFY, CONNECT, SEAT = "allocate", "classify", "connect", "seat"
-WHOLE, PAGES = PartitionSpec(), spec(PAGE_AXES)
-# By itself the TPU's compiler shares code between a decoder's layers, but not a tower's. That takes up to 300 MB a
-# graph, and several times as long to compile.
-SHARED_CODE = {"xla_tpu_enable_deduplicated_calls": "ENABLED"}
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # XLA would use half of an AVX-512 register
+# The names of the graphs that have no buckets.
+ALLOCATE = "allocate"
+CLASSIFY = "classify"
+CONNECT = "connect"
+INIT_PENALTIES = "seat"
+
+REPLICATED = PartitionSpec()
+PAGE_SPEC = partition_spec(PAGE_AXES)
+
+RunTorch = Callable[..., Any]  # `run_torch(trace, weights, *args)` is `trace(model, *args)`, on JAX values
 
 
-def encode_name(encoder: str, rows: int) -> str:
-    return f"encode-{encoder}-{rows}"
+def encode_name(encoder: str, num_embeds: int) -> str:
+    return f"encode-{encoder}-{num_embeds}"
 
 
-def decode_name(tokens: int) -> str:
-    return f"decode-{tokens}"
+def decode_name(num_tokens: int) -> str:
+    return f"decode-{num_tokens}"
 
 
-def sample_name(requests: int) -> str:
-    return f"sample-{requests}"
+def sample_name(num_requests: int) -> str:
+    return f"sample-{num_requests}"
 
 
-def encode(run: Callable[..., Any], weights: Any, pool: jax.Array, kwargs: Any, rows: jax.Array) -> jax.Array:
-    embeddings = (
-        kwargs[PRECOMPUTED].astype(pool.dtype) if PRECOMPUTED in kwargs else run(traces.encode, weights, kwargs)
-    )
-    return pool.at[rows].set(embeddings, mode="drop")  # padding's rows are past the end
+def encode(
+    run_torch: RunTorch, weights: Any, encoder_cache: jax.Array, kwargs: Any, cache_rows: jax.Array
+) -> jax.Array:
+    """Encode a batch of units into the encoder cache."""
+    if PRECOMPUTED in kwargs:
+        embeds = kwargs[PRECOMPUTED].astype(encoder_cache.dtype)
+    else:
+        embeds = run_torch(traces.encode, weights, kwargs)
+    return encoder_cache.at[cache_rows].set(embeds, mode="drop")  # padding's rows are past the end
 
 
 def decode(
-    run: Callable[..., Any],
+    run_torch: RunTorch,
     weights: Any,
     pages: Any,
-    pool: jax.Array | None,
+    encoder_cache: jax.Array | None,
     last_token: jax.Array,
-    packed: jax.Array,
+    packed_inputs: jax.Array,
     page_table: jax.Array,
     *,
     packing: Packing[ModelInputs],
 ) -> tuple[jax.Array, Any]:
-    batch = packing.fields(packed)
-    token_ids = jnp.where(batch.token_ids == ON_DEVICE, last_token[batch.slots], batch.token_ids)
-    media = None if pool is None else (pool[jnp.maximum(batch.pool_rows, 0)], batch.pool_rows != TEXT)
-    layout: tuple[Any, ...] = batch.slot_mapping, batch.seq_lens, page_table, batch.query_start_loc, batch.num_seqs
-    layout += () if batch.bidirectional_ends is None else (batch.bidirectional_ends,)
-    hidden, pages = run(traces.decode, weights, token_ids, batch.positions, media, pages, layout)
-    return hidden[batch.logits_indices], pages
+    """Run the decoder on a step's tokens, prefills too. Returns the hidden states to sample from, and the pages."""
+    inputs = packing.unpack(packed_inputs)
+    token_ids = jnp.where(inputs.token_ids == ON_DEVICE, last_token[inputs.slots], inputs.token_ids)
+    multimodal = None
+    if encoder_cache is not None:
+        multimodal = traces.MultiModalEmbeds(
+            embeds=encoder_cache[jnp.maximum(inputs.cache_rows, 0)], is_multimodal=inputs.cache_rows != TEXT
+        )
+    metadata = AttentionMetadata(
+        slot_mapping=inputs.slot_mapping,
+        seq_lens=inputs.seq_lens,
+        page_table=page_table,
+        query_start_loc=inputs.query_start_loc,
+        num_seqs=inputs.num_seqs,
+        bidirectional_ends=inputs.bidirectional_ends,
+    )
+    hidden_states, pages = run_torch(traces.decode, weights, token_ids, inputs.positions, multimodal, pages, metadata)
+    return hidden_states[inputs.logits_indices], pages
 
 
 def sample(
-    run: Callable[..., Any],
+    run_torch: RunTorch,
     weights: Any,
-    slots: sampler.SlotState,
-    hidden: jax.Array,
-    packed: jax.Array,
-    allowed: jax.Array,
+    slot_state: sampler.SlotState,
+    hidden_states: jax.Array,
+    packed_metadata: jax.Array,
+    bitmask: jax.Array,
 ) -> tuple[jax.Array, sampler.SlotState]:
-    settings = settings_packing(len(allowed), 0).fields(packed)
-    sampled, slots = sampler.sample(run(traces.logits, weights, hidden[: len(allowed)]), slots, settings, allowed)
-    return pack_sampled(sampled), slots
+    num_rows = len(bitmask)
+    metadata = sampling_packing(num_rows, 0).unpack(packed_metadata)  # unpacking does not depend on the slots
+    logits = run_torch(traces.logits, weights, hidden_states[:num_rows])
+    output, slot_state = sampler.sample(logits, slot_state, metadata=metadata, bitmask=bitmask)
+    return pack_sampled(output), slot_state
 
 
-def classify(run: Callable[..., Any], weights: Any, hidden: jax.Array) -> PoolerOutput:
-    return PoolerOutput(run(traces.logits, weights, hidden))
+def classify(run_torch: RunTorch, weights: Any, hidden_states: jax.Array) -> PoolerOutput:
+    return PoolerOutput(run_torch(traces.logits, weights, hidden_states))
 
 
 def connect_graph(target: Target) -> Graph:
     """Counts the devices. The hosts run it first, which opens their links and shows that they work."""
-    count = jax.shard_map(
-        lambda one: jax.lax.psum(one, AXIS), mesh=target.mesh, in_specs=PartitionSpec(AXIS), out_specs=WHOLE
+    count_devices = jax.shard_map(
+        lambda one: jax.lax.psum(one, AXIS), mesh=target.mesh, in_specs=PartitionSpec(AXIS), out_specs=REPLICATED
     )
     return Graph(
-        CONNECT,
-        lambda _, ones: count(ones),
-        (Spec((len(target.devices),), jnp.int32),),
-        {"source": source_digest(*SOURCE)},
+        name=CONNECT,
+        function=lambda _, ones: count_devices(ones),
+        args=(ShapeDtypeStruct((len(target.devices),), jnp.int32),),
+        key={"source": source_digest(*SOURCE)},
     )
 
 
-def list_graphs(
-    definition: ModelDefinition,
-    model: Model,
-    model_fields: dict[str, Any],
-    layout: WeightLayout,
-    shapes: Shapes,
-    target: Target,
-) -> list[Graph]:
-    """The slowest to compile come first."""
-    dtype, vocab = jnp.dtype(shapes.dtype), model.decoder.vocab_size
-    weights = {
-        name: Spec(held.shape, jnp.dtype(held.dtype or dtype), sharding=target.sharding(spec(held.axes)))
-        for name, held in layout.tensors.items()
-    }
-    state = state_shapes(model, shapes)
-    pages = [each.update(sharding=target.sharding(PAGES)) for each in state.pages]
-    ours = {"dtype": shapes.dtype, "source": source_digest(*SOURCE, *definition.sources)}
-    common = {"model": model_fields, "towers": definition.towers, **ours, "transformers": version("transformers")}
-    common["quantization"] = "int8" if layout.int8 else None
-    slots_key = {"max_num_seqs": shapes.max_num_seqs}
-    pool_key = {"encoder_cache_size": shapes.encoder_cache_size}
-    state_key: dict[str, Any] = slots_key | pool_key | {"block_size": shapes.page_size, "kv_pages": shapes.num_kv_pages}
-    state_key["kv_cache_dtype"] = "fp8" if shapes.fp8 else "auto"
+class GraphList:
+    """Makes the graphs of one engine. A graph's key holds only the options that change that graph."""
 
-    def graph(name: str, function: Callable[..., Any], key: dict[str, Any], *args: Any, **fixed: Any) -> Graph:
-        def with_model(call: TorchCall, *values: Any) -> Any:
-            def run(trace: Callable[..., Any], *rest: Any) -> Any:
-                return call(partial(traces.with_model, definition, trace), *rest)
+    def __init__(
+        self,
+        *,
+        definition: ModelDefinition,
+        model: Model,
+        model_fields: dict[str, Any],
+        layout: WeightLayout,
+        shapes: Shapes,
+        target: Target,
+    ) -> None:
+        self._definition = definition
+        self._model = model
+        self._layout = layout
+        self._backend = layout.backend
+        self._shapes = shapes
+        self._target = target
+        self._state = state_shapes(model, shapes)
+        self._hidden_states = ShapeDtypeStruct((shapes.max_num_seqs, model.decoder.width), jnp.dtype(shapes.dtype))
+        self._weights = {}
+        for name, tensor in layout.tensors.items():
+            dtype = jnp.dtype(tensor.dtype or shapes.dtype)
+            sharding = target.sharding(partition_spec(tensor.axes))
+            self._weights[name] = ShapeDtypeStruct(tensor.shape, dtype, sharding=sharding)
 
-            return function(run, *values, **fixed)
+        self._source_key = {"dtype": shapes.dtype, "source": source_digest(*SOURCE, *definition.sources)}
+        self._model_key = {
+            "model": model_fields,
+            "towers": definition.towers,
+            **self._source_key,
+            "transformers": version("transformers"),
+            "quantization": "int8" if layout.int8 else None,
+        }
+        self._slots_key = {"max_num_seqs": shapes.max_num_seqs}
+        self._encoder_cache_key = {"encoder_cache_size": shapes.encoder_cache_size}
+        self._state_key = {
+            **self._slots_key,
+            **self._encoder_cache_key,
+            "block_size": shapes.page_size,
+            "kv_pages": shapes.num_kv_pages,
+            "kv_cache_dtype": "fp8" if shapes.fp8 else "auto",
+        }
 
-        specs = jax.tree.map(lambda x: x if isinstance(x, Spec) else Spec(x.shape, x.dtype), (weights, *args))
-        results = (WHOLE, PAGES) if function is decode else WHOLE
-        donated = () if function is classify else (1,)
-        options: Any = {"tpu": SHARED_CODE if function is encode else {}, "cpu": WIDE_VECTORS}.get(target.platform, {})
-        linked = kernels(target.mesh, layout.tpu)
-        return Graph(name, with_model, specs, key | common, donated, results, linked, options, weighted=True)
+    def all(self) -> list[Graph]:
+        """The slowest to compile come first."""
+        shapes = self._shapes
+        graphs = [self._decode(num_tokens) for num_tokens in reversed(shapes.token_buckets)]
+        for encoder, buckets in shapes.encoder_buckets.items():
+            graphs += [self._encode(encoder, num_embeds) for num_embeds in reversed(buckets)]
+        graphs += [self._sample(num_requests) for num_requests in shapes.request_buckets]
+        graphs.append(self._classify() if self._model.num_labels else self._init_penalties())
+        graphs.append(self._allocate())
+        graphs += regroup_graphs(self._layout, dtype=shapes.dtype, target=self._target, key=self._source_key)
+        if self._target.hosts > 1:
+            graphs.append(connect_graph(self._target))
+        return graphs
 
-    graphs = []
-    for tokens in reversed(shapes.token_buckets):
-        packing = batch_packing(shapes, model.position_axes, tokens)
-        key = {"max_model_len_in_pages": shapes.max_pages_per_request} | state_key
-        args = (
-            pages,
-            state.pool,
-            state.slots.last_token,
-            packing.usual,
-            Spec((shapes.max_num_seqs, shapes.max_pages_per_request), jnp.int32),
+    def _decode(self, num_tokens: int) -> Graph:
+        packing = batch_packing(self._shapes, self._model.position_axes, num_tokens)
+        page_sharding = self._target.sharding(PAGE_SPEC)
+        pages = [layer_pages.update(sharding=page_sharding) for layer_pages in self._state.pages]
+        page_table = ShapeDtypeStruct(self._shapes.page_table_shape, jnp.int32)
+        return self._model_graph(
+            decode_name(num_tokens),
+            partial(decode, packing=packing),
+            args=[pages, self._state.encoder_cache, self._state.slot_state.last_token, packing.padding, page_table],
+            key={"max_model_len_in_pages": self._shapes.max_pages_per_request} | self._state_key,
+            compiler_options=self._backend.compiler_options.decoder,
+            results=(REPLICATED, PAGE_SPEC),
         )
-        graphs.append(graph(decode_name(tokens), decode, key, *args, packing=packing))
-    for encoder, buckets in shapes.encoder_buckets.items():
-        for rows in reversed(buckets):
-            kwargs = {name: Spec(*each) for name, each in model.graph_inputs(encoder).shapes(rows).items()}
-            pool_rows = Spec((rows,), jnp.int32)
-            graphs.append(graph(encode_name(encoder, rows), encode, pool_key, state.pool, kwargs, pool_rows))
-    hidden = Spec((shapes.max_num_seqs, model.decoder.width), dtype)
-    for requests in shapes.request_buckets:
-        inputs = settings_packing(requests, shapes.max_num_seqs).usual, all_allowed(requests, vocab)
-        graphs.append(graph(sample_name(requests), sample, slots_key, state.slots, hidden, *inputs))
 
-    seat_args = state.slots, Spec((), jnp.int32), Spec((vocab,), jnp.int32), Spec((vocab,), jnp.float32)
-    seat = Graph(SEAT, lambda _, *args: sampler.init_penalties(*args), seat_args, slots_key | common, donate=(0,))
-    return [
-        *graphs,
-        graph(CLASSIFY, classify, slots_key, hidden) if model.num_labels else seat,
-        # An eager jnp.zeros would compile, and zeros from the host would have to cross to the device.
-        Graph(
-            ALLOCATE,
-            lambda _: jax.tree.map(jnp.zeros_like, state),
-            (),
-            state_key | common,
-            results=DeviceState(PAGES, WHOLE, WHOLE),
-        ),
-        *regroup_graphs(layout, shapes.dtype, target, ours),
-        *([connect_graph(target)] if target.hosts > 1 else []),
-    ]
+    def _encode(self, encoder: str, num_embeds: int) -> Graph:
+        kwarg_shapes = self._model.graph_inputs(encoder).shapes(num_embeds)
+        kwargs = {name: ShapeDtypeStruct(shape, dtype) for name, (shape, dtype) in kwarg_shapes.items()}
+        cache_rows = ShapeDtypeStruct((num_embeds,), jnp.int32)
+        return self._model_graph(
+            encode_name(encoder, num_embeds),
+            encode,
+            args=[self._state.encoder_cache, kwargs, cache_rows],
+            key=self._encoder_cache_key,
+            compiler_options=self._backend.compiler_options.encoder,
+        )
+
+    def _sample(self, num_requests: int) -> Graph:
+        packed_metadata = sampling_packing(num_requests, self._shapes.max_num_seqs).padding
+        bitmask = all_allowed(num_requests, self._model.decoder.vocab_size)
+        return self._model_graph(
+            sample_name(num_requests),
+            sample,
+            args=[self._state.slot_state, self._hidden_states, packed_metadata, bitmask],
+            key=self._slots_key,
+            compiler_options=self._backend.compiler_options.decoder,
+        )
+
+    def _classify(self) -> Graph:
+        return self._model_graph(
+            CLASSIFY,
+            classify,
+            args=[self._hidden_states],
+            key=self._slots_key,
+            compiler_options=self._backend.compiler_options.decoder,
+            updates_state=False,
+        )
+
+    def _init_penalties(self) -> Graph:
+        vocab_size = self._model.decoder.vocab_size
+        slot = ShapeDtypeStruct((), jnp.int32)
+        seen = ShapeDtypeStruct((vocab_size,), jnp.int32)
+        bias = ShapeDtypeStruct((vocab_size,), jnp.float32)
+        return Graph(
+            name=INIT_PENALTIES,
+            function=lambda _, *args: sampler.init_penalties(*args),
+            args=(self._state.slot_state, slot, seen, bias),
+            key=self._slots_key | self._model_key,
+            donate=(0,),
+        )
+
+    def _allocate(self) -> Graph:
+        """An eager jnp.zeros would compile, and zeros from the host would have to cross to the device."""
+        return Graph(
+            name=ALLOCATE,
+            function=lambda _: jax.tree.map(jnp.zeros_like, self._state),
+            args=(),
+            key=self._state_key | self._model_key,
+            results=DeviceState(pages=PAGE_SPEC, encoder_cache=REPLICATED, slot_state=REPLICATED),
+        )
+
+    def _model_graph(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        *,
+        args: Sequence[Any],  # after the weights; pytrees of anything with a shape and a dtype
+        key: Mapping[str, Any],
+        compiler_options: Mapping[str, Any],
+        results: Any = REPLICATED,
+        updates_state: bool = True,  # whether the first of `args` is updated in place
+    ) -> Graph:
+        def with_model(call: TorchCall, *values: Any) -> Any:
+            def run_torch(trace: Callable[..., Any], *trace_args: Any) -> Any:
+                return call(partial(traces.with_model, self._definition, trace), *trace_args)
+
+            return function(run_torch, *values)
+
+        return Graph(
+            name=name,
+            function=with_model,
+            args=jax.tree.map(_shape_of, (self._weights, *args)),
+            key={**key, **self._model_key},
+            donate=(1,) if updates_state else (),
+            results=results,
+            kernels=self._backend.kernels(self._target.mesh),
+            compiler_options=compiler_options,
+            weighted=True,
+        )
+
+
+def _shape_of(array: Any) -> ShapeDtypeStruct:
+    if isinstance(array, ShapeDtypeStruct):  # it may have a sharding
+        return array
+    return ShapeDtypeStruct(array.shape, array.dtype)

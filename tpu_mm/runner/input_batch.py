@@ -1,257 +1,339 @@
 """The running requests' tokens, pages and sampling options, and their packing into a step's arrays."""
 
 from collections.abc import Collection
-from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_mm.kernels.sampler import LARGEST, SamplingMetadata
+from tpu_mm.kernels.sampler import MAX_SCORE, SamplingMetadata
 from tpu_mm.request import TEXT
 from tpu_mm.runner.shapes import Shapes
 from tpu_mm.scheduling.output import NewRequestData, SamplerOutput, SchedulerOutput
+
+ON_DEVICE = -1  # in place of a token id: the slot's last sampled token, which the host may not have seen yet
+BITS_PER_WORD = 32  # of a bitmask
+ALL_BITS = 2**BITS_PER_WORD - 1
 
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
 class Packing(Generic[Record]):
-    """The fields lie one after the other, along the last axis. Each has 4-byte values, or is None."""
+    """A record of arrays as one int32 array, so that it goes to the device in one transfer.
 
-    def __init__(self, like: Record, rows: tuple[int, ...] = ()) -> None:
-        """`rows` is a first axis that all the fields share, and that the packed array keeps."""
-        self._like = like
-        parts = [each.view(np.int32).reshape(*rows, -1) for each in like if each is not None]
-        self.usual = np.concatenate(parts, axis=-1)  # `like`, packed
-        ends = list(accumulate(part.shape[-1] for part in parts))
-        self._spans = dict(zip((n for n, each in enumerate(like) if each is not None), map(slice, [0, *ends], ends)))
+    The fields lie one after the other, along the last axis. Each has 4-byte values, or is None.
+    """
 
-    def fields(self, packed: Any) -> Record:
-        """On the host, they are views of it."""
-        fields = list(self._like)
-        for number, span in self._spans.items():
-            fields[number] = packed[..., span].view(fields[number].dtype).reshape(fields[number].shape)
-        return type(self._like)(*fields)
+    def __init__(self, template: Record, leading_shape: tuple[int, ...] = ()) -> None:
+        """`template` is a record that is all padding. Its fields may share leading axes, which packing keeps."""
+        self._template = template
+        self._columns: dict[int, slice] = {}  # by the field's index
+        parts = []
+        start = 0
+        for index, array in enumerate(template):
+            if array is not None:
+                part = array.view(np.int32).reshape(*leading_shape, -1)
+                parts.append(part)
+                self._columns[index] = slice(start, start + part.shape[-1])
+                start += part.shape[-1]
+        self.padding = np.concatenate(parts, axis=-1)  # the template, packed
 
-
-def pack_sampled(sampled: SamplerOutput) -> jax.Array:
-    """In a graph."""
-    return jnp.hstack([jax.lax.bitcast_convert_type(each, jnp.int32).reshape(len(each), -1) for each in sampled])
-
-
-def unpack_sampled(table: np.ndarray) -> SamplerOutput:
-    """On the host."""
-    reals, middle = table.view(np.float32), (table.shape[1] + 3) // 2
-    return SamplerOutput(table[:, 0], reals[:, 1], table[:, 2], table[:, 3:middle], reals[:, middle:])
-
-
-ON_DEVICE = -1  # in place of a token id: the slot's last sampled token, which the host may not have seen yet
+    def unpack(self, packed: Any) -> Record:
+        """In a graph or on the host. There the fields are views, so writing to them fills in `packed`."""
+        fields = list(self._template)
+        for index, columns in self._columns.items():
+            like = fields[index]
+            fields[index] = packed[..., columns].view(like.dtype).reshape(like.shape)
+        return type(self._template)(*fields)
 
 
 class ModelInputs(NamedTuple):
-    """A decode graph's input, beside the page table."""
+    """A decode graph's input, beside the page table. `AttentionMetadata` describes the fields that it shares."""
 
-    token_ids: Any  # [tokens]
-    slots: Any  # [tokens]
+    token_ids: Any  # [tokens] or ON_DEVICE
+    slots: Any  # [tokens] the slot of each token's request
     positions: Any  # [axes, tokens]
-    pool_rows: Any  # [tokens] or TEXT
-    slot_mapping: Any  # [tokens] where each token's keys and values go
+    cache_rows: Any  # [tokens] the row of the encoder cache that each token takes, or TEXT
+    slot_mapping: Any  # [tokens]
     seq_lens: Any  # [requests]
     query_start_loc: Any  # [requests + 1]
     num_seqs: Any  # [1]
     logits_indices: Any  # [requests] the tokens whose logits are wanted
-    bidirectional_ends: Any  # [tokens] as in `Prompt`, but as places in the batch; None for a causal model
+    bidirectional_ends: Any  # [tokens], or None
 
 
-def batch_packing(shapes: Shapes, axes: int, tokens: int) -> Packing[ModelInputs]:
-    """Its usual values are all padding."""
-
-    def filled(*shape: int, value: int = 0) -> np.ndarray:
-        return np.full(shape, value, np.int32)
-
-    empty = ModelInputs(
-        token_ids=filled(tokens),
-        slots=filled(tokens),
-        positions=filled(axes, tokens),
-        pool_rows=filled(tokens, value=TEXT),
-        slot_mapping=filled(tokens, value=shapes.num_kv_pages * shapes.page_size),
-        seq_lens=filled(shapes.max_num_seqs),
-        query_start_loc=filled(shapes.max_num_seqs + 1),
-        num_seqs=filled(1),
-        logits_indices=filled(shapes.max_num_seqs),
-        bidirectional_ends=filled(tokens) if shapes.bidirectional else None,
+def batch_packing(shapes: Shapes, num_position_axes: int, num_tokens: int) -> Packing[ModelInputs]:
+    template = ModelInputs(
+        token_ids=np.zeros(num_tokens, np.int32),
+        slots=np.zeros(num_tokens, np.int32),
+        positions=np.zeros((num_position_axes, num_tokens), np.int32),
+        cache_rows=np.full(num_tokens, TEXT, np.int32),
+        slot_mapping=np.full(num_tokens, shapes.num_kv_tokens, np.int32),  # past the end
+        seq_lens=np.zeros(shapes.max_num_seqs, np.int32),
+        query_start_loc=np.zeros(shapes.max_num_seqs + 1, np.int32),
+        num_seqs=np.zeros(1, np.int32),
+        logits_indices=np.zeros(shapes.max_num_seqs, np.int32),
+        bidirectional_ends=np.zeros(num_tokens, np.int32) if shapes.bidirectional else None,
     )
-    return Packing(empty)
+    return Packing(template)
+
+
+class StepInputs(NamedTuple):
+    packed_inputs: np.ndarray  # a `ModelInputs`
+    page_table: np.ndarray  # in the order of the batch
+    sampled_slots: np.ndarray  # of the requests that reach their last token
+    num_output_tokens: np.ndarray  # how many each of those has so far
 
 
 class InputBatch:
-    """A join fills in a request's tables to their end, so a step is a few lookups however long the contexts are."""
+    """Each slot's tokens and pages.
 
-    def __init__(self, shapes: Shapes, axes: int) -> None:
-        self._shapes, self._axes = shapes, axes
-        self.packings = {tokens: batch_packing(shapes, axes, tokens) for tokens in shapes.token_buckets}
-        self._counting = np.arange(max(shapes.max_model_len, shapes.token_buckets[-1]), dtype=np.int32)
-        # For each token: its id, its positions, and how far ahead its horizon is.
-        self._tokens = np.zeros((shapes.max_num_seqs, shapes.max_model_len, 1 + axes + shapes.bidirectional), np.int32)
-        self._page_table = np.zeros((shapes.max_num_seqs, shapes.max_pages_per_request), np.int32)
-        self._pages = [0] * shapes.max_num_seqs  # entries of the table that are in use
-        self._prompt = np.zeros(shapes.max_num_seqs, np.int32)  # its length
-        self._known = np.zeros(shapes.max_num_seqs, np.int32)  # tokens that came with the join
-        self._computed = np.zeros(shapes.max_num_seqs, np.int32)
+    A new request's tables are filled in up to max_model_len, so a step is a few lookups however long the contexts are.
+    """
 
-    def join(self, join: NewRequestData) -> None:
-        slot, known, prompt = join.slot, len(join.token_ids), join.positions.shape[1]
-        table, positions = self._tokens[slot], slice(1, 1 + self._axes)
-        table[:known, 0], table[known:, 0] = join.token_ids, ON_DEVICE
-        table[:prompt, positions] = join.positions.T
-        table[prompt:, positions] = self._counting[: len(table) - prompt, None] + (join.positions.max() + 1)
-        table[:, positions.stop :] = 0
-        if join.bidirectional_ends is not None and self._shapes.bidirectional:
-            table[:prompt, -1] = np.maximum(join.bidirectional_ends - self._counting[:prompt], 0)
-        self._prompt[slot], self._known[slot], self._computed[slot], self._pages[slot] = (
-            prompt,
-            known,
-            join.num_computed_tokens,
-            0,
-        )
+    def __init__(self, shapes: Shapes, num_position_axes: int) -> None:
+        self._shapes = shapes
+        self._packings = {bucket: batch_packing(shapes, num_position_axes, bucket) for bucket in shapes.token_buckets}
+        self._arange = np.arange(max(shapes.max_model_len, shapes.token_buckets[-1]), dtype=np.int32)
+        # One lookup gets all of a token's columns: its id, its positions and, in a model with bidirectional spans, the
+        # distance to its span's end.
+        self._position_columns = slice(1, 1 + num_position_axes)
+        num_columns = 1 + num_position_axes + int(shapes.bidirectional)
+        self._tokens = np.zeros((shapes.max_num_seqs, shapes.max_model_len, num_columns), np.int32)
+        self._page_table = np.zeros(shapes.page_table_shape, np.int32)
+        self._num_pages = [0] * shapes.max_num_seqs
+        self._num_prompt_tokens = np.zeros(shapes.max_num_seqs, np.int32)
+        self._num_known_tokens = np.zeros(shapes.max_num_seqs, np.int32)  # the prompt, and any output before preemption
+        self._num_computed_tokens = np.zeros(shapes.max_num_seqs, np.int32)
+
+    def add_request(self, request: NewRequestData) -> None:
+        slot = request.slot
+        num_known_tokens = len(request.token_ids)
+        num_prompt_tokens = request.num_prompt_tokens
+        self._num_pages[slot] = 0
+        self._num_prompt_tokens[slot] = num_prompt_tokens
+        self._num_known_tokens[slot] = num_known_tokens
+        self._num_computed_tokens[slot] = request.num_computed_tokens
+
+        token_ids = self._tokens[slot, :, 0]
+        token_ids[:num_known_tokens] = request.token_ids
+        token_ids[num_known_tokens:] = ON_DEVICE
+
+        positions = self._tokens[slot, :, self._position_columns]
+        max_output_tokens = len(positions) - num_prompt_tokens
+        positions[:num_prompt_tokens] = request.positions.T
+        positions[num_prompt_tokens:] = self._arange[:max_output_tokens, None] + (request.positions.max() + 1)
+
+        if self._shapes.bidirectional:
+            distances = self._tokens[slot, :, -1]
+            distances[:] = 0
+            if request.bidirectional_ends is not None:
+                to_span_end = request.bidirectional_ends - self._arange[:num_prompt_tokens]
+                distances[:num_prompt_tokens] = np.maximum(to_span_end, 0)
 
     def add_pages(self, slot: int, pages: list[int]) -> None:
-        self._page_table[slot, self._pages[slot] : self._pages[slot] + len(pages)] = pages
-        self._pages[slot] += len(pages)
+        start = self._num_pages[slot]
+        self._page_table[slot, start : start + len(pages)] = pages
+        self._num_pages[slot] += len(pages)
 
     def rewind(self, slot: int) -> None:
-        """Its last token will run again."""
-        self._computed[slot] -= 1
+        """The slot's last token will run again."""
+        self._num_computed_tokens[slot] -= 1
 
-    def advance(
-        self, plan: SchedulerOutput, bucket: int
-    ) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray, np.ndarray]:
-        """The packed batch and the page table; the slots to sample; and how many tokens each of those has drawn.
+    def prepare_inputs(self, scheduler_output: SchedulerOutput, bucket: int) -> StepInputs:
+        """Pack a step, and count its tokens as computed. The arrays are new, as the device reads them later."""
+        num_requests = len(scheduler_output.slots)
+        slots = np.fromiter(scheduler_output.slots, np.intp, num_requests)
+        query_lens = np.fromiter(scheduler_output.num_scheduled_tokens, np.intp, num_requests)
+        query_ends = query_lens.cumsum()
+        seq_lens = self._num_computed_tokens[slots] + query_lens
+        self._num_computed_tokens[slots] = seq_lens
+        sampled_requests = (seq_lens >= self._num_known_tokens[slots]).nonzero()[0]
 
-        The arrays are new, because the device reads them after the call returns.
-        """
-        requests, page_size = len(plan.slots), self._shapes.page_size
-        slots, counts = (
-            np.fromiter(plan.slots, np.intp, requests),
-            np.fromiter(plan.num_scheduled_tokens, np.intp, requests),
-        )
-        ends = counts.cumsum()
-        computed = self._computed[slots] = self._computed[slots] + counts
-        tokens, owner = int(ends[-1]), slots.repeat(counts)
-        index = self._counting[:tokens] + (computed - ends).repeat(counts)  # within its request
-        rows, sampling = self._tokens[owner, index].T, (computed >= self._known[slots]).nonzero()[0]
+        num_tokens = int(query_ends[-1])
+        batch_indices = self._arange[:num_tokens]
+        token_slots = slots.repeat(query_lens)
+        token_indices = batch_indices + (seq_lens - query_ends).repeat(query_lens)  # within each token's request
+        columns = self._tokens[token_slots, token_indices].T
 
-        batch = self.packings[bucket].fields(packed := self.packings[bucket].usual.copy())
-        batch.token_ids[:tokens], batch.slots[:tokens] = rows[0], owner
-        batch.positions[:, :tokens] = rows[1 : 1 + self._axes]
-        if batch.bidirectional_ends is not None:
-            batch.bidirectional_ends[:tokens] = np.where(rows[-1], self._counting[:tokens] + rows[-1], 0)
-        for place, pool_rows in plan.embeds:
-            batch.pool_rows[place : place + len(pool_rows)] = pool_rows
-        page, offset = np.divmod(index, page_size)
-        batch.slot_mapping[:tokens] = self._page_table[owner, page] * page_size + offset
-        batch.seq_lens[:requests] = computed
-        batch.query_start_loc[1 : requests + 1], batch.query_start_loc[requests + 1 :] = ends, tokens
-        batch.num_seqs[0] = requests
-        batch.logits_indices[: len(sampling)] = ends[sampling] - 1
+        packing = self._packings[bucket]
+        packed_inputs = packing.padding.copy()
+        inputs = packing.unpack(packed_inputs)
+        inputs.token_ids[:num_tokens] = columns[0]
+        inputs.slots[:num_tokens] = token_slots
+        inputs.positions[:, :num_tokens] = columns[self._position_columns]
+        if inputs.bidirectional_ends is not None:
+            distances = columns[-1]
+            inputs.bidirectional_ends[:num_tokens] = np.where(distances, batch_indices + distances, 0)
+        for start, cache_rows in scheduler_output.embeds:
+            inputs.cache_rows[start : start + len(cache_rows)] = cache_rows
+        page_size = self._shapes.page_size
+        page_indices, page_offsets = np.divmod(token_indices, page_size)
+        inputs.slot_mapping[:num_tokens] = self._page_table[token_slots, page_indices] * page_size + page_offsets
+        inputs.seq_lens[:num_requests] = seq_lens
+        inputs.query_start_loc[1 : num_requests + 1] = query_ends
+        inputs.query_start_loc[num_requests + 1 :] = num_tokens
+        inputs.num_seqs[0] = num_requests
+        inputs.logits_indices[: len(sampled_requests)] = query_ends[sampled_requests] - 1
+
         page_table = np.empty_like(self._page_table)
-        self._page_table.take(slots, axis=0, out=page_table[:requests], mode="clip")
-        page_table[requests:] = 0
-        return (packed, page_table), slots[sampling], (computed - self._prompt[slots])[sampling]
+        self._page_table.take(slots, axis=0, out=page_table[:num_requests], mode="clip")
+        page_table[num_requests:] = 0
+        num_output_tokens = seq_lens - self._num_prompt_tokens[slots]
+        return StepInputs(
+            packed_inputs=packed_inputs,
+            page_table=page_table,
+            sampled_slots=slots[sampled_requests],
+            num_output_tokens=num_output_tokens[sampled_requests],
+        )
+
+    def dummy_inputs(self, bucket: int) -> np.ndarray:
+        """Packed inputs that write nothing. They have one request, because the Pallas kernel needs one."""
+        packing = self._packings[bucket]
+        packed_inputs = packing.padding.copy()
+        inputs = packing.unpack(packed_inputs)
+        inputs.num_seqs[0] = 1
+        inputs.seq_lens[0] = 1
+        inputs.query_start_loc[1:] = 1
+        return packed_inputs
 
 
-def empty_settings(rows: int, slots: int) -> SamplingMetadata:
+def empty_sampling_metadata(num_rows: int, num_slots: int) -> SamplingMetadata:
     """All padding: rows that ask for no work and write no slot."""
-    whole, real = np.int32, np.float32
     return SamplingMetadata(
-        slot=np.full(rows, slots, whole),
-        seed=np.zeros((rows, 2), np.uint32),
-        drawn=np.zeros(rows, whole),
-        temperature=np.zeros(rows, real),
-        top_k=np.zeros(rows, whole),
-        top_p=np.ones(rows, real),
-        min_p=np.zeros(rows, real),
-        adjusted=np.zeros(rows, whole),
-        repetition_penalty=np.ones(rows, real),
-        presence_penalty=np.zeros(rows, real),
-        frequency_penalty=np.zeros(rows, real),
-        logprobs=np.full(rows, -1, whole),
+        slot=np.full(num_rows, num_slots, np.int32),
+        seed=np.zeros((num_rows, 2), np.uint32),
+        num_output_tokens=np.zeros(num_rows, np.int32),
+        temperature=np.zeros(num_rows, np.float32),
+        top_k=np.zeros(num_rows, np.int32),
+        top_p=np.ones(num_rows, np.float32),
+        min_p=np.zeros(num_rows, np.float32),
+        has_penalties=np.zeros(num_rows, np.int32),
+        repetition_penalty=np.ones(num_rows, np.float32),
+        presence_penalty=np.zeros(num_rows, np.float32),
+        frequency_penalty=np.zeros(num_rows, np.float32),
+        logprobs=np.full(num_rows, -1, np.int32),
     )
 
 
-def settings_packing(rows: int, slots: int) -> Packing[SamplingMetadata]:
-    return Packing(empty_settings(rows, slots), (rows,))
+def sampling_packing(num_rows: int, num_slots: int) -> Packing[SamplingMetadata]:
+    return Packing(empty_sampling_metadata(num_rows, num_slots), leading_shape=(num_rows,))
 
 
-def all_allowed(rows: int, vocab: int) -> np.ndarray:
-    return np.full((rows, -(-vocab // 32)), 2**32 - 1, np.uint32)
+def all_allowed(num_rows: int, vocab_size: int) -> np.ndarray:
+    """A bitmask that allows every token."""
+    num_words = -(-vocab_size // BITS_PER_WORD)
+    return np.full((num_rows, num_words), ALL_BITS, np.uint32)
+
+
+class Penalties(NamedTuple):
+    """A request's rows of `SlotState`."""
+
+    seen: np.ndarray
+    bias: np.ndarray
+
+
+class SamplingInputs(NamedTuple):
+    packed_metadata: np.ndarray  # a `SamplingMetadata`
+    bitmask: np.ndarray | None  # None if every token is allowed
 
 
 class SamplingBatch:
-    def __init__(self, slots: int, vocab: int) -> None:
-        self._slots, self._vocab = slots, vocab
-        packing = settings_packing(slots + 1, slots)  # the last row stays padding
-        self._packed, self._table = packing.usual, packing.fields(packing.usual)
-        self._min_tokens = np.zeros(slots, np.int64)
-        self._restricted = np.zeros(slots, bool)
-        self._allowed, self._allowed_early = all_allowed(slots, vocab), all_allowed(slots, vocab)
+    """Each slot's sampling options."""
 
-    def join(self, join: NewRequestData) -> tuple[np.ndarray, np.ndarray] | None:
-        """The rows to put in the slot's `seen` and `bias` on the device, if the request needs them."""
-        slot, params = join.slot, join.params
-        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-        row = SamplingMetadata(
-            slot,
-            divmod(int(join.seed) % 2**64, 2**32),
-            0,
-            params.temperature,
-            params.top_k if 0 < params.top_k < self._vocab else 0,
-            params.top_p,
-            params.min_p,
-            bool(params.logit_bias) or penalties != (1, 0, 0),
-            *penalties,
-            -1 if params.logprobs is None else params.logprobs,
+    def __init__(self, num_slots: int, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        # A row for each slot, and a last one that stays padding.
+        packing = sampling_packing(num_slots + 1, num_slots)
+        self._padding_row = num_slots
+        self._packed = packing.padding
+        self._metadata = packing.unpack(self._packed)
+        self._min_tokens = np.zeros(num_slots, np.int64)
+        self._has_allowed_token_ids = np.zeros(num_slots, bool)
+        self._bitmask = all_allowed(num_slots, vocab_size)  # read only where there are allowed_token_ids
+        self._bitmask_without_stops = all_allowed(num_slots, vocab_size)  # read only before min_tokens
+
+    def add_request(self, request: NewRequestData) -> Penalties | None:
+        """Returns what the device must hold for the slot, if the request has penalties or a logit bias."""
+        slot = request.slot
+        params = request.params
+        has_penalties = bool(
+            params.logit_bias or params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
-        for column, value in zip(self._table, row):
+        row = SamplingMetadata(
+            slot=slot,
+            seed=divmod(int(request.seed) % 2**64, 2**32),
+            num_output_tokens=0,
+            temperature=params.temperature,
+            top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            has_penalties=has_penalties,
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logprobs=-1 if params.logprobs is None else params.logprobs,
+        )
+        for column, value in zip(self._metadata, row):
             column[slot] = value
 
         self._min_tokens[slot] = min(params.min_tokens, 2**31)
-        self._restricted[slot] = bool(params.allowed_token_ids)
+        self._has_allowed_token_ids[slot] = bool(params.allowed_token_ids)
         if params.min_tokens or params.allowed_token_ids:
-            self._allowed[slot] = self._bits(params.allowed_token_ids) if params.allowed_token_ids else 2**32 - 1
-            stops = self._bits(join.eos_token_ids.union(params.stop_token_ids or ()))
-            self._allowed_early[slot] = self._allowed[slot] & ~stops
-        return self._adjustments(join) if row.adjusted else None
+            self._bitmask[slot] = self._to_bits(params.allowed_token_ids) if params.allowed_token_ids else ALL_BITS
+            stop_token_ids = request.eos_token_ids.union(params.stop_token_ids or ())
+            self._bitmask_without_stops[slot] = self._bitmask[slot] & ~self._to_bits(stop_token_ids)
+        return self._penalties(request) if has_penalties else None
 
-    def pack(self, slots: np.ndarray, drawn: np.ndarray, bucket: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """The packed settings, and the bitmask of allowed tokens unless it is all ones."""
-        self._table.drawn[slots] = drawn
-        rows = np.full(bucket, self._slots)
+    def prepare_inputs(self, slots: np.ndarray, num_output_tokens: np.ndarray, bucket: int) -> SamplingInputs:
+        self._metadata.num_output_tokens[slots] = num_output_tokens
+        rows = np.full(bucket, self._padding_row)
         rows[: len(slots)] = slots
-        settings = self._packed[rows]
-        early, restricted = drawn < self._min_tokens[slots], self._restricted[slots]
-        if not (early | restricted).any():
-            return settings, None
-        allowed = all_allowed(bucket, self._vocab)
-        allowed[np.flatnonzero(restricted)] = self._allowed[slots[restricted]]
-        allowed[np.flatnonzero(early)] = self._allowed_early[slots[early]]
-        return settings, allowed
+        packed_metadata = self._packed[rows]
+        may_not_stop = num_output_tokens < self._min_tokens[slots]
+        is_restricted = self._has_allowed_token_ids[slots]
+        if not (may_not_stop | is_restricted).any():
+            return SamplingInputs(packed_metadata, None)
+        bitmask = all_allowed(bucket, self._vocab_size)
+        bitmask[np.flatnonzero(is_restricted)] = self._bitmask[slots[is_restricted]]
+        bitmask[np.flatnonzero(may_not_stop)] = self._bitmask_without_stops[slots[may_not_stop]]
+        return SamplingInputs(packed_metadata, bitmask)
 
-    def withdraw(self, settings: np.ndarray, row: int) -> int:
-        """Make a row of packed settings padding. Returns its slot."""
-        slot, settings[row] = int(settings[row, 0]), self._packed[-1]
+    def skip_row(self, packed_metadata: np.ndarray, row: int) -> int:
+        """Turn a row into padding, so that it samples nothing. Returns the slot that it had."""
+        slot = int(packed_metadata[row, 0])
+        packed_metadata[row] = self._packed[self._padding_row]
         return slot
 
-    def _bits(self, tokens: Collection[int]) -> np.ndarray:
-        flags = np.zeros(self._allowed.shape[1] * 32, bool)
-        flags[[token for token in tokens if token < self._vocab]] = True
-        return np.packbits(flags, bitorder="little").view("<u4")
+    def _to_bits(self, token_ids: Collection[int]) -> np.ndarray:
+        is_set = np.zeros(self._bitmask.shape[1] * BITS_PER_WORD, bool)
+        is_set[[token_id for token_id in token_ids if token_id < self._vocab_size]] = True
+        return np.packbits(is_set, bitorder="little").view("<u4")
 
-    def _adjustments(self, join: NewRequestData) -> tuple[np.ndarray, np.ndarray]:
-        prompt, answer = np.split(join.token_ids, [join.positions.shape[1]])
-        seen = 2 * np.bincount(answer, minlength=self._vocab).astype(np.int32)
-        seen[prompt[prompt < self._vocab]] |= 1
-        bias, given = np.zeros(self._vocab, np.float32), join.params.logit_bias or {}
-        bias[list(given)] = np.clip(list(given.values()), -LARGEST, LARGEST)
-        return seen, bias
+    def _penalties(self, request: NewRequestData) -> Penalties:
+        prompt_ids, output_ids = np.split(request.token_ids, [request.num_prompt_tokens])
+        seen = 2 * np.bincount(output_ids, minlength=self._vocab_size).astype(np.int32)
+        seen[prompt_ids[prompt_ids < self._vocab_size]] |= 1  # a placeholder's id may lie outside the vocabulary
+        logit_bias = request.params.logit_bias or {}
+        bias = np.zeros(self._vocab_size, np.float32)
+        bias[list(logit_bias)] = np.clip(list(logit_bias.values()), -MAX_SCORE, MAX_SCORE)
+        return Penalties(seen, bias)
+
+
+def pack_sampled(output: SamplerOutput) -> jax.Array:
+    """In a graph: the fields side by side in one int32 table, so that they come to the host in one transfer."""
+    return jnp.hstack([jax.lax.bitcast_convert_type(field, jnp.int32).reshape(len(field), -1) for field in output])
+
+
+def unpack_sampled(table: np.ndarray) -> SamplerOutput:
+    """On the host."""
+    floats = table.view(np.float32)
+    num_top = (table.shape[1] - 3) // 2
+    return SamplerOutput(
+        token=table[:, 0],
+        logprob=floats[:, 1],
+        rank=table[:, 2],
+        top_tokens=table[:, 3 : 3 + num_top],
+        top_logprobs=floats[:, 3 + num_top :],
+    )

@@ -1,8 +1,9 @@
-"""Runs plans on the device. Starting a step only queues its work."""
+"""Runs the scheduler's steps on the device. Starting a step only queues its work."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +12,14 @@ from precompile.target import Target
 from tpu_mm.models.encoder_inputs.base import SEGMENT_IDS, EncoderBuckets
 from tpu_mm.models.interfaces import Model
 from tpu_mm.runner import graphs
-from tpu_mm.runner.input_batch import InputBatch, SamplingBatch, all_allowed, settings_packing, unpack_sampled
+from tpu_mm.runner.input_batch import (
+    InputBatch,
+    SamplingBatch,
+    SamplingInputs,
+    all_allowed,
+    sampling_packing,
+    unpack_sampled,
+)
 from tpu_mm.runner.shapes import Shapes
 from tpu_mm.scheduling.limits import padded_size
 from tpu_mm.scheduling.output import EncoderInput, ModelRunnerOutput, PaddingStats, PoolerOutput, SchedulerOutput
@@ -20,47 +28,65 @@ from tpu_mm.scheduling.output import EncoderInput, ModelRunnerOutput, PaddingSta
 class PendingStep:
     """A step that may still be running."""
 
-    def __init__(self, last_written: jax.Array | None, sampled: bool = False, scored: bool = False) -> None:
-        self._array, self._sampled, self._scored = last_written, sampled, scored
+    def __init__(
+        self, last_written: jax.Array | None, unpack: Callable[[np.ndarray], ModelRunnerOutput] | None = None
+    ) -> None:
+        """`last_written` is ready once the step is done. If the step has an output, `unpack` makes it from that."""
+        self._last_written = last_written
+        self._unpack = unpack
 
     def done(self) -> bool:
-        return self._awaited is None or self._awaited.is_ready()
+        array = self._array_to_await()
+        return array is None or array.is_ready()
 
     def result(self) -> ModelRunnerOutput | None:
-        if self._sampled or self._scored:
-            return (unpack_sampled if self._sampled else PoolerOutput)(np.asarray(self._array))
+        if self._unpack:
+            return self._unpack(np.asarray(self._last_written))
         # Wait all the same, or the host would queue a long prefill far ahead of the device.
-        jax.block_until_ready(self._awaited)
+        jax.block_until_ready(self._array_to_await())
         return None
 
-    @property
-    def _awaited(self) -> Any:
-        """The pool is gone once a later step has taken it over."""
-        return None if self._array is None or self._array.is_deleted() else self._array
+    def _array_to_await(self) -> Any:
+        """If the array is the encoder cache, it is deleted once a later step has taken it over."""
+        if self._last_written is None or self._last_written.is_deleted():
+            return None
+        return self._last_written
+
+
+class _UnsampledStep(NamedTuple):
+    """A step between `execute_model` and `sample_tokens`."""
+
+    hidden_states: jax.Array
+    sampling_inputs: SamplingInputs
 
 
 class ModelRunner:
+    # The fields of `DeviceState`. A graph takes one over, and returns its successor.
     _pages: Any
-    _pool: Any
+    _encoder_cache: Any
     _slot_state: Any
-    _unsampled: tuple[jax.Array, np.ndarray, np.ndarray | None]  # `_sample`'s arguments, while they wait for masks
+    _unsampled: _UnsampledStep
 
     def __init__(self, model: Model, shapes: Shapes, target: Target, executables: Mapping[str, Any]) -> None:
         """The executables have their weights bound."""
-        self.shapes, self.executables, self._model = shapes, executables, model
-        self._slots = InputBatch(shapes, model.position_axes)
-        self._settings = SamplingBatch(shapes.max_num_seqs, model.decoder.vocab_size)
+        self.shapes = shapes
+        self.executables = executables
+        self.decoder_padding = PaddingStats()
+        self.encoder_padding = PaddingStats()
+        self._model = model
+        self._input_batch = InputBatch(shapes, model.position_axes)
+        self._sampling_batch = SamplingBatch(shapes.max_num_seqs, model.decoder.vocab_size)
         self._all_allowed = {
-            bucket: _everywhere(all_allowed(bucket, model.decoder.vocab_size), target)
+            bucket: _replicate(all_allowed(bucket, model.decoder.vocab_size), target)
             for bucket in shapes.request_buckets
         }
-        self.decoder_padding, self.encoder_padding = PaddingStats(), PaddingStats()
         self.reset()
 
     def reset(self) -> None:
         """Start from an empty device state."""
-        self._pages = self._pool = self._slot_state = None  # free the old first: there is no room for both
-        self._pages, self._pool, self._slot_state = jax.block_until_ready(self.executables[graphs.ALLOCATE]())
+        self._pages = self._encoder_cache = self._slot_state = None  # free the old first: the device cannot hold both
+        state = self.executables[graphs.ALLOCATE]()
+        self._pages, self._encoder_cache, self._slot_state = jax.block_until_ready(state)
 
     def warm_up(self) -> None:
         """Run each graph on padding. A first run loads a program onto a TPU, and shows whether it fits."""
@@ -68,92 +94,115 @@ class ModelRunner:
         for encoder, buckets in shapes.encoder_buckets.items():
             for bucket in buckets:
                 self._encode(encoder, [], bucket)
+        page_table = np.zeros(shapes.page_table_shape, np.int32)
         for bucket in shapes.token_buckets:
-            batch = self._slots.packings[bucket].fields(packed := self._slots.packings[bucket].usual.copy())
-            batch.num_seqs[0] = batch.seq_lens[0] = batch.query_start_loc[1:] = 1  # the Pallas kernel needs a request
-            hidden = self._decode(
-                bucket, packed, np.zeros((shapes.max_num_seqs, shapes.max_pages_per_request), np.int32)
-            )
+            hidden_states = self._decode(bucket, self._input_batch.dummy_inputs(bucket), page_table)
         for bucket in shapes.request_buckets:
-            self._sample(hidden, settings_packing(bucket, shapes.max_num_seqs).usual, None)
+            packed_metadata = sampling_packing(bucket, shapes.max_num_seqs).padding
+            self._sample(hidden_states, SamplingInputs(packed_metadata, bitmask=None))
         if self._model.num_labels:
-            jax.block_until_ready(self.executables[graphs.CLASSIFY](hidden))
-        jax.block_until_ready((self._pool, self._slot_state))
+            jax.block_until_ready(self.executables[graphs.CLASSIFY](hidden_states))
+        jax.block_until_ready((self._encoder_cache, self._slot_state))
 
-    def execute_model(self, plan: SchedulerOutput) -> PendingStep:
-        for join in plan.new_requests:
-            self._slots.join(join)
-            if rows := self._settings.join(join):
-                self._slot_state = self.executables[graphs.SEAT](self._slot_state, np.int32(join.slot), *rows)
-        for slot, pages in plan.new_pages:
-            self._slots.add_pages(slot, pages)
-        for (encoder, _), run in groupby(plan.encoder_inputs, lambda each: (each.encoder, each.batch)):
-            encodes = list(run)
-            size = sum(encode.unit.num_embeds for encode in encodes)
-            self._encode(encoder, encodes, bucket := padded_size(self.shapes.encoder_buckets[encoder], size))
-            self.encoder_padding.add(bucket, size)
-        if not plan.slots:
-            return PendingStep(self._pool if plan.encoder_inputs else None)
+    def execute_model(self, scheduler_output: SchedulerOutput) -> PendingStep:
+        """Queue a step. If it has constrained requests, `sample_tokens` must follow."""
+        self._update_states(scheduler_output)
+        if scheduler_output.encoder_inputs:
+            self._execute_encoder(scheduler_output.encoder_inputs)
+        if not scheduler_output.slots:
+            return PendingStep(self._encoder_cache if scheduler_output.encoder_inputs else None)
 
-        tokens = sum(plan.num_scheduled_tokens)
-        batch, slots, drawn = self._slots.advance(plan, bucket := padded_size(self.shapes.token_buckets, tokens))
-        hidden = self._decode(bucket, *batch)
-        self.decoder_padding.add(bucket, tokens)
-        if not len(slots):
-            return PendingStep(hidden)
+        num_tokens = sum(scheduler_output.num_scheduled_tokens)
+        token_bucket = padded_size(self.shapes.token_buckets, num_tokens)
+        inputs = self._input_batch.prepare_inputs(scheduler_output, token_bucket)
+        hidden_states = self._decode(token_bucket, inputs.packed_inputs, inputs.page_table)
+        self.decoder_padding.add(token_bucket, num_tokens)
+
+        num_sampled = len(inputs.sampled_slots)
+        if not num_sampled:
+            return PendingStep(hidden_states)
         if self._model.num_labels:
-            return PendingStep(self.executables[graphs.CLASSIFY](hidden).logits, scored=True)
-        inputs = self._settings.pack(slots, drawn, padded_size(self.shapes.request_buckets, len(slots)))
-        if plan.constrained:
-            self._unsampled = hidden, *inputs
-            return PendingStep(hidden)
-        return self._sample(hidden, *inputs)
+            logits = self.executables[graphs.CLASSIFY](hidden_states).logits
+            return PendingStep(logits, unpack=PoolerOutput)
+        request_bucket = padded_size(self.shapes.request_buckets, num_sampled)
+        sampling_inputs = self._sampling_batch.prepare_inputs(
+            inputs.sampled_slots, inputs.num_output_tokens, request_bucket
+        )
+        if scheduler_output.constrained:
+            self._unsampled = _UnsampledStep(hidden_states, sampling_inputs)
+            return PendingStep(hidden_states)
+        return self._sample(hidden_states, sampling_inputs)
 
     def sample_tokens(self, masks: Mapping[int, np.ndarray | None]) -> PendingStep:
-        """Finish a step whose plan has constrained rows, with the tokens that each may draw. None draws nothing."""
-        hidden, settings, allowed = self._unsampled
-        allowed = all_allowed(len(settings), self._model.decoder.vocab_size) if allowed is None else allowed
+        """Finish a step, given a bitmask for each constrained row. A row whose bitmask is None samples nothing."""
+        packed_metadata, bitmask = self._unsampled.sampling_inputs
+        if bitmask is None:
+            bitmask = all_allowed(len(packed_metadata), self._model.decoder.vocab_size)
         for row, mask in masks.items():
             if mask is None:
-                self._slots.rewind(self._settings.withdraw(settings, row))
+                slot = self._sampling_batch.skip_row(packed_metadata, row)
+                self._input_batch.rewind(slot)
             else:
-                allowed[row] = mask[: allowed.shape[1]]
-        return self._sample(hidden, settings, allowed)
+                bitmask[row] = mask[: bitmask.shape[1]]
+        return self._sample(self._unsampled.hidden_states, SamplingInputs(packed_metadata, bitmask))
 
-    def _encode(self, encoder: str, encodes: Sequence[EncoderInput], bucket: int) -> None:
-        inputs = pack_units(self._model.graph_inputs(encoder), encodes, bucket, self.shapes.encoder_cache_size)
-        self._pool = self.executables[graphs.encode_name(encoder, bucket)](self._pool, *inputs)
+    def _update_states(self, scheduler_output: SchedulerOutput) -> None:
+        for request in scheduler_output.new_requests:
+            self._input_batch.add_request(request)
+            penalties = self._sampling_batch.add_request(request)
+            if penalties:
+                init_penalties = self.executables[graphs.INIT_PENALTIES]
+                slot_index = np.int32(request.slot)
+                self._slot_state = init_penalties(self._slot_state, slot_index, penalties.seen, penalties.bias)
+        for slot, pages in scheduler_output.new_pages:
+            self._input_batch.add_pages(slot, pages)
 
-    def _decode(self, bucket: int, *inputs: np.ndarray) -> jax.Array:
+    def _execute_encoder(self, encoder_inputs: Sequence[EncoderInput]) -> None:
+        for (encoder, _), group in groupby(encoder_inputs, attrgetter("encoder", "batch")):
+            batch = list(group)
+            num_embeds = sum(encoder_input.unit.num_embeds for encoder_input in batch)
+            bucket = padded_size(self.shapes.encoder_buckets[encoder], num_embeds)
+            self._encode(encoder, batch, bucket)
+            self.encoder_padding.add(bucket, num_embeds)
+
+    def _encode(self, encoder: str, batch: Sequence[EncoderInput], bucket: int) -> None:
+        kwargs = _batch_kwargs(self._model.graph_inputs(encoder), batch, bucket)
+        cache_rows = np.full(bucket, self.shapes.encoder_cache_size, np.int32)  # padding's rows are past the end
+        if batch:
+            live_rows = np.concatenate([encoder_input.cache_rows for encoder_input in batch])
+            cache_rows[: len(live_rows)] = live_rows
+        executable = self.executables[graphs.encode_name(encoder, bucket)]
+        self._encoder_cache = executable(self._encoder_cache, kwargs, cache_rows)
+
+    def _decode(self, bucket: int, packed_inputs: np.ndarray, page_table: np.ndarray) -> jax.Array:
         executable = self.executables[graphs.decode_name(bucket)]
-        hidden, self._pages = executable(self._pages, self._pool, self._slot_state.last_token, *inputs)
-        return hidden
+        last_token = self._slot_state.last_token
+        hidden_states, self._pages = executable(self._pages, self._encoder_cache, last_token, packed_inputs, page_table)
+        return hidden_states
 
-    def _sample(self, hidden: jax.Array, settings: np.ndarray, allowed: np.ndarray | None) -> PendingStep:
-        bucket = len(settings)
-        mask = self._all_allowed[bucket] if allowed is None else allowed
+    def _sample(self, hidden_states: jax.Array, inputs: SamplingInputs) -> PendingStep:
+        bucket = len(inputs.packed_metadata)
+        bitmask = self._all_allowed[bucket] if inputs.bitmask is None else inputs.bitmask
         executable = self.executables[graphs.sample_name(bucket)]
-        sampled, self._slot_state = executable(self._slot_state, hidden, settings, mask)
-        sampled.copy_to_host_async()  # so that it is there when it is asked for
-        return PendingStep(sampled, sampled=True)
+        packed_output, self._slot_state = executable(self._slot_state, hidden_states, inputs.packed_metadata, bitmask)
+        packed_output.copy_to_host_async()  # so that it is there when it is asked for
+        return PendingStep(packed_output, unpack=unpack_sampled)
 
 
-def _everywhere(array: np.ndarray, target: Target) -> jax.Array:
-    """On several hosts, device_put would compile a graph to check that they all passed the same."""
+def _replicate(array: np.ndarray, target: Target) -> jax.Array:
+    """On several hosts, device_put would compile a graph to check that they all passed the same array."""
     return jax.make_array_from_callback(array.shape, target.sharding(), array.__getitem__)
 
 
-def pack_units(
-    encoder: EncoderBuckets, encodes: Sequence[EncoderInput], bucket: int, pool_size: int
-) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """The pieces' kwargs, joined and padded with zeros, and the pool row of each embedding."""
+def _batch_kwargs(encoder: EncoderBuckets, batch: Sequence[EncoderInput], bucket: int) -> dict[str, np.ndarray]:
+    """The units' kwargs, concatenated and padded with zeros to a bucket."""
     kwargs = {name: np.zeros(shape, dtype) for name, (shape, dtype) in encoder.shapes(bucket).items()}
-    pool_rows, done = np.full(bucket, pool_size, np.int32), 0
-    for number, encode in enumerate(encodes):
-        start, done = done, done + encode.unit.num_embeds
-        pool_rows[start:done] = encode.pool_rows
+    start = 0  # in embeddings. An array's first axis is in proportion to them
+    for index, encoder_input in enumerate(batch):
+        end = start + encoder_input.unit.num_embeds
         for name, array in kwargs.items():
             # Counting down to the padding's 0 keeps the segments sorted, which lets the kernel skip blocks.
-            value = len(encodes) - number if name == SEGMENT_IDS else encode.unit.kwargs[name]
-            array[start * len(array) // bucket : done * len(array) // bucket] = value
-    return kwargs, pool_rows
+            value = len(batch) - index if name == SEGMENT_IDS else encoder_input.unit.kwargs[name]
+            array[start * len(array) // bucket : end * len(array) // bucket] = value
+        start = end
+    return kwargs

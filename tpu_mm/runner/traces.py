@@ -1,20 +1,31 @@
-"""The PyTorch part of each graph. These run in the lowering process, on placeholders."""
+"""The PyTorch part of each graph. These functions run in the lowering process, on tensors that have only a shape."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.layers.attention import KVCache
 from tpu_mm.models.interfaces import Model, MultiModalModel
 from tpu_mm.models.registry import ModelDefinition
 
 
-class _Bound(nn.Module):
+class MultiModalEmbeds(NamedTuple):
+    """A step's embeddings from the encoder cache."""
+
+    embeds: Any  # [tokens, width]; a text token's row means nothing
+    is_multimodal: Any  # [tokens]
+
+
+class _FunctionOfModel(nn.Module):
+    """`functional_call` can only run a module's `forward`, so this makes any function of the model into one."""
+
     def __init__(self, model: Model, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.model, self.function = model, function
+        self.model = model
+        self.function = function
 
     def forward(self, *args: Any) -> Any:
         return self.function(self.model, *args)
@@ -23,15 +34,19 @@ class _Bound(nn.Module):
 def with_model(
     definition: ModelDefinition, function: Callable[..., Any], weights: dict[str, Tensor], *args: Any
 ) -> Any:
-    bound = _Bound(definition.build(), function)
-    parameters, named = dict(bound.named_parameters()), {f"model.{name}": weight for name, weight in weights.items()}
-    for name in named.keys() - parameters.keys():  # the layout's own forms of a matrix
-        owner, _, form = name.rpartition(".")
-        setattr(bound.get_submodule(owner), form, named.pop(name))
-    dtype = next(iter(named.values())).dtype
-    for name in parameters.keys() - named.keys():  # what those replace: a model may still ask one for its type
+    """Build the model, give it these weights, and return `function(model, *args)`."""
+    module = _FunctionOfModel(definition.build(), function)
+    parameters = dict(module.named_parameters())
+    weights = {f"model.{name}": weight for name, weight in weights.items()}
+    # The layout's own forms of a matrix, such as int8, are no parameters. They become attributes of their module.
+    for name in weights.keys() - parameters.keys():
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, weights.pop(name))
+    # A model may still ask a parameter that those replace for its type.
+    dtype = next(iter(weights.values())).dtype
+    for name in parameters.keys() - weights.keys():
         parameters[name].data = parameters[name].data.to(dtype)
-    return torch.func.functional_call(bound, named, args)
+    return torch.func.functional_call(module, weights, args)
 
 
 def encode(model: MultiModalModel, kwargs: dict[str, Tensor]) -> Tensor:
@@ -42,18 +57,32 @@ def decode(
     model: Model,
     input_ids: Tensor,
     positions: Tensor,
-    media: tuple[Tensor, Tensor] | None,
+    multimodal: MultiModalEmbeds | None,
     pages: list[Tensor],
-    layout: tuple[Tensor, ...],
+    metadata: AttentionMetadata,
 ) -> tuple[Tensor, list[Tensor]]:
-    kv = KVCache(pages, layout)
-    if media is None:
-        return model(input_ids, positions, kv), kv.pages
+    """Returns the hidden states and the updated pages."""
+    kv_cache = KVCache(pages, metadata)
+    if multimodal is None:
+        hidden_states = model(input_ids, positions, kv_cache)
+        return hidden_states, kv_cache.pages
     assert isinstance(model, MultiModalModel)
-    rows, mask = media
-    in_vocabulary = all(encoder.token_id < model.decoder.table_rows for encoder in model.encoders.values())
-    merged = model.get_input_embeddings(input_ids, rows, is_multimodal=mask, do_language_embed_multimodal=in_vocabulary)
-    return model(input_ids, positions, kv, merged, multimodal_embeddings=rows, is_multimodal=mask), kv.pages
+    placeholders_in_vocab = all(encoder.token_id < model.decoder.table_rows for encoder in model.encoders.values())
+    inputs_embeds = model.get_input_embeddings(
+        input_ids,
+        multimodal.embeds,
+        is_multimodal=multimodal.is_multimodal,
+        do_language_embed_multimodal=placeholders_in_vocab,
+    )
+    hidden_states = model(
+        input_ids,
+        positions,
+        kv_cache,
+        inputs_embeds,
+        multimodal_embeddings=multimodal.embeds,
+        is_multimodal=multimodal.is_multimodal,
+    )
+    return hidden_states, kv_cache.pages
 
 
 def logits(model: Model, hidden_states: Tensor) -> Tensor:

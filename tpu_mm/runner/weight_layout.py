@@ -2,8 +2,8 @@
 
 A model's code takes its sizes from its weights, so it never learns of this.
 
-A file stores a matrix row by row, so a share of its columns cannot be read by itself. On several hosts, each device
-gets a share of such a matrix's rows, and a `regroup` graph then trades them for columns.
+A file stores a matrix row by row, so a shard of its columns cannot be read by itself. On several hosts, each device
+gets a shard of such a matrix's rows, and a `regroup` graph then trades them for columns.
 """
 
 import math
@@ -20,12 +20,15 @@ from jax.sharding import PartitionSpec
 
 from precompile.graph import Graph
 from precompile.target import AXIS, Target
-from tpu_mm.kernels.backend import MESH_AXES, spec
-from tpu_mm.kernels.paged_attention import tileable
+from tpu_mm.kernels.backend import MESH_AXES, Backend, partition_spec
+from tpu_mm.kernels.page_types import PageLayout, round_up
 from tpu_mm.layers.linear import ZERO, Axes, Heads, Linear, ParamSource, param_sources, quantize
 from tpu_mm.loader.weights import READERS, Weights
 from tpu_mm.models.interfaces import Model
 from tpu_mm.models.names import DECODER
+
+BY_ROWS = PartitionSpec(AXIS)
+BY_COLUMNS = PartitionSpec(None, AXIS)
 
 
 class DeviceTensor(NamedTuple):
@@ -34,174 +37,229 @@ class DeviceTensor(NamedTuple):
     shape: tuple[int, ...]
     axes: Axes
     dtype: str | None  # None for the model's
-    sources: tuple[str, ...]  # the parameters that it is made from
+    sources: tuple[str, ...]  # the names of the parameters that it is made from
 
 
 class WeightLayout:
-    def __init__(self, model: Model, tp_size: int, tpu: bool, int8: bool = False) -> None:
-        self.tp_size, self.tpu, self.int8 = tp_size, tpu, int8
-        self.param_sources = {name: self._padded(recipe) for name, recipe in param_sources(model).items()}
-        self.kv_heads = len(arrange_heads(model.decoder.heads, tp_size, tpu)["kv_heads"])
+    """The arrays that hold a model's parameters: padded, and perhaps quantised or fused."""
+
+    def __init__(self, model: Model, tp_size: int, backend: Backend, *, int8: bool = False) -> None:
+        self.tp_size = tp_size
+        self.backend = backend
+        self.int8 = int8
+        self.param_sources = {name: self._padded(source) for name, source in param_sources(model).items()}
+        # Over all the devices, with copies and padding.
+        self.num_kv_heads = len(arrange_heads(model.decoder.heads, tp_size, backend.page_layout)["kv_heads"])
         self.tensors = {
-            name: DeviceTensor(each.shape, each.axes, None, (name,)) for name, each in self.param_sources.items()
+            name: DeviceTensor(source.shape, source.axes, dtype=None, sources=(name,))
+            for name, source in self.param_sources.items()
         }
         for name, module in model.named_modules():
-            if int8 and isinstance(module, Linear):
-                self._quantise(name)
-            elif not (int8 or tpu) and tp_size == 1 and name.startswith(DECODER) and hasattr(module, "packed_modules"):
-                self._join([f"{name}.{part}" for part in getattr(module, "packed_modules")])  # noqa: B009
+            packed_modules = getattr(module, "packed_modules", ())
+            if int8:
+                if isinstance(module, Linear):
+                    self._quantize(name)
+            elif packed_modules and backend.fuses_linears and tp_size == 1 and name.startswith(DECODER):
+                self._fuse([f"{name}.{child}" for child in packed_modules])
 
-    def share(self, array: ParamSource | DeviceTensor) -> tuple[int, ...]:
+    def shard_shape(self, array: ParamSource | DeviceTensor) -> tuple[int, ...]:
         """The shape of one device's part."""
-        split = split_axis(array)
-        return tuple(size // self.tp_size if axis == split else size for axis, size in enumerate(array.shape))
+        shape = list(array.shape)
+        axis = split_axis(array)
+        if axis is not None:
+            shape[axis] //= self.tp_size
+        return tuple(shape)
 
     def bytes_per_device(self, dtype: str, names: Iterable[str] | None = None) -> int:
-        arrays = self.tensors.values() if names is None else map(self.tensors.__getitem__, names)
-        return sum(math.prod(self.share(each)) * jnp.dtype(each.dtype or dtype).itemsize for each in arrays)
+        """Of the named tensors, or of all."""
+        total = 0
+        for name in self.tensors if names is None else names:
+            tensor = self.tensors[name]
+            total += math.prod(self.shard_shape(tensor)) * jnp.dtype(tensor.dtype or dtype).itemsize
+        return total
 
     def bytes_per_token(self, dtype: str) -> int:
         """What a device must read for a decode step: the decoder, less the tables that it only looks rows up in."""
-        tied = not any(name.startswith(f"{DECODER}lm_head.") for name in self.tensors)
-        tables = ("embed_positions", "extra_tokens") if tied else ("embed_positions", "extra_tokens", "embed_tokens")
-        read = (name for name in self.tensors if name.startswith(DECODER) and name.split(".")[1] not in tables)
-        return self.bytes_per_device(dtype, read)
+        lookup_tables = ["embed_positions", "extra_tokens"]
+        if any(name.startswith(f"{DECODER}lm_head.") for name in self.tensors):  # or else the table is the head too
+            lookup_tables.append("embed_tokens")
+        names = [name for name in self.tensors if name.startswith(DECODER) and name.split(".")[1] not in lookup_tables]
+        return self.bytes_per_device(dtype, names)
 
-    def _quantise(self, product: str) -> None:
+    def _quantize(self, linear: str) -> None:
         """The scales are split as the matrix is. Where that is by columns, each device gets a column of them."""
-        matrix = self.tensors.pop(f"{product}.weight")
-        columns = self.tp_size if split_axis(matrix) == 1 else 1
-        self.tensors[f"{product}.int8"] = matrix._replace(dtype="int8")
-        self.tensors[f"{product}.scales"] = matrix._replace(shape=(matrix.shape[0], columns), dtype="float32")
+        matrix = self.tensors.pop(f"{linear}.weight")
+        num_columns = self.tp_size if split_axis(matrix) == 1 else 1
+        self.tensors[f"{linear}.int8"] = matrix._replace(dtype="int8")
+        self.tensors[f"{linear}.scales"] = matrix._replace(shape=(matrix.shape[0], num_columns), dtype="float32")
 
-    def _join(self, products: list[str]) -> None:
-        """A CPU's threads meet after each product, which costs a small model's decode step as much as a tenth."""
-        parts = [self.tensors.pop(f"{product}.weight") for product in products]
-        shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
-        self.tensors[f"{products[0]}.joined"] = DeviceTensor(
-            shape, parts[0].axes, None, tuple(part.sources[0] for part in parts)
+    def _fuse(self, linears: list[str]) -> None:
+        """Stack the matrices of layers that take the same input. The first layer holds the result."""
+        matrices = [self.tensors.pop(f"{linear}.weight") for linear in linears]
+        num_outputs = sum(matrix.shape[0] for matrix in matrices)
+        self.tensors[f"{linears[0]}.joined"] = DeviceTensor(
+            shape=(num_outputs, matrices[0].shape[1]),
+            axes=matrices[0].axes,
+            dtype=None,
+            sources=tuple(matrix.sources[0] for matrix in matrices),
         )
 
-    def _padded(self, recipe: ParamSource) -> ParamSource:
-        select = dict(recipe.select)
-        for axis, (name, size) in enumerate(zip(recipe.axes, recipe.shape)):
-            if name and MESH_AXES[name]:
-                indices = _selection(name, size, recipe.heads, self.tp_size, self.tpu)
-                if len(indices) > size:
-                    published = recipe.select.get(axis, np.arange(size))
-                    select[axis] = np.where(indices == ZERO, ZERO, published[indices])
-        return replace(recipe, select=select)
+    def _padded(self, source: ParamSource) -> ParamSource:
+        """The same parameter, with each split axis padded so that the devices get equal shards."""
+        select = dict(source.select)
+        for axis, (axis_name, size) in enumerate(zip(source.axes, source.shape)):
+            if not (axis_name and MESH_AXES[axis_name]):
+                continue
+            indices = _padded_indices(
+                axis_name, size, heads=source.heads, tp_size=self.tp_size, page_layout=self.backend.page_layout
+            )
+            if len(indices) > size:
+                stored_indices = source.select.get(axis, np.arange(size))
+                select[axis] = np.where(indices == ZERO, ZERO, stored_indices[indices])
+        return replace(source, select=select)
 
 
 def split_axis(array: ParamSource | DeviceTensor) -> int | None:
-    return next((axis for axis, name in enumerate(array.axes) if MESH_AXES[name]), None)
+    for axis, axis_name in enumerate(array.axes):
+        if MESH_AXES[axis_name]:
+            return axis
+    return None
 
 
-def arrange_heads(heads: Heads, tp_size: int, tpu: bool) -> dict[str, np.ndarray]:
-    """The published head, or ZERO, in each place. Every device gets whole KV heads, with the queries that read them.
+def arrange_heads(heads: Heads, tp_size: int, page_layout: PageLayout) -> dict[str, np.ndarray]:
+    """For the axes of query heads and of KV heads: the checkpoint's head, or ZERO, at each index.
 
-    Where there are devices to spare, each KV head is copied, and its queries are dealt out among the copies.
+    Every device gets whole KV heads, with the query heads that read them. Where there are devices to spare, each KV
+    head is copied, and its query heads are dealt out among the copies.
     """
-    copies, group = max(tp_size // heads.kv, 1), heads.query // heads.kv
-    each = -(-heads.kv * copies // tp_size)
-    places = tp_size * (tileable(each) if tpu and heads.paged else each)
-    readers = -(-group // copies)  # of one copy
-    queries = _filled(np.arange(heads.query).reshape(heads.kv, group), copies * readers).ravel()
-    keys = np.arange(heads.kv).repeat(copies)
-    return {"query_heads": _filled(queries, places * readers), "kv_heads": _filled(keys, places)}
+    num_copies = max(tp_size // heads.kv, 1)
+    kv_heads_per_device = math.ceil(heads.kv * num_copies / tp_size)
+    if heads.paged:
+        kv_heads_per_device = page_layout.padded_kv_heads(kv_heads_per_device)
+    num_kv_heads = tp_size * kv_heads_per_device
+    queries_per_kv = heads.query // heads.kv
+    queries_per_copy = math.ceil(queries_per_kv / num_copies)
+    query_groups = np.arange(heads.query).reshape(heads.kv, queries_per_kv)
+    query_heads = _pad_indices(query_groups, num_copies * queries_per_copy).ravel()
+    kv_heads = np.arange(heads.kv).repeat(num_copies)
+    return {
+        "query_heads": _pad_indices(query_heads, num_kv_heads * queries_per_copy),
+        "kv_heads": _pad_indices(kv_heads, num_kv_heads),
+    }
 
 
 @cache
-def _selection(name: str, size: int, heads: Heads | None, tp_size: int, tpu: bool) -> np.ndarray:
+def _padded_indices(
+    axis_name: str, size: int, *, heads: Heads | None, tp_size: int, page_layout: PageLayout
+) -> np.ndarray:
+    """For each index of the padded axis, the parameter's own index or ZERO."""
     if not heads:
-        return _filled(np.arange(size), -(-size // tp_size) * tp_size)
-    places = arrange_heads(heads, tp_size, tpu)[name][:, None]
-    return np.where(places == ZERO, ZERO, places * heads.dim + np.arange(heads.dim)).ravel()
+        return _pad_indices(np.arange(size), round_up(size, tp_size))
+    head_indices = arrange_heads(heads, tp_size, page_layout)[axis_name][:, None]
+    return np.where(head_indices == ZERO, ZERO, head_indices * heads.dim + np.arange(heads.dim)).ravel()
 
 
-def _filled(indices: np.ndarray, length: int) -> np.ndarray:
-    """Along the last axis."""
-    return np.pad(indices, [(0, 0)] * (indices.ndim - 1) + [(0, length - indices.shape[-1])], constant_values=ZERO)
-
-
-ROWS, COLUMNS = PartitionSpec(AXIS), PartitionSpec(None, AXIS)
+def _pad_indices(indices: np.ndarray, length: int) -> np.ndarray:
+    """Pad the last axis to `length` with ZERO."""
+    padding = [(0, 0)] * indices.ndim
+    padding[-1] = (0, length - indices.shape[-1])
+    return np.pad(indices, padding, constant_values=ZERO)
 
 
 def place_weights(weights: Weights, layout: WeightLayout, dtype: str, target: Target) -> dict[str, jax.Array]:
-    """On several hosts, `regroup` must follow."""
+    """Read the weights onto the devices. On several hosts, `regroup` must follow."""
 
-    def place(names: list[str]) -> dict[str, jax.Array]:
-        """One array, or a matrix and its scales, which come from one reading."""
-        made: dict[tuple[int, int], list[np.ndarray]] = {}
+    def place_group(names: list[str]) -> dict[str, jax.Array]:
+        """A group is one array, or an int8 matrix and its scales. Those two come from one reading."""
+        arrays_by_rows: dict[tuple[int, int], list[np.ndarray]] = {}
 
-        def read(number: int, index: tuple[slice, ...]) -> np.ndarray:
-            if (rows := (index[0].start, index[0].stop)) not in made:
-                made[rows] = _read(weights, layout, names, dtype, index[0])
-            return made[rows][number]
+        def read_shard(number: int, index: tuple[slice, ...]) -> np.ndarray:
+            rows = index[0]
+            key = (rows.start, rows.stop)
+            if key not in arrays_by_rows:
+                arrays_by_rows[key] = _read_rows(weights, layout, names=names, dtype=dtype, rows=rows)
+            return arrays_by_rows[key][number]
 
-        return {name: _put(layout.tensors[name], partial(read, number), target) for number, name in enumerate(names)}
+        return {
+            name: _put(layout.tensors[name], partial(read_shard, number), target) for number, name in enumerate(names)
+        }
 
     groups: dict[tuple[str, ...], list[str]] = {}
-    for name, held in layout.tensors.items():
-        groups.setdefault(held.sources, []).append(name)
+    for name, tensor in layout.tensors.items():
+        groups.setdefault(tensor.sources, []).append(name)
+    placed = {}
     threads = ThreadPoolExecutor(READERS)
     try:
-        return {name: array for placed in threads.map(place, groups.values()) for name, array in placed.items()}
+        for arrays in threads.map(place_group, groups.values()):
+            placed.update(arrays)
     finally:
         threads.shutdown(cancel_futures=True)
+    return placed
 
 
-def _read(weights: Weights, layout: WeightLayout, names: list[str], dtype: str, rows: slice) -> list[np.ndarray]:
-    first, last = layout.tensors[names[0]], layout.tensors[names[-1]]
-    parts = [
-        weights.read(name, layout.param_sources[name], "float32" if first.dtype else dtype, rows)
-        for name in first.sources
-    ]
-    if not first.dtype:
+def _read_rows(
+    weights: Weights, layout: WeightLayout, *, names: list[str], dtype: str, rows: slice
+) -> list[np.ndarray]:
+    """Some rows of each array of a group."""
+    tensor = layout.tensors[names[0]]
+    is_quantized = tensor.dtype is not None
+    read_dtype = "float32" if is_quantized else dtype
+    parts = [weights.read(name, layout.param_sources[name], read_dtype, rows) for name in tensor.sources]
+    if not is_quantized:
         return parts if len(parts) == 1 else [np.concatenate(parts)]
     matrix, scales = quantize(parts[0])
-    return [matrix, scales.repeat(last.shape[1], axis=1)]
+    num_scale_columns = layout.tensors[names[1]].shape[1]
+    return [matrix, scales.repeat(num_scale_columns, axis=1)]
 
 
-def _put(held: DeviceTensor, read: Callable[[Any], np.ndarray], target: Target) -> jax.Array:
-    """Waiting lets go of the host's copy."""
-    if split_axis(held) != 1:
-        shape, split = held.shape, spec(held.axes)
+def _put(tensor: DeviceTensor, read_shard: Callable[[Any], np.ndarray], target: Target) -> jax.Array:
+    if split_axis(tensor) != 1:
+        array = jax.make_array_from_callback(tensor.shape, target.sharding(partition_spec(tensor.axes)), read_shard)
     elif target.hosts > 1:
-        shape, split = _by_rows(held.shape, len(target.devices)), ROWS
+        shape = _with_padded_rows(tensor.shape, len(target.devices))
+        array = jax.make_array_from_callback(shape, target.sharding(BY_ROWS), read_shard)
     else:
-        return jax.device_put(read((slice(None),)), target.sharding(COLUMNS)).block_until_ready()
-    return jax.make_array_from_callback(shape, target.sharding(split), read).block_until_ready()
+        matrix = read_shard((slice(None),))
+        array = jax.device_put(matrix, target.sharding(BY_COLUMNS))
+    return array.block_until_ready()  # waiting lets go of the host's copy
 
 
 def regroup(placed: dict[str, jax.Array], layout: WeightLayout, target: Target, executables: Mapping[str, Any]) -> None:
-    """In place, so that a device never holds two copies of more than one tensor."""
-    for name, held in _regrouped(layout, target).items():
-        placed[name] = executables[_graph_name(held)](placed[name]).block_until_ready()
+    """Trade rows for columns. It works in place, so that a device never holds two copies of more than one tensor."""
+    for name, tensor in _tensors_to_regroup(layout, target).items():
+        executable = executables[_regroup_name(tensor)]
+        placed[name] = executable(placed[name]).block_until_ready()
 
 
-def regroup_graphs(layout: WeightLayout, dtype: str, target: Target, key: Mapping[str, Any]) -> list[Graph]:
-    def graph(name: str, held: DeviceTensor) -> Graph:
-        shape, kind = held.shape, jnp.dtype(held.dtype or dtype)
+def regroup_graphs(layout: WeightLayout, *, dtype: str, target: Target, key: Mapping[str, Any]) -> list[Graph]:
+    """One graph for each shape and type of matrix that `regroup` handles."""
 
-        def trade(rows: jax.Array) -> jax.Array:
-            return jax.lax.all_to_all(rows, AXIS, split_axis=1, concat_axis=0, tiled=True)[: shape[0]]
+    def make_graph(name: str, tensor: DeviceTensor) -> Graph:
+        def trade_shards(rows: jax.Array) -> jax.Array:
+            columns = jax.lax.all_to_all(rows, AXIS, split_axis=1, concat_axis=0, tiled=True)
+            return columns[: tensor.shape[0]]
 
-        function = jax.shard_map(trade, mesh=target.mesh, in_specs=ROWS, out_specs=COLUMNS)
-        matrix = jax.ShapeDtypeStruct(_by_rows(shape, layout.tp_size), kind, sharding=target.sharding(ROWS))
-        return Graph(name, lambda _, rows: function(rows), (matrix,), key, results=COLUMNS)
+        trade = jax.shard_map(trade_shards, mesh=target.mesh, in_specs=BY_ROWS, out_specs=BY_COLUMNS)
+        shape = _with_padded_rows(tensor.shape, layout.tp_size)
+        matrix = jax.ShapeDtypeStruct(shape, jnp.dtype(tensor.dtype or dtype), sharding=target.sharding(BY_ROWS))
+        return Graph(name=name, function=lambda _, rows: trade(rows), args=(matrix,), key=key, results=BY_COLUMNS)
 
-    kinds = {_graph_name(held): held for held in _regrouped(layout, target).values()}
-    return [graph(name, kinds[name]) for name in sorted(kinds)]
-
-
-def _regrouped(layout: WeightLayout, target: Target) -> dict[str, DeviceTensor]:
-    return {name: each for name, each in layout.tensors.items() if target.hosts > 1 and split_axis(each) == 1}
+    by_graph_name = {_regroup_name(tensor): tensor for tensor in _tensors_to_regroup(layout, target).values()}
+    return [make_graph(name, by_graph_name[name]) for name in sorted(by_graph_name)]
 
 
-def _by_rows(shape: tuple[int, ...], tp_size: int) -> tuple[int, ...]:
-    return -(-shape[0] // tp_size) * tp_size, shape[1]
+def _tensors_to_regroup(layout: WeightLayout, target: Target) -> dict[str, DeviceTensor]:
+    if target.hosts == 1:
+        return {}
+    return {name: tensor for name, tensor in layout.tensors.items() if split_axis(tensor) == 1}
 
 
-def _graph_name(held: DeviceTensor) -> str:
-    return f"regroup-{held.shape[0]}x{held.shape[1]}" + (f"-{held.dtype}" if held.dtype else "")
+def _with_padded_rows(shape: tuple[int, ...], tp_size: int) -> tuple[int, ...]:
+    num_rows, num_columns = shape
+    return round_up(num_rows, tp_size), num_columns
+
+
+def _regroup_name(tensor: DeviceTensor) -> str:
+    num_rows, num_columns = tensor.shape
+    name = f"regroup-{num_rows}x{num_columns}"
+    return f"{name}-{tensor.dtype}" if tensor.dtype else name

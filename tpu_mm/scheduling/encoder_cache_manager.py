@@ -1,124 +1,216 @@
-"""Who owns each row of the encoder cache, and which encoder units run together."""
+"""Which item owns each row of the encoder cache, which units a step encodes, and which of those run together."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from tpu_mm.request import MultiModalItem
+from tpu_mm.request import TEXT, MultiModalItem
 from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, SchedulerLimits, best_batch, pages_for
 from tpu_mm.scheduling.output import EncoderInput
-from tpu_mm.scheduling.request import Request
+from tpu_mm.scheduling.request import Request, boundary_before
+
+MAX_CANDIDATES = 16  # how many due units, early units and upcoming requests are considered for one batch
 
 
 @dataclass(eq=False)
 class CacheEntry:
-    pages: list[int]
-    rows: np.ndarray  # the pool row of each of the item's rows
-    encoded: set[int] = field(default_factory=set)  # pieces
-    read: bool = False  # by a prefill; until then it was only encoded early
+    """An item's place in the encoder cache."""
 
-    def encode(self, item: MultiModalItem, index: int) -> EncoderInput:
-        """Book one of its pieces."""
-        self.encoded.add(index)
-        piece, first = item.units[index], item.unit_starts[index]
-        return EncoderInput(item.encoder, piece, self.rows[first : first + piece.num_embeds])
+    pages: list[int]
+    cache_rows: np.ndarray  # [item.num_embeds] the row that holds each of its embeddings
+    encoded_units: set[int] = field(default_factory=set)  # those that are encoded, or are scheduled to be
+    was_read: bool = False  # by a prefill. Until then it has only been encoded early
+
+
+class EarlyUnit(NamedTuple):
+    """A unit that no prefill needs yet. It may be encoded early, in what would be a batch's padding."""
+
+    item: MultiModalItem
+    unit_index: int
+
+    @property
+    def num_embeds(self) -> int:
+        return self.item.units[self.unit_index].num_embeds
 
 
 class EncoderCacheManager:
-    """An item is pinned while a plan reads or writes it. Others are evicted least recently used first."""
+    """In each step, the scheduler calls `schedule_chunk` for every prefill chunk, and then `finish_step`.
 
-    def __init__(self, pages: int) -> None:
-        self._free = list(range(pages))
-        self._items: OrderedDict[bytes, CacheEntry] = OrderedDict()
+    An item is pinned while the step that is being scheduled reads or writes it. Others are evicted as space is needed,
+    least recently used first.
+    """
+
+    def __init__(self, limits: SchedulerLimits) -> None:
+        self._limits = limits
+        self._free_pages = list(range(limits.num_encoder_pages))
+        self._evictable: OrderedDict[bytes, CacheEntry] = OrderedDict()  # by the item's key; the next to go is first
+        # Of the step that is being scheduled:
         self._pinned: dict[bytes, CacheEntry] = {}
+        self._due_inputs: list[EncoderInput] = []  # the units that its prefill chunks need
+        self._budget = limits.max_num_encoder_embeds  # how many more embeddings it may encode
 
     @property
     def num_available_pages(self) -> int:
         """Pages that are empty or can be evicted."""
-        return len(self._free) + sum(len(resident.pages) for resident in self._items.values())
+        return len(self._free_pages) + sum(len(entry.pages) for entry in self._evictable.values())
 
-    def holds(self, item: MultiModalItem) -> bool:
-        """Whether an earlier prefill has left any of it."""
-        resident = self._find(item)
-        return bool(resident and resident.encoded and resident.read)
+    def is_cached(self, item: MultiModalItem) -> bool:
+        """Whether an earlier prefill has left any of its embeddings here."""
+        entry = self._find(item)
+        return bool(entry and entry.encoded_units and entry.was_read)
 
-    def missing(self, item: MultiModalItem) -> list[int]:
-        """Its pieces that are neither encoded nor planned to be."""
-        resident = self._find(item)
-        return [index for index in range(len(item.units)) if not resident or index not in resident.encoded]
+    def schedule_chunk(self, request: Request, end: int) -> np.ndarray:
+        """Schedule the units that the request's next chunk needs, up to token `end`.
 
-    def pin(self, item: MultiModalItem) -> CacheEntry | None:
-        """The item's place in the pool, or None if the pinned items leave no room."""
-        resident = self._pinned.get(item.key) or self._items.pop(item.key, None) or self._allocate(item.num_embeds)
-        if resident:
-            self._pinned[item.key] = resident
-        return resident
+        Returns a cache row, or TEXT, for each token that can run. The chunk ends early where the encoder's budget or
+        the cache runs out, and never inside an atomic span.
+        """
+        start = request.num_computed_tokens
+        end = boundary_before(request.atomic_spans, end)
+        cache_rows = np.full(max(end - start, 0), TEXT, np.int32)
+        for placeholder in request.prompt.placeholders:
+            overlap_start = max(start, placeholder.start)
+            overlap_end = min(end, placeholder.end)
+            if overlap_start >= overlap_end:
+                continue
+            gather = placeholder.item.gather[overlap_start - placeholder.start : overlap_end - placeholder.start]
+            ready_rows = self._schedule_item(placeholder.item, gather)
+            ready_end = overlap_start + len(ready_rows)
+            cache_rows[overlap_start - start : ready_end - start] = ready_rows
+            if ready_end < overlap_end:
+                end = boundary_before(request.atomic_spans, ready_end)
+        return cache_rows[: max(end - start, 0)]
 
-    def unpin_all(self) -> None:
-        self._items.update(self._pinned)
+    def finish_step(self, upcoming: Iterable[Request]) -> list[EncoderInput]:
+        """The step's encoder inputs, in batches. `upcoming` has the requests that may prefill next, in that order."""
+        encoder_inputs = self._make_batches(upcoming) if self._due_inputs else []
+        self._evictable.update(self._pinned)
         self._pinned.clear()
+        self._due_inputs = []
+        self._budget = self._limits.max_num_encoder_embeds
+        return encoder_inputs
 
     def reset(self) -> None:
-        while self._items:
-            self._evict()
+        while self._evictable:
+            self._evict_oldest()
+
+    def _schedule_item(self, item: MultiModalItem, gather: np.ndarray) -> np.ndarray:
+        """The cache rows for as much of `gather`, a slice of the item's, as will be encoded when this step runs."""
+        embedded_tokens = np.flatnonzero(gather != TEXT)
+        if not embedded_tokens.size:
+            return gather
+        entry = self._pin(item)
+        if entry is None:
+            return gather[: embedded_tokens[0]]
+        entry.was_read = True
+        unit_of_token = np.searchsorted(item.unit_starts, gather[embedded_tokens], side="right") - 1
+        _, first_uses = np.unique(unit_of_token, return_index=True)
+        for first_use in np.sort(first_uses):
+            unit_index = int(unit_of_token[first_use])
+            if unit_index in entry.encoded_units:
+                continue
+            # A step's first unit may exceed the budget, or a large one would never run.
+            if self._due_inputs and item.units[unit_index].num_embeds > self._budget:
+                gather = gather[: embedded_tokens[first_use]]
+                break
+            self._due_inputs.append(self._schedule_unit(item, unit_index, entry))
+        return np.where(gather == TEXT, TEXT, entry.cache_rows[gather])
+
+    def _schedule_unit(self, item: MultiModalItem, unit_index: int, entry: CacheEntry) -> EncoderInput:
+        unit = item.units[unit_index]
+        start = item.unit_starts[unit_index]
+        entry.encoded_units.add(unit_index)
+        self._budget -= unit.num_embeds
+        return EncoderInput(item.encoder, unit, entry.cache_rows[start : start + unit.num_embeds])
+
+    def _make_batches(self, upcoming: Iterable[Request]) -> list[EncoderInput]:
+        upcoming_items = self._upcoming_items(upcoming)
+        remaining = self._due_inputs
+        batches = []
+        while remaining:
+            batch = self._next_batch(remaining, upcoming_items)
+            batches.append(batch)
+            remaining = [encoder_input for encoder_input in remaining if encoder_input not in batch]
+        numbered = []
+        for number, batch in enumerate(batches):
+            numbered += [replace(encoder_input, batch=number) for encoder_input in batch]
+        return numbered
+
+    def _next_batch(self, remaining: list[EncoderInput], upcoming_items: list[MultiModalItem]) -> list[EncoderInput]:
+        """The first of the remaining inputs, with those others and those early units that best fill a bucket."""
+        encoder = remaining[0].encoder
+        due = [encoder_input for encoder_input in remaining if encoder_input.encoder == encoder][:MAX_CANDIDATES]
+        early = self._early_units(upcoming_items, encoder)
+        chosen = best_batch(
+            buckets=self._limits.encoder_buckets.get(encoder, (due[0].unit.num_embeds,)),
+            due=[encoder_input.unit.num_embeds for encoder_input in due],
+            early=[unit.num_embeds for unit in early],
+            budget=self._budget,
+        )
+        batch = []
+        for index in chosen:
+            if index < len(due):
+                batch.append(due[index])
+                continue
+            item, unit_index = early[index - len(due)]
+            if entry := self._pin(item):
+                batch.append(self._schedule_unit(item, unit_index, entry))
+        return batch
+
+    def _upcoming_items(self, upcoming: Iterable[Request]) -> list[MultiModalItem]:
+        """The items that are needed next. They take at most half of the cache, or one could be evicted unread."""
+        budget = self._limits.num_encoder_pages * ENCODER_PAGE_SIZE // 2
+        items: dict[bytes, MultiModalItem] = {}
+        for request in islice(upcoming, MAX_CANDIDATES):
+            for placeholder in request.prompt.placeholders:
+                if request.slot is not None and placeholder.start < request.num_computed_tokens:
+                    continue
+                budget -= placeholder.item.num_embeds
+                if budget < 0:
+                    return list(items.values())
+                items[placeholder.item.key] = placeholder.item
+        return list(items.values())
+
+    def _early_units(self, items: list[MultiModalItem], encoder: str) -> list[EarlyUnit]:
+        """The first units of these items that `encoder` takes, and that are neither encoded nor scheduled."""
+        units: list[EarlyUnit] = []
+        for item in items:
+            if item.encoder != encoder:
+                continue
+            entry = self._find(item)
+            for unit_index in range(len(item.units)):
+                if entry is None or unit_index not in entry.encoded_units:
+                    units.append(EarlyUnit(item, unit_index))
+                if len(units) == MAX_CANDIDATES:
+                    return units
+        return units
 
     def _find(self, item: MultiModalItem) -> CacheEntry | None:
-        return self._pinned.get(item.key) or self._items.get(item.key)
+        return self._pinned.get(item.key) or self._evictable.get(item.key)
 
-    def _allocate(self, rows: int) -> CacheEntry | None:
-        count = pages_for(rows, ENCODER_PAGE_SIZE)
-        if count > self.num_available_pages:
+    def _pin(self, item: MultiModalItem) -> CacheEntry | None:
+        """The item's entry, which is made if it has none. None if the pinned items leave no space for it."""
+        entry = self._find(item) or self._allocate(item.num_embeds)
+        if entry:
+            self._evictable.pop(item.key, None)
+            self._pinned[item.key] = entry
+        return entry
+
+    def _allocate(self, num_embeds: int) -> CacheEntry | None:
+        num_pages = pages_for(num_embeds, ENCODER_PAGE_SIZE)
+        if num_pages > self.num_available_pages:
             return None
-        while len(self._free) < count:
-            self._evict()
-        pages = [self._free.pop() for _ in range(count)]
-        return CacheEntry(
-            pages,
-            (np.array(pages, np.int32)[:, None] * ENCODER_PAGE_SIZE + np.arange(ENCODER_PAGE_SIZE)).ravel()[:rows],
-        )
+        while len(self._free_pages) < num_pages:
+            self._evict_oldest()
+        pages = [self._free_pages.pop() for _ in range(num_pages)]
+        page_starts = np.array(pages, np.int32) * ENCODER_PAGE_SIZE
+        cache_rows = page_starts[:, None] + np.arange(ENCODER_PAGE_SIZE)
+        return CacheEntry(pages, cache_rows.ravel()[:num_embeds])
 
-    def _evict(self) -> None:
-        self._free += self._items.popitem(last=False)[1].pages
-
-
-CANDIDATES = 16  # the most due pieces, early pieces and requests that are looked at for one batch
-
-
-def in_batches(
-    due: list[EncoderInput], line: Iterable[Request], pool: EncoderCacheManager, limits: SchedulerLimits
-) -> list[EncoderInput]:
-    """`line` has the requests with a prefill ahead of them, the next first."""
-    items = list({item.key: item for item in _soon_needed(line, limits)}.values())
-    spare, batches = (
-        limits.max_num_encoder_embeds - sum(each.unit.num_embeds for each in due),
-        list[list[EncoderInput]](),
-    )
-    while due:
-        encoder = due[0].encoder
-        buckets = limits.encoder_buckets.get(encoder, (due[0].unit.num_embeds,))
-        own = [each for each in due if each.encoder == encoder][:CANDIDATES]
-        missing = ((item, index) for item in items if item.encoder == encoder for index in pool.missing(item))
-        early = list(islice(missing, CANDIDATES))
-        sizes = [each.unit.num_embeds for each in own], [item.units[index].num_embeds for item, index in early]
-        chosen = best_batch(buckets, *sizes, spare)
-        batches.append(batch := [own[place] for place in chosen if place < len(own)])
-        due = [each for each in due if each not in batch]
-        for item, index in [early[place - len(own)] for place in chosen if place >= len(own)]:
-            if resident := pool.pin(item):
-                batch.append(resident.encode(item, index))
-                spare -= item.units[index].num_embeds
-    return [replace(each, batch=number) for number, batch in enumerate(batches) for each in batch]
-
-
-def _soon_needed(line: Iterable[Request], limits: SchedulerLimits) -> Iterator[MultiModalItem]:
-    """No more than half of the pool, or one could be evicted before its turn."""
-    room = limits.num_encoder_pages * ENCODER_PAGE_SIZE // 2
-    for sequence in islice(line, CANDIDATES):
-        for placeholder in sequence.request.prompt.placeholders:
-            if sequence.slot is None or placeholder.start >= sequence.num_computed_tokens:
-                if (room := room - placeholder.item.num_embeds) < 0:
-                    return
-                yield placeholder.item
+    def _evict_oldest(self) -> None:
+        _, entry = self._evictable.popitem(last=False)
+        self._free_pages += entry.pages

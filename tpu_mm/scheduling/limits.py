@@ -1,34 +1,37 @@
-"""A step's budgets, and the bucket sizes that graphs are compiled for."""
+"""A step's budgets, the bucket sizes that graphs are compiled for, and how a step fills them."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tpu_mm.errors import RequestError
 from tpu_mm.request import Prompt, Span
 
-ENCODER_PAGE_SIZE = 16  # rows
+ENCODER_PAGE_SIZE = 16  # embeddings in a page of the encoder cache
+FULL_ENOUGH = 0.95  # a bucket with this share in use counts as full
 
 
-def pages_for(count: int, page: int) -> int:
-    return -(-count // page)
+def pages_for(count: int, page_size: int) -> int:
+    return -(-count // page_size)
 
 
 @dataclass(frozen=True)
 class SchedulerLimits:
     max_num_seqs: int
     max_num_batched_tokens: int
-    max_num_encoder_embeds: int  # the encoder's budget; a step's first piece may exceed it
+    max_num_encoder_embeds: int  # the encoder's budget for a step. The step's first unit may exceed it
     page_size: int
     num_kv_pages: int
     num_encoder_pages: int
     prefix_caching: bool = True
     chunk_prompts: bool = True
     chunk_items: bool = True
-    # The sizes that the runner pads to, which plans try to fill.
+    # The sizes that the runner pads to, which the scheduler tries to fill.
     token_buckets: tuple[int, ...] = ()
     encoder_buckets: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    step_cost: int = 0  # what a step costs whatever its size, in tokens
+    step_cost: int = 0  # the fixed cost of a step, in tokens
 
     def atomic_spans(self, prompt: Prompt) -> list[Span]:
         """The spans that no chunk may end inside, merged and in order."""
@@ -39,91 +42,153 @@ class SchedulerLimits:
             spans += [(placeholder.start, placeholder.end) for placeholder in prompt.placeholders]
         merged: list[Span] = []
         for start, end in sorted(spans):
-            if merged and start < merged[-1][1]:
-                merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
-            else:
-                merged.append((start, end))
+            if merged:
+                last_start, last_end = merged[-1]
+                if start < last_end:
+                    merged[-1] = (last_start, max(end, last_end))
+                    continue
+            merged.append((start, end))
         return merged
 
     def check(self, prompt: Prompt, max_tokens: int) -> None:
-        """Refuse a request that could not finish even alone."""
-        pool, capacity = self.num_encoder_pages * ENCODER_PAGE_SIZE, self.num_kv_pages * self.page_size
-        if (length := len(prompt.token_ids) + max_tokens - 1) > capacity:
+        """Refuse a request that could not finish even if it ran alone."""
+        num_kv_tokens = len(prompt.token_ids) + max_tokens - 1  # the last token is sampled, but never run
+        kv_capacity = self.num_kv_pages * self.page_size
+        if num_kv_tokens > kv_capacity:
             raise RequestError(
-                f"the request needs {length} tokens of KV cache, which holds {capacity}; "
+                f"the request needs {num_kv_tokens} tokens of KV cache, which holds {kv_capacity}; "
                 "raise --num-gpu-blocks-override"
             )
-        items = [placeholder.item for placeholder in prompt.placeholders]
-        for index, item in enumerate(items):
-            if item.num_embeds > pool:
-                number = sum(each.modality == item.modality for each in items[: index + 1])
+        self._check_items(prompt)
+        for start, end in self.atomic_spans(prompt):
+            self._check_atomic_span(prompt, start, end)
+
+    @property
+    def _encoder_cache_size(self) -> int:
+        return self.num_encoder_pages * ENCODER_PAGE_SIZE
+
+    def _check_items(self, prompt: Prompt) -> None:
+        counts: Counter[str] = Counter()
+        for placeholder in prompt.placeholders:
+            item = placeholder.item
+            counts[item.modality] += 1
+            if item.num_embeds > self._encoder_cache_size:
                 raise RequestError(
-                    f"{item.modality} {number} needs {item.num_embeds} rows of the embedding pool, which has {pool}; "
+                    f"{item.modality} {counts[item.modality]} needs {item.num_embeds} rows of the embedding pool, "
+                    f"which has {self._encoder_cache_size}; "
                     "raise --encoder-cache-size, or scale it down with mm_processor_kwargs"
                 )
-        for start, end in self.atomic_spans(prompt):
-            if end - start > self.max_num_batched_tokens:
-                looks_ahead = any(start <= first < end for first, _ in prompt.atomic_spans)
-                why = " attend in both directions, so they" if looks_ahead else ""
-                raise RequestError(
-                    f"tokens {start} to {end} of the prompt{why} must run in one step, "
-                    f"which takes {self.max_num_batched_tokens}; raise --max-num-batched-tokens"
-                )
-            inside = {p.item.key: p.item.num_embeds for p in prompt.placeholders if p.start < end and start < p.end}
-            if (rows := sum(pages_for(each, ENCODER_PAGE_SIZE) for each in inside.values()) * ENCODER_PAGE_SIZE) > pool:
-                raise RequestError(
-                    f"{len(inside)} items must run in one step and need {rows} rows of the embedding pool, "
-                    f"which has {pool}; raise --encoder-cache-size"
-                )
 
-
-FULL_ENOUGH = 0.95  # of a bucket
+    def _check_atomic_span(self, prompt: Prompt, start: int, end: int) -> None:
+        if end - start > self.max_num_batched_tokens:
+            is_bidirectional = any(start <= span_start < end for span_start, _ in prompt.atomic_spans)
+            reason = " attend in both directions, so they" if is_bidirectional else ""
+            raise RequestError(
+                f"tokens {start} to {end} of the prompt{reason} must run in one step, "
+                f"which takes {self.max_num_batched_tokens}; raise --max-num-batched-tokens"
+            )
+        pages_by_item = {
+            placeholder.item.key: pages_for(placeholder.item.num_embeds, ENCODER_PAGE_SIZE)
+            for placeholder in prompt.placeholders
+            if placeholder.overlaps(start, end)
+        }
+        num_rows = sum(pages_by_item.values()) * ENCODER_PAGE_SIZE
+        if num_rows > self._encoder_cache_size:
+            raise RequestError(
+                f"{len(pages_by_item)} items must run in one step and need {num_rows} rows of the embedding pool, "
+                f"which has {self._encoder_cache_size}; raise --encoder-cache-size"
+            )
 
 
 def bucket_sizes(small: Sequence[int], largest: int, gap: int = 0) -> tuple[int, ...]:
-    """The small sizes, then doubling; with a gap, doubling up to it and then stepping by it."""
+    """The small sizes, and then doubling up to `largest`. With a gap, sizes double up to it and then grow by it."""
     sizes = list(small)
     while sizes[-1] < largest:
-        sizes.append(sizes[-1] + gap if gap and sizes[-1] * 2 > gap else sizes[-1] * 2)
-    return (*(size for size in sizes if size < largest), largest)
+        doubled = sizes[-1] * 2
+        sizes.append(sizes[-1] + gap if 0 < gap < doubled else doubled)
+    smaller = [size for size in sizes if size < largest]
+    return (*smaller, largest)
 
 
 def padded_size(buckets: Sequence[int], size: int) -> int:
     return buckets[bisect_left(buckets, size)]
 
 
-def tokens_to_run(buckets: Sequence[int], tokens: int, least: int, step_cost: int, alone: bool) -> int:
-    """How many of a step's tokens to run now: all, or a full bucket that keeps at least half of those over `least`.
+def chunk_size(buckets: Sequence[int], num_tokens: int, *, num_other_tokens: int, step_cost: int) -> int:
+    """How many of a prefill chunk's tokens to run now, beside the step's other tokens.
 
-    What is cut off needs a step of its own if the request is alone, and else fills the padding of the others' next.
+    That is all of them, unless it costs less to fill the next smaller bucket exactly and run the rest later.
     """
-    index = bisect_left(buckets, tokens)
-    if not index or tokens >= FULL_ENOUGH * buckets[index]:
-        return tokens
-    full, rest = buckets[index - 1], tokens - buckets[index - 1]
-    if rest > full - least:  # it would creep along beside the others, as little as a token a step
-        return tokens
-    cost = padded_size(buckets, rest) + step_cost if alone else rest + step_cost / 8
-    return full if full + cost < buckets[index] else tokens
+    total = num_other_tokens + num_tokens
+    index = bisect_left(buckets, total)
+    bucket = buckets[index]
+    if index == 0 or total >= FULL_ENOUGH * bucket:
+        return num_tokens
+    smaller_bucket = buckets[index - 1]
+    num_now = smaller_bucket - num_other_tokens
+    num_later = num_tokens - num_now
+    if num_later > num_now:  # the prefill would creep along beside the others, by as little as a token a step
+        return num_tokens
+    # Beside others, the rest fills the padding of their next step. Alone, it needs a step of its own.
+    later_cost = num_later + step_cost / 8 if num_other_tokens else padded_size(buckets, num_later) + step_cost
+    return num_now if smaller_bucket + later_cost < bucket else num_tokens
 
 
-def best_batch(buckets: Sequence[int], due: Sequence[int], early: Sequence[int], spare: int) -> list[int]:
-    """Which pieces to encode together, by their places in `[*due, *early]`, which are their sizes.
+class _BatchScore(NamedTuple):
+    """Compared field by field. The greater is the better batch."""
 
-    The first is always among them. The early ones may fill padding, and take `spare` rows beyond it.
+    within_budget: bool
+    fill: float
+    num_due_embeds: int
+    negated_bucket: int  # so that the smaller bucket wins
+    num_embeds: int
+
+
+def best_batch(buckets: Sequence[int], due: Sequence[int], early: Sequence[int], budget: int) -> list[int]:
+    """Choose the units for one call of an encoder. Returns indices into `[*due, *early]`, which are the units' sizes.
+
+    This step needs the due units, and the first of them is always chosen. Early units may fill the padding, and may
+    make the bucket larger by up to `budget` embeddings.
     """
-    sizes, totals = [*due, *early], {due[0]: [0]}  # each total that can be made, from the earliest pieces that make it
-    for place, size in enumerate(sizes[1:], 1):
-        for total, chosen in list(totals.items()):
-            if total + size <= buckets[-1] and total + size not in totals:
-                totals[total + size] = [*chosen, place]
+    sizes = [*due, *early]
 
-    def needed(chosen: list[int]) -> int:
-        return sum(sizes[place] for place in chosen if place < len(due))
+    def score(batch: list[int]) -> _BatchScore:
+        num_embeds = sum(sizes[index] for index in batch)
+        num_due_embeds = sum(sizes[index] for index in batch if index < len(due))
+        bucket = padded_size(buckets, num_embeds)
+        return _BatchScore(
+            within_budget=bucket <= max(padded_size(buckets, num_due_embeds), num_due_embeds + budget),
+            fill=min(num_embeds / bucket, FULL_ENOUGH),
+            num_due_embeds=num_due_embeds,
+            negated_bucket=-bucket,
+            num_embeds=num_embeds,
+        )
 
-    def merit(total: int) -> tuple[float, ...]:
-        bucket, rows = padded_size(buckets, total), needed(totals[total])
-        allowed = bucket <= max(padded_size(buckets, rows), rows + spare)
-        return allowed, min(total / bucket, FULL_ENOUGH), rows, -bucket, total
+    def filled(batch: list[int], candidates: range, bucket: int) -> list[int]:
+        space = bucket - sum(sizes[index] for index in batch)
+        return batch + _fullest_subset(sizes, candidates, space)
 
-    return totals[max(totals, key=merit)]
+    # Two batches are tried for each bucket: one that takes the due units first, and the fullest of all.
+    batches = []
+    for bucket in buckets[bisect_left(buckets, due[0]) :]:
+        due_batch = filled([0], range(1, len(due)), bucket)
+        batches.append(filled(due_batch, range(len(due), len(sizes)), bucket))
+        batches.append(filled([0], range(1, len(sizes)), bucket))
+    return max(batches, key=score)
+
+
+def _fullest_subset(sizes: Sequence[int], candidates: range, space: int) -> list[int]:
+    """The candidates, as indices into `sizes`, whose sum comes closest to `space`. Earlier ones are preferred."""
+    fitting_sums = (1 << (space + 1)) - 1
+    sums = 1  # a bitset: bit n is set if some of the candidates so far add up to n
+    sums_before = {}
+    for index in candidates:
+        sums_before[index] = sums
+        sums = (sums | sums << sizes[index]) & fitting_sums
+    total = sums.bit_length() - 1
+    chosen = []
+    for index in reversed(candidates):
+        if not sums_before[index] >> total & 1:  # the earlier candidates cannot make this total by themselves
+            chosen.append(index)
+            total -= sizes[index]
+    return chosen[::-1]

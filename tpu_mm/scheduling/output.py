@@ -8,13 +8,15 @@ import numpy as np
 from tpu_mm.request import EncoderUnit
 from tpu_mm.sampling_params import SamplingParams
 
+NON_FINITE = -1  # in place of a sampled token id: the row's logits had a NaN or had overflowed
+
 
 @dataclass(frozen=True, eq=False)
 class NewRequestData:
-    """A request takes a slot, for the first time or after preemption. Whoever had the slot has left."""
+    """A request that takes a slot, for the first time or after preemption. The slot's last request has left it."""
 
     slot: int
-    token_ids: np.ndarray  # the prompt, and any answer so far
+    token_ids: np.ndarray  # the prompt, and any output so far
     positions: np.ndarray  # [axes, prompt tokens]
     num_computed_tokens: int  # tokens whose KV is already in its pages
     params: SamplingParams
@@ -22,33 +24,44 @@ class NewRequestData:
     eos_token_ids: frozenset[int]
     bidirectional_ends: np.ndarray | None = None  # as in `Prompt`
 
+    @property
+    def num_prompt_tokens(self) -> int:
+        return self.positions.shape[1]
+
 
 @dataclass(frozen=True, eq=False)
 class EncoderInput:
+    """One unit to encode in this step."""
+
     encoder: str
     unit: EncoderUnit
-    pool_rows: np.ndarray  # [piece.rows] where its embeddings go
-    batch: int = 0  # neighbours in a plan that have the same number run together
+    cache_rows: np.ndarray  # [unit.num_embeds] the rows of the encoder cache that its embeddings go to
+    batch: int = 0  # consecutive inputs with the same number run in one call of the encoder
 
 
 @dataclass(eq=False)
 class SchedulerOutput:
-    """The runner keeps each slot's tokens and page table, so a plan holds only what changes."""
+    """One step's work. The runner keeps each slot's tokens and page table, so this holds only what changes."""
 
     new_requests: list[NewRequestData] = field(default_factory=list)
-    new_pages: list[tuple[int, list[int]]] = field(default_factory=list)  # a slot, and pages to add to its table
+    # Pairs of a slot and the pages to append to its page table.
+    new_pages: list[tuple[int, list[int]]] = field(default_factory=list)
     encoder_inputs: list[EncoderInput] = field(default_factory=list)
-    slots: list[int] = field(default_factory=list)  # who runs, in the order of the batch
-    num_scheduled_tokens: list[int] = field(default_factory=list)  # how many tokens each of them runs
-    embeds: list[tuple[int, np.ndarray]] = field(default_factory=list)  # a place in the batch; pool rows or TEXT
-    # Requests with a grammar, by their row in `SamplerOutput`. If there are any, sampling waits for their masks.
+    slots: list[int] = field(default_factory=list)  # the requests that run, in the order of the batch
+    num_scheduled_tokens: list[int] = field(default_factory=list)  # for each of `slots`
+    # Pairs of a chunk's first index in the batch and, for each of its tokens, a row of the encoder cache or TEXT.
+    embeds: list[tuple[int, np.ndarray]] = field(default_factory=list)
+    # The ids of requests that need a bitmask, by their row in `SamplerOutput`. If there are any, sampling waits.
     constrained: dict[int, str] = field(default_factory=dict)
+
+    def is_empty(self) -> bool:
+        return not (self.slots or self.encoder_inputs or self.new_requests or self.new_pages)
 
 
 class SamplerOutput(NamedTuple):
-    """A row for each request that reached its last token in the step, in the plan's order. Padding may follow."""
+    """A row for each request that reached its last token in the step, in the batch's order. Padding may follow."""
 
-    token: np.ndarray  # [rows]
+    token: np.ndarray  # [rows] a token id, or NON_FINITE
     logprob: np.ndarray  # [rows]
     rank: np.ndarray  # [rows]
     top_tokens: np.ndarray  # [rows, MAX_LOGPROBS]
@@ -56,13 +69,13 @@ class SamplerOutput(NamedTuple):
 
 
 class PoolerOutput(NamedTuple):
-    """In its place, from a classifier."""
+    """What a classifier returns in place of `SamplerOutput`."""
 
     logits: np.ndarray  # [rows, labels]
 
     @property
     def token(self) -> np.ndarray:
-        """The scheduler ends a request by a token."""
+        """A dummy token for each row, because the scheduler ends a request only when it gets a token."""
         return np.zeros(len(self.logits), np.int32)
 
 
@@ -72,9 +85,9 @@ ModelRunnerOutput = SamplerOutput | PoolerOutput
 class StepTokens(NamedTuple):
     """One step's tokens, by their rows in `SamplerOutput`."""
 
-    request_ids: list[str | None]  # of the requests; None where the token is dropped
+    request_ids: list[str | None]  # None where the token is dropped
     token_ids: list[int]
-    finish_reasons: dict[str, str]  # the finish reason of each request that its token ends
+    finish_reasons: dict[str, str]  # by request id, for the requests that this step ends
 
 
 @dataclass
@@ -89,7 +102,7 @@ class CacheStats:
 
 @dataclass
 class PaddingStats:
-    """Of the rows that a kind of graph has run."""
+    """How many rows one kind of graph has run, and how many of them were padding."""
 
     rows: int = 0
     wasted: int = 0
@@ -101,12 +114,12 @@ class PaddingStats:
 
 @dataclass
 class StepStats:
-    """Of the step loop, in seconds."""
+    """Where the step loop's time went."""
 
     num_steps: int = 0
-    host_seconds: float = 0  # a step's time, less its waits
+    host_seconds: float = 0  # the steps' time, less their waits
     wait_seconds: float = 0  # for the device, or for a grammar while the device works
-    device_idle_seconds: float = 0  # at most: the time to queue each step that found the device done
+    device_idle_seconds: float = 0  # an upper bound: the time to queue each step that found the device idle
 
     def add(self, seconds: float, waiting: float) -> None:
         self.num_steps += 1

@@ -1,57 +1,51 @@
-"""One request's progress."""
+"""One request's progress through the scheduler."""
 
-import hashlib
-from array import array
 from collections.abc import Iterable
 
 from tpu_mm.request import EngineCoreRequest, Span
 
 
 class Request:
-    def __init__(self, request: EngineCoreRequest, page_size: int, unsplittable: list[Span]) -> None:
-        self.request_id = request.request_id
-        self.request, self.page_size, self.atomic_spans = request, page_size, unsplittable
-        self.token_ids = list(request.prompt.token_ids)  # and the answer, as far as the host has seen it
-        self.num_output_placeholders = 0  # tokens that are planned to be sampled, but not seen yet
-        self.num_computed_tokens = 0  # tokens whose KV is written, or planned to be
+    def __init__(self, core_request: EngineCoreRequest, atomic_spans: list[Span]) -> None:
+        self.request_id = core_request.request_id
+        self.prompt = core_request.prompt
+        self.params = core_request.params
+        self.seed = core_request.seed
+        self.eos_token_ids = core_request.eos_token_ids
+        self.atomic_spans = atomic_spans  # no prefill chunk may end inside one
+        self.num_prompt_tokens = len(self.prompt.token_ids)
+        self.max_seq_len = self.num_prompt_tokens + core_request.max_tokens
+        self.stop_token_ids = frozenset(self.params.stop_token_ids or ())
+        if not self.params.ignore_eos:
+            self.stop_token_ids |= self.eos_token_ids
+
+        self.token_ids = list(self.prompt.token_ids)  # and then the output, as far as the host has seen it
+        self.num_output_placeholders = 0  # tokens that are scheduled to be sampled, but have not come back yet
+        self.num_computed_tokens = 0  # tokens whose KV is written, or is scheduled to be
         self.slot: int | None = None  # None while it waits
-        self.pages: list[int] = []
-        self.num_cached_pages = 0  # pages offered to the prefix cache
-        self.num_cached_tokens: int | None = None  # prompt tokens that the prefix cache held when it first joined
-        # While `computed` is below this, a step is one more token and nothing else: no page, no limit, no grammar.
+        self.has_started = False  # whether it has ever had a slot
+        self.is_finished = False
+        # While `num_computed_tokens` is below this, the request's next step is one more token and nothing else: it
+        # needs no new page and no bitmask, and reaches no limit.
         self.fast_decode_until = 0
-        self.ended = False
-        self.max_seq_len = len(self.token_ids) + request.max_tokens
-        params = request.params
-        self.stops = frozenset(params.stop_token_ids or ()) | (
-            frozenset() if params.ignore_eos else request.eos_token_ids
-        )
-        self._hashes: list[bytes] = []
+
+        # `KVCacheManager` keeps these.
+        self.pages: list[int] = []
+        self.page_hashes: list[bytes] = []  # of its first full pages, computed on demand
+        self.num_cached_pages = 0  # how many of `pages` have been offered to the prefix cache
 
     @property
     def num_tokens(self) -> int:
         return len(self.token_ids) + self.num_output_placeholders
 
-    def page_hash(self, index: int) -> bytes:
-        """Names all that a full page's KV depends on: the tokens up to its end, and the items among them."""
-        salt = hashlib.sha256(self.request.prompt.cache_salt.encode()).digest()
-        while len(self._hashes) <= index:
-            start = len(self._hashes) * self.page_size
-            end = start + self.page_size
-            state = hashlib.sha256(self._hashes[-1] if self._hashes else salt)
-            state.update(array("i", self.token_ids[start:end]))
-            state.update(array("i", [self.request.prompt.rope_length]))
-            for placeholder in self.request.prompt.placeholders:
-                if placeholder.start < end and start < placeholder.end:
-                    state.update(placeholder.item.key + array("i", [placeholder.start]).tobytes())
-            for first, last in self.request.prompt.atomic_spans:
-                if start <= first < end:  # tokens in such a span may look ahead, to its end
-                    ahead = [p.item.key for p in self.request.prompt.placeholders if p.start < last and first < p.end]
-                    state.update(array("i", [first, last, *self.token_ids[first:last]]).tobytes() + b"".join(ahead))
-            self._hashes.append(state.digest())
-        return self._hashes[index]
+    @property
+    def needs_bitmask(self) -> bool:
+        return bool(self.params.structured_outputs) or self.prompt.has_bans
 
 
-def outside(spans: Iterable[Span], edge: int) -> int:
-    """`edge`, moved back to the start of the span that it would split."""
-    return next((start for start, end in spans if start < edge < end), edge)
+def boundary_before(spans: Iterable[Span], index: int) -> int:
+    """`index`, or if that lies inside one of the spans, the start of that span."""
+    for start, end in spans:
+        if start < index < end:
+            return start
+    return index

@@ -1,269 +1,267 @@
-"""Continuous batching, first come first served.
+"""Continuous batching, first come first served: who runs in each step, and how many tokens.
 
-A request joins with pages for all its known tokens, and nobody joins behind an unfinished prefill. So at most one
-prefill is ever under way, last in line, and it alone waits for the encoder or the pool: nothing can deadlock.
+A request starts with pages for all its known tokens, and none starts behind an unfinished prefill. So at most one
+prefill is ever under way, it is the last of the running requests, and it alone waits for the encoder or its cache.
+Nothing can deadlock.
 
-Planning needs counts, never sampled values, so a step is planned while the one before it runs. The device runs steps
-in order, so a page or a pool row may be reused or shared as soon as the plan that writes it exists.
+Scheduling needs counts, never sampled values, so a step is scheduled while the one before it runs. The device runs
+steps in order, so a page or a row of the encoder cache may be shared or reused once the step that writes it is
+scheduled.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from itertools import chain
 
 import numpy as np
 
-from tpu_mm.request import TEXT, EngineCoreRequest, MultiModalItem
-from tpu_mm.scheduling.encoder_cache_manager import CacheEntry, EncoderCacheManager, in_batches
+from tpu_mm.request import TEXT, EngineCoreRequest
+from tpu_mm.scheduling.encoder_cache_manager import EncoderCacheManager
 from tpu_mm.scheduling.kv_cache_manager import KVCacheManager
-from tpu_mm.scheduling.limits import SchedulerLimits, pages_for, tokens_to_run
-from tpu_mm.scheduling.output import CacheStats, NewRequestData, SchedulerOutput, StepTokens
-from tpu_mm.scheduling.request import Request, outside
+from tpu_mm.scheduling.limits import SchedulerLimits, chunk_size
+from tpu_mm.scheduling.output import NON_FINITE, CacheStats, NewRequestData, SchedulerOutput, StepTokens
+from tpu_mm.scheduling.request import Request, boundary_before
 
 
 class StepBudget:
-    """A plan being written, and what is left of its budgets."""
+    """The step that is being scheduled, and how much it has taken on."""
 
-    def __init__(self, limits: SchedulerLimits) -> None:
-        self.plan = SchedulerOutput()
-        self.sampling: list[Request | None] = []
-        self.rows_left = limits.max_num_encoder_embeds
-        self.open = True  # whether a waiting request may join
-        self.beyond_one = 0  # tokens, summed over the requests
-
-    @property
-    def tokens(self) -> int:
-        return len(self.plan.slots) + self.beyond_one
+    def __init__(self) -> None:
+        self.output = SchedulerOutput()
+        self.sampled_requests: list[Request | None] = []  # by their rows in `SamplerOutput`
+        self.num_scheduled_tokens = 0
+        self.accepts_new_requests = True
 
 
 class Scheduler:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
-        self.kv_cache_manager = KVCacheManager(limits.num_kv_pages)
-        self.encoder_cache_manager = EncoderCacheManager(limits.num_encoder_pages)
-        self.waiting: deque[Request] = deque()
+        self.kv_cache_manager = KVCacheManager(limits.num_kv_pages, limits.page_size, limits.prefix_caching)
+        self.encoder_cache_manager = EncoderCacheManager(limits)
+        self.waiting: OrderedDict[str, Request] = OrderedDict()  # by id, so that an abort need not search it
         self.running: list[Request] = []
+        # The requests that first ran in the latest step, and how many tokens the prefix cache had for each.
+        self.started: dict[str, int] = {}
         self.num_preemptions = 0
-        self.prefix_cache_stats, self.encoder_cache_stats = CacheStats(), CacheStats()  # in tokens, and in items
-        self.started: dict[str, int] = {}  # who first joined in the latest plan, and with how many cached tokens
-        self._live: dict[str, Request] = {}
+        self.prefix_cache_stats = CacheStats()  # in tokens
+        self.encoder_cache_stats = CacheStats()  # in items
+        self._requests: dict[str, Request] = {}  # the waiting and the running
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
-        self._sampling: deque[list[Request | None]] = deque()  # for each plan in flight
+        self._in_flight: deque[list[Request | None]] = deque()  # `sampled_requests` of each step that has not come back
 
-    def add_request(self, request: EngineCoreRequest) -> None:
-        self.limits.check(request.prompt, request.max_tokens)
-        sequence = Request(request, self.limits.page_size, self.limits.atomic_spans(request.prompt))
-        self._live[request.request_id] = sequence
-        self.waiting.append(sequence)
+    def add_request(self, core_request: EngineCoreRequest) -> None:
+        self.limits.check(core_request.prompt, core_request.max_tokens)
+        request = Request(core_request, self.limits.atomic_spans(core_request.prompt))
+        self._requests[request.request_id] = request
+        self.waiting[request.request_id] = request
 
     def finish_request(self, request_id: str) -> None:
         """End a request wherever it is. A token that is in flight for it is dropped."""
-        if sequence := self._live.pop(request_id, None):
-            sequence.ended = True
-            if sequence.slot is None:
-                self.waiting.remove(sequence)
-            else:
-                self._free_request(sequence)
+        request = self._requests.pop(request_id, None)
+        if request is None:
+            return
+        request.is_finished = True
+        if request.slot is None:
+            del self.waiting[request_id]
+        else:
+            self._free_request(request)
 
     def schedule(self) -> SchedulerOutput | None:
-        """The next step. Each plan's tokens must reach `update` before the plan after next is asked for."""
-        draft, self.started = StepBudget(self.limits), {}
-        plan, sampling = draft.plan, draft.sampling
-        slots, counts = plan.slots, plan.num_scheduled_tokens
-        for sequence in list(self.running):
-            if (
-                sequence.num_computed_tokens < sequence.fast_decode_until
-            ):  # nearly all of them, so this makes no call of ours
-                sequence.num_computed_tokens += 1
-                sequence.num_output_placeholders += 1
-                slots.append(sequence.slot)  # type: ignore[arg-type]
-                counts.append(1)
-                sampling.append(sequence)
-            elif (
-                sequence.slot is not None and sequence.num_tokens < sequence.max_seq_len and self._grow(sequence, draft)
-            ):
-                self._advance(sequence, draft)
-        while draft.open and draft.tokens < self.limits.max_num_batched_tokens and self._join(draft):
-            self._advance(self.running[-1], draft)
-        if plan.encoder_inputs:
-            plan.encoder_inputs = in_batches(
-                plan.encoder_inputs, chain(self.running[-1:], self.waiting), self.encoder_cache_manager, self.limits
-            )
-        self.encoder_cache_manager.unpin_all()
-        if not (plan.slots or plan.encoder_inputs or plan.new_requests or plan.new_pages):
+        """The next step, or None if there is no work.
+
+        A step's tokens must reach `update_from_output` before the step after next is scheduled.
+        """
+        step = StepBudget()
+        self.started = {}
+        self._schedule_running(step)
+        self._schedule_waiting(step)
+        upcoming = chain(self.running[-1:], self.waiting.values())
+        step.output.encoder_inputs = self.encoder_cache_manager.finish_step(upcoming)
+        if step.output.is_empty():
             return None
-        self._sampling.append(draft.sampling)
-        return plan
+        self._in_flight.append(step.sampled_requests)
+        return step.output
 
     def defer_sampling(self, rows: Iterable[int]) -> None:
-        """These rows of the latest plan draw no token. Each runs its last token again in the next."""
+        """These rows of the latest step sample no token. Their requests run their last token again in the next."""
+        sampled_requests = self._in_flight[-1]
         for row in rows:
-            sequence, self._sampling[-1][row] = self._sampling[-1][row], None
-            assert sequence
-            sequence.num_output_placeholders -= 1
-            sequence.num_computed_tokens -= 1
+            request = sampled_requests[row]
+            assert request
+            sampled_requests[row] = None
+            request.num_output_placeholders -= 1
+            request.num_computed_tokens -= 1
 
-    def update_from_output(self, sampled: list[int]) -> StepTokens:
-        """Take the tokens of the oldest plan in flight."""
-        names: list[str | None] = []
-        ends = {}
-        for sequence, token in zip(self._sampling.popleft(), sampled):
-            if sequence is None or sequence.ended:
-                names.append(None)
+    def update_from_output(self, token_ids: list[int]) -> StepTokens:
+        """Take the sampled tokens of the oldest step in flight, and finish the requests that they end."""
+        request_ids: list[str | None] = []
+        finish_reasons = {}
+        for request, token_id in zip(self._in_flight.popleft(), token_ids):
+            if request is None or request.is_finished:
+                request_ids.append(None)
                 continue
-            names.append(name := sequence.request_id)
-            sequence.num_output_placeholders -= 1
-            sequence.token_ids.append(token)
-            if token in sequence.stops or len(sequence.token_ids) >= sequence.max_seq_len:
-                ends[name] = "stop" if token in sequence.stops else "length"
-                self.finish_request(name)
-        return StepTokens(names, sampled, ends)
+            request_id = request.request_id
+            request_ids.append(request_id)
+            request.num_output_placeholders -= 1
+            if token_id == NON_FINITE:
+                finish_reasons[request_id] = "error"
+                self.finish_request(request_id)
+                self.kv_cache_manager.evict_prefix(request)  # its pages may hold NaN
+                continue
+            request.token_ids.append(token_id)
+            if token_id in request.stop_token_ids:
+                finish_reasons[request_id] = "stop"
+                self.finish_request(request_id)
+            elif len(request.token_ids) >= request.max_seq_len:
+                finish_reasons[request_id] = "length"
+                self.finish_request(request_id)
+        if NON_FINITE in token_ids:
+            token_ids = [0 if token_id == NON_FINITE else token_id for token_id in token_ids]
+        return StepTokens(request_ids, token_ids, finish_reasons)
 
-    def _join(self, draft: StepBudget) -> bool:
+    def _schedule_running(self, step: StepBudget) -> None:
+        slots = step.output.slots
+        num_scheduled_tokens = step.output.num_scheduled_tokens
+        sampled_requests = step.sampled_requests
+        for request in list(self.running):
+            if request.num_computed_tokens < request.fast_decode_until:
+                # Nearly every request of nearly every step comes this way, so it calls no method of ours.
+                request.num_computed_tokens += 1
+                request.num_output_placeholders += 1
+                slots.append(request.slot)  # type: ignore[arg-type]
+                num_scheduled_tokens.append(1)
+                sampled_requests.append(request)
+                step.num_scheduled_tokens += 1
+            elif request.num_tokens < request.max_seq_len and self._ensure_pages(request, step):
+                self._schedule_tokens(request, step)
+
+    def _schedule_waiting(self, step: StepBudget) -> None:
+        while self.waiting and self._free_slots and step.accepts_new_requests:
+            if step.num_scheduled_tokens >= self.limits.max_num_batched_tokens:
+                return
+            request = self._first_waiting()
+            num_cached_tokens = self.kv_cache_manager.allocate(request)
+            if num_cached_tokens is None:
+                return
+            request.num_computed_tokens = num_cached_tokens
+            self._start_running(request, step)
+            self._schedule_tokens(request, step)
+
+    def _first_waiting(self) -> Request:
+        return next(iter(self.waiting.values()))
+
+    def _start_running(self, request: Request, step: StepBudget) -> None:
+        """Give a slot to a waiting request that has its pages."""
+        del self.waiting[request.request_id]
+        self.running.append(request)
+        request.slot = self._free_slots.pop()
+        if not request.has_started:
+            request.has_started = True
+            self._record_cache_hits(request)
+        new_request = NewRequestData(
+            slot=request.slot,
+            token_ids=np.array(request.token_ids, np.int32),
+            positions=request.prompt.positions,
+            num_computed_tokens=request.num_computed_tokens,
+            params=request.params,
+            seed=request.seed,
+            eos_token_ids=request.eos_token_ids,
+            bidirectional_ends=request.prompt.bidirectional_ends,
+        )
+        step.output.new_requests.append(new_request)
+        step.output.new_pages.append((request.slot, list(request.pages)))
+
+    def _record_cache_hits(self, request: Request) -> None:
+        num_cached_tokens = request.num_computed_tokens
+        self.started[request.request_id] = num_cached_tokens
+        if self.limits.prefix_caching:
+            self.prefix_cache_stats.add(queries=len(request.token_ids), hits=num_cached_tokens)
+        for placeholder in request.prompt.placeholders:
+            if placeholder.end > num_cached_tokens:
+                is_hit = self.encoder_cache_manager.is_cached(placeholder.item)
+                self.encoder_cache_stats.add(queries=1, hits=int(is_hit))
+
+    def _ensure_pages(self, request: Request, step: StepBudget) -> bool:
+        """Find a page for the request's next token, preempting the newest requests. False if it is itself preempted."""
+        while request.slot is not None and request.num_tokens > len(request.pages) * self.limits.page_size:
+            page = self.kv_cache_manager.append_page(request)
+            if page is None:
+                self._preempt(self.running[-1], step)
+            else:
+                step.output.new_pages.append((request.slot, [page]))
+        return request.slot is not None
+
+    def _preempt(self, request: Request, step: StepBudget) -> None:
+        self._free_request(request)
+        self.waiting[request.request_id] = request
+        self.waiting.move_to_end(request.request_id, last=False)
+        self.num_preemptions += 1
+        step.accepts_new_requests = False  # it must not start again while its last token may be in flight
+
+    def _schedule_tokens(self, request: Request, step: StepBudget) -> None:
+        """Run as many of the request's tokens as the budgets and the encoder cache allow."""
+        assert request.slot is not None
+        token_budget = self.limits.max_num_batched_tokens - step.num_scheduled_tokens
+        num_new_tokens = min(request.num_tokens - request.num_computed_tokens, token_budget)
+        is_prefill = request.num_computed_tokens < request.num_prompt_tokens
+        if is_prefill:
+            num_new_tokens = self._fit_to_bucket(request, num_new_tokens, step)
+            num_new_tokens = self._schedule_embeds(request, num_new_tokens, step)
+        if num_new_tokens > 0:
+            step.output.slots.append(request.slot)
+            step.output.num_scheduled_tokens.append(num_new_tokens)
+            step.num_scheduled_tokens += num_new_tokens
+            request.num_computed_tokens += num_new_tokens
+            if is_prefill:  # the output's pages are cached when the request is freed
+                self.kv_cache_manager.cache_full_pages(request)
+        if request.num_computed_tokens == request.num_tokens:
+            self._schedule_sampling(request, step)
+        else:
+            step.accepts_new_requests = False
+
+    def _fit_to_bucket(self, request: Request, num_new_tokens: int, step: StepBudget) -> int:
+        """Shorten a prefill chunk so that the step fills a bucket, unless the next prompt would fill the larger one."""
+        if not self.limits.token_buckets:
+            return num_new_tokens
+        is_last_chunk = request.num_computed_tokens + num_new_tokens == request.num_tokens
+        if is_last_chunk and self._can_start_another():
+            return num_new_tokens
+        num_fitted_tokens = chunk_size(
+            self.limits.token_buckets,
+            num_new_tokens,
+            num_other_tokens=step.num_scheduled_tokens,
+            step_cost=self.limits.step_cost,
+        )
+        end = request.num_computed_tokens + num_fitted_tokens
+        splits_a_span = boundary_before(request.atomic_spans, end) != end
+        return num_new_tokens if splits_a_span else num_fitted_tokens
+
+    def _can_start_another(self) -> bool:
         if not (self.waiting and self._free_slots):
             return False
-        sequence = self.waiting[0]
-        size, request = self.limits.page_size, sequence.request
-        shared = self._cached_prefix(sequence)
-        pages = self.kv_cache_manager.allocate(pages_for(sequence.num_tokens, size) - len(shared), shared)
-        if pages is None:
-            return False
-        self.running.append(self.waiting.popleft())
-        sequence.slot = slot = self._free_slots.pop()
-        sequence.pages, sequence.num_cached_pages, sequence.num_computed_tokens = pages, len(shared), len(shared) * size
-        if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = sequence.num_computed_tokens
-            self._count_start(sequence)
-        tokens, prompt = np.array(sequence.token_ids, np.int32), request.prompt
-        sampling = request.params, request.seed, request.eos_token_ids
-        draft.plan.new_requests.append(
-            NewRequestData(
-                slot, tokens, prompt.positions, sequence.num_computed_tokens, *sampling, prompt.bidirectional_ends
-            )
-        )
-        draft.plan.new_pages.append((slot, list(pages)))
-        return True
+        return self.kv_cache_manager.num_free_pages * self.limits.page_size >= self._first_waiting().num_tokens
 
-    def _count_start(self, sequence: Request) -> None:
-        self.started[sequence.request.request_id] = sequence.num_computed_tokens
-        if self.limits.prefix_caching:
-            self.prefix_cache_stats.add(len(sequence.token_ids), sequence.num_computed_tokens)
-        needed = [each.item for each in sequence.request.prompt.placeholders if each.end > sequence.num_computed_tokens]
-        self.encoder_cache_stats.add(len(needed), sum(map(self.encoder_cache_manager.holds, needed)))
+    def _schedule_embeds(self, request: Request, num_new_tokens: int, step: StepBudget) -> int:
+        """Schedule the encoder's work for a prefill chunk. Returns how many of the chunk's tokens can then run."""
+        cache_rows = self.encoder_cache_manager.schedule_chunk(request, request.num_computed_tokens + num_new_tokens)
+        if (cache_rows != TEXT).any():
+            step.output.embeds.append((step.num_scheduled_tokens, cache_rows))
+        return len(cache_rows)
 
-    def _cached_prefix(self, sequence: Request) -> list[int]:
-        if not self.limits.prefix_caching:
-            return []
-        size = self.limits.page_size
-        # The last token always runs: its logits are needed.
-        pages = self.kv_cache_manager.lookup(map(sequence.page_hash, range((len(sequence.token_ids) - 1) // size)))
-        while outside(sequence.request.prompt.atomic_spans, len(pages) * size) < len(pages) * size:
-            pages.pop()
-        return pages
-
-    def _grow(self, sequence: Request, draft: StepBudget) -> bool:
-        """Find a page for the next token, preempting the newest requests. False if that took this one too."""
-        while sequence.slot is not None and sequence.num_tokens > len(sequence.pages) * self.limits.page_size:
-            if pages := self.kv_cache_manager.allocate(1):
-                sequence.pages += pages
-                draft.plan.new_pages.append((sequence.slot, pages))
-            else:
-                self.waiting.appendleft(self.running[-1])
-                self._free_request(self.running[-1])
-                self.num_preemptions += 1
-                draft.open = False  # its last token may still be in flight
-        return sequence.slot is not None
-
-    def _advance(self, sequence: Request, draft: StepBudget) -> None:
-        """Run as many of its tokens as the budgets and the pool allow."""
-        assert sequence.slot is not None
-        start = sequence.num_computed_tokens
-        end = min(sequence.num_tokens, start + self.limits.max_num_batched_tokens - draft.tokens)
-        if start < len(sequence.request.prompt.token_ids):
-            end = self._prefill(sequence, self._filling(sequence, end, draft), draft)
-        if end > start:
-            draft.plan.slots.append(sequence.slot)
-            draft.plan.num_scheduled_tokens.append(end - start)
-            draft.beyond_one += end - start - 1
-            sequence.num_computed_tokens = end
-            if start < len(sequence.request.prompt.token_ids):  # an answer's pages are offered when it leaves
-                self._publish(sequence)
-        if end == sequence.num_tokens:
-            sequence.num_output_placeholders += 1
-            if sequence.request.params.structured_outputs or sequence.request.prompt.has_bans:
-                draft.plan.constrained[len(draft.sampling)] = sequence.request.request_id
-            else:
-                sequence.fast_decode_until = min(len(sequence.pages) * self.limits.page_size, sequence.max_seq_len - 1)
-            draft.sampling.append(sequence)
+    def _schedule_sampling(self, request: Request, step: StepBudget) -> None:
+        request.num_output_placeholders += 1
+        if request.needs_bitmask:
+            row = len(step.sampled_requests)
+            step.output.constrained[row] = request.request_id
         else:
-            draft.open = False
+            capacity = len(request.pages) * self.limits.page_size
+            request.fast_decode_until = min(capacity, request.max_seq_len - 1)
+        step.sampled_requests.append(request)
 
-    def _filling(self, sequence: Request, end: int, draft: StepBudget) -> int:
-        """`end`, moved back to where the step fills a bucket, if no other prompt would fill the larger one."""
-        limits, before = self.limits, draft.tokens
-        follows = (
-            self.waiting
-            and self._free_slots
-            and self.kv_cache_manager.num_free_pages * limits.page_size >= self.waiting[0].num_tokens
-        )
-        if not limits.token_buckets or (follows and end == sequence.num_tokens):
-            return end
-        tokens = tokens_to_run(
-            limits.token_buckets, before + end - sequence.num_computed_tokens, before, limits.step_cost, not before
-        )
-        shorter = sequence.num_computed_tokens + tokens - before
-        return shorter if outside(sequence.atomic_spans, shorter) == shorter else end
-
-    def _prefill(self, sequence: Request, end: int, draft: StepBudget) -> int:
-        """Plan the embeddings of a chunk of the prompt, and return where the chunk must end."""
-        start, end = sequence.num_computed_tokens, outside(sequence.atomic_spans, end)
-        rows = np.full(max(end - start, 0), TEXT, np.int32)
-        for placeholder in sequence.request.prompt.placeholders:
-            first, last = max(start, placeholder.start), min(end, placeholder.end)
-            if first < last:
-                gather = placeholder.item.gather[first - placeholder.start : last - placeholder.start]
-                ready = self._pool_rows(placeholder.item, gather, draft)
-                rows[first - start : first - start + len(ready)] = ready
-                if len(ready) < len(gather):
-                    end = outside(sequence.atomic_spans, first + len(ready))
-        end = max(start, end)
-        if (rows[: end - start] != TEXT).any():
-            draft.plan.embeds.append((draft.tokens, rows[: end - start]))
-        return end
-
-    def _pool_rows(self, item: MultiModalItem, gather: np.ndarray, draft: StepBudget) -> np.ndarray:
-        """The pool rows for as much of `gather` as is encoded by the time this step's tokens run."""
-        if not (embedded := np.flatnonzero(gather != TEXT)).size:
-            return gather
-        if not (resident := self.encoder_cache_manager.pin(item)):
-            return gather[: embedded[0]]
-        resident.read = True
-        pieces = np.searchsorted(item.unit_starts, gather[embedded], side="right") - 1
-        for first_use in np.sort(np.unique(pieces, return_index=True)[1]):
-            if not self._encode(item, int(pieces[first_use]), resident, draft):
-                gather = gather[: embedded[first_use]]
-                break
-        return np.where(gather == TEXT, TEXT, resident.rows[gather])
-
-    def _encode(self, item: MultiModalItem, index: int, resident: CacheEntry, draft: StepBudget) -> bool:
-        if index not in resident.encoded:
-            if draft.plan.encoder_inputs and item.units[index].num_embeds > draft.rows_left:
-                return False
-            draft.plan.encoder_inputs.append(resident.encode(item, index))
-            draft.rows_left -= item.units[index].num_embeds
-        return True
-
-    def _publish(self, sequence: Request) -> None:
-        if self.limits.prefix_caching:
-            full = min(sequence.num_computed_tokens, len(sequence.token_ids)) // self.limits.page_size
-            for index in range(sequence.num_cached_pages, full):
-                self.kv_cache_manager.cache_full_page(sequence.pages[index], sequence.page_hash(index))
-            sequence.num_cached_pages = full
-
-    def _free_request(self, sequence: Request) -> None:
-        assert sequence.slot is not None
-        self._publish(sequence)
-        self.kv_cache_manager.free(sequence.pages)
-        self.running.remove(sequence)
-        self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.pages, sequence.fast_decode_until = None, [], 0
+    def _free_request(self, request: Request) -> None:
+        assert request.slot is not None
+        self.kv_cache_manager.free(request)
+        self.running.remove(request)
+        self._free_slots.append(request.slot)
+        request.slot = None
+        request.fast_decode_until = 0
