@@ -39,18 +39,30 @@ class EncoderInput:
     batch: int = 0  # consecutive inputs with the same number run in one call of the encoder
 
 
+class NewPages(NamedTuple):
+    """Pages to append to a slot's page table."""
+
+    slot: int
+    pages: list[int]
+
+
+class ChunkEmbeds(NamedTuple):
+    """The embeddings that a prefill chunk takes from the encoder cache."""
+
+    start: int  # the chunk's first index in the batch
+    cache_rows: np.ndarray  # for each of its tokens, a row of the encoder cache or TEXT
+
+
 @dataclass(eq=False)
 class SchedulerOutput:
     """One step's work. The runner keeps each slot's tokens and page table, so this holds only what changes."""
 
     new_requests: list[NewRequestData] = field(default_factory=list)
-    # Pairs of a slot and the pages to append to its page table.
-    new_pages: list[tuple[int, list[int]]] = field(default_factory=list)
+    new_pages: list[NewPages] = field(default_factory=list)
     encoder_inputs: list[EncoderInput] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)  # the requests that run, in the order of the batch
     num_scheduled_tokens: list[int] = field(default_factory=list)  # for each of `slots`
-    # Pairs of a chunk's first index in the batch and, for each of its tokens, a row of the encoder cache or TEXT.
-    embeds: list[tuple[int, np.ndarray]] = field(default_factory=list)
+    embeds: list[ChunkEmbeds] = field(default_factory=list)
     # The ids of requests that need a bitmask, by their row in `SamplerOutput`. If there are any, sampling waits.
     constrained: dict[int, str] = field(default_factory=dict)
 

@@ -19,7 +19,15 @@ from tpu_mm.request import TEXT, EngineCoreRequest
 from tpu_mm.scheduling.encoder_cache_manager import EncoderCacheManager
 from tpu_mm.scheduling.kv_cache_manager import KVCacheManager
 from tpu_mm.scheduling.limits import SchedulerLimits, chunk_size
-from tpu_mm.scheduling.output import NON_FINITE, CacheStats, NewRequestData, SchedulerOutput, StepTokens
+from tpu_mm.scheduling.output import (
+    NON_FINITE,
+    CacheStats,
+    ChunkEmbeds,
+    NewPages,
+    NewRequestData,
+    SchedulerOutput,
+    StepTokens,
+)
 from tpu_mm.scheduling.request import Request, boundary_before
 
 
@@ -169,7 +177,7 @@ class Scheduler:
             bidirectional_ends=request.prompt.bidirectional_ends,
         )
         step.output.new_requests.append(new_request)
-        step.output.new_pages.append((request.slot, list(request.pages)))
+        step.output.new_pages.append(NewPages(request.slot, list(request.pages)))
 
     def _record_cache_hits(self, request: Request) -> None:
         num_cached_tokens = request.num_computed_tokens
@@ -188,7 +196,7 @@ class Scheduler:
             if page is None:
                 self._preempt(self.running[-1], step)
             else:
-                step.output.new_pages.append((request.slot, [page]))
+                step.output.new_pages.append(NewPages(request.slot, [page]))
         return request.slot is not None
 
     def _preempt(self, request: Request, step: StepBudget) -> None:
@@ -245,7 +253,7 @@ class Scheduler:
         """Schedule the encoder's work for a prefill chunk. Returns how many of the chunk's tokens can then run."""
         cache_rows = self.encoder_cache_manager.schedule_chunk(request, request.num_computed_tokens + num_new_tokens)
         if (cache_rows != TEXT).any():
-            step.output.embeds.append((step.num_scheduled_tokens, cache_rows))
+            step.output.embeds.append(ChunkEmbeds(step.num_scheduled_tokens, cache_rows))
         return len(cache_rows)
 
     def _schedule_sampling(self, request: Request, step: StepBudget) -> None:
