@@ -37,8 +37,12 @@ class StepBudget:
     def __init__(self) -> None:
         self.output = SchedulerOutput()
         self.sampled_requests: list[Request | None] = []  # by their rows in `SamplerOutput`
-        self.num_scheduled_tokens = 0
+        self.num_extra_tokens = 0  # beyond one for each request. Counted so, a decode has nothing to add
         self.accepts_new_requests = True
+
+    @property
+    def num_scheduled_tokens(self) -> int:
+        return len(self.output.slots) + self.num_extra_tokens
 
 
 class Scheduler:
@@ -104,26 +108,26 @@ class Scheduler:
         """Take the sampled tokens of the oldest step in flight, and finish the requests that they end."""
         request_ids: list[str | None] = []
         finish_reasons = {}
+        any_non_finite = NON_FINITE in token_ids
         for request, token_id in zip(self._in_flight.popleft(), token_ids):
             if request is None or request.is_finished:
                 request_ids.append(None)
                 continue
-            request_id = request.request_id
-            request_ids.append(request_id)
+            request_ids.append(request.request_id)
             request.num_output_placeholders -= 1
-            if token_id == NON_FINITE:
-                finish_reasons[request_id] = "error"
-                self.finish_request(request_id)
+            if any_non_finite and token_id == NON_FINITE:
+                finish_reasons[request.request_id] = "error"
+                self.finish_request(request.request_id)
                 self.kv_cache_manager.evict_prefix(request)  # its pages may hold NaN
                 continue
             request.token_ids.append(token_id)
             if token_id in request.stop_token_ids:
-                finish_reasons[request_id] = "stop"
-                self.finish_request(request_id)
+                finish_reasons[request.request_id] = "stop"
+                self.finish_request(request.request_id)
             elif len(request.token_ids) >= request.max_seq_len:
-                finish_reasons[request_id] = "length"
-                self.finish_request(request_id)
-        if NON_FINITE in token_ids:
+                finish_reasons[request.request_id] = "length"
+                self.finish_request(request.request_id)
+        if any_non_finite:
             token_ids = [0 if token_id == NON_FINITE else token_id for token_id in token_ids]
         return StepTokens(request_ids, token_ids, finish_reasons)
 
@@ -139,7 +143,6 @@ class Scheduler:
                 slots.append(request.slot)  # type: ignore[arg-type]
                 num_scheduled_tokens.append(1)
                 sampled_requests.append(request)
-                step.num_scheduled_tokens += 1
             elif request.num_tokens < request.max_seq_len and self._ensure_pages(request, step):
                 self._schedule_tokens(request, step)
 
@@ -218,7 +221,7 @@ class Scheduler:
         if num_new_tokens > 0:
             step.output.slots.append(request.slot)
             step.output.num_scheduled_tokens.append(num_new_tokens)
-            step.num_scheduled_tokens += num_new_tokens
+            step.num_extra_tokens += num_new_tokens - 1
             request.num_computed_tokens += num_new_tokens
             if is_prefill:  # the output's pages are cached when the request is freed
                 self.kv_cache_manager.cache_full_pages(request)
