@@ -18,7 +18,7 @@ import numpy as np
 import torch.distributed as distributed
 
 from tpu_mm.cli.bench import ONE_TILE, cpu_name
-from tpu_mm.cli.files import sample_photos
+from tpu_mm.cli.questions import sample_photos
 from tpu_mm.cli.table import print_table
 from tpu_mm.config.sources import load_config
 from tpu_mm.distributed.cluster import Membership, Network

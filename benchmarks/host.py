@@ -27,7 +27,7 @@ from tpu_mm.cli.bench.served import Server
 from tpu_mm.cli.bench.workloads import TEXT_MODEL
 from tpu_mm.cli.table import print_table
 from tpu_mm.engine.core import EngineCore
-from tpu_mm.runner.input_batch import settings_packing
+from tpu_mm.runner.input_batch import sampling_packing
 from tpu_mm.sampling_params import MAX_LOGPROBS
 
 NUM_REQUESTS = 256
@@ -66,8 +66,8 @@ def hollow(graph: Graph) -> Any:
 
     def sample(weights: Any, slots: Any, hidden: Any, settings: jax.Array, allowed: jax.Array) -> Any:
         """An allowed token, which varies with the slot and the step."""
-        given = settings_packing(len(allowed), 0).fields(settings)
-        word = 10 + (given.slot * 37 + given.drawn * 101) % 256
+        given = sampling_packing(len(allowed), 0).unpack(settings)
+        word = 10 + (given.slot * 37 + given.num_output_tokens * 101) % 256
         bits = jnp.take_along_axis(allowed, word[:, None], axis=1)
         token = 32 * word[:, None] + 31 - jax.lax.clz(bits).astype(jnp.int32)
         return jnp.pad(token, ((0, 0), (0, 2 + 2 * MAX_LOGPROBS))), slots

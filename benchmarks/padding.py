@@ -11,7 +11,7 @@ import numpy as np
 from tpu_mm.cli.table import print_table
 from tpu_mm.config.options import Config
 from tpu_mm.kernels.backend import CPU, TPU, Defaults
-from tpu_mm.models.encoder_inputs.base import packs
+from tpu_mm.models.encoder_inputs.base import packed_buckets
 from tpu_mm.request import EncoderUnit, EngineCoreRequest, MultiModalItem, Placeholder, Prompt
 from tpu_mm.runner.shapes import Shapes
 from tpu_mm.sampling_params import SamplingParams
@@ -68,7 +68,7 @@ def limits_of(defaults: Defaults) -> SchedulerLimits:
         encoder_cache_size=2 * defaults.max_model_len,
         token_buckets=bucket_sizes(defaults.small_token_buckets, defaults.max_num_batched_tokens),
         request_buckets=(),
-        encoder_buckets={"image": tuple(packs(defaults.max_num_encoder_embeds))},
+        encoder_buckets={"image": tuple(packed_buckets(defaults.max_num_encoder_embeds))},
         max_num_encoder_embeds=defaults.max_num_encoder_embeds,
         step_cost=defaults.step_cost,
     )

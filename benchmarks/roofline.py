@@ -84,7 +84,7 @@ def own_flops(engine_config: EngineConfig, graph_name: str) -> int:
             continue
         num_rows = int(size)
         if kind == "encode" and (".layers." in name or "patch" in name):  # a tower has more patches than embeddings
-            num_rows = model.graph_inputs(encoder[0]).patches(num_rows)
+            num_rows = model.graph_inputs(encoder[0]).num_patches(num_rows)
         total += 2 * num_rows * module.weight.numel()
     return total
 

@@ -15,7 +15,7 @@ from google.cloud import storage
 from google.cloud.storage.retry import DEFAULT_RETRY
 
 from precompile.errors import PrecompileError, first_line
-from precompile.storage import GCS, Denied, GuardedFile, Listed, ServiceError
+from precompile.storage import GCS, Denied, GuardedFile, Listed, NoCredentials, ServiceError
 
 RETRY_SECONDS = 15  # no new attempt starts after this
 CONNECT_SECONDS = 10
@@ -122,9 +122,8 @@ class GcsFolder:
             raise FileNotFoundError(errno.ENOENT, "no such object") from error
         except (exceptions.Forbidden, exceptions.Unauthorized) as error:
             if isinstance(_client()._credentials, AnonymousCredentials):
-                remedy = "no Google credentials were found"
-            else:
-                remedy = "check the account's roles and the VM's scopes"
+                raise NoCredentials(errno.EACCES, "access is denied; no Google credentials were found") from error
+            remedy = "check the account's roles and the VM's scopes"
             raise Denied(errno.EACCES, f"access is denied; {remedy}") from error
         except exceptions.RetryError as error:
             response = getattr(error.cause, "response", None)
@@ -134,7 +133,9 @@ class GcsFolder:
                 f"Cloud Storage is unreachable ({cause}): tried {self.location}/{name} for {RETRY_SECONDS} s"
             ) from error
         except (auth_exceptions.RefreshError, auth_exceptions.DefaultCredentialsError) as error:
-            raise Denied(errno.EACCES, f"the Google credentials are unusable: {first_line(error)[:200]}") from error
+            raise NoCredentials(
+                errno.EACCES, f"the Google credentials are unusable: {first_line(error)[:200]}"
+            ) from error
         except Exception as error:  # the client raises its own errors, and those of three libraries under it
             raise ServiceError(errno.EIO, f"the request to Cloud Storage failed: {first_line(error)[:200]}") from error
 

@@ -31,6 +31,10 @@ class Denied(ServiceError):
     """The credentials are missing, unusable or insufficient."""
 
 
+class NoCredentials(Denied):
+    """The credentials are missing or unusable, so every request will fail."""
+
+
 class Folder(Protocol):
     location: str
 

@@ -22,6 +22,6 @@ def test_an_example_answers_the_same_in_both_modes(script, family, checkpoint_of
         monkeypatch.setenv("VLLM_USE_V1", mode)
         with buckets_of(family):
             llm = runpy.run_path(str(path), run_name="__main__")["llm"]
-        assert llm._engine.scheduler.limits.chunk_prompts == (mode == "1")
+        assert llm._engine.core.scheduler.limits.chunk_prompts == (mode == "1")
         answers.append(capsys.readouterr().out)
     assert answers[0] == answers[1] and answers[0].strip()

@@ -16,7 +16,7 @@ def test_an_engine_that_has_served_gives_its_memory_back(checkpoint_of, engines)
     engines("Llama")  # fills the bundle
     bench = Bench(load_config({"model": checkpoint_of("Llama"), **SMALL}), 1)
     Server(bench.engine_config.config).seconds(bench.engine, [Question("Hi")], 2)
-    runner = weakref.ref(bench.engine.executor)
+    runner = weakref.ref(bench.engine.core.executor)
     bench._release_models()
     assert runner() is None
 

@@ -39,8 +39,8 @@ devices = [len(jax.local_devices()), len(llm._engine.engine_config.target.device
 print(json.dumps({"answers": answers, "devices": devices, "process_index": jax.process_index()}), flush=True)
 
 if "--for-ever" in sys.argv:
-    start = llm._engine.executor.execute_model
-    llm._engine.executor.execute_model = lambda step: print("stepping", flush=True) or start(step)
+    start = llm._engine.core.executor.execute_model
+    llm._engine.core.executor.execute_model = lambda step: print("stepping", flush=True) or start(step)
     try:
         llm.generate(["Hi"] * 10_000, greedy(200), use_tqdm=False)
     except RuntimeError as error:

@@ -97,7 +97,7 @@ def test_preempted_equals_not(family, caching, llm_of):
         llm, num_kv_pages=pages, num_encoder_pages=max(min_encoder_pages(llm, chats), 5), prefix_caching=caching
     ):
         assert_same(llm.chat(chats, params), expected)
-        assert llm._engine.scheduler.num_preemptions > 0
+        assert llm._engine.core.scheduler.num_preemptions > 0
 
 
 @every_family
@@ -105,7 +105,7 @@ def test_padding_changes_nothing(family, llm_of, monkeypatch):
     llm = llm_of(family)
     chats = conversations(family)
     expected = alone(llm, chats, greedy())
-    runner = llm._engine.executor
+    runner = llm._engine.core.executor
     largest = replace(
         runner.shapes,
         token_buckets=runner.shapes.token_buckets[-1:],

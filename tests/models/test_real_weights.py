@@ -83,9 +83,9 @@ def test_the_audio_tower_matches_whisper_tiny_on_speech(tmp_path):
     for clip in sound(2.1), sound(30), sound(33.07):  # 30 s is the window, which transformers' encoder takes as it is
         with limited(llm) as steps:
             (output,) = llm.chat(chat(clip, "What is said?"), greedy())
-        rows = np.concatenate([encode.pool_rows for step in steps for encode in step.encoder_inputs])
+        rows = np.concatenate([encode.cache_rows for step in steps for encode in step.encoder_inputs])
         np.testing.assert_allclose(
-            np.asarray(llm._engine.executor._pool)[rows], reference.whole.hear(clip[0]), atol=1e-3
+            np.asarray(llm._engine.core.executor._encoder_cache)[rows], reference.whole.hear(clip[0]), atol=1e-3
         )
         reference.assert_matches(output, reference.inputs(chat(clip, "What is said?")))
 

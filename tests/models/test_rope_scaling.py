@@ -90,7 +90,7 @@ def test_dynamic_rope_follows_each_prompts_length_through_chunks_caches_and_pree
 
     with limited(llm, num_kv_pages=9):
         outputs = llm.generate([tokens(60), tokens(61)], greedy(30))
-        assert llm._engine.scheduler.num_preemptions
+        assert llm._engine.core.scheduler.num_preemptions
     for output in outputs:
         assert_as_transformers(output, folder)
 

@@ -3,6 +3,8 @@
 So an edit compiles only the graphs that it changes, and models whose shapes agree share their small graphs.
 """
 
+from contextlib import suppress
+
 import jax
 import pytest
 
@@ -31,7 +33,8 @@ def compiles_kept_by_program(pytestconfig):
         names = jax.tree.structure(lowered.args_info), lowered.out_tree  # which the module does not have
         key["program"] = digest(f"{lowered.as_text()}{names}")
         if entry := programs.read("graphs", key):
-            return load_executable(entry, target), entry
+            with suppress(ImportError, AttributeError):  # it names a record that has moved since
+                return load_executable(entry, target), entry
         executable, entry = compile_graph(graph, target, lowered)
         programs.write("graphs", key, entry)
         return executable, entry

@@ -5,8 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, SkipValidation, model_validator
 
-from tpu_mm.api.errors import ApiError
-from tpu_mm.api.fields import PROBLEMS, RequestModel, field_error, refuse_unknown_fields
+from tpu_mm.api.fields import RequestModel, field_error, refuse_unknown_fields
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.inputs.chat_messages import MESSAGE_KEYS, PART_KEYS
 from tpu_mm.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
@@ -238,38 +237,6 @@ class TokenizeCompletionRequest(OpenAIRequest):
 
 class DetokenizeRequest(OpenAIRequest):
     tokens: list[Any]  # the server checks them against its vocabulary
-
-
-class Fields:
-    """Reads a batch row's fields one by one, under `RequestModel`'s rules. A bad row can so still tell its id."""
-
-    def __init__(self, fields: Any, what: str) -> None:
-        if not isinstance(fields, dict):
-            raise ApiError(400, f"{what} must be a JSON object")
-        self._fields = fields
-        self._known: list[str] = []
-
-    def take(self, name: str, kind: type[str] | type[dict] | None = None, default: Any = None) -> Any:
-        self._known.append(name)
-        value = self._fields.get(name)
-        if value is None:
-            return default
-        if kind and type(value) is not kind:
-            raise field_error(name, PROBLEMS["string_type" if kind is str else "dict_type"])
-        return value
-
-    def need(self, name: str, kind: type[str] | type[dict] | None = None) -> Any:
-        value = self.take(name, kind)
-        if value is None:
-            raise field_error(name, PROBLEMS["missing"])
-        return value
-
-    def fault(self, name: str, problem: str) -> ApiError:
-        return field_error(name, problem)
-
-    def finish(self) -> None:
-        """Refuses the fields that were not asked for."""
-        refuse_unknown_fields(self._fields, self._known)
 
 
 def _check_message_keys(message: dict[str, Any], path: str) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tpu_mm.api.protocol import ChatCompletionRequest, GenerationRequest
-from tpu_mm.config.values import MODALITIES
+from tpu_mm.config.options import MODALITIES
 from tpu_mm.engine.async_llm import RequestStats
 from tpu_mm.engine.input_processor import ProcessedRequest
 from tpu_mm.outputs import CompletionDelta, Logprob

@@ -17,9 +17,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, Self
 
+from pydantic import model_validator
+
 from precompile.storage import GCS, Folder, open_folder
 from tpu_mm.api.errors import ApiError
-from tpu_mm.api.protocol import Fields
+from tpu_mm.api.fields import RequestModel, field_error
 from tpu_mm.errors import UserError
 
 BLOCK = 2**23  # read from a bucket at a time
@@ -168,11 +170,11 @@ def _parse_row(number: int, text: str) -> Row:
     custom_id = None
     try:
         text.encode()  # fails if MARK_BAD_BYTES has marked the line
-        fields = Fields(json.loads(text), what="a row")
-        custom_id = _take_custom_id(fields)
-        body = fields.need("body", dict)
-        chat = _take_route(fields, body) == CHAT_ROUTE
-        fields.finish()
+        fields = json.loads(text)
+        custom_id = _custom_id(fields)  # read first, so that a row with another fault still has its id
+        request = BatchRequest.parse(fields)
+        body = request.body
+        chat = request.route == CHAT_ROUTE
         key = _request_key(custom_id, chat, body)
         return Row(key=key, line=number, custom_id=custom_id, chat=chat, body=body, size=len(text))
     except UnicodeError:
@@ -186,21 +188,38 @@ def _parse_row(number: int, text: str) -> Row:
     return _faulty_row(number, text, fault, custom_id=custom_id)
 
 
-def _take_custom_id(fields: Fields) -> str | int:
-    custom_id = fields.need("custom_id")
+def _custom_id(fields: Any) -> str | int:
+    if not isinstance(fields, dict):
+        raise ApiError(400, "a row must be a JSON object")
+    custom_id = fields.get("custom_id")
+    if custom_id is None:
+        raise field_error("custom_id", "is missing")
     if type(custom_id) not in (str, int):
-        raise fields.fault("custom_id", "must be a string or a whole number")
+        raise field_error("custom_id", "must be a string or a whole number")
     return custom_id
 
 
-def _take_route(fields: Fields, body: dict[str, Any]) -> str:
-    url = fields.take("url", str, COMPLETION_ROUTE if "prompt" in body else CHAT_ROUTE)
-    route = "/v1" + url.removeprefix("/v1")  # Azure's files lack the prefix
-    if route not in (CHAT_ROUTE, COMPLETION_ROUTE):
-        raise fields.fault("url", f"must be {CHAT_ROUTE} or {COMPLETION_ROUTE}")
-    if fields.take("method", str, "POST").upper() != "POST":
-        raise fields.fault("method", "must be POST")
-    return route
+class BatchRequest(RequestModel):
+    """A line of a file in OpenAI's batch format."""
+
+    custom_id: Any  # see `_custom_id`
+    body: dict[Any, Any]
+    url: str | None = None
+    method: str = "POST"
+
+    @property
+    def route(self) -> str:
+        if self.url is None:
+            return COMPLETION_ROUTE if "prompt" in self.body else CHAT_ROUTE
+        return "/v1" + self.url.removeprefix("/v1")  # Azure's files lack the prefix
+
+    @model_validator(mode="after")
+    def _check_route(self) -> Self:
+        if self.route not in (CHAT_ROUTE, COMPLETION_ROUTE):
+            raise field_error("url", f"must be {CHAT_ROUTE} or {COMPLETION_ROUTE}")
+        if self.method.upper() != "POST":
+            raise field_error("method", "must be POST")
+        return self
 
 
 def _faulty_row(number: int, text: str, fault: str, custom_id: str | int | None = None) -> Row:
@@ -340,7 +359,8 @@ def split(location: str) -> tuple[Folder, str]:
 
 def stream(location: str) -> io.BufferedReader:
     if location.startswith(GCS):
-        return io.BufferedReader(_Ranges(*split(location)), BLOCK)
+        folder, name = split(location)
+        return folder.open(name, BLOCK)
     if os.path.exists(location) and not os.path.isfile(location):
         raise OSError(0, "it is not a plain file, which a job needs in order to resume")
     return open(location, "rb")
@@ -353,17 +373,3 @@ def reporting_io_errors(verb: str, location: str) -> Iterator[None]:
         yield
     except (OSError, EOFError, UnicodeError) as error:
         raise UserError(f"cannot {verb} {location}: {getattr(error, 'strerror', None) or error}") from error
-
-
-class _Ranges(io.RawIOBase):
-    def __init__(self, folder: Folder, name: str) -> None:
-        self._folder, self._name, self._place, self._ended = folder, name, 0, False
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = b"" if self._ended else self._folder.read(self._name, self._place, self._place + len(buffer))
-        buffer[: len(data)] = data
-        self._place, self._ended = self._place + len(data), len(data) < len(buffer)
-        return len(data)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from precompile.errors import PrecompileError
-from precompile.storage import GCS, Denied, Listed, open_folder
+from precompile.storage import GCS, Listed, NoCredentials, open_folder
 from tpu_mm.batch.requests import Row, fingerprint, split
 from tpu_mm.batch.result_ids import DIGITS
 from tpu_mm.config.options import Config
@@ -68,7 +68,7 @@ class RowFiles:
                 raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
             return data
         except (OSError, ValueError) as error:
-            if isinstance(error, Denied) and "credentials" in str(error):  # every row would fail, so the job stops
+            if isinstance(error, NoCredentials):  # every row would fail, so the job stops
                 raise PrecompileError(f"cannot read {location}: {error.strerror}") from error
             place = f" at {location}" if len(source) <= MAX_QUOTED_LENGTH else ""
             reason = getattr(error, "strerror", None) or error

@@ -79,6 +79,9 @@ def _generate(arguments: Namespace, config: Config) -> int:
         num_printed = len(text)
     print(flush=True)
 
+    if answer.error:
+        log.error("the answer failed: %s", answer.error.message)
+        return 1
     if answer.finish_reason == "length":
         context_is_full = len(request.prompt.token_ids) + request.max_tokens >= engine_config.shapes.max_model_len
         limit = "--max-model-len" if context_is_full else "--max-tokens"

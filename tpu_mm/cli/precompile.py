@@ -78,7 +78,7 @@ def _precompile(config: Config, target: Target | None, as_json: bool) -> int:
         print(f"\ndevices: {len(target.devices)}, hosts: {target.hosts}")
         print(f"{len(reports)} graphs for {target.name} are in {builder.bundle.location}")
 
-    if target.chip and memory["total"] > memory["capacity"]:
+    if engine_config.backend.device_memory and memory["total"] > memory["capacity"]:
         raise OptionError(
             f"with the compiler's figures, a device of {target.name} needs {gib(memory['total'])} GiB "
             f"and has {gib(memory['capacity'])}; {REMEDY}"

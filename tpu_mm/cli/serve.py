@@ -37,7 +37,7 @@ def run(arguments: Namespace, config: Config) -> int:
 
     def on_signal(number: int, _: object) -> None:
         hosts = current_hosts()
-        if hosts and hosts.group.membership.host and not hosts.group.asked_to_stop:
+        if hosts and hosts.group.membership.host_id and not hosts.group.asked_to_stop:
             hosts.group.asked_to_stop = True  # host 0 hears of it, and needs this host until it has drained
         elif listening:
             state.num_stop_signals += 1

@@ -15,7 +15,7 @@ from tpu_mm.engine.structured_output import Grammars
 from tpu_mm.errors import OptionError
 from tpu_mm.inputs.multimodal import MultiModalProcessor
 from tpu_mm.inputs.preprocess import InputPreprocessor
-from tpu_mm.inputs.prompt_budget import largest_image, video_room
+from tpu_mm.inputs.prompt_budget import budget_for_video, largest_image
 from tpu_mm.kernels.backend import backend_for
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.models.encoder_inputs.base import MediaBudget
@@ -107,15 +107,11 @@ class EngineConfig:
 
     def _check_task(self) -> None:
         """In vLLM these options can convert a model. Here they must agree with its architecture."""
-        if self.model.num_labels:
-            accepted = ["auto", "none", "classify", "pooling"]
-            description = "a classifier"
-        else:
-            accepted = ["auto", "none", "generate"]
-            description = "no ForSequenceClassification"
-        for option in ("task", "runner", "convert"):
-            value = getattr(self.config, option)
-            if value not in accepted:
+        model_task = "classify" if self.model.num_labels else "generate"
+        for option, task in self.config.requested_tasks.items():
+            if task != model_task:
+                value = getattr(self.config, option)
+                description = "a classifier" if self.model.num_labels else "no ForSequenceClassification"
                 raise OptionError(f"{flag(option)} is {value}, but {self.config.model} is {description}")
 
     def _choose_shapes(self) -> Shapes:
@@ -155,7 +151,7 @@ class EngineConfig:
             max_embeds = min(max_embeds, config.max_num_batched_tokens)
         budget = MediaBudget(
             image=max_embeds,
-            video=min(max_embeds, video_room(length)),
+            video=min(max_embeds, budget_for_video(length)),
             item=min(max_embeds, length // 2),
             batch=self.backend.defaults.max_encoder_batch_embeds,
             prompt=length,

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from precompile.compile import CompileGuard
 from tpu_mm.engine.bootstrap import current_hosts
 from tpu_mm.engine.config import EngineConfig
-from tpu_mm.engine.executor import LeadStep, start_runner
+from tpu_mm.engine.executor import StepFuture, start_runner
 from tpu_mm.engine.input_processor import InputProcessor, ProcessedPoolingRequest, ProcessedRequest
 from tpu_mm.engine.output_processor import EngineCoreOutputs, OutputProcessor
 from tpu_mm.engine.right_of_way import RightOfWay
@@ -26,12 +26,9 @@ from tpu_mm.outputs import (
     RequestOutput,
 )
 from tpu_mm.request import EngineCoreRequest
-from tpu_mm.runner.model_runner import PendingStep
 from tpu_mm.sampling_params import SamplingParams
 from tpu_mm.scheduling.output import ModelRunnerOutput, SchedulerOutput, StepStats
 from tpu_mm.scheduling.scheduler import Scheduler
-
-InFlightStep = PendingStep | LeadStep
 
 LOGITS_NOT_FINITE = AnswerError(
     ErrorCause.LOGITS_NOT_FINITE, "the model's logits are not finite (NaN or infinity), so no token can be sampled"
@@ -46,7 +43,7 @@ class EngineCore:
         self.executor = hosts.lead(engine_config) if hosts else start_runner(engine_config)
         self.scheduler = Scheduler(engine_config.limits)
         self.structured_output = StructuredOutputManager()
-        self.in_flight: InFlightStep | None = None  # the step that the device is running
+        self.in_flight: StepFuture | None = None  # the step that the device is running
         self.guard = CompileGuard(engine_config.config.check_recompilation)
         self.step_stats = StepStats()
         self._clock = StepClock(self.step_stats)
@@ -86,8 +83,8 @@ class EngineCore:
         self.executor.reset()
 
     def _execute_model(
-        self, scheduler_output: SchedulerOutput | None, previous: InFlightStep | None
-    ) -> InFlightStep | None:
+        self, scheduler_output: SchedulerOutput | None, previous: StepFuture | None
+    ) -> StepFuture | None:
         if scheduler_output is None:
             return None
         step = self.executor.execute_model(scheduler_output)
@@ -95,7 +92,7 @@ class EngineCore:
             self._clock.count_device_idle(was_running=previous is not None)
         return step
 
-    def _update_from_output(self, step: InFlightStep | None) -> EngineCoreOutputs:
+    def _update_from_output(self, step: StepFuture | None) -> EngineCoreOutputs:
         """Waits for a step, and gives its tokens to the scheduler and the grammars."""
         model_output = self._wait_for_device(step)
         outputs = EngineCoreOutputs(step_time=self._clock.step_start, started=self.scheduler.started)
@@ -116,7 +113,7 @@ class EngineCore:
         outputs.model_output = model_output
         return outputs
 
-    def _wait_for_device(self, step: InFlightStep | None) -> ModelRunnerOutput | None:
+    def _wait_for_device(self, step: StepFuture | None) -> ModelRunnerOutput | None:
         """Other threads have the interpreter meanwhile."""
         wait_start = time.monotonic()
         self._right_of_way.release()
@@ -125,7 +122,7 @@ class EngineCore:
         self._clock.count_device_wait(wait_start)
         return model_output
 
-    def _sample_tokens(self, constrained: Mapping[int, str]) -> InFlightStep:
+    def _sample_tokens(self, constrained: Mapping[int, str]) -> StepFuture:
         """Finishes the step in flight, which has run up to its sampling. A row whose bitmask is late sits it out."""
         assert self.in_flight
         wait_start = time.monotonic()

@@ -246,7 +246,7 @@ def start_runner(engine_config: EngineConfig, group: Group | None = None) -> Mod
                 graph_weights = {name: device_weights[name] for name in names}
                 bound_executables[graph_name] = partial(executables[graph_name], graph_weights)
             runner = ModelRunner(engine_config.model, shapes, target=target, executables=bound_executables)
-            if target.chip:
+            if engine_config.backend.needs_warm_up:
                 runner.warm_up()
         return runner
 

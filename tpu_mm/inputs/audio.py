@@ -85,7 +85,7 @@ class AudioProcessor(ModalityProcessor):
     def _check_duration(self, audio: Audio, name: str) -> None:
         extractor = self.hf_preprocessor
         seconds = len(audio.samples) / (audio.rate or extractor.sampling_rate)
-        samples_per_embed = self.layout.patches(1) * STRIDE * extractor.hop_length
+        samples_per_embed = self.layout.num_patches(1) * STRIDE * extractor.hop_length
         num_tokens = seconds * extractor.sampling_rate / samples_per_embed
         self._check_length(f"{name} lasts {seconds:.0f} s", num_tokens, "shorten it")
 

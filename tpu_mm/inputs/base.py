@@ -241,7 +241,7 @@ class ModalityProcessor(ABC):
                     f"scale it down, or raise {self.layout.size_option} in --mm-processor-kwargs"
                 )
             self._check_arrays(unit, name)
-        max_unused_embeds = self.layout.spare_rows
+        max_unused_embeds = self.layout.max_spare_embeds
         num_unused_embeds = item.num_embeds - item.num_embedded_tokens
         if max_unused_embeds is not None and not 0 <= num_unused_embeds <= max_unused_embeds:
             raise RequestError(

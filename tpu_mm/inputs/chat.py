@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import encode_marked_chat
 
-from tpu_mm.config.file import read_text
 from tpu_mm.config.options import Config
+from tpu_mm.config.sources import read_text
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.chat_messages import Message, Part, read_message
 from tpu_mm.inputs.chat_template import (

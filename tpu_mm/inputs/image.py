@@ -14,7 +14,7 @@ from tpu_mm.errors import RequestError, suggest
 from tpu_mm.inputs.base import ModalityProcessor
 from tpu_mm.inputs.containers import file_digest, read_bytes, reading
 from tpu_mm.inputs.image_files import load_image
-from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, Extent, Options, PrecomputedEmbeddings, in_order
+from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, Extent, Options, PrecomputedEmbeddings, gather_in_order
 from tpu_mm.request import TEXT, MultiModalItem
 
 # A sliver is an image that is too thin for the model's processor.
@@ -92,7 +92,7 @@ class ImageProcessor(ModalityProcessor):
                     f"for {self._describe_layout(embeddings)}"
                 )
             units = tuple(precomputed.split(embeddings.embeds))
-            return replace(item, units=units, gather=in_order(item.gather != TEXT), encoder=PRECOMPUTED)
+            return replace(item, units=units, gather=gather_in_order(item.gather != TEXT), encoder=PRECOMPUTED)
 
         digest = hashlib.sha256(embeddings.embeds.data).digest()
         return self._cached(digest, [PRECOMPUTED, extent, options, alone], process)
@@ -131,7 +131,7 @@ class ImageProcessor(ModalityProcessor):
         for other_field in embeddings.fields:
             if other_field != field:
                 raise RequestError(f"this model does not read {other_field} beside image_embeds; it reads {field}")
-        stand_in = self.layout.stand_in(embeddings.fields.get(field))
+        stand_in = self.layout.dummy_image(embeddings.fields.get(field))
         if not stand_in:
             raise RequestError(f'the embeddings of {name} need {field}: pass {{"image_embeds": ..., "{field}": ...}}')
         extent, options = stand_in

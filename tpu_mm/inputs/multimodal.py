@@ -61,7 +61,7 @@ class MultiModalProcessor:
 
         self._precomputed: PrecomputedEmbeddings | None = None
         if config.enable_mm_embeds and "image" in self.processors:
-            self._precomputed = PrecomputedEmbeddings(model.row_width)
+            self._precomputed = PrecomputedEmbeddings(model.embeds_width)
 
         try:
             # Each modality's share of --mm-processor-kwargs.
@@ -124,7 +124,7 @@ class MultiModalProcessor:
         user_limit = self._limit_mm_per_prompt.get(modality)
         if user_limit is not None and num_items > user_limit:
             raise RequestError(f"the prompt has {num_items} {modality}(s); --limit-mm-per-prompt allows {user_limit}")
-        model_limit = self._all_processors[modality].layout.most_items
+        model_limit = self._all_processors[modality].layout.max_items
         if model_limit and num_items > model_limit:
             raise RequestError(f"the prompt has {num_items} {modality}s, and this model takes {model_limit}")
 

@@ -95,7 +95,7 @@ class PlaceholderExpander:
     def _placeholder_regex(self, modality: str) -> str:
         """A group, named for the modality, that matches a placeholder unless it is marked as typed text."""
         token = re.escape(self.tokens[modality])
-        before, after = map(re.escape, self._layouts[modality].swallows)
+        before, after = map(re.escape, self._layouts[modality].replaced_brackets)
         return f"(?P<{modality}>(?<!{START_MARK})(?:{before}{token}{after}|{token}))"
 
     def _decode(self, token_ids: list[int]) -> PromptText:

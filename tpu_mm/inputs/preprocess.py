@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tpu_mm.config.options import Config
-from tpu_mm.config.values import MODALITIES
+from tpu_mm.config.options import MODALITIES, Config
 from tpu_mm.errors import ContextLengthError, RequestError, suggest
 from tpu_mm.inputs.audio import is_array_and_rate
 from tpu_mm.inputs.chat import Chat, ChatRenderer
@@ -178,7 +177,7 @@ class InputPreprocessor:
 
     def _check_vocabulary(self, token_ids: list[int], placeholders: list[Placeholder]) -> None:
         """An item's own tokens may lie outside the vocabulary."""
-        vocab_size = self._model.decoder.table_rows
+        vocab_size = self._model.decoder.input_vocab_size
         for index, token_id in enumerate(token_ids):
             if 0 <= token_id < vocab_size:
                 continue

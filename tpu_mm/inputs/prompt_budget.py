@@ -13,7 +13,7 @@ from typing import Any
 from tpu_mm.inputs.base import ModalityProcessor
 from tpu_mm.inputs.image import MAX_ASPECT_RATIO, MAX_SLIVER_LENGTH, ImageEmbeddings
 from tpu_mm.inputs.image_files import Size, image_size
-from tpu_mm.models.encoder_inputs.base import MOST_ROWS, Extent, Options
+from tpu_mm.models.encoder_inputs.base import MAX_EMBEDS_OPTION, Extent, Options
 from tpu_mm.models.encoder_inputs.patches import Patches
 from tpu_mm.request import MultiModalItem
 
@@ -28,7 +28,7 @@ def largest_image(processor: ModalityProcessor, mm_kwargs: Options) -> int:
     """The most embeddings that these options give an image. It is 0 if the model takes only fixed sizes."""
     if not isinstance(processor.layout, Patches):
         return 0
-    return processor.layout.most_rows(processor.options(mm_kwargs))
+    return processor.layout.max_unit_embeds(processor.options(mm_kwargs))
 
 
 def budget_for_video(max_model_len: int) -> int:
@@ -77,7 +77,7 @@ class PromptBudget:
             for index, mm_kwargs in enumerate(kwargs_per_item):
                 max_embeds = self._max_embeds_per_video(num_videos=len(kwargs_per_item) - index)
                 if max_embeds < self._processors[modality].budget.video:
-                    yield {**mm_kwargs, MOST_ROWS: max_embeds}
+                    yield {**mm_kwargs, MAX_EMBEDS_OPTION: max_embeds}
                 else:
                     yield mm_kwargs
 
@@ -137,10 +137,10 @@ class _PromptImages:
             return unbounded
 
         def is_too_high(num_embeds: int) -> bool:
-            return not self._fit(self.token_counts({MOST_ROWS: num_embeds}), num_tokens_if_scaled)
+            return not self._fit(self.token_counts({MAX_EMBEDS_OPTION: num_embeds}), num_tokens_if_scaled)
 
         num_fitting = bisect_left(range(MIN_IMAGE_EMBEDS, max_embeds + 1), True, key=is_too_high)
-        bound = {MOST_ROWS: MIN_IMAGE_EMBEDS + max(num_fitting - 1, 0)}
+        bound = {MAX_EMBEDS_OPTION: MIN_IMAGE_EMBEDS + max(num_fitting - 1, 0)}
         # An image that is under the bound anyway keeps its options, and so its place in the caches.
         scaled_counts = self.token_counts(bound)
         return [bound if scaled < published else {} for scaled, published in zip(scaled_counts, published_counts)]
@@ -157,13 +157,13 @@ class _PromptImages:
 
     def _num_tokens(self, options: Options, size: Size) -> int:
         try:
-            return self._layout.image_tokens(options, Extent(1, size.height, size.width))
+            return self._layout.num_image_tokens(options, Extent(1, size.height, size.width))
         except ValueError:  # it is too thin, and will be widened
             long_side = min(max(size), MAX_SLIVER_LENGTH)
             short_side = math.ceil(long_side / MAX_ASPECT_RATIO)
             if size.height > size.width:
-                return self._layout.image_tokens(options, Extent(1, long_side, short_side))
-            return self._layout.image_tokens(options, Extent(1, short_side, long_side))
+                return self._layout.num_image_tokens(options, Extent(1, long_side, short_side))
+            return self._layout.num_image_tokens(options, Extent(1, short_side, long_side))
 
     @cached_property
     def _sizes(self) -> list[Size | None]:

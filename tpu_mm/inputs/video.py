@@ -96,7 +96,7 @@ class VideoProcessor(ModalityProcessor):
     def _choose_frames(self, video: Video, fps: float, name: str, mm_kwargs: Options) -> np.ndarray:
         """The indices of the frames that the model gets."""
         extent = Extent(1, video.size.height, video.size.width)
-        embeds_per_frame = self.layout.frame_rows(mm_kwargs, self.budget, extent)
+        embeds_per_frame = self.layout.embeds_per_frame(mm_kwargs, self.budget, extent)
         samples_by_default = video.metadata.get("do_sample_frames") or mm_kwargs.get("num_frames")
         chosen = np.arange(video.num_frames)
         if mm_kwargs.get("do_sample_frames", samples_by_default):

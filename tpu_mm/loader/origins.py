@@ -5,6 +5,7 @@ The small files, such as configs and the tokenizer, are put in a local folder at
 
 import errno
 import glob
+import io
 import logging
 import posixpath
 import uuid
@@ -150,6 +151,9 @@ class HubFolder:
 
     def write(self, name: str, data: bytes) -> None:
         raise OSError(errno.EROFS, "the hub is only read")
+
+    def open(self, name: str, buffer_size: int = io.DEFAULT_BUFFER_SIZE) -> io.BufferedReader:
+        raise OSError(errno.ENOTSUP, "the hub is read only by range")
 
     def list(self, subfolder: str = "") -> dict[str, Listed]:
         raise OSError(errno.ENOTSUP, "the hub's files are listed with the model")

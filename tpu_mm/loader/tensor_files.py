@@ -1,7 +1,7 @@
 """A checkpoint's weight files: rows of their tensors, read by byte range, and the files' digests."""
 
+import errno
 import hashlib
-import io
 import json
 import math
 import os
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -122,12 +122,14 @@ class PickledFile(TensorFile):
         if self.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
             raise CheckpointError(f"cannot read {self}: it is damaged, or older than PyTorch 1.6; save it again")
         try:
-            with FakeTensorMode():  # which reads no tensor, and notes where each lies
-                loaded = torch.load(io.BufferedReader(_Ranges(self)), weights_only=True)
+            # The fake mode reads no tensor, and notes where each one lies.
+            with self.folder.open(self.name) as file, FakeTensorMode():
+                loaded = torch.load(file, weights_only=True)
                 offsets = {name: tensor.untyped_storage()._checkpoint_offset for name, tensor in loaded.items()}
-        except CheckpointError:
-            raise
         except Exception as error:
+            # A damaged archive can lead to a seek before the file's start, which is EINVAL or has no number.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise CheckpointError(f"cannot read {self}: {error.strerror}") from error
             raise CheckpointError(f"cannot read {self}: it is damaged, or holds more than tensors") from error
         return [self._stored(name, tensor, offsets[name]) for name, tensor in loaded.items()]
 
@@ -143,28 +145,6 @@ class PickledFile(TensorFile):
             start=start,
             end=start + tensor.nbytes,
         )
-
-
-class _Ranges(io.RawIOBase):
-    def __init__(self, file: TensorFile) -> None:
-        self._file, self._place = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._file.listed.size)[whence]
-        return self._place
-
-    def readinto(self, buffer: Any) -> int:
-        if (count := min(len(buffer), self._file.listed.size - self._place)) <= 0:
-            return 0
-        buffer[:count] = self._file.read(self._place, self._place + count)
-        self._place += count
-        return count
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from precompile.target import GIB, Chip, Target, slices_of
 from tpu_mm.config.options import Config, flag
 from tpu_mm.errors import OptionError
 from tpu_mm.kernels.backend import Backend, backend_for
-from tpu_mm.models.encoder_inputs.base import packs
+from tpu_mm.models.encoder_inputs.base import packed_buckets
 from tpu_mm.models.encoder_inputs.patches import Patches
 from tpu_mm.models.interfaces import Model
 from tpu_mm.runner.shapes import BucketsByEncoder, Shapes, state_shapes
@@ -223,7 +223,7 @@ class ShapePlanner:
         by_encoder = dict(self.encoder_buckets)
         for encoder, buckets in self.encoder_buckets.items():
             if self._follows_length(encoder):
-                by_encoder[encoder] = tuple(packs(min(buckets[-1], length)))
+                by_encoder[encoder] = tuple(packed_buckets(min(buckets[-1], length)))
         return by_encoder
 
     def _shapes_up_to(self, length: int) -> Shapes:
@@ -260,7 +260,7 @@ class ShapePlanner:
         max_num_seqs = config.max_num_seqs or default_num_seqs
         dtype = defaults.dtype if config.dtype == "auto" else config.dtype
         fp8 = config.kv_cache_dtype == "fp8"
-        bidirectional = self.model.longest_span > 0
+        bidirectional = self.model.max_span_tokens > 0
         encoder_buckets = self._encoder_buckets(length)
         page_shape = page_layout.page_shape(
             page_size=self._page_size(max_num_seqs, length),
@@ -313,8 +313,8 @@ class ShapePlanner:
         # By default a step holds whatever must run in one.
         if not config.chunked_prefill or (config.disable_chunked_mm_input and self.encoder_buckets):
             min_tokens = length
-        elif self.model.longest_span:
-            min_tokens = min(self.model.longest_span + max_num_seqs, length)  # beside a token of each other request
+        elif self.model.max_span_tokens:
+            min_tokens = min(self.model.max_span_tokens + max_num_seqs, length)  # beside a token of each other request
         else:
             min_tokens = 0
         max_tokens = config.max_num_batched_tokens or max(defaults.max_num_batched_tokens, max_num_seqs, min_tokens)
@@ -406,7 +406,7 @@ def _estimate_temporaries(model: Model, layout: WeightLayout, shapes: Shapes) ->
             values_per_patch = max(values_per_patch, num_values)
     max_patches = 0
     for encoder, buckets in shapes.encoder_buckets.items():
-        max_patches = max(max_patches, model.graph_inputs(encoder).patches(buckets[-1]))
+        max_patches = max(max_patches, model.graph_inputs(encoder).num_patches(buckets[-1]))
     decoder_values = shapes.token_buckets[-1] * values_per_token
     tower_values = max_patches * values_per_patch
     sampler_values = 8 * shapes.max_num_seqs * model.decoder.vocab_size

@@ -80,7 +80,7 @@ def state_shapes(model: Model, shapes: Shapes) -> DeviceState:
     layer_pages = ShapeDtypeStruct((shapes.num_kv_pages, *shapes.page_shape), jnp.dtype(shapes.page_dtype))
     encoder_cache = None
     if shapes.encoder_cache_size:
-        encoder_cache = ShapeDtypeStruct((shapes.encoder_cache_size, model.row_width), jnp.dtype(shapes.dtype))
+        encoder_cache = ShapeDtypeStruct((shapes.encoder_cache_size, model.embeds_width), jnp.dtype(shapes.dtype))
     vocab_size = 1 if model.num_labels else model.decoder.vocab_size  # a classifier samples nothing
     slot_state = SlotState(
         last_token=ShapeDtypeStruct((shapes.max_num_seqs,), jnp.int32),

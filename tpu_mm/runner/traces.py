@@ -67,7 +67,9 @@ def decode(
         hidden_states = model(input_ids, positions, kv_cache)
         return hidden_states, kv_cache.pages
     assert isinstance(model, MultiModalModel)
-    placeholders_in_vocab = all(encoder.token_id < model.decoder.table_rows for encoder in model.encoders.values())
+    placeholders_in_vocab = all(
+        encoder.token_id < model.decoder.input_vocab_size for encoder in model.encoders.values()
+    )
     inputs_embeds = model.get_input_embeddings(
         input_ids,
         multimodal.embeds,

@@ -121,7 +121,7 @@ class Metrics:
         prefix_cache = scheduler.prefix_cache_stats
         yield counter("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.", prefix_cache.queries)
         yield counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", prefix_cache.hits)
-        mm_cache = self._engine.engine_config.mm_processor.cache.hits
+        mm_cache = self._engine.engine_config.mm_processor.cache.stats
         yield counter("vllm:mm_cache_queries", "Items looked up among the processed media.", mm_cache.queries)
         yield counter("vllm:mm_cache_hits", "Items found among the processed media.", mm_cache.hits)
         encoder_cache = scheduler.encoder_cache_stats

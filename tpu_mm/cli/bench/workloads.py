@@ -234,7 +234,7 @@ class Bench:
             with jax.profiler.TraceAnnotation("preprocess"):
                 ask(engine, self._questions(4), num_tokens=8)
             while engine.has_unfinished_requests:
-                with jax.profiler.StepTraceAnnotation("step", step_num=engine.step_stats.num_steps):
+                with jax.profiler.StepTraceAnnotation("step", step_num=engine.core.step_stats.num_steps):
                     engine.step()
 
     def _measure_text(self, workload: str) -> WorkloadResult:
@@ -290,7 +290,7 @@ class Bench:
             return 0
         start = time.perf_counter()
         for step in encoder_steps:
-            self.engine.executor.execute_model(step).result()
+            self.engine.core.executor.execute_model(step).result()
         return time.perf_counter() - start
 
     def _encoder_details(self, question: Question, seconds: float) -> dict[str, float]:
@@ -398,15 +398,15 @@ def _time_process(code: str, argument: str) -> float:
 @contextmanager
 def _recording_step_stats(engine: LLMEngine, details: dict[str, float]) -> Iterator[None]:
     """Puts the engine's own statistics of the steps inside the block into `details`."""
-    steps_before = copy.copy(engine.step_stats)
-    decoder_before = copy.copy(engine.executor.decoder_padding)
-    encoder_before = copy.copy(engine.executor.encoder_padding)
+    steps_before = copy.copy(engine.core.step_stats)
+    decoder_before = copy.copy(engine.core.executor.decoder_padding)
+    encoder_before = copy.copy(engine.core.executor.encoder_padding)
     start = time.monotonic()
     yield
     seconds = time.monotonic() - start
-    steps = _increase(steps_before, engine.step_stats)
-    decoder = _increase(decoder_before, engine.executor.decoder_padding)
-    encoder = _increase(encoder_before, engine.executor.encoder_padding)
+    steps = _increase(steps_before, engine.core.step_stats)
+    decoder = _increase(decoder_before, engine.core.executor.decoder_padding)
+    encoder = _increase(encoder_before, engine.core.executor.encoder_padding)
     details["host_seconds_per_step"] = steps.host_seconds / steps.num_steps
     details["device_idle_share"] = steps.device_idle_seconds / seconds
     details["decoder_padding_share"] = decoder.wasted / decoder.rows

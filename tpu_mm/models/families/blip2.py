@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from tpu_mm.errors import CheckpointError
-from tpu_mm.layers.attention import Attention, plainly
+from tpu_mm.layers.attention import Attention, eager_attention
 from tpu_mm.layers.linear import Linear, parameter
 from tpu_mm.layers.transformer import LayerConfig, TransformerLayer
 from tpu_mm.models.decoder import Decoder
@@ -76,9 +76,9 @@ class QFormerLayer(TransformerLayer):
             self.cross_norm = config.make_norm()
 
     def read_image(self, queries: Tensor, image_features: Tensor) -> Tensor:
-        hidden = self.attention(queries, None, plainly())
+        hidden = self.attention(queries, None, eager_attention())
         if hasattr(self, "cross_attn"):
-            hidden = self.cross_norm(hidden + self.cross_attn(hidden, None, plainly(), source=image_features))
+            hidden = self.cross_norm(hidden + self.cross_attn(hidden, None, eager_attention(), source=image_features))
         return self.feed_forward(hidden)
 
 

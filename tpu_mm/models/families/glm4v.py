@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from tpu_mm.layers.attention import in_sections
+from tpu_mm.layers.attention import mrope_axes
 from tpu_mm.layers.linear import Linear
 from tpu_mm.layers.norms import LayerNorm, RMSNorm
 from tpu_mm.layers.transformer import GatedMLP, LayerConfig
@@ -52,7 +52,7 @@ class Glm4v(MultiModalModel):
         super().__init__()
         text = config.text_config
         vision = config.vision_config
-        rope_axes = in_sections(text.rope_parameters.get("mrope_section", [8, 12, 12]))
+        rope_axes = mrope_axes(text.rope_parameters.get("mrope_section", [8, 12, 12]))
         self.decoder = Decoder(text, config.tie_word_embeddings, rope_axes)
 
         self.merge_size = vision.spatial_merge_size

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tpu_mm.layers.attention import Attention, plainly
+from tpu_mm.layers.attention import Attention, eager_attention
 from tpu_mm.layers.linear import Heads
 from tpu_mm.layers.transformer import GatedMLP, LayerConfig
 from tpu_mm.models.decoder import Decoder
@@ -112,7 +112,7 @@ class Molmo2(MultiModalModel):
         patches = gather_taps(self.tower(kwargs["pixel_values"]), kwargs[TAPS])  # [embeds, taps, width]
         shares = kwargs[SHARES].flatten(0, 1)
         query = (patches.float() * shares[:, :, None]).sum(1, keepdim=True).to(patches.dtype)
-        pooled = self.pooling(query, None, plainly(shares), source=patches)
+        pooled = self.pooling(query, None, eager_attention(shares), source=patches)
         return self.projector(pooled[:, 0])
 
     def merge_embeddings(self, text_embeds: Tensor, mm_embeds: Tensor, is_multimodal: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tpu_mm.layers.attention import in_sections
+from tpu_mm.layers.attention import mrope_axes
 from tpu_mm.layers.norms import RMSNorm
 from tpu_mm.layers.transformer import LayerConfig
 from tpu_mm.models.decoder import Decoder
@@ -30,7 +30,7 @@ class Qwen25VL(MultiModalModel):
         super().__init__()
         text = config.text_config
         vision = config.vision_config
-        rope_axes = in_sections(text.rope_parameters.get("mrope_section", [16, 24, 24]))
+        rope_axes = mrope_axes(text.rope_parameters.get("mrope_section", [16, 24, 24]))
         self.decoder = Decoder(text, config.tie_word_embeddings, rope_axes)
 
         merge_size = vision.spatial_merge_size

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpu_mm.layers.attention import KVCache, in_turns
+from tpu_mm.layers.attention import KVCache, interleaved_mrope_axes
 from tpu_mm.layers.norms import LayerNorm
 from tpu_mm.layers.transformer import LayerConfig
 from tpu_mm.models.decoder import Decoder
@@ -35,7 +35,7 @@ class Qwen3VL(MultiModalModel):
         super().__init__()
         text = config.text_config
         vision = config.vision_config
-        rope_axes = in_turns(text.rope_parameters.get("mrope_section", [24, 20, 20]), text.head_dim // 2)
+        rope_axes = interleaved_mrope_axes(text.rope_parameters.get("mrope_section", [24, 20, 20]), text.head_dim // 2)
         self.decoder = Decoder(text, config.tie_word_embeddings, rope_axes)
 
         image = PatchGrid(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tpu_mm.layers.attention import Attention, plainly
+from tpu_mm.layers.attention import Attention, eager_attention
 from tpu_mm.layers.linear import Embedding, Heads, parameter
 from tpu_mm.layers.norms import LayerNorm
 
@@ -110,7 +110,7 @@ class PixelAttention(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         pixels = self.norm(hidden).flatten(2).mT  # [tiles, pixels, channels]
-        attended = self.attention(pixels, None, plainly())
+        attended = self.attention(pixels, None, eager_attention())
         return hidden + attended.mT.reshape(hidden.shape)
 
 
