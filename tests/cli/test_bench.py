@@ -36,3 +36,14 @@ def test_the_peers_timed_start_imports_nothing_of_the_engine():
     code = f"{imports}; import sys; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"jax", "tpu_mm.engine", "tpu_mm.inputs"} & set(modules)
+
+
+def test_the_references_quick_bfloat16_rounds_as_pytorchs_own_does():
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(3, 8, 4), torch.nn.Linear(16, 64)
+    pixels = torch.randn(2, 3, 16, 16).bfloat16()
+    for layer in layers:
+        expected = layer.bfloat16()(pixels)
+        with QuickBfloat16():
+            quick = layer(pixels)
+        assert quick.dtype == torch.bfloat16 and (quick == expected).float().mean() > 0.99

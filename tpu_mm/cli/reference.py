@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import transformers
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 if TYPE_CHECKING:
     from tpu_mm.cli.generate import MediaInput
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
 PROCESSOR_ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}
 # The model inputs that hold pixels or sound start with these names. They are cast to the model's dtype.
 MEDIA_INPUT_PREFIXES = ("pixel_values", "image_patches", "input_features")
+PRODUCTS = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
 
 
 class Question(NamedTuple):
@@ -31,6 +35,22 @@ class PreparedMedia(NamedTuple):
 
     sources: list[Any]  # one for each placeholder: a long audio clip has several windows
     processor_kwargs: dict[str, Any]
+
+
+class QuickBfloat16(TorchFunctionMode):
+    """Runs large bfloat16 products in float32, and rounds each result to bfloat16.
+
+    PyTorch's own kernels also sum in float32, but they take 6 to 40 times as long on a CPU with no bfloat16 unit.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in PRODUCTS or not args or args[0].dtype != torch.bfloat16:
+            return func(*args, **kwargs)
+        if args[0].numel() == args[0].shape[-1]:  # for one row, widening the weights would cost more than it saves
+            return func(*args, **kwargs)
+        wide_args, wide_kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs))
+        return func(*wide_args, **wide_kwargs).bfloat16()
 
 
 class Reference:
@@ -102,7 +122,8 @@ class Reference:
             forced[:, next_token] = 0
             return forced
 
-        self.generate(inputs, len(answer), logits_processor=[force_next_token])
+        with QuickBfloat16():
+            self.generate(inputs, len(answer), logits_processor=[force_next_token])
         return torch.stack(rows)  # [answer, vocab]
 
     def generate(self, inputs: Any, num_tokens: int, **hooks: Any) -> torch.Tensor:

@@ -93,7 +93,13 @@ class InputProcessor:
             eos_token_ids = engine_config.checkpoint.eos_token_ids
             vocab_size = engine_config.model.decoder.vocab_size
             grammar = Bans(
-                generation_config, params, prepared.token_ids, max_tokens, eos_token_ids, vocab_size, grammar
+                settings=generation_config,
+                params=params,
+                prompt_token_ids=prepared.token_ids,
+                max_tokens=max_tokens,
+                eos_token_ids=eos_token_ids,
+                vocab_size=vocab_size,
+                grammar=grammar,
             )
             prepared = replace(prepared, has_bans=True)
         return ProcessedRequest(prompt=prepared, params=params, max_tokens=max_tokens, grammar=grammar)
