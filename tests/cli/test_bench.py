@@ -4,11 +4,13 @@ import subprocess
 import sys
 import weakref
 
+import torch
+
 from tests.support.fixtures import SMALL
 from tpu_mm.cli.bench.limits import encoder_flops
 from tpu_mm.cli.bench.served import Server
 from tpu_mm.cli.bench.workloads import START_PEER, Bench
-from tpu_mm.cli.reference import Question
+from tpu_mm.cli.reference import Question, QuickBfloat16
 from tpu_mm.config.sources import load_config
 
 

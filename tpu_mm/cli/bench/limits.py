@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 from precompile.target import Target
 from tpu_mm.cli.reference import Question, Reference
 from tpu_mm.kernels.attention_xla import matmul
+from tpu_mm.kernels.backend import backend_for
 
 NUM_TRIES = 5
 CALLS_PER_TRY = 3
@@ -48,7 +49,7 @@ class DeviceLimits:
 
 
 def measure_limits(target: Target, dtype_name: str) -> DeviceLimits:
-    if target.chip:
+    if backend_for(target).device_memory:
         compute_shapes = TPU_COMPUTE_SHAPES
         bandwidth_shape = TPU_BANDWIDTH_SHAPE
         num_devices = len(target.devices)
@@ -103,7 +104,7 @@ def _best_seconds(target: Target, shape: MatmulShape, dtype: Any) -> dict[str, f
     xla_matmul = jax.jit(lambda inputs, weight: matmul("ri,oi->ro", inputs, weight))
 
     calls: dict[str, Callable[[], Any]] = {"XLA": lambda: xla_matmul(device_inputs, device_weight)}
-    if target.platform == "cpu":
+    if backend_for(target).uses_host_memory:
         calls["NumPy"] = lambda: inputs @ weight.T
         calls["PyTorch"] = lambda: torch.from_numpy(inputs) @ torch.from_numpy(weight).T
     return {library: min(_seconds_per_call(call) for _ in range(NUM_TRIES)) for library, call in calls.items()}
