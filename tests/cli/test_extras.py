@@ -76,6 +76,7 @@ def test_a_tpu_vm_asks_for_libtpu_and_compiles_on_its_cpu_only_when_told_to(chec
     words = "-m", "tpu_mm", "warmup", *flags(options), f"--bundle-dir={tmp_path / 'bundle'}"
     command = [*on_tpu_vm("v6e", tmp_path), sys.executable, *words]
     plain = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    plain["PYTHONWARNINGS"] = "ignore:Transparent hugepages"  # JAX's advice about this machine's kernel
     refused = subprocess.run(command, env=plain, capture_output=True, text=True)
     assert (refused.returncode, refused.stdout) == (1, "")
     assert refused.stderr == f"tpu-mm: error: running on this machine's TPU {advice('tpu')}\n"

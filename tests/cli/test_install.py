@@ -30,6 +30,8 @@ version = "1"
 optional-dependencies = {tpu = ["iniconfig"], gcs = [], bench = [], ray = ["absent @ file:///no/such/package"]}
 [tool.hatch.build.targets.wheel]
 bypass-selection = true
+[tool.hatch.metadata]
+allow-direct-references = true
 """
 
 

@@ -6,7 +6,7 @@ import sys
 
 import jax
 
-from precompile.storage import LocalFolder
+from precompile.storage import HeldFolder
 from tests.support.asking import chosen_logprobs, greedy, questions
 from tpu_mm import LLM
 
@@ -18,14 +18,14 @@ if address := os.environ.get("PERMUTED_AT"):  # as on a TPU, where JAX's process
     )
 
 
-def counted_read(folder, name, *span, read=LocalFolder.read):
+def counted_read(folder, name, *span, read=HeldFolder.read):
     data = read(folder, name, *span)
     if name.endswith(".safetensors") and "--show-reads" in sys.argv:
         os.write(2, f"read {len(data)} bytes of weights\n".encode())
     return data
 
 
-LocalFolder.read = counted_read
+HeldFolder.read = counted_read
 llm = LLM(**json.loads(sys.argv[1]))
 if "--another" in sys.argv:
     try:
