@@ -378,7 +378,7 @@ class CompileGuard:
     def record_compile(self, function: str) -> None:
         self.count += 1
         if self.strict:
-            raise PrecompileError(f"{function} was compiled after warm-up, and VLLM_XLA_CHECK_RECOMPILATION is set")
+            raise PrecompileError(f"{function} was compiled after warm-up, and --check-recompilation is on")
         log.warning("%s was compiled after warm-up (%d so far)", function, self.count)
 
 

@@ -57,7 +57,7 @@ MODELS = {  # by their published names
     "openai-community/gpt2": Case(None, "v5e-1"),
     "Skywork/Skywork-Reward-V2-Qwen3-0.6B": Case("skywork-reward-0.6b", "v5e-1"),
 }
-COLUMNS = "Model", "Family", "Target", "Graphs", "Largest unit", "KV tokens", "Weights", "Temporaries", "Total"
+COLUMNS = "Model", "Family", "Target", "Graphs", "Largest bucket", "KV tokens", "Weights", "Temporaries", "Total"
 DEPTH_FIELDS = ("num_hidden_layers", "depth", "encoder_layers", "n_layer", "num_res_blocks")
 
 

@@ -94,6 +94,7 @@ class ClassificationRequestOutput:
     prompt_token_ids: list[int]
     num_cached_tokens: int = 0
     finished: bool = False
+    error: AnswerError | None = None  # set if the model gave no usable scores
 
 
 AnyRequestOutput = RequestOutput | ClassificationRequestOutput

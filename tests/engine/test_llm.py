@@ -238,7 +238,7 @@ def test_a_request_cannot_outgrow_the_compiled_encoder(llm_of):
 
 def test_limits_on_items(checkpoint_of, scripted):
     llm = LLM(checkpoint_of("Idefics3"), **SMALL, encoder_cache_size=16, limit_mm_per_prompt={"image": 1})
-    with pytest.raises(ValueError, match="image 1 needs 20 rows of the embedding pool, which has 16"):
+    with pytest.raises(ValueError, match="image 1 needs 20 rows of the encoder cache, which has 16"):
         llm.generate(with_image(photo("cat")))
     with pytest.raises(ValueError, match=r"2 image\(s\); --limit-mm-per-prompt allows 1"):
         llm.generate(with_image([photo("cat")] * 2, "<image><image>"))

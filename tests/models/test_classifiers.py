@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 from tests.support.asking import NOISE, flags, limited, photo
 from tests.support.checkpoints import CLASSIFIERS
@@ -110,3 +111,15 @@ def test_the_commands_warm_it_up_or_say_why_not(checkpoint_of, capsys):
         assert [run([*words, *options]) for words in (["warmup"], ["generate", "Hi"], ["check"])] == [0, 2, 2]
     out, err = capsys.readouterr()
     assert "it scored a text for 3 labels" in out and err.count("classifier") >= 2
+
+
+def test_scores_that_are_not_finite_are_that_prompts_error(checkpoint_of, tmp_path):
+    folder = shutil.copytree(checkpoint_of(QWEN), tmp_path / "model")
+    for file in folder.glob("*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+        if "model.embed_tokens.weight" in tensors:
+            tensors["model.embed_tokens.weight"][7] = float("nan")
+            save_file(tensors, file)
+    broken, sound = start(folder).classify([{"prompt_token_ids": [10, 7, 12]}, {"prompt_token_ids": [10, 11, 12]}])
+    assert "not finite" in broken.error.message
+    assert sound.error is None and sum(sound.outputs.probs) == pytest.approx(1)

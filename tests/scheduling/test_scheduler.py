@@ -268,7 +268,7 @@ def test_a_cache_hit_does_not_split_a_span_that_the_model_needs_whole():
 @pytest.mark.parametrize(
     ("limits", "prompt", "message"),
     [
-        ({"num_encoder_pages": 1}, [[3], item("z", 17)], "image 1 needs 17 rows of the embedding pool, which has 16"),
+        ({"num_encoder_pages": 1}, [[3], item("z", 17)], "image 1 needs 17 rows of the encoder cache, which has 16"),
         ({"num_encoder_pages": 1, "chunk_prompts": False}, ITEMS[:2], "2 items must run in one step and need 32 rows"),
         (
             {"max_num_batched_tokens": 16, "chunk_items": False},

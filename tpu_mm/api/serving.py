@@ -21,7 +21,7 @@ from tpu_mm.api.protocol import (
 from tpu_mm.api.responses import Json, ResponseBuilder, ServedPrompt
 from tpu_mm.engine.async_llm import AsyncLLM, RequestStats
 from tpu_mm.engine.config import EngineConfig
-from tpu_mm.engine.input_processor import Reader, model_defaults, naming_prompt, text_cost
+from tpu_mm.engine.input_processor import UrlReader, model_defaults, naming_prompt, text_cost
 from tpu_mm.errors import OptionError, RequestError
 from tpu_mm.outputs import CompletionDelta
 from tpu_mm.sampling_params import SamplingParams
@@ -80,7 +80,7 @@ class OpenAIServing:
         request: GenerationRequest,
         *,
         body_size: int,
-        read: Reader,
+        read: UrlReader,
         on_download: Callable[[int], None] | None = None,
         cache_salt: str = "",
         arrival_time: float | None = None,
@@ -111,7 +111,7 @@ class OpenAIServing:
         request: TokenizeChatRequest | TokenizeCompletionRequest,
         *,
         body_size: int,
-        read: Reader,
+        read: UrlReader,
         on_download: Callable[[int], None] | None = None,
         cache_salt: str = "",
     ) -> Json:

@@ -147,9 +147,12 @@ class Replica:
     """A Ray Data actor with one engine. Its batches hold the numbers of chunks."""
 
     def __init__(self, config: Config, base: str, contents: Contents, queue: Any) -> None:
-        from tpu_mm.batch.worker import Worker, checked_setup  # only now has Ray assigned this process its chips
+        from tpu_mm.batch.worker import (  # only now has Ray assigned this process its chips
+            Worker,
+            checked_engine_config,
+        )
 
-        self._worker = Worker(checked_setup(config), base, contents)
+        self._worker = Worker(checked_engine_config(config), base, contents)
         self._queue = queue
         log.info("a replica is ready on %s, as process %d", socket.gethostname(), os.getpid())
 
@@ -214,10 +217,10 @@ def _run_dataset(dataset: Any) -> None:
 
 def _call_with_engine_config(function: Callable[["EngineConfig"], Any], config: Config) -> Any:
     """A fault of the user's is returned and not raised, or Ray would wrap its message in a traceback."""
-    from tpu_mm.batch.worker import checked_setup
+    from tpu_mm.batch.worker import checked_engine_config
 
     try:
-        return function(checked_setup(config))
+        return function(checked_engine_config(config))
     except (UserError, PrecompileError) as error:
         return error
 

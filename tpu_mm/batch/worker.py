@@ -20,19 +20,19 @@ from tpu_mm.batch.row_files import RowFiles
 from tpu_mm.config.options import Config
 from tpu_mm.engine.async_llm import AsyncLLM
 from tpu_mm.engine.config import EngineConfig, create_engine_config
-from tpu_mm.engine.core import LLMEngine
-from tpu_mm.engine.input_processor import Reader, processed_media_bytes
+from tpu_mm.engine.input_processor import UrlReader, processed_media_bytes
+from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.errors import CheckpointError
 
 log = logging.getLogger(__name__)
 
 MAX_PREPARING_ROWS = 32  # whose files are being fetched and processed
-MAX_HELD_BYTES = 2**31  # of processed media. Past it, no more rows are prepared
+MAX_PROCESSED_MEDIA_BYTES = 2**31  # of processed media. Past it, no more rows are prepared
 HELD_POLL_SECONDS = 0.01
 TICK_SECONDS = 0.5
 
 
-def checked_setup(config: Config) -> EngineConfig:
+def checked_engine_config(config: Config) -> EngineConfig:
     return OpenAIServing.checked(create_engine_config(config))
 
 
@@ -40,7 +40,7 @@ class LocalEngine:
     """A job's engine in this process. It starts only if there are rows to answer."""
 
     def __init__(self, config: Config) -> None:
-        self._engine_config = checked_setup(config)
+        self._engine_config = checked_engine_config(config)
         self._worker: Worker | None = None
         self.contents = Contents.of(self._engine_config)
 
@@ -132,12 +132,12 @@ class Worker:
             result = failed(row, as_api_error(error))
         return result._replace(files=join_marks(marks.copy()))  # a failed row's other fetches may still add marks
 
-    async def _complete(self, row: Row, read: Reader) -> Json:
+    async def _complete(self, row: Row, read: UrlReader) -> Json:
         """The row's whole response, even if it asks for a stream."""
         if row.fault:
             raise ApiError(400, row.fault)
         async with self._preparing:
-            while self._held_bytes > MAX_HELD_BYTES:
+            while self._held_bytes > MAX_PROCESSED_MEDIA_BYTES:
                 await asyncio.sleep(HELD_POLL_SECONDS)
             request = await self._parse(row)
             completion = await self._serving.create_completion(request, body_size=row.size, read=read)

@@ -25,8 +25,8 @@ from tpu_mm.cli.table import print_table
 from tpu_mm.config.options import Config
 from tpu_mm.engine.bootstrap import on_every_host
 from tpu_mm.engine.config import EngineConfig, create_engine_config
-from tpu_mm.engine.core import LLMEngine
 from tpu_mm.engine.input_processor import process_inputs
+from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.errors import OptionError
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.inputs.prompt_budget import PromptBudget, largest_image

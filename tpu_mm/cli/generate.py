@@ -55,8 +55,8 @@ def _generate(arguments: Namespace, config: Config) -> int:
     # Imported here, so that the errors above do not wait for torch.
     with collector_paused():
         from tpu_mm.engine.config import create_engine_config
-        from tpu_mm.engine.core import LLMEngine
         from tpu_mm.engine.input_processor import model_defaults, process_inputs
+        from tpu_mm.engine.llm_engine import LLMEngine
         from tpu_mm.inputs.chat import Chat, question
 
     engine_config = create_engine_config(config)

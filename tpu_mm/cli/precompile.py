@@ -17,7 +17,7 @@ MIB = 2**20
 MEMORY_LABELS = {
     "weights": "weights",
     "kv_pages": "KV pages",
-    "embedding_pool": "embedding pool",
+    "embedding_pool": "encoder cache",
     "sampler": "sampler state",
     "temporaries": "largest temporaries",
     "code": "compiled code",

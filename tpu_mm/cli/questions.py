@@ -11,8 +11,8 @@ from PIL import Image
 from tpu_mm.cli.generate import MediaInput
 from tpu_mm.cli.reference import PreparedMedia, Question, Reference
 from tpu_mm.engine.config import EngineConfig
-from tpu_mm.engine.core import LLMEngine
 from tpu_mm.engine.input_processor import process_inputs
+from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.errors import OptionError, RequestError
 from tpu_mm.inputs.audio import AudioProcessor, load_audio
 from tpu_mm.inputs.chat import Chat, question

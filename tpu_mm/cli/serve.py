@@ -68,7 +68,7 @@ def _start_engine(state: ServerState, config: Config, event_loop: AbstractEventL
     with collector_paused():
         from tpu_mm.api.serving import OpenAIServing
         from tpu_mm.engine.config import create_engine_config
-        from tpu_mm.engine.core import LLMEngine
+        from tpu_mm.engine.llm_engine import LLMEngine
         from tpu_mm.server.app import open_for_requests
 
     engine_config = OpenAIServing.checked(create_engine_config(config))

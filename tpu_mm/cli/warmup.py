@@ -8,8 +8,7 @@ from tpu_mm.cli.reference import Question
 from tpu_mm.config.options import Config
 from tpu_mm.engine.bootstrap import on_every_host
 from tpu_mm.engine.config import EngineConfig, create_engine_config
-from tpu_mm.engine.core import LLMEngine
-from tpu_mm.engine.input_processor import process_pooling_inputs
+from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.sampling_params import PoolingParams, SamplingParams
 
 NUM_TOKENS = 8
@@ -46,7 +45,7 @@ def _generate(engine: LLMEngine, question: Question) -> str:
 
 
 def _classify(engine: LLMEngine, question: Question) -> str:
-    request = process_pooling_inputs(engine.engine_config, question.text, PoolingParams())
+    request = engine.input_processor.process_pooling_inputs(question.text, PoolingParams())
     output = engine.add_pooling_request(request)
     run_until_done(engine)
     return f"it scored a text for {output.outputs.num_classes} labels"

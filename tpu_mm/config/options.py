@@ -246,7 +246,7 @@ class Config:
     )
     runner: Runner = option("auto", "vLLM's other way to set --task: generate, or pooling for a classifier")
     convert: Convert = option(
-        "auto", "accepted for vLLM's sake: none, or classify if the model is a classifier already; nothing is converted"
+        "auto", "for compatibility with vLLM, and converts nothing: none, or classify if the model is a classifier"
     )
 
     max_model_len: CountFrom2 | None = option(None, "the most tokens in one request, counting prompt and answer")
@@ -259,7 +259,7 @@ class Config:
         None, "the number of pages in the KV cache; by default it follows from --gpu-memory-utilization"
     )
     gpu_memory_utilization: Share = option(
-        0.9, "the share of a TPU device's memory that the engine plans to use; on a CPU, the KV cache's share of 1 GiB"
+        0.9, "the share of a TPU device's memory that the engine plans to use; on a CPU, the KV cache is this x 1 GiB"
     )
     enable_prefix_caching: Switch | None = option(
         None, "reuse the KV cache of an earlier prompt that starts with the same tokens; on by default"
@@ -267,7 +267,7 @@ class Config:
     enable_chunked_prefill: Switch | None = option(
         None, "allow a long prompt to be split over several engine steps; on by default"
     )
-    use_v1: Switch = option(True, "on by default; --no-use-v1 turns off both chunked prefill and prefix caching")
+    use_v1: Switch = option(True, "vLLM's VLLM_USE_V1; --no-use-v1 turns off both chunked prefill and prefix caching")
 
     limit_mm_per_prompt: ModalityCounts | None = option(
         None, 'the most images, videos or audio clips in one prompt, such as {"image": 4}'

@@ -11,8 +11,8 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from tpu_mm.engine.core import LLMEngine
 from tpu_mm.engine.input_processor import ProcessedRequest
+from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.engine.right_of_way import quick_switches
 from tpu_mm.outputs import CompletionDelta, RequestOutput
 

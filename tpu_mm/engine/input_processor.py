@@ -24,7 +24,7 @@ from tpu_mm.request import Prompt
 from tpu_mm.sampling_params import PoolingParams, SamplingParams
 
 T = TypeVar("T")
-Reader = Callable[[str, str], bytes]  # gives the bytes at a URL. The second argument is the item's name, for errors
+UrlReader = Callable[[str, str], bytes]  # gives the bytes at a URL. The second argument is the item's name, for errors
 
 # Limits on a request whose media is fetched.
 MAX_ITEMS = 256  # of a modality that --limit-mm-per-prompt does not name
@@ -135,7 +135,7 @@ class InputProcessor:
             raise RequestError(f"the request cannot be read: {str(error)[:200]}") from error
 
     async def fetch_media(
-        self, prompt: Any, *, body_size: int, read: Reader, on_download: Callable[[int], None] | None = None
+        self, prompt: Any, *, body_size: int, read: UrlReader, on_download: Callable[[int], None] | None = None
     ) -> bool:
         """Reads a chat's URLs into its `downloads`, and returns whether the request is heavy.
 
@@ -231,7 +231,7 @@ class InputProcessor:
         check_processor_options(engine_config.mm_processor, chat.mm_processor_kwargs, urls_by_modality)
         return sources
 
-    def _fetch(self, source: MediaSource, read: Reader) -> Download:
+    def _fetch(self, source: MediaSource, read: UrlReader) -> Download:
         data = read(source.url, source.name)
         cost = 1 / LIGHT_ITEMS
         with suppress(OSError, ValueError):  # the decoder will name the fault
@@ -268,11 +268,6 @@ class InputProcessor:
 def process_inputs(engine_config: EngineConfig, prompt: Any, params: SamplingParams) -> ProcessedRequest:
     """For a command that checks its prompt before it starts an engine."""
     return InputProcessor(engine_config).process_inputs(prompt, params)
-
-
-def process_pooling_inputs(engine_config: EngineConfig, prompt: Any, params: PoolingParams) -> ProcessedPoolingRequest:
-    """The same, for a classifier."""
-    return InputProcessor(engine_config).process_pooling_inputs(prompt, params)
 
 
 def model_defaults(engine_config: EngineConfig) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from tqdm.auto import tqdm
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.bootstrap import join_hosts
 from tpu_mm.engine.config import create_engine_config
-from tpu_mm.engine.core import LLMEngine
 from tpu_mm.engine.input_processor import (
     ProcessedPoolingRequest,
     ProcessedRequest,
@@ -23,6 +22,7 @@ from tpu_mm.engine.input_processor import (
     naming_prompt,
     processed_media_bytes,
 )
+from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.engine.right_of_way import quick_switches
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.chat import Chat
@@ -239,7 +239,13 @@ def _process_all(
         processed = process_one(index)
         media_bytes += processed_media_bytes(processed.prompt)
         held.append(processed if media_bytes <= HELD_MEDIA_BYTES else None)
-    return (held.popleft() or process_one(index) for index in range(len(requests)))
+
+    def hand_out() -> Iterator[Processed]:
+        for index in range(len(requests)):
+            processed = held.popleft()
+            yield process_one(index) if processed is None else processed
+
+    return hand_out()
 
 
 def _as_list(prompts: Any) -> list[Any]:

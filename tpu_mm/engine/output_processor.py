@@ -268,6 +268,7 @@ class PoolingState:
 
     def make_output(self, finish_reason: str | None, error: AnswerError | None) -> bool:
         self.parent.finished = True
+        self.parent.error = error
         return True
 
     def _activate(self, logits: np.ndarray) -> np.ndarray:

@@ -55,20 +55,20 @@ FAMILIES: tuple[type[Model], ...] = (
 )
 
 
-class Refusal(NamedTuple):
+class UnsupportedModel(NamedTuple):
     reason: str
     alternative: str | None = None  # a similar model that runs
 
 
 OWN_CODE = "runs only with code of its own, which tpu-mm never runs"
 REFUSALS = {  # by a regex over the architecture
-    "InternVLChatModel": Refusal(OWN_CODE, "its -hf twin, such as OpenGVLab/InternVL3-1B-hf"),
-    "ChatGLM.*|GLM4VForCausalLM": Refusal(OWN_CODE, "zai-org/GLM-4.1V-9B-Thinking"),
-    "MolmoForCausalLM": Refusal(OWN_CODE, "allenai/Molmo2-4B"),
-    "QWenLMHeadModel": Refusal(OWN_CODE, "Qwen/Qwen2.5-VL-3B-Instruct"),
-    "Llava(Llama|Mistral|Qwen)ForCausalLM": Refusal("is in LLaVA's own format", "its twin from llava-hf"),
-    "MiniCPM[VO]": Refusal(OWN_CODE),
-    "Mllama.*": Refusal("reads images by cross-attention, which tpu-mm lacks"),
+    "InternVLChatModel": UnsupportedModel(OWN_CODE, "its -hf twin, such as OpenGVLab/InternVL3-1B-hf"),
+    "ChatGLM.*|GLM4VForCausalLM": UnsupportedModel(OWN_CODE, "zai-org/GLM-4.1V-9B-Thinking"),
+    "MolmoForCausalLM": UnsupportedModel(OWN_CODE, "allenai/Molmo2-4B"),
+    "QWenLMHeadModel": UnsupportedModel(OWN_CODE, "Qwen/Qwen2.5-VL-3B-Instruct"),
+    "Llava(Llama|Mistral|Qwen)ForCausalLM": UnsupportedModel("is in LLaVA's own format", "its twin from llava-hf"),
+    "MiniCPM[VO]": UnsupportedModel(OWN_CODE),
+    "Mllama.*": UnsupportedModel("reads images by cross-attention, which tpu-mm lacks"),
 }
 DENSE_ALTERNATIVES = {  # for a mixture of experts, by the start of its architecture
     "Mixtral": "mistralai/Mistral-7B-Instruct-v0.3",

@@ -360,7 +360,7 @@ class ShapePlanner:
         return (
             f"in {shapes.dtype}, a device needs {gib(plan.resident + reserve)} GiB and has {gib(memory)} "
             f"(weights {gib(plan.weights)}, KV pages for {shapes.num_kv_tokens} tokens {gib(plan.kv_pages)}, "
-            f"embedding pool {gib(plan.embedding_pool)}, sampler {gib(plan.sampler)}, {reason} {gib(reserve)})"
+            f"encoder cache {gib(plan.embedding_pool)}, sampler {gib(plan.sampler)}, {reason} {gib(reserve)})"
         )
 
 
@@ -383,7 +383,7 @@ def _check_host_memory(plan: MemoryPlan, capacity: int) -> None:
     if plan.resident > capacity:
         raise OptionError(
             f"the model does not fit the CPU: the weights take {gib(plan.weights)} GiB of a device and the KV cache, "
-            f"embedding pool and sampler {gib(plan.resident - plan.weights)} GiB, and this machine has {gib(capacity)} "
+            f"encoder cache and sampler {gib(plan.resident - plan.weights)} GiB, and this machine has {gib(capacity)} "
             f"GiB for each; use more hosts, --dtype bfloat16 or a shorter --max-model-len, or {REMEDY}"
         )
 

@@ -74,7 +74,7 @@ class SchedulerLimits:
             counts[item.modality] += 1
             if item.num_embeds > self._encoder_cache_size:
                 raise RequestError(
-                    f"{item.modality} {counts[item.modality]} needs {item.num_embeds} rows of the embedding pool, "
+                    f"{item.modality} {counts[item.modality]} needs {item.num_embeds} rows of the encoder cache, "
                     f"which has {self._encoder_cache_size}; "
                     "raise --encoder-cache-size, or scale it down with mm_processor_kwargs"
                 )
@@ -95,7 +95,7 @@ class SchedulerLimits:
         num_rows = sum(pages_by_item.values()) * ENCODER_PAGE_SIZE
         if num_rows > self._encoder_cache_size:
             raise RequestError(
-                f"{len(pages_by_item)} items must run in one step and need {num_rows} rows of the embedding pool, "
+                f"{len(pages_by_item)} items must run in one step and need {num_rows} rows of the encoder cache, "
                 f"which has {self._encoder_cache_size}; raise --encoder-cache-size"
             )
 
@@ -129,8 +129,10 @@ def chunk_size(buckets: Sequence[int], num_tokens: int, *, num_other_tokens: int
     num_later = num_tokens - num_now
     if num_later > num_now:  # the prefill would creep along beside the others, by as little as a token a step
         return num_tokens
-    # Beside others, the rest fills the padding of their next step. Alone, it needs a step of its own.
-    later_cost = num_later + step_cost / 8 if num_other_tokens else padded_size(buckets, num_later) + step_cost
+    if num_other_tokens:  # the rest joins the others' next step, and bears only a small share of its cost
+        later_cost = num_later + step_cost / 8
+    else:  # the rest needs a step of its own
+        later_cost = padded_size(buckets, num_later) + step_cost
     return num_now if smaller_bucket + later_cost < bucket else num_tokens
 
 

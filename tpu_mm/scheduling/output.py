@@ -88,7 +88,8 @@ class PoolerOutput(NamedTuple):
     @property
     def token(self) -> np.ndarray:
         """A dummy token for each row, because the scheduler ends a request only when it gets a token."""
-        return np.zeros(len(self.logits), np.int32)
+        is_finite = np.isfinite(self.logits).all(axis=-1)
+        return np.where(is_finite, 0, NON_FINITE)
 
 
 ModelRunnerOutput = SamplerOutput | PoolerOutput

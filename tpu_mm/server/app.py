@@ -22,8 +22,8 @@ from tpu_mm.api.protocol import (
 )
 from tpu_mm.api.serving import Completion, OpenAIServing, served_model_names
 from tpu_mm.engine.async_llm import AsyncLLM
-from tpu_mm.engine.core import LLMEngine
-from tpu_mm.engine.input_processor import Reader
+from tpu_mm.engine.input_processor import UrlReader
+from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.errors import UserError
 from tpu_mm.inputs.fetch import read_url
 from tpu_mm.server.http_server import RequestContext, ServedApp, ServerState, json_response, stream_event
@@ -46,7 +46,7 @@ def open_for_requests(state: ServerState, engine: LLMEngine, event_loop: Abstrac
     return async_llm
 
 
-def make_routes(serving: OpenAIServing, metrics: Metrics, read: Reader) -> FastAPI:
+def make_routes(serving: OpenAIServing, metrics: Metrics, read: UrlReader) -> FastAPI:
     app = FastAPI(openapi_url=None)
 
     async def take_json(context: RequestContext) -> Any:

@@ -8,7 +8,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tpu_mm.engine.async_llm import RequestStats
-from tpu_mm.engine.core import LLMEngine
+from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.outputs import CompletionDelta
 
 SECONDS_BUCKETS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2.5, 5, 7.5)]

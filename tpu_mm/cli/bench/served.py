@@ -16,7 +16,7 @@ import urllib3
 
 from tpu_mm.cli.reference import Question
 from tpu_mm.config.options import Config
-from tpu_mm.engine.core import LLMEngine
+from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.errors import UserError
 from tpu_mm.server.app import open_for_requests
 from tpu_mm.server.http_server import ServerState, bind, listen

@@ -28,7 +28,7 @@ from tpu_mm.cli.questions import as_prompt, ask, reference_for, run_until_done, 
 from tpu_mm.cli.reference import Question, Reference
 from tpu_mm.config.options import DEFAULT_MODEL, MODALITIES, Config
 from tpu_mm.engine.config import EngineConfig
-from tpu_mm.engine.core import LLMEngine
+from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.errors import UserError
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.request import EngineCoreRequest
