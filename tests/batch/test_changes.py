@@ -212,3 +212,8 @@ def test_a_prompt_job_has_the_checkpoints_limit_unless_the_command_sets_one(batc
     command = partial(batch, tmp_path / "cat.png", tmp_path / "out", f"--model={model}", "--prompt=Hi", "--ignore-eos")
     assert "added 1, with 7 tokens" in command()[1]
     assert "another job's: --max-tokens" in command("--max-tokens=512")[1]
+
+
+def test_a_step_size_that_scales_images_down_is_a_setting(job):
+    status, said = job("--disable-chunked-mm-input", "--max-num-batched-tokens=32")
+    assert status == 2 and "--disable-chunked-mm-input" in said

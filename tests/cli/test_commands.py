@@ -9,6 +9,7 @@ from jax.profiler import ProfileData
 
 from tests.support.asking import EXAMPLES, PHOTOS, SPEECH, chat, flags, imported, photo, run_command
 from tests.support.fixtures import SMALL, buckets_of, few_quick_graphs
+from tests.support.tiers import slow_unless
 from tpu_mm import SamplingParams
 from tpu_mm.cli.main import run
 
@@ -143,7 +144,7 @@ def checked_in_bfloat16(family, checkpoint_of, capsys, tokens):
 
 
 @pytest.mark.features
-@pytest.mark.parametrize("tokens", [1, 128])
+@pytest.mark.parametrize("tokens", slow_unless([1], [1, 128]))
 def test_check_judges_bfloat16_by_transformers_own_error_at_any_length(tokens, checkpoint_of, capsys):
     status, cases = checked_in_bfloat16("Idefics3", checkpoint_of, capsys, tokens)
     assert status == 0
@@ -154,7 +155,7 @@ def test_check_judges_bfloat16_by_transformers_own_error_at_any_length(tokens, c
 
 
 @pytest.mark.features
-@pytest.mark.parametrize("tokens", [1, 128])
+@pytest.mark.parametrize("tokens", slow_unless([1], [1, 128]))
 def test_check_fails_a_wrong_tower_in_bfloat16(tokens, checkpoint_of, monkeypatch, capsys):
     monkeypatch.setattr("tpu_mm.models.families.idefics3.position_order", lambda side: None)
     status, cases = checked_in_bfloat16("Idefics3", checkpoint_of, capsys, tokens)

@@ -110,6 +110,16 @@ def test_an_empty_variable_does_not_fail_open(name, monkeypatch):
     assert load_config({"api_key": "a", "allowed_media_domains": []}).api_key == ("a",)
 
 
+def test_a_config_file_is_never_dropped_with_the_key_that_it_may_hold(monkeypatch):
+    with pytest.raises(ValueError, match="--config is given twice"):
+        parse(["serve", "--config", "key.yaml", "--config", "size.yaml"])
+    with pytest.raises(ValueError, match="config has no value"):
+        load_config({"config": ""})
+    monkeypatch.setenv("TPU_MM_CONFIG", "")
+    with pytest.raises(ValueError, match="TPU_MM_CONFIG has no value"):
+        load_config({})
+
+
 def test_an_empty_list_of_domains_allows_no_host(tmp_path):
     with pytest.raises(ValueError, match="localhost is not in --allowed-media-domains"):
         read_url("http://localhost/cat.jpg", "image 1", from_file(tmp_path, "allowed-media-domains: []"))

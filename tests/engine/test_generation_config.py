@@ -14,6 +14,7 @@ from tests.support.jobs import batch_words, outcomes, row
 from tests.support.servers import SCRIPTED, says, serving
 from tests.support.transformers_side import Transformers
 from tpu_mm import LLM, SamplingParams
+from tpu_mm.api.protocol import CompletionRequest
 from tpu_mm.cli.main import run
 from tpu_mm.sampling_params import StructuredOutputsParams
 
@@ -186,3 +187,9 @@ def test_the_server_and_a_batch_job_answer_as_the_library_does(model_with, scrip
     with serving(folder, command=SCRIPTED) as server:
         reply = server.client.chat.completions.create(model=server.model, messages=says("Hi"))
     assert reply.choices[0].message.content == expected
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(4, 4), (40, 16)])
+def test_a_text_completion_has_the_lower_of_its_own_limit_and_the_checkpoints(limit, expected):
+    request = CompletionRequest.parse({"prompt": "Hi"})
+    assert request.to_sampling_params({"max_tokens": limit}).max_tokens == expected

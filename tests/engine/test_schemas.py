@@ -26,6 +26,8 @@ TREE = {"type": "object", "properties": {"a": NUMBER, "next": {"$ref": "#", "nul
 CASES = {
     "listed": (having("a", "b"), [{}, A, AB], [AC]),
     "nested": ({"type": "array", "items": {"properties": {"x": having("a")}}}, [[{"x": A}]], [[{"x": AB}], [A]]),
+    "int32": ({"type": "integer", "format": "int32"}, [2**31 - 1, -(2**31)], [2**31]),
+    "int64 format": ({"type": "integer", "format": "int64"}, [2**63 - 1], [2**63, -(2**64)]),
     "unlisted": ({"type": "object"}, [AC], []),
     "open": (having("a", additionalProperties=True), [AC], []),
     "typed others": (having("a", additionalProperties=having("b")), [{"c": B}], [{"c": AB}]),

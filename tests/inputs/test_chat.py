@@ -314,3 +314,25 @@ def test_only_turn_tokens_lose_their_meaning_and_only_in_a_users_or_tools_messag
     kept = ["<|system|>", "<|im_end|>", "<think>"]
     assert added_tokens(llm, ask(llm, [said("system", text)])) == ["<|system|>", *kept, "<think>"]
     assert added_tokens(llm, llm.generate(text, greedy(1))[0]) == kept
+
+
+def test_tools_documents_and_arguments_that_a_template_would_drop_are_refused(llm):
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    with pytest.raises(ValueError, match="leaves out tools"):
+        ask(llm, [HI], STRINGS, tools=tools)
+    with pytest.raises(ValueError, match="leaves out documents"):
+        ask(llm, [HI], STRINGS, chat_template_kwargs={"documents": [{"text": "A cat."}]})
+    assert "look" in ask(llm, [HI], "{{ tools | tojson }}" + STRINGS, tools=tools).prompt
+
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "look", "arguments": '{"at": "cat"}'}}]}
+    only_names = turns("{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name }}{% endfor %}")
+    with pytest.raises(ValueError, match="leaves out the tool_calls of message 2"):
+        ask(llm, [HI, call], only_names)
+
+
+@pytest.mark.parametrize("nothing", [None, []])
+def test_a_placeholder_whose_image_is_none_is_refused(nothing, scripted_llm):
+    llm = scripted_llm("Llava")
+    with pytest.raises(ValueError, match="image in multi_modal_data is None or empty"):
+        llm.generate({"prompt": "<image> Hi", "multi_modal_data": {"image": nothing}}, greedy(1))
+    assert llm.generate({"prompt": "Hi", "multi_modal_data": {"image": nothing}}, greedy(1))[0].finished

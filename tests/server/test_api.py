@@ -220,7 +220,7 @@ def test_sentencepieces_logprob_bytes_join_to_the_answer(checkpoint_of):
         ({"max_completion_tokens": 0}, "max_completion_tokens must be at least 1"),
         ({"n": 257}, "may be at most 256"),
         ({"stop": ["a"] * 33}, "at most 32 entries"),
-        ({"logit_bias": {"1": 10**400}}, "cannot be read"),
+        ({"logit_bias": {"1": 10**400}}, "logit_bias must be a mapping from token ids to numbers"),
         ({"logit_bias": {"99999": 1}}, "outside the vocabulary"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"tools": [{"type": "function"}]}, "the field tools is supported only with"),

@@ -161,6 +161,7 @@ class ChatFields(RequestModel):
             add_generation_prompt=add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_kwargs=template_kwargs,
+            may_omit_tools=True,  # they come only with tool_choice "none"
             mm_processor_kwargs=_without_nulls(self.mm_processor_kwargs),
         )
 
@@ -216,8 +217,11 @@ class CompletionRequest(GenerationRequest):
         return [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt in self._prompt_list()]
 
     def to_sampling_params(self, defaults: Mapping[str, Any]) -> SamplingParams:
-        """A text completion has OpenAI's default limit of 16 tokens, whatever the checkpoint gives."""
-        defaults = {**defaults, "max_tokens": SamplingParams().max_tokens}
+        """A text completion has OpenAI's default limit of 16 tokens, or the checkpoint's if that is lower."""
+        max_tokens = SamplingParams().max_tokens
+        if max_tokens and defaults.get("max_tokens"):
+            max_tokens = min(max_tokens, defaults["max_tokens"])
+        defaults = {**defaults, "max_tokens": max_tokens}
         return self._sampling_params(defaults, overrides={"logprobs": self.logprobs})
 
     def _prompt_list(self) -> list[Any]:

@@ -87,6 +87,8 @@ class Contents(NamedTuple):
         weight_files = engine_config.checkpoint.weight_files()
         shapes = engine_config.shapes
         sizes = [shapes.dtype, shapes.max_model_len, engine_config.config.encoder_cache_size]
+        if engine_config.config.disable_chunked_mm_input:  # an image is then scaled down to fit one step
+            sizes.append(engine_config.config.max_num_batched_tokens)
         return cls(
             weights=fingerprint(checksums(weight_files) or digests(weight_files), DIGITS),
             model_files=fingerprint(_model_file_digests(engine_config), DIGITS),
@@ -107,7 +109,10 @@ class Contents(NamedTuple):
         if stored.model_files != self.model_files:
             return "the model's config, generation config, tokenizer or processor has changed"
         if stored.sizes != self.sizes:
-            return "--max-tokens, --max-model-len, --encoder-cache-size or --dtype has changed, or its default here has"
+            return (
+                "--max-tokens, --max-model-len, --encoder-cache-size, --disable-chunked-mm-input or --dtype "
+                "has changed, or its default here has"
+            )
         return None
 
 

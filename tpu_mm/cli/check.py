@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -36,6 +37,7 @@ from tpu_mm.sampling_params import MAX_LOGPROBS, SamplingParams
 NUM_COMPARED = 5  # at each position, the logprobs of this many of our likeliest tokens are compared
 # transformers' own bfloat16 error is measured over at least this many positions, since a single one may be lucky.
 MIN_BFLOAT16_TOKENS = 16
+OPENING_TOKENS = 16
 MAX_TOKENS_AROUND_IMAGE = 8  # more than any chat template adds
 
 
@@ -144,16 +146,18 @@ def _check(arguments: Namespace, config: Config) -> int:
     if in_bfloat16:
         reference.load(torch.bfloat16)
     quantizations = _quantizations(engine_config)
-    results = [
-        compare(
+    results = []
+    for answer, float32_logprobs in zip(answers, expected):
+        compare_first = partial(
+            compare,
             answer=answer,
             float32_logprobs=float32_logprobs,
             bfloat16_logprobs=answer.reference_logprobs(reference) if in_bfloat16 else None,
-            num_positions=arguments.max_tokens,
             num_quantizations=len(quantizations),
         )
-        for answer, float32_logprobs in zip(answers, expected)
-    ]
+        # A fault in the prompt, such as a wrong tower, fades as the answer grows. So its opening must pass by itself.
+        opening = compare_first(num_positions=min(arguments.max_tokens, OPENING_TOKENS))
+        results.append(compare_first(num_positions=arguments.max_tokens) if opening.passed else opening)
 
     if arguments.json:
         print(json.dumps(_json_report(engine_config, results), indent=2))

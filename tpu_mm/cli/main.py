@@ -80,6 +80,15 @@ class Parser(argparse.ArgumentParser):
         raise OptionError(f"{message}; see {self.prog} --help")
 
 
+class StoreOnce(argparse.Action):
+    """Refuses a second value, where argparse would drop the first."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            raise OptionError(f"{option_string} is given twice; put all the options in one file")
+        setattr(namespace, self.dest, values)
+
+
 def main() -> NoReturn:
     # Python's own handler would wait for a compile in progress. Bundle writes are atomic, so dying at once is safe.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -160,7 +169,9 @@ def _add_engine_flags(parser: argparse.ArgumentParser, lists_take_many_words: bo
     group = parser.add_argument_group(
         "engine options", "Each can also be set by an environment variable: --max-model-len by TPU_MM_MAX_MODEL_LEN."
     )
-    group.add_argument("--config", metavar="FILE", help="a YAML or JSON file of engine options, local or gs://")
+    group.add_argument(
+        "--config", metavar="FILE", action=StoreOnce, help="a YAML or JSON file of engine options, local or gs://"
+    )
     for name, option in OPTIONS.items():
         flags = [flag(name)]
         if option.vllm.short_flag:

@@ -41,13 +41,24 @@ class Setting(NamedTuple):
 def load_config(arguments: Mapping[str, Any], display_name: Callable[[str], str] = str) -> Config:
     """`arguments` may hold `config`, the file's path. `display_name` gives an argument's name as the user wrote it."""
     from_arguments = _from_arguments(arguments, display_name)
-    path = arguments.get("config") or os.environ.get(CONFIG_VARIABLE)
+    path = _config_path(arguments, display_name)
     settings = _from_file(path) if path else {}
     settings |= _from_variables()
     settings |= from_arguments
     config = Config(**{name: _read_setting(name, setting) for name, setting in settings.items()})
     _check_combinations(config)
     return config
+
+
+def _config_path(arguments: Mapping[str, Any], display_name: Callable[[str], str]) -> Any:
+    """A blank path, as from an unset shell variable, is an error: the file that was meant may hold the API key."""
+    if arguments.get("config") is not None:
+        setting = Setting(display_name("config"), arguments["config"])
+    else:
+        setting = Setting(CONFIG_VARIABLE, os.environ.get(CONFIG_VARIABLE))
+    if setting.value == "":
+        raise OptionError(f"{setting.origin} has no value; give it one, or remove it to go without")
+    return setting.value
 
 
 def _read_setting(name: str, setting: Setting) -> Any:

@@ -47,6 +47,7 @@ FORMATS: dict[str, Schema] = {
     "json-pointer": {"pattern": f"^{_POINTER}$"},
     "relative-json-pointer": {"pattern": f"^(0|[1-9][0-9]*)(#|{_POINTER})$"},
 }
+INTEGER_FORMATS = {"int32": 32, "int64": 64}  # OpenAPI's, with their bits
 
 
 def for_llguidance(schema: Any) -> Schema:
@@ -251,6 +252,10 @@ def _translate_keywords(schema: Schema) -> Schema:
     schema = dict(schema)
     _check_constants(schema.get("const"))
     _check_constants(schema.get("enum"))
+    if bits := INTEGER_FORMATS.get(str(schema.get("format"))):
+        bounds = {"type": "integer", "minimum": -(2 ** (bits - 1)), "maximum": 2 ** (bits - 1) - 1}
+        if schema.get("type") == "integer":  # a string of that format has no bounds
+            schema["allOf"] = [*schema.get("allOf", ()), _translate_keywords(bounds)]
     _fit_bounds(schema)
     if _is_number(schema.get("maxLength")):
         schema["maxLength"] = min(schema["maxLength"], MAX_STRING_LENGTH)

@@ -48,6 +48,7 @@ class Chat:
     template_kwargs: Mapping[str, Any] | None = None
     mm_processor_kwargs: Mapping[str, Any] | None = None
     content_format: str = "auto"
+    may_omit_tools: bool = False  # whether a template that knows no tools may leave them out
     # Each URL's bytes. The server fills this in beforehand, and a large batch prepares a chat twice.
     downloads: dict[str, bytes] = field(default_factory=dict)
 
@@ -154,11 +155,16 @@ class ChatRenderer:
                 **marked_variables,
             )
             marked_messages = [_mark_message(message, placeholders, control_tokens) for message in messages]
-            output = template.render([format_message(message) for message in marked_messages], options)
+            conversation = [format_message(message) for message in marked_messages]
+            output = template.render(conversation, options)
         except Exception as error:  # a template raises errors of every type for messages that it does not expect
             cause = remove_marks(str(error)[:300])
             raise RequestError(f"the chat template failed on these messages: {cause}") from error
         refuse_omissions(messages, template, format_message=format_message, options=options)
+        required = ["documents"] if chat.may_omit_tools else ["documents", "tools"]
+        for name in required:
+            if options.get(name) and template.try_render(conversation, options | {name: None}) == output:
+                raise RequestError(f"the chat template leaves out {name}; remove them, or give another --chat-template")
         return output
 
     def _gives_parts(self, chat: Chat, template: ChatTemplate) -> bool:

@@ -47,7 +47,7 @@ CONTENT_KEYS = ("text", "refusal", "url", *MEDIA_TYPES)
 PART_KEYS = ("type", *CONTENT_KEYS, "detail", "uuid", "cache_control")
 
 # The formats of input_audio that have no header to tell them by -> their MIME types.
-RAW_AUDIO_TYPES = {"pcm16": "audio/pcm;rate=24000", "g711_ulaw": "audio/basic"}
+RAW_AUDIO_TYPES = {"pcm16": "audio/pcm;rate=24000", "g711_ulaw": "audio/basic", "g711_alaw": "audio/pcma"}
 NO_UUIDS = "a uuid does not stand for cached media here, so send the media with every request"
 
 

@@ -340,9 +340,14 @@ def _with_tracers(message: Message, where: str, descriptions: dict[str, str]) ->
         parts.append(part)
     tool_calls = []
     for call in message.tool_calls:
+        # One tracer must come out. Some templates show only the arguments, so it is there whenever there are any.
         tracer = new_tracer("the tool_calls")
+        name = "function"  # not the real one, for which a template may have a form that picks its arguments
         arguments = call["function"]["arguments"]
-        if isinstance(arguments, Mapping):  # some templates show the arguments and not the name
+        is_mapping = isinstance(arguments, Mapping)
+        if not (is_mapping and arguments):
+            name = tracer
+        if is_mapping:
             arguments = {**arguments, tracer: tracer}
-        tool_calls.append({**call, "function": {"name": tracer, "arguments": arguments}})
+        tool_calls.append({**call, "function": {"name": name, "arguments": arguments}})
     return message._replace(parts=parts, tool_calls=tool_calls)

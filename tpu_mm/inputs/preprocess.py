@@ -105,6 +105,10 @@ class InputPreprocessor:
             raise RequestError("a prompt dict needs prompt, a string, or prompt_token_ids")
         sources = _read_multi_modal_data(prompt.get("multi_modal_data"))
         _check_uuids(prompt.get("multi_modal_uuids"), sources)
+        for modality in prompt.get("multi_modal_data") or {}:
+            layout = self._model.encoders.get(modality)
+            if layout and modality not in sources and layout.token_id in token_ids:
+                raise RequestError(f"the prompt has a placeholder, but {modality} in multi_modal_data is None or empty")
         return _ParsedPrompt(
             token_ids=token_ids,
             text=text,
