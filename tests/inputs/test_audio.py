@@ -1,7 +1,9 @@
 """Audio in any form is the same samples."""
 
 import base64
+import io
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -138,14 +140,15 @@ def from_url(data, kind):
         ("audio/pcm;rate=24000", "s16le", 24000, 1),
         ("audio/pcm", "s16le", 24000, 1),
         ("Audio/PCM; Rate=44100; channels=2", "s16le", 44100, 2),
+        ("audio/L16;rate=16000;channels=2", "s16be", 16000, 2),
         ("audio/basic", "mulaw", 8000, 1),
         ("audio/pcmu", "mulaw", 8000, 1),
         ("audio/pcma", "alaw", 8000, 1),
     ],
 )
 def test_bare_samples_are_read_by_their_type(kind, coding, rate, channels):
-    bare, wav = (audio_file([tone(rate)] * channels, rate, form, f"pcm_{coding}") for form in (coding, "wav"))
-    np.testing.assert_array_equal(from_url(bare, kind), heard(wav))
+    bare, whole = (audio_file([tone(rate)] * channels, rate, form, f"pcm_{coding}") for form in (coding, "caf"))
+    np.testing.assert_array_equal(from_url(bare, kind), heard(whole))
 
 
 @pytest.mark.parametrize("container", ["au", "wav"])
@@ -160,6 +163,9 @@ def test_a_header_wins_over_the_type(container):
         (b"", "audio/basic", "no samples"),
         (b"abc", "audio/pcm", "cut short"),
         (b"ab", "audio/pcm;rate=0", "rate in its"),
+        (b"ab", "audio/L16", "rate in its"),
+        (b"ab", "audio/pcm;samplerate=16000", "unknown parameter samplerate"),
+        (b"abcd", "audio/pcm;rate=16000;bits=32", "unknown parameter bits"),
     ],
 )
 def test_bad_bare_samples_are_named(data, kind, message):
@@ -183,3 +189,74 @@ def test_a_cut_file_that_states_its_length_is_named(form):
     assert len(heard(whole)) == 8000
     with pytest.raises(ValueError, match="cut short"):
         heard(whole[:9000])
+
+
+def with_length(wav, length):
+    place = wav.index(b"data") + 4
+    return wav[:place] + length.to_bytes(4, "little") + wav[place + 4 :]
+
+
+@pytest.mark.parametrize("length", [700_000, 10**6, 2**20, 5 * 10**6, 5 * 10**7, 2 * 10**8, 100 * 2**20])
+def test_a_long_wav_is_read_to_its_end_on_either_side_of_its_stand_in(length):
+    whole = audio_file(tone(16000, 35), 16000, "wav", "pcm_s16le")
+    np.testing.assert_array_equal(heard(with_length(whole, length)), heard(whole))
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "options"),
+    [
+        ("wav", "pcm_s16le", {}),
+        ("aiff", "pcm_s16be", {}),
+        ("webm", "libopus", {}),
+        ("webm", "libopus", {"live": "1"}),
+        ("ipod", "aac", {}),
+    ],
+)
+def test_files_that_were_joined_are_heard_one_after_the_other(container, codec, options):
+    parts = [audio_file(gain * tone(16000), 16000, container, codec, **options) for gain in (1, 0.5, 0.25)]
+    expected = np.concatenate([load_audio(part, "audio 1").samples for part in parts])
+    np.testing.assert_array_equal(load_audio(b"".join(parts), "audio 1").samples, expected)
+
+
+def test_joined_wavs_may_be_streamed_and_differ_in_rate_and_count_together_against_the_limit():
+    data = b"".join(with_length(audio_file(tone(rate), rate), 2**32 - 1) for rate in (16000, 8000, 48000))
+    assert len(heard(data)) == 24000
+    with pytest.raises(ValueError, match="over the limit"):
+        load_audio(data, "audio 1", MediaLimits(seconds=1))
+
+
+@pytest.mark.parametrize("start", [8100, 2**20 - 2000])
+@pytest.mark.parametrize("gain", [0.1, 1])
+def test_a_channel_that_is_inverted_midway_is_heard_without_a_click(start, gain):
+    left = np.sin(np.arange(start + 16000, dtype=float) / 20).astype(np.float32)
+    left[start:] *= gain
+    right = np.concatenate([left[:start], -left[start:]])
+    mono = heard((np.stack([left, right]), 16000))
+    for part in np.s_[: start - 500], np.s_[start + 500 :]:
+        np.testing.assert_allclose(mono[part], left[part], atol=1e-6)
+    assert np.abs(np.delete(np.diff(mono), start - 1)).max() < 0.06
+
+
+def test_stereo_that_is_out_of_phase_only_for_moments_is_averaged():
+    beating = np.sin(2 * np.pi * np.outer([440, 443], np.arange(48000)) / 16000)
+    np.testing.assert_allclose(heard((beating, 16000)), beating.mean(0), atol=1e-6)
+
+
+@pytest.mark.parametrize(("container", "codec"), [("webm", "libopus"), ("matroska", "pcm_s16le")])
+def test_a_gap_in_the_timestamps_is_silence(container, codec):
+    with av.open(data := io.BytesIO(), "w", container) as file:
+        stream = file.add_stream(codec, 48000, layout="mono")
+        for second in 0, 11:
+            frame = av.AudioFrame.from_ndarray(tone(48000, 1)[None], "flt", "mono")
+            frame.sample_rate, frame.pts = 48000, 48000 * second
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    samples = heard(data.getvalue())
+    assert len(samples) == pytest.approx(12 * 16000, abs=200)
+    assert not samples[17000:175000].any() and samples[-15000:].std() > 0.3
+    with pytest.raises(ValueError, match="over the limit"):
+        load_audio(data.getvalue(), "audio 1", MediaLimits(seconds=5))
+
+
+def test_timestamps_that_follow_from_a_wrong_bit_rate_are_no_gaps():
+    assert len(heard(audio_file(tone(16000, 2), 16000, "avi", "libmp3lame"))) < 2.3 * 16000

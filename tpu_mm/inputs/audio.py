@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Set
@@ -11,7 +12,8 @@ import numpy as np
 import soxr
 
 from tpu_mm.inputs.base import DEFAULT_LIMITS, MediaLimits, ModalityProcessor
-from tpu_mm.inputs.containers import DAMAGED, File, opened, reading
+from tpu_mm.inputs.channels import BLOCK_SAMPLES, mix_down
+from tpu_mm.inputs.containers import CLOCK_JUMP_SECONDS, DAMAGED, File, may_restart_clock, opened, reading, split_joined
 from tpu_mm.inputs.fetch import MAX_CHANNELS, MAX_SAMPLING_RATE
 from tpu_mm.models.encoder_inputs.base import Options
 from tpu_mm.models.encoder_inputs.mel import STRIDE
@@ -19,9 +21,12 @@ from tpu_mm.request import MultiModalItem
 
 MAX_SAMPLES = 2**28  # of a file: 93 minutes at 48 kHz, and 1 GiB
 MAX_AMPLITUDE = 100  # a mix may go a little over 1, but PCM that was cast to floats goes far over this
-BLOCK_SAMPLES = 2**20  # mixed down at a time, so that a long file's channels are never all in memory
-INVERTED_CORRELATION = -0.5  # a channel whose correlation with the others is below this is wired the wrong way round
+SPEECH_RATE = 16000  # assumed for mixing down an array that has no rate
+MIN_GAP_SECONDS = 0.2  # a timestamp that is less late than this is only uneven
+MAX_JITTER_SECONDS = 1  # one that is earlier than this has started the clock again
 STREAMED_FORMATS = ("wav", "aiff")  # their stated length may be a stand-in
+# These store timestamps. For the others FFmpeg works them out, as from a stated bit rate, which may be wrong.
+TIMESTAMPED_FORMATS = ("matroska", "mov", "flv", "mpegts", "mpeg", "ogg", "asf", "nut")
 UNINDEXED_FORMATS = ("mp3", "aac", "wav")  # a tag or a stray byte in these reaches the decoder as a packet
 
 
@@ -33,6 +38,19 @@ class Audio(NamedTuple):
         if self.rate in (None, rate):
             return self.samples
         return soxr.resample(self.samples, self.rate, rate)
+
+
+class _Frame(NamedTuple):
+    channels: np.ndarray  # [channels, samples] of float32
+    rate: int
+
+    @property
+    def num_samples(self) -> int:
+        return self.channels.shape[1]
+
+    @property
+    def seconds(self) -> float:
+        return self.num_samples / self.rate
 
 
 class AudioProcessor(ModalityProcessor):
@@ -106,7 +124,7 @@ def load_audio(source: Any, name: str, limits: MediaLimits = DEFAULT_LIMITS) -> 
             raise ValueError("audio takes no embeddings; an array with channels must be passed as (array, rate)")
         if rate is not None and not 1 <= rate <= MAX_SAMPLING_RATE:
             raise ValueError(f"its sampling rate is {rate}")
-        samples = _to_mono(_to_float(np.asarray(array)))
+        samples = _to_mono(_to_float(np.asarray(array)), rate or SPEECH_RATE)
         _check_samples(samples)
         return Audio(samples, None if rate is None else float(rate))
 
@@ -131,27 +149,64 @@ def _check_samples(samples: np.ndarray) -> None:
 def _decode_file(file: File, limits: MediaLimits) -> Audio:
     """A file may change its rate or its channels midway. All of it is resampled to the rate that it starts with."""
     sections: list[Audio] = []
-    seconds = 0.0
-    with opened(file, "audio") as container:
-        stream = container.streams.best("audio")
-        stated_seconds = float((stream.duration or 0) * (stream.time_base or 0))
-        if container.format.name not in STREAMED_FORMATS:
-            limits.check_seconds(stated_seconds)
-        frames = _within_limits(_decode_frames(container, stream), limits)
-        for (rate, _), section in itertools.groupby(frames, _rate_and_channels):
-            samples = np.concatenate([_mix_down(block) for block in _blocks(section)])
-            sections.append(Audio(samples, rate))
-            seconds += len(samples) / rate
-        if container.format.name == "flac" and seconds < stated_seconds - 0.001:  # its header counts every sample
-            raise ValueError(DAMAGED)
+    frames = itertools.chain.from_iterable(_read_frames(part, limits) for part in split_joined(file))
+    for (rate, _), section in itertools.groupby(_within_limits(frames, limits), _rate_and_channels):
+        sections.append(Audio(mix_down(_blocks(section), rate), rate))
     if not sections:
         raise ValueError("it has no samples")
     first_rate = sections[0].rate
     return Audio(np.concatenate([section.resampled(first_rate) for section in sections]), first_rate)
 
 
-def _rate_and_channels(frame: Any) -> tuple[int, int]:
-    return frame.sample_rate, frame.layout.nb_channels
+def _rate_and_channels(frame: _Frame) -> tuple[int, int]:
+    return frame.rate, len(frame.channels)
+
+
+def _read_frames(file: File, limits: MediaLimits) -> Iterator[_Frame]:
+    with opened(file, "audio") as container:
+        stream = container.streams.best("audio")
+        stated_seconds = float((stream.duration or 0) * (stream.time_base or 0))
+        if container.format.name not in STREAMED_FORMATS:
+            limits.check_seconds(stated_seconds)
+        seconds = 0.0
+        for frame in _frames_and_gaps(container, stream):
+            seconds += frame.seconds
+            yield frame
+        if container.format.name == "flac" and seconds < stated_seconds - 0.001:  # its header counts every sample
+            raise ValueError(DAMAGED)
+
+
+def _frames_and_gaps(container: Any, stream: Any) -> Iterator[_Frame]:
+    """Where the timestamps skip ahead, as when a recorder was muted, there is silence."""
+    has_timestamps = container.format.name.split(",")[0] in TIMESTAMPED_FORMATS
+    max_gap = CLOCK_JUMP_SECONDS if may_restart_clock(container) else math.inf
+    clock = -math.inf  # the time at which the next frame is due
+    for decoded in _decode_frames(container, stream):
+        frame = _to_frame(decoded)
+        if has_timestamps and decoded.time is not None:
+            gap = decoded.time - clock
+            if not -MAX_JITTER_SECONDS < gap < max_gap:
+                clock = decoded.time
+            elif gap >= MIN_GAP_SECONDS:
+                yield from _silence(gap, like=frame)
+                clock = decoded.time
+        clock += frame.seconds
+        yield frame
+
+
+def _to_frame(decoded: Any) -> _Frame:
+    array = _to_float(decoded.to_ndarray())
+    if not decoded.format.is_planar:
+        array = array.reshape(decoded.samples, -1).T
+    return _Frame(array, decoded.sample_rate)
+
+
+def _silence(seconds: float, like: _Frame) -> Iterator[_Frame]:
+    """A block at a time, so that a wild timestamp meets the limits before it fills the memory."""
+    num_samples = round(seconds * like.rate)
+    for start in range(0, num_samples, BLOCK_SAMPLES):
+        shape = len(like.channels), min(BLOCK_SAMPLES, num_samples - start)
+        yield _Frame(np.zeros(shape, np.float32), like.rate)
 
 
 def _decode_frames(container: Any, stream: Any) -> Iterator[Any]:
@@ -172,29 +227,26 @@ def _decode_frames(container: Any, stream: Any) -> Iterator[Any]:
         raise ValueError(DAMAGED)
 
 
-def _within_limits(frames: Iterable[Any], limits: MediaLimits) -> Iterator[Any]:
+def _within_limits(frames: Iterable[_Frame], limits: MediaLimits) -> Iterator[_Frame]:
     """Checks the limits while decoding, since the header may be wrong."""
     num_samples = 0
     seconds = 0.0
     for frame in frames:
-        num_samples += frame.samples
-        seconds += frame.samples / frame.sample_rate
+        num_samples += frame.num_samples
+        seconds += frame.seconds
         limits.check_seconds(seconds)
         if num_samples > MAX_SAMPLES:
             raise ValueError(f"it has over {MAX_SAMPLES} samples")
         yield frame
 
 
-def _blocks(frames: Iterable[Any]) -> Iterator[np.ndarray]:
+def _blocks(frames: Iterable[_Frame]) -> Iterator[np.ndarray]:
     """Joins frames into blocks of [channels, about BLOCK_SAMPLES]."""
     arrays: list[np.ndarray] = []
     num_samples = 0
     for frame in frames:
-        array = _to_float(frame.to_ndarray())
-        if not frame.format.is_planar:
-            array = array.reshape(frame.samples, -1).T
-        arrays.append(array)
-        num_samples += frame.samples
+        arrays.append(frame.channels)
+        num_samples += frame.num_samples
         if num_samples >= BLOCK_SAMPLES:
             yield np.concatenate(arrays, axis=1)
             arrays = []
@@ -214,7 +266,7 @@ def _to_float(array: np.ndarray) -> np.ndarray:
     raise ValueError(f"its samples must be floats, int16, int32 or uint8, not {array.dtype}")
 
 
-def _to_mono(array: np.ndarray) -> np.ndarray:
+def _to_mono(array: np.ndarray, rate: float) -> np.ndarray:
     """The shorter axis is the channels: soundfile puts them last, and librosa and torchaudio first."""
     if array.ndim == 1:
         return np.ascontiguousarray(array)
@@ -222,23 +274,4 @@ def _to_mono(array: np.ndarray) -> np.ndarray:
         raise ValueError(f"its array must be [samples], or that with an axis of channels, not {list(array.shape)}")
     channels = array.T if array.shape[1] < array.shape[0] else array
     blocks = np.split(channels, range(BLOCK_SAMPLES, channels.shape[1], BLOCK_SAMPLES), axis=1)
-    return np.concatenate([_mix_down(block) for block in blocks])
-
-
-def _mix_down(channels: np.ndarray) -> np.ndarray:
-    """The mean of [channels, samples]. A channel that would cancel those before it is inverted first."""
-    total = channels[0].copy()
-    for channel in channels[1:]:
-        if _correlation(total, channel) < INVERTED_CORRELATION:
-            total -= channel
-        else:
-            total += channel
-    return total / len(channels)
-
-
-def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """NaN if either is silent, which compares as not inverted."""
-    with np.errstate(all="ignore"):
-        first = first - first.mean()
-        second = second - second.mean()
-        return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second)))
+    return mix_down(blocks, rate)

@@ -1,4 +1,4 @@
-"""Opens a file of audio or video with PyAV, and refuses one that is cut short.
+"""Opens a file of audio or video with PyAV, and refuses one that is cut short or has another joined to it.
 
 A recorder that cannot seek leaves its lengths open, or writes a stand-in, and such a file counts as whole.
 
@@ -21,12 +21,18 @@ from tpu_mm.errors import RequestError
 File = bytes | os.PathLike[str]
 
 DAMAGED = "it is damaged or cut short"
+CLOCK_JUMP_SECONDS = 10  # as in FFmpeg, a longer jump is no pause, in a format whose clock may restart
 
 # Most recorders' stand-ins for a length are 0, a round number, or a number from MIN_OPEN_LENGTH up.
 MIN_OPEN_LENGTH = 0x7F000000
-ROUND_LENGTHS = [2**power for power in range(20, 31)] + [10**power for power in range(6, 10)]
+ROUND_FACTORS = (1, 2, 3, 4, 5, 15, 25)  # others, such as 8 and 16, give the true lengths of whole seconds of sound
+ROUND_MEGABYTES = [factor * 10**power for factor in ROUND_FACTORS for power in range(4)]
+ROUND_LENGTHS = [2**power for power in range(20, 31)]
+ROUND_LENGTHS += [count * megabyte for count in ROUND_MEGABYTES for megabyte in (10**6, 2**20)]
 MAX_HEADER_BYTES = 64  # a recorder may subtract its header from a round length
 HUGE_LENGTH = 2**28  # over two hours of speech
+MAX_STRAY_BYTES = 512  # after a WAV's samples; more are samples too
+WAV_TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LIST", b"id3 ")
 
 WAVE64_SIGNATURE = b"riff\x2e\x91\xcf\x11"
 ASF_SIGNATURE = b"\x30\x26\xb2\x75\x8e\x66\xcf\x11"
@@ -34,6 +40,14 @@ ASF_FILE_PROPERTIES = b"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11"
 MATROSKA_SIGNATURE = b"\x1a\x45\xdf\xa3"
 MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 FLV_TAG_TYPES = (8, 9, 18)  # sound, picture and metadata
+
+# The starts of files that FFmpeg does not read on into. Each is too long to occur in media by chance.
+RIFF_START = re.compile(rb"RIFF.{4}(WAVE(fmt |JUNK|LIST|bext)|AVI LIST)", re.DOTALL)
+AIFF_START = re.compile(rb"FORM.{4}AIF[FC]", re.DOTALL)
+MATROSKA_START = re.compile(MATROSKA_SIGNATURE + rb".{1,40}\x42\x82.{1,8}(webm|matroska)", re.DOTALL)
+SEARCH_BYTES = 2**16  # read at a time
+MAX_START_BYTES = 64  # that one of those matches
+MAX_JOINED_FILES = 10_000
 
 
 @contextmanager
@@ -45,6 +59,8 @@ def opened(file: File, kind: str) -> Iterator[Any]:
         view = FileView(data)
         if _is_cut_short(view):
             raise ValueError(DAMAGED)
+        if _next_file_offset(view):
+            raise ValueError(f"it is several files joined end to end; pass each as a {kind} of its own")
         options = {"protocol_whitelist": "none"}  # so that a playlist cannot make FFmpeg open anything else
         if _is_wav_past_its_length(view):
             options["ignore_length"] = "1"
@@ -60,6 +76,27 @@ def opened(file: File, kind: str) -> Iterator[Any]:
                 yield container
             except av.FFmpegError as error:
                 raise ValueError(f"{DAMAGED} ({error.strerror})") from error
+
+
+def may_restart_clock(container: Any) -> bool:
+    """Whether its format lets recordings follow each other, each with its own clock, as MPEG-TS and Ogg do."""
+    from av.format import Flags
+
+    return bool(container.format.flags & Flags.ts_discont.value)
+
+
+def split_joined(file: File) -> Iterator[File]:
+    """The files that were joined end to end, as by `cat`, to make this one. For most files, that is the file itself."""
+    with open_binary(file) as data:
+        view = FileView(data)
+        for _ in range(MAX_JOINED_FILES):
+            length = _next_file_offset(view)
+            if length is None:
+                yield view.read(0, view.size) if view.start else file
+                return
+            yield view.read(0, length)
+            view = FileView(data, start=view.start + length)
+    raise ValueError(f"it is over {MAX_JOINED_FILES:,} files joined end to end")
 
 
 @contextmanager
@@ -90,15 +127,23 @@ def file_digest(file: File) -> bytes:
 
 
 class FileView:
-    """Reads a file at any offset. Past its end there are no bytes, and every integer is 0."""
+    """Reads a file at any offset from `start`. Past its end there are no bytes, and every integer is 0."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, start: int = 0) -> None:
         self._file = file
-        self.size = file.seek(0, io.SEEK_END)
+        self.start = start
+        self.size = file.seek(0, io.SEEK_END) - start
 
     def read(self, offset: int, num_bytes: int) -> bytes:
-        self._file.seek(min(offset, self.size))
+        self._file.seek(self.start + min(offset, self.size))
         return self._file.read(num_bytes)
+
+    def search(self, pattern: re.Pattern[bytes], offset: int) -> int | None:
+        """The offset of the first match from `offset` on."""
+        for block_offset in range(offset, self.size, SEARCH_BYTES):
+            if match := pattern.search(self.read(block_offset, SEARCH_BYTES + MAX_START_BYTES)):
+                return block_offset + match.start()
+        return None
 
     def uint(self, offset: int, num_bytes: int = 1, byteorder: Literal["big", "little"] = "big") -> int:
         return int.from_bytes(self.read(offset, num_bytes), byteorder)
@@ -108,9 +153,40 @@ class FileView:
         return 9 - self.uint(offset).bit_length()
 
 
+class _TopLevelBox(NamedTuple):
+    name: bytes
+    offset: int  # of its header
+    end: int
+
+
 class _RiffChunk(NamedTuple):
     offset: int  # of its 8-byte header
     length: int  # of its content
+
+    @property
+    def end(self) -> int:
+        return self.offset + 8 + self.length
+
+
+def _next_file_offset(view: FileView) -> int | None:
+    """Where a second file of the same format starts. If the first one's length is open, all of it is searched."""
+    start = view.read(0, 12)
+    if start.startswith(b"RIFF"):
+        content = _riff_content(view)
+        if content is None:
+            return None
+        is_open = content.end > view.size or _is_round(content.length)
+        return view.search(RIFF_START, content.offset if is_open else content.end)
+    if start.startswith(b"FORM"):
+        return view.search(AIFF_START, max(view.uint(4, 4), 12))
+    if start.startswith(MATROSKA_SIGNATURE):
+        segment_start = _matroska_end(view, 0) or len(start)
+        has_segment = view.read(segment_start, 4) == MATROSKA_SEGMENT
+        segment_end = _matroska_end(view, segment_start) if has_segment else None
+        return view.search(MATROSKA_START, segment_end or segment_start)
+    if start[4:8] == b"ftyp":
+        return next((box.offset for box in _mp4_boxes(view) if box.name == b"ftyp" and box.offset), None)
+    return None
 
 
 def _is_cut_short(view: FileView) -> bool:
@@ -145,26 +221,28 @@ def _is_cut_short(view: FileView) -> bool:
 
 def _ends_early(view: FileView, stated_length: int, offset: int = 0) -> bool:
     """A stand-in does not count. That is a round number, or one that is out of all proportion to the file."""
-    is_round = any(abs(stated_length - length) <= MAX_HEADER_BYTES for length in ROUND_LENGTHS)
     is_huge = stated_length >= MIN_OPEN_LENGTH or stated_length >= max(HUGE_LENGTH, 2 * view.size)
-    return offset + stated_length > view.size and not is_round and not is_huge
+    return offset + stated_length > view.size and not _is_round(stated_length) and not is_huge
+
+
+def _is_round(stated_length: int) -> bool:
+    return any(abs(stated_length - length) <= MAX_HEADER_BYTES for length in ROUND_LENGTHS)
 
 
 def _is_wav_past_its_length(view: FileView) -> bool:
-    """Whether it is a WAV with a small stand-in, such as its first block's length, at which FFmpeg would stop."""
+    """Whether it is a WAV whose samples go on after a stand-in for their length, at which FFmpeg would stop."""
     if view.read(0, 4) != b"RIFF" or view.read(8, 4) != b"WAVE":
         return False
     samples = _riff_content(view)
     if samples is None:
         return False
-    stated_end = samples.offset + 8 + samples.length
-    num_bytes_after = view.size - stated_end
-    if num_bytes_after <= samples.length:
+    num_bytes_after = view.size - samples.end
+    max_stray_bytes = 0 if _is_round(samples.length) else min(samples.length, MAX_STRAY_BYTES)
+    if num_bytes_after <= max_stray_bytes:
         return False
-    following = view.read(stated_end, 9).removeprefix(b"\0")  # a chunk of odd length may be padded
+    following = view.read(samples.end, 9).removeprefix(b"\0")  # a chunk of odd length may be padded
     is_chunk = re.match(rb"[\w ]{4}", following) and int.from_bytes(following[4:8], "little") <= num_bytes_after
-    is_tag = following.startswith((b"ID3", b"TAG"))
-    return not is_chunk and not is_tag
+    return not is_chunk and not following.startswith(WAV_TAGS)
 
 
 def _riff_is_cut(view: FileView) -> bool:
@@ -185,6 +263,18 @@ def _riff_content(view: FileView) -> _RiffChunk | None:
     return None
 
 
+def count_avi_frames(view: FileView, stream_index: int) -> int:
+    """With the empty ones, which hold the picture and which FFmpeg skips. The header's count may be wrong."""
+    frame_names = (b"%02ddc" % stream_index, b"%02ddb" % stream_index)
+    num_frames = 0
+    offset = 0
+    while (name := view.read(offset, 4)).strip(b"\0"):
+        length = 4 if name in (b"RIFF", b"LIST") else view.uint(offset + 4, 4, "little")  # a list is entered
+        num_frames += name in frame_names
+        offset += 8 + length + length % 2
+    return num_frames
+
+
 def _caf_is_cut(view: FileView) -> bool:
     offset = 8
     while offset + 12 <= view.size:
@@ -196,16 +286,21 @@ def _caf_is_cut(view: FileView) -> bool:
 
 
 def _asf_is_cut(view: FileView) -> bool:
-    """One of the header's objects has the file's length, unless the file is a broadcast."""
+    properties = asf_properties(view)
+    return properties is not None and _ends_early(view, view.uint(properties + 40, 8, "little"))
+
+
+def asf_properties(view: FileView) -> int | None:
+    """The offset of the header's object that has the file's length and duration. None for a broadcast."""
     header_end = min(view.uint(16, 8, "little"), view.size)
     offset = 30
     while offset < header_end:
         if view.read(offset, 8) == ASF_FILE_PROPERTIES:
             is_broadcast = view.uint(offset + 88) & 1
-            return not is_broadcast and _ends_early(view, view.uint(offset + 40, 8, "little"))
+            return None if is_broadcast else offset
         object_length = view.uint(offset + 16, 8, "little")
         offset += max(object_length, 24)
-    return False
+    return None
 
 
 def _flv_is_cut(view: FileView) -> bool:
@@ -219,17 +314,19 @@ def _flv_is_cut(view: FileView) -> bool:
 
 def _mp4_is_cut(view: FileView) -> bool:
     """Only the boxes of media and of its index count, since a phone may put bytes that are no box after the last."""
+    return any(box.end > view.size and box.name in (b"mdat", b"moov", b"moof") for box in _mp4_boxes(view))
+
+
+def _mp4_boxes(view: FileView) -> Iterator[_TopLevelBox]:
     offset = 0
     while offset + 8 <= view.size:
         length = view.uint(offset, 4)
         if length == 1:  # a 64-bit length follows the name
             length = view.uint(offset + 8, 8)
         if length < 8:  # 0 means to the end of the file
-            return False
-        if offset + length > view.size:
-            return view.read(offset + 4, 4) in (b"mdat", b"moov", b"moof")
+            return
+        yield _TopLevelBox(view.read(offset + 4, 4), offset, end=offset + length)
         offset += length
-    return False
 
 
 def _matroska_is_cut(view: FileView) -> bool:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, unquote_to_bytes, urljoin, urlsplit
 
+import numpy as np
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
@@ -38,13 +39,23 @@ NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
 class RawAudioFormat(NamedTuple):
     wav_format_tag: int
     sample_bytes: int
-    default_rate: int
+    default_rate: int | None  # None if the MIME type must state one
+    is_big_endian: bool = False
 
 
 PCM = RawAudioFormat(wav_format_tag=1, sample_bytes=2, default_rate=24000)
 A_LAW = RawAudioFormat(wav_format_tag=6, sample_bytes=1, default_rate=8000)
 MU_LAW = RawAudioFormat(wav_format_tag=7, sample_bytes=1, default_rate=8000)
-RAW_AUDIO_FORMATS = {"audio/pcm": PCM, "audio/pcma": A_LAW, "audio/pcmu": MU_LAW, "audio/basic": MU_LAW}
+L16 = RawAudioFormat(wav_format_tag=1, sample_bytes=2, default_rate=None, is_big_endian=True)
+RAW_AUDIO_FORMATS = {
+    "audio/pcm": PCM,
+    "audio/l16": L16,
+    "audio/pcma": A_LAW,
+    "audio/pcmu": MU_LAW,
+    "audio/basic": MU_LAW,
+}
+RAW_AUDIO_PARAMETERS = ("rate", "channels")
+IGNORED_PARAMETERS = ("", "base64", "charset", "name", "filename")  # these say nothing of the samples
 CONTAINER_SIGNATURES = (b"RIFF", b"RF64", b".snd", b"FORM", b"OggS", b"fLaC", b"caff", b"\x1a\x45\xdf\xa3")
 ID3_SIGNATURES = (b"ID3\x02\x00", b"ID3\x03\x00", b"ID3\x04\x00")
 
@@ -190,11 +201,14 @@ def _wrap_raw_audio(data: bytes, content_type: str) -> bytes:
     has_header = data.startswith(CONTAINER_SIGNATURES + ID3_SIGNATURES) or data[4:8] == b"ftyp"
     if not raw_format or has_header:
         return data
+    _check_parameter_names(headers)
     rate = _int_parameter(headers, "rate", default=raw_format.default_rate, maximum=MAX_SAMPLING_RATE)
     num_channels = _int_parameter(headers, "channels", default=1, maximum=MAX_CHANNELS)
     frame_bytes = num_channels * raw_format.sample_bytes
     if len(data) % frame_bytes:
         raise ValueError(f"it is cut short: its {len(data)} bytes are not whole samples of {frame_bytes} bytes")
+    if raw_format.is_big_endian:
+        data = np.frombuffer(data, ">i2").astype("<i2").tobytes()
     bytes_per_second = rate * frame_bytes
     sample_bits = 8 * raw_format.sample_bytes
     fmt = struct.pack(
@@ -203,7 +217,15 @@ def _wrap_raw_audio(data: bytes, content_type: str) -> bytes:
     return _riff_chunk(b"RIFF", b"WAVE" + _riff_chunk(b"fmt ", fmt) + _riff_chunk(b"data", data))
 
 
-def _int_parameter(headers: Message, name: str, default: int, maximum: int) -> int:
+def _check_parameter_names(headers: Message) -> None:
+    """An unknown parameter may describe the samples, which would then be misread."""
+    _, *parameters = headers.get_params([])
+    for name, _ in parameters:
+        if name.lower() not in RAW_AUDIO_PARAMETERS + IGNORED_PARAMETERS:
+            raise ValueError(f"its MIME type has the unknown parameter {name:.40}; it takes only rate and channels")
+
+
+def _int_parameter(headers: Message, name: str, default: int | None, maximum: int) -> int:
     value = str(headers.get_param(name, default))
     if not value.isdecimal() or not 1 <= int(value) <= maximum:
         raise ValueError(f"{name} in its MIME type must be a whole number from 1 to {maximum:,}")
