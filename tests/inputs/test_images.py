@@ -1,11 +1,12 @@
 """An image as people have it gives the pixels of its clean twin."""
 
 import io
+import struct
 from contextlib import suppress
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms, ImageOps, PngImagePlugin, TiffImagePlugin
+from PIL import Image, ImageCms, ImageOps, ImageSequence, PngImagePlugin, TiffImagePlugin
 
 from tests.support.asking import photo
 from tests.support.media_files import animation_file, icc_profile
@@ -225,3 +226,105 @@ def test_a_closed_file_is_named():
 def test_an_unreadable_image_is_named(given):
     with pytest.raises(ValueError, match=r"^cannot read image 3: "):
         load_image(given, "image 3")
+
+
+RAMP = np.tile(np.linspace(0, 1, 256), (20, 1))
+
+
+def grey_tiff(values, white_is_zero=False):
+    """Pillow writes neither unsigned 32-bit nor signed 16-bit values."""
+    height, width = values.shape
+    tags = {256: width, 257: height, 258: 8 * values.itemsize, 259: 1, 262: int(not white_is_zero), 273: 8}
+    tags |= {278: height, 279: values.nbytes, 339: " uif".index(values.dtype.kind)}
+    directory = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    header = b"II*\0" + struct.pack("<I", 8 + values.nbytes)
+    return header + values.tobytes() + struct.pack("<H", len(tags)) + directory + bytes(4)
+
+
+def levels_of(source):
+    return np.asarray(load_image(source, "image"))[..., 0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white"),
+    [
+        ("f4", -30, -5),
+        ("f4", 0, 0.002),
+        ("f4", -1, 1),
+        ("f4", 0, 1.4),
+        ("f4", 280, 310),
+        ("i2", -1000, 1000),
+        ("u4", 0, 2**32 - 1),
+    ],
+)
+def test_any_range_of_values_spans_black_to_white(dtype, black, white):
+    values = (black + RAMP * (white - black)).astype(dtype)
+    np.testing.assert_allclose(levels_of(grey_tiff(values)), RAMP * 255, atol=4)
+
+
+@pytest.mark.parametrize("marker", [9999, -9999, np.finfo("f4").max, np.finfo("f4").min])
+@pytest.mark.parametrize("white", [1, 255, 3000])
+def test_a_border_with_no_data_does_not_change_the_rest(marker, white):
+    values = np.float32(RAMP * white)
+    values[:5] = marker
+    np.testing.assert_allclose(levels_of(grey_tiff(values))[5:], RAMP[5:] * 255, atol=4)
+
+
+def test_a_stated_mark_of_no_data_is_left_out_of_the_scale():
+    values = np.float32(RAMP)
+    values[:5] = -1
+    data = saved(Image.fromarray(values), "TIFF", tiffinfo={42113: "-1"})
+    np.testing.assert_allclose(levels_of(data)[5:], RAMP[5:] * 255, atol=1)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("u1", 255), ("u2", 65535), ("f4", 1)])
+def test_a_tiff_in_which_zero_is_white_is_no_negative(dtype, white):
+    data = grey_tiff((RAMP * white).astype(dtype), white_is_zero=True)
+    np.testing.assert_allclose(levels_of(data), 255 - RAMP * 255, atol=1.01)
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "HEIF"])
+def test_an_open_file_of_several_pages_is_refused_but_a_copy_of_each_is_not(kind):
+    image = Image.open(io.BytesIO(animation_file([np.full((16, 16, 3), level, np.uint8) for level in (0, 255)], kind)))
+    for level, page in zip((0, 255), ImageSequence.Iterator(image), strict=True):
+        with pytest.raises(ValueError, match=r"several pages.*page\.copy\(\)"):
+            load_image(page, "image")
+        assert colour_of(page.copy()) == pytest.approx([level] * 3, abs=2)
+
+
+def test_an_open_tiff_with_a_preview_is_taken_with_its_edits():
+    with TiffImagePlugin.AppendingTiffWriter(data := io.BytesIO()) as file:
+        for is_preview in 0, 1:
+            CLEAN.save(file, "TIFF", tiffinfo={254: is_preview})
+            file.newFrame()
+    image = Image.open(data)
+    image.putpixel((4, 4), RED)
+    assert colour_of(image) == colour_of(image) == RED
+
+
+def test_a_pngs_code_points_win_over_its_profile():
+    (chunks := PngImagePlugin.PngInfo()).add(b"cICP", bytes([1, 8, 0, 1]))
+    assert colour_of(saved(Image.new("RGB", (8, 8), (55, 0, 0)), pnginfo=chunks, icc_profile=SWAPPED)) == (128, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("chromaticities", "expected"),
+    [
+        pytest.param([31270, 32900, 15000, 6000, 30000, 60000, 64000, 33000], BLUE, id="red and blue changed over"),
+        pytest.param([31270, 32900, 64000, 33000, 30000, 60000, 15000, 6000], RED, id="sRGB"),
+        pytest.param([0] * 8, RED, id="zeros"),
+        pytest.param([30000] * 8, RED, id="all alike"),
+    ],
+)
+def test_a_pngs_primaries_are_converted(chromaticities, expected):
+    (chunks := PngImagePlugin.PngInfo()).add(b"cHRM", struct.pack(">8I", *chromaticities))
+    assert colour_of(saved(Image.new("RGB", (8, 8), RED), pnginfo=chunks)) == pytest.approx(expected, abs=1)
+
+
+@pytest.mark.parametrize(("index", "is_adobe"), [("R03", True), ("R98", False)])
+def test_adobe_rgb_that_only_exif_names_is_converted(index, is_adobe):
+    exif, image = Image.Exif(), Image.new("RGB", (8, 8), RED)
+    exif.get_ifd(0x8769).update({0xA001: 0xFFFF, 0xA005: {1: index}})
+    adobe = icc_profile(2.2, [(0.6097, 0.3111, 0.0195), (0.2053, 0.6257, 0.0609), (0.1492, 0.0632, 0.7446)])
+    expected = colour_of(saved(image, icc_profile=adobe)) if is_adobe else RED
+    assert colour_of(saved(image, "JPEG", exif=exif, quality=100)) == pytest.approx(expected, abs=2)

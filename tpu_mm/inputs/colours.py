@@ -1,12 +1,14 @@
 """A picture in any colour space -> sRGB, which models are trained on."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageFilter
+
+D65_WHITE = (0.3127, 0.3290)
 
 
 class Primaries(NamedTuple):
@@ -15,11 +17,13 @@ class Primaries(NamedTuple):
     red: tuple[float, float]
     green: tuple[float, float]
     blue: tuple[float, float]
+    white: tuple[float, float] = D65_WHITE
 
 
 # Videos and newer image formats name their primaries and transfer curve by code points: the numbers of ITU-T H.273.
 BT709 = 1  # sRGB's primaries
 BT2020 = 9
+SRGB = 13  # its transfer curve
 PQ = 16  # the two transfer curves of HDR
 HLG = 18
 P3_PRIMARIES = Primaries((0.680, 0.320), (0.265, 0.690), (0.150, 0.060))
@@ -32,7 +36,11 @@ PRIMARIES = {
     11: P3_PRIMARIES,
     12: P3_PRIMARIES,
 }
-D65_WHITE = (0.3127, 0.3290)
+ADOBE_RGB_PRIMARIES = Primaries((0.640, 0.330), (0.210, 0.710), (0.150, 0.060))
+ADOBE_RGB_EXPONENT = 563 / 256
+CHROMATICITY_MARGIN = 0.01  # primaries this near sRGB's are taken for them
+# CIE XYZ -> the cone responses that are scaled to adapt colours to another white
+BRADFORD = np.array([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]])
 WHITE_NITS = 203  # the reference white of ITU-R BT.2408
 HLG_PEAK_NITS = 1000  # its reference display
 KNEE = 0.8  # light up to this share of white is kept, and all brighter light is compressed into the rest
@@ -66,29 +74,64 @@ def from_code_points(image: Image.Image, primaries: int, transfer: int) -> Image
         primaries = BT2020 if transfer in (PQ, HLG) else BT709
     if primaries == BT709 and transfer not in TRANSFER_CURVES:
         return image
-    return image.convert("RGB").filter(_lookup_table(primaries, transfer))
+    return image.convert("RGB").filter(_lookup_table(PRIMARIES[primaries], transfer))
 
 
 def from_gamma(image: Image.Image, gamma: float) -> Image.Image:
     """`image` is opaque, and `gamma` is a PNG's: its values are the light raised to that power."""
-    is_near_srgb = abs(gamma * 2.2 - 1) < 0.05  # by libpng's margin
-    if is_near_srgb or not 0.1 <= gamma <= 10:
+    exponent = _exponent(gamma)
+    if exponent is None:
         return image
-    light = np.linspace(0, 1, 256) ** (1 / gamma)
+    light = np.linspace(0, 1, 256) ** exponent
     levels = np.rint(_srgb_signal(light) * 255).astype(int).tolist()
     return image.convert("RGB").point(levels * 3)
 
 
+def from_chromaticities(image: Image.Image, chromaticities: Sequence[float], gamma: float | None) -> Image.Image:
+    """`image` is opaque. The rest is a PNG's: x and y of white, red, green and blue. Impossible ones are ignored."""
+    white, red, green, blue = zip(chromaticities[::2], chromaticities[1::2], strict=True)
+    primaries = Primaries(red=red, green=green, blue=blue, white=white)
+    is_near_srgb = np.allclose(primaries, PRIMARIES[BT709], atol=CHROMATICITY_MARGIN)
+    if is_near_srgb or not _are_possible(primaries):
+        return from_gamma(image, gamma) if gamma else image
+    return image.convert("RGB").filter(_lookup_table(primaries, exponent=_exponent(gamma)))
+
+
+def from_adobe_rgb(image: Image.Image) -> Image.Image:
+    """`image` is opaque."""
+    return image.convert("RGB").filter(_lookup_table(ADOBE_RGB_PRIMARIES, exponent=ADOBE_RGB_EXPONENT))
+
+
+def _exponent(gamma: float | None) -> float | None:
+    """The power that turns a PNG's values into light. None if sRGB's curve is to be used."""
+    if gamma is None or not 0.1 <= gamma <= 10:
+        return None
+    is_near_srgb = abs(gamma * 2.2 - 1) < 0.05  # by libpng's margin
+    return None if is_near_srgb else 1 / gamma
+
+
+def _are_possible(primaries: Primaries) -> bool:
+    """Whether they are colours, and white is a mix of the three."""
+    if not all(y > 0 and x + y <= 1.001 for x, y in primaries):
+        return False
+    try:
+        return bool((_rgb_to_xyz(primaries)[1] > 0).all())
+    except np.linalg.LinAlgError:
+        return False
+
+
 @lru_cache(maxsize=8)
-def _lookup_table(primaries: int, transfer: int) -> ImageFilter.Color3DLUT:
-    """The conversion to sRGB, as a Pillow filter.
+def _lookup_table(primaries: Primaries, transfer: int = SRGB, exponent: float | None = None) -> ImageFilter.Color3DLUT:
+    """The conversion to sRGB, as a Pillow filter. An `exponent` takes the place of the transfer curve.
 
     FFmpeg cannot do this: PyAV's build has no zscale, and its scaler takes seconds to start and either clips
     highlights or dims everything else.
     """
     to_light = TRANSFER_CURVES.get(transfer, _srgb_light)
-    light = to_light(_grid(TABLE_SIZE))  # [points, 3], where white is 1
-    to_srgb = np.linalg.solve(_rgb_to_xyz(BT709), _rgb_to_xyz(primaries))
+    grid = _grid(TABLE_SIZE)
+    light = grid**exponent if exponent else to_light(grid)  # [points, 3], where white is 1
+    to_xyz = _adaptation_to_d65(primaries.white) @ _rgb_to_xyz(primaries)
+    to_srgb = np.linalg.solve(_rgb_to_xyz(PRIMARIES[BT709]), to_xyz)
     light = np.maximum(light @ to_srgb.T, 0)
     if transfer in (PQ, HLG):
         light = _tone_map(light)
@@ -102,10 +145,16 @@ def _grid(size: int) -> np.ndarray:
     return np.stack([red, green, blue], 1)
 
 
-def _rgb_to_xyz(primaries: int) -> np.ndarray:
+def _rgb_to_xyz(primaries: Primaries) -> np.ndarray:
     """The 3x3 matrix from linear RGB to CIE XYZ. Its columns are scaled so that RGB of all ones is white."""
-    matrix = np.stack([_xyz(chromaticity) for chromaticity in PRIMARIES[primaries]], axis=1)
-    return matrix * np.linalg.solve(matrix, _xyz(D65_WHITE))
+    matrix = np.stack([_xyz(primaries.red), _xyz(primaries.green), _xyz(primaries.blue)], axis=1)
+    return matrix * np.linalg.solve(matrix, _xyz(primaries.white))
+
+
+def _adaptation_to_d65(white: tuple[float, float]) -> np.ndarray:
+    """The 3x3 matrix within CIE XYZ that makes this white sRGB's."""
+    gains = (BRADFORD @ _xyz(D65_WHITE)) / (BRADFORD @ _xyz(white))
+    return np.linalg.solve(BRADFORD, gains[:, None] * BRADFORD)
 
 
 def _xyz(chromaticity: tuple[float, float]) -> np.ndarray:
@@ -142,7 +191,7 @@ def _hlg_light(signal: np.ndarray) -> np.ndarray:
     dark = signal**2 / 3
     bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
     scene = np.where(signal <= 0.5, dark, bright)
-    luminance = scene @ _rgb_to_xyz(BT2020)[1]
+    luminance = scene @ _rgb_to_xyz(PRIMARIES[BT2020])[1]
     return scene * luminance[:, None] ** 0.2 * HLG_PEAK_NITS / WHITE_NITS
 
 

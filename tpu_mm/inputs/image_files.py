@@ -17,8 +17,9 @@ from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.base import DEFAULT_LIMITS, MediaLimits
-from tpu_mm.inputs.colours import from_code_points, from_gamma, from_profile
+from tpu_mm.inputs.colours import from_adobe_rgb, from_chromaticities, from_code_points, from_gamma, from_profile
 from tpu_mm.inputs.containers import DAMAGED, File, read_bytes
+from tpu_mm.inputs.grey_levels import to_eight_bits
 
 pillow_heif.register_heif_opener()
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # it starts at half the limit
@@ -48,10 +49,15 @@ CODE_POINTS = {
 }
 HEADER_BYTES = 2**16  # searched for those
 
-# In an image of floats or 32-bit integers, white is 1 or one of these, if its bright pixels lie in the range below.
-COMMON_WHITES = (255, 65535)
-MIN_SHARE_OF_WHITE = 1 / 16
-MAX_SHARE_OF_WHITE = 1.5
+# Bits of the flags in a WebP's header.
+WEBP_FLAGS_OFFSET = 20
+WEBP_ANIMATION = 0x02
+WEBP_ALPHA = 0x10
+
+# Cameras mark Adobe RGB in EXIF, with no profile: as uncalibrated with this index, or with a colour space of its own.
+ADOBE_RGB_INDEX = "R03"
+EXIF_SRGB = 1
+EXIF_ADOBE_RGB = 2
 
 # EXIF's orientation -> what undoes it
 UPRIGHT_TRANSPOSES = {
@@ -88,8 +94,12 @@ def load_image(source: Any, name: str, limits: MediaLimits = DEFAULT_LIMITS) -> 
         image = _from_memory(source)
         if not image.width or not image.height:
             raise ValueError("it has no pixels")
-        image.load()
-        return on_white(_upright(image))
+        if _has_several_pages(image):
+            raise ValueError(
+                "it is an open file of several pages; pass each page as an image of its own, "
+                "as with [page.copy() for page in ImageSequence.Iterator(image)]"
+            )
+        return as_given(image)
     except Exception as error:  # decoders raise errors of every type for a bad file
         raise RequestError(f"cannot read {name}: {_describe_failure(source, error)}") from error
 
@@ -109,6 +119,8 @@ def open_file(file: BinaryIO, limits: MediaLimits, formats: Sequence[str] | None
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, int(limits.max_pixels + 1) // 2)
     file.seek(0)
     header = file.read(HEADER_BYTES)
+    if header[8:16] == b"WEBPVP8X":
+        file = _with_webp_alpha(header + file.read())
     try:
         with decoding():
             image = Image.open(file, formats=list(formats or _installed_safe_formats()))
@@ -119,6 +131,8 @@ def open_file(file: BinaryIO, limits: MediaLimits, formats: Sequence[str] | None
     match = pattern.search(header) if pattern else None
     if match:  # stored as pillow_heif stores a HEIF's
         image.info["nclx_profile"] = {"color_primaries": ord(match[1]), "transfer_characteristics": ord(match[2])}
+        if image.format == "PNG":  # there, the code points take precedence over a profile
+            image.info.pop("icc_profile", None)
     return image
 
 
@@ -146,6 +160,12 @@ def page_indices(image: Image.Image) -> list[int]:
     return pages or [current]
 
 
+def as_given(image: Image.Image) -> Image.Image:
+    """The current frame of a caller's image, upright and opaque, but with its colours as they are."""
+    image.load()
+    return on_white(_upright(image))
+
+
 def as_viewed(image: Image.Image) -> Image.Image:
     """A file's loaded image, upright, opaque and converted from its own colour space."""
     info = image.info
@@ -155,9 +175,13 @@ def as_viewed(image: Image.Image) -> Image.Image:
             return from_profile(opaque, profile)
         if codes := info.get("nclx_profile"):
             return from_code_points(opaque, codes["color_primaries"], codes["transfer_characteristics"])
-        if "gamma" in info and "srgb" not in info:
+        if "srgb" in info:
+            return opaque
+        if "chromaticity" in info:
+            return from_chromaticities(opaque, info["chromaticity"], info.get("gamma"))
+        if "gamma" in info:
             return from_gamma(opaque, info["gamma"])
-        return opaque
+        return from_adobe_rgb(opaque) if _is_adobe_rgb(image) else opaque
 
     return on_white(_upright(image), to_srgb)
 
@@ -165,7 +189,7 @@ def as_viewed(image: Image.Image) -> Image.Image:
 def on_white(image: Image.Image, to_srgb: Callable[[Image.Image], Image.Image] = lambda opaque: opaque) -> Image.Image:
     """A new image in RGB. `to_srgb` converts its colours first, since the white that is mixed in is sRGB's."""
     if image.mode.startswith("I") or image.mode == "F":  # PIL would clip these to 255
-        image = _to_eight_bits(image)
+        image = to_eight_bits(image)
     alpha = None
     if image.has_transparency_data:
         is_grey = image.mode in ("L", "LA")
@@ -209,6 +233,36 @@ def _describe_failure(source: Any, error: Exception) -> str:
     if has_no_file and not str(error):  # Pillow fails a bare assertion
         return "its file was closed before it was loaded"
     return str(getattr(error, "strerror", None) or error)
+
+
+def _with_webp_alpha(data: bytes) -> BinaryIO:
+    """An animation is transparent wherever no frame covers it, but Pillow keeps that only if the header says so."""
+    marked = bytearray(data)
+    if len(marked) > WEBP_FLAGS_OFFSET and marked[WEBP_FLAGS_OFFSET] & WEBP_ANIMATION:
+        marked[WEBP_FLAGS_OFFSET] |= WEBP_ALPHA
+    return io.BytesIO(marked)
+
+
+def _has_several_pages(image: Image.Image) -> bool:
+    """For a caller's image. Seeking in it would undo their edits, so a TIFF's file is opened a second time."""
+    if image.format not in PAGED_FORMATS or not getattr(image, "is_animated", False):
+        return False
+    if image.format == "TIFF":  # its other frames may be only previews
+        with suppress(Exception):  # the file may be closed
+            file = getattr(image, "filename", None) or image._fp  # type: ignore[attr-defined]
+            with Image.open(file, formats=["TIFF"]) as reopened:
+                return page_indices(reopened) != [image.tell()]
+    return True
+
+
+def _is_adobe_rgb(image: Image.Image) -> bool:
+    with suppress(Exception):  # as in a viewer, a damaged EXIF block is ignored
+        exif = image.getexif()
+        colour_space = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.ColorSpace, EXIF_SRGB)
+        if colour_space in (EXIF_SRGB, EXIF_ADOBE_RGB):
+            return colour_space == EXIF_ADOBE_RGB
+        return exif.get_ifd(ExifTags.IFD.Interop).get(ExifTags.Interop.InteropIndex) == ADOBE_RGB_INDEX
+    return False
 
 
 def _decode(data: bytes, limits: MediaLimits) -> Image.Image:
@@ -279,30 +333,6 @@ def _from_array(array: np.ndarray) -> Image.Image:
     if array.dtype != np.uint8 or not (is_grey or is_colour):
         raise ValueError(f"an array must be uint8 [height, width, channels], not {array.dtype} {list(array.shape)}")
     return Image.fromarray(array)
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """NaN, which marks a pixel with no data, becomes black."""
-    values = np.asarray(image)
-    if not np.isfinite(values).any():
-        raise ValueError("none of its pixels is finite")
-    has_16_bits = image.mode.startswith("I;16") or (image.format == "PPM" and image.mode == "I")
-    white = 65535 if has_16_bits else _guess_white(values)
-    levels = np.nan_to_num(np.clip(values / white, 0, 1)) * 255
-    levels[values == image.info.get("transparency", np.nan)] = 255
-    return Image.fromarray(np.rint(levels).astype(np.uint8))
-
-
-def _guess_white(values: np.ndarray) -> float:
-    """Floats and 32-bit integers state no scale. The brightest 1% is ignored, so that a few pixels cannot change it."""
-    positive = values[np.isfinite(values) & (values > 0)]
-    bright = float(np.quantile(positive, 0.99, method="lower")) if positive.size else 0
-    if bright <= MAX_SHARE_OF_WHITE:
-        return 1
-    for white in COMMON_WHITES:
-        if MIN_SHARE_OF_WHITE * white <= bright <= MAX_SHARE_OF_WHITE * white:
-            return white
-    return bright
 
 
 def _open_jpeg(data: bytes) -> Image.Image:
