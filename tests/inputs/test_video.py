@@ -311,6 +311,12 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
         (FRAMES[0], r"must be \[frames, height, width, 3\], not \[64, 96, 3\]"),
         (FRAMES[:0], "no frames"),
         (FRAMES / 255, "must be uint8"),
+        (FRAMES / FRAMES.max() * 1.02, "go from .* to 1.02; for floats from 0 to 1"),
+        (FRAMES / FRAMES.max() * 3, "for floats from 0 to 1"),
+        (animation_file([FRAMES[0], FRAMES[0, :9]], "TIFF"), "96x64 and 96x9; pass each as an image"),
+        (video_file(FRAMES) * 2, "several files joined"),
+        (video_file(FRAMES, 10, "webm", "libvpx-vp9") * 2, "several files joined"),
+        (video_file(FRAMES, 10, "avi", "mpeg4") * 2, "several files joined"),
         ([FRAMES[0], FRAMES[0, :9]], "differ in size"),
         ((FRAMES, {"fsp": 2}), "unknown field fsp; did you mean fps?"),
         ((FRAMES, {"fps": 0}), "fps in its metadata must be a number above 0"),
@@ -352,3 +358,62 @@ def test_a_recording_that_begins_between_key_frames_starts_at_the_next():
         packets = [packet for x in FRAMES for packet in stream.encode(av.VideoFrame.from_ndarray(x, "rgb24"))]
         file.mux([*packets, *stream.encode()][1:])
     assert nearest(seen(data.getvalue())[1]) == [4, 5, 6, 7, 8]
+
+
+def test_what_no_frame_of_a_webp_covers_is_white():
+    frames = np.zeros((2, 16, 16, 4), np.uint8)
+    frames[0, 4:8, 4:8, 3] = frames[1, 4:8, 6:10, 3] = 255
+    data = bytearray(animation_file(frames, "WEBP", duration=500, lossless=True))
+    data[20] &= ~0x10  # the flag for alpha, which an encoder leaves out if each frame is opaque
+    np.testing.assert_array_equal(seen(bytes(data))[1][..., 0], 255 - frames[..., 3])
+
+
+def test_a_picture_that_turns_to_portrait_midway_keeps_its_shape():
+    data = b"".join(video_file(np.full((3, *size, 3), 255, np.uint8), 10, "h264") for size in [(32, 64), (64, 32)])
+    is_lit = seen(data)[1][..., 0] > 128
+    assert is_lit[0].all() and is_lit[-1, :, 24:40].all() and is_lit[-1].sum() == 32 * 16
+
+
+def test_a_picture_whose_pixels_widen_midway_still_fills_the_frame():
+    white = np.full((3, 32, 64, 3), 255, np.uint8)
+    data = video_file(white, 10, "h264") + video_file(white[:, :, ::2], 10, "h264", tags={"sample_aspect_ratio": 2})
+    assert seen(data)[1].min() > 128
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("avi", "mpeg4"), ("flv", "flv"), ("flv", "libx264"), ("asf", "wmv2")]
+)
+def test_avi_flv_and_wmv_hold_their_last_frame(container, codec):
+    data = video_file(FRAMES[:4], container=container, codec=codec, times=[0, 2, 4, 6], end=10)
+    assert on_show(data, [0, 5.9, 6, 9.9]) == (10, [0, 2, 3, 3])
+
+
+@pytest.mark.parametrize("start", [0, 3600])
+def test_joined_mpeg_ts_recordings_keep_their_frames_times(start):
+    first = video_file(FRAMES[:4], 1, "mpegts", times=[0, 2, 4, 6])
+    second = video_file(FRAMES[4:], 1, "mpegts", times=start + np.arange(5))
+    assert on_show(first + second, [0, 2.5, 7.5, 8, 9.5, 12])[1] == [0, 1, 3, 4, 5, 8]
+
+
+def test_an_mpeg_ts_that_lost_part_of_a_frame_is_refused():
+    noise = np.random.default_rng(0).integers(0, 256, (12, 64, 96, 3), np.uint8)
+    data = video_file(noise, 10, "mpegts", tags={"options": {"x264-params": "scenecut=0"}})
+    with pytest.raises(ValueError, match="damaged"):
+        seen(data[: 188 * 60] + data[188 * 61 :])
+
+
+@pytest.mark.parametrize(("height", "matrix"), [(720, "ITU709"), (576, "ITU601")])
+def test_video_that_names_no_matrix_has_the_one_that_players_take_for_its_size(height, matrix):
+    frame = av.VideoFrame.from_ndarray(np.full((height, 16, 3), COLOURS[1], np.uint8), "rgb24")
+    planes = frame.reformat(format="yuv420p", dst_colorspace=matrix, dst_color_range=1).to_ndarray()
+    with av.open(data := io.BytesIO(), "w", "mp4") as file:
+        stream = file.add_stream("libx264", 10, width=16, height=height)
+        file.mux([*stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")), *stream.encode()])
+    np.testing.assert_allclose(seen(data.getvalue())[1][0, 8, 8], COLOURS[1], atol=4)
+
+
+@pytest.mark.parametrize("count", [0, 90, 2**30])
+def test_a_wrong_count_in_an_avis_header_holds_no_frame(count):
+    data = video_file(FRAMES, 10, "avi", "png", "rgb24")
+    place = data.index(b"strh") + 40
+    np.testing.assert_array_equal(seen(data[:place] + count.to_bytes(4, "little") + data[place + 4 :])[1], FRAMES)

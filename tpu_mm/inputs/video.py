@@ -16,7 +16,7 @@ from tpu_mm.errors import RequestError, suggest
 from tpu_mm.inputs.base import DEFAULT_LIMITS, MediaLimits, ModalityProcessor
 from tpu_mm.inputs.containers import File, file_digest, reading
 from tpu_mm.inputs.footage import Footage, list_frames, pillow_footage
-from tpu_mm.inputs.image_files import Size, load_image
+from tpu_mm.inputs.image_files import Size, as_given, load_image
 from tpu_mm.inputs.video_streams import stream_footage
 from tpu_mm.models.encoder_inputs.base import Extent, Options
 from tpu_mm.request import MultiModalItem
@@ -27,6 +27,9 @@ IGNORED_METADATA_FIELDS = ("width", "height", "video_backend")  # the rest of vL
 SAMPLING_OPTIONS = ("fps", "num_frames", "min_frames", "max_frames", "max_duration", "max_fps", "initial_shift")
 UNKNOWN_FPS = 24  # what transformers assumes
 DEFAULT_SAMPLING_FPS = 2  # frames taken a second, where nothing names a rate; as in Qwen's own tools
+# Floats with fractions are on the scale of 255 only if this share of them is above this level.
+MIN_BRIGHT_SHARE = 0.01
+DARK_LEVEL = 16
 ESTIMATE_MARGIN = 2  # a frame's embeddings are only estimated, so an early refusal needs this many times the context
 
 
@@ -198,16 +201,37 @@ def _stack_frames(frames: Any, name: str) -> np.ndarray:
         frames = np.asarray(frames)
         if frames.ndim != 4:
             raise ValueError(f"an array must be [frames, height, width, 3], not {list(frames.shape)}")
-        if frames.dtype.kind == "f" and frames.size and frames.min() >= 0 and 1 < frames.max() <= 255:
-            frames = np.rint(frames).astype(np.uint8)  # Qwen's own tools give floats from 0 to 255
+        if frames.dtype.kind == "f" and frames.size:
+            frames = _from_floats(frames)
         if frames.dtype == np.uint8 and frames.shape[-1] == 3 and frames.size:
             return np.ascontiguousarray(frames)
     images = [load_image(frame, f"frame {number} of {name}") for number, frame in enumerate(frames, 1)]
     if not images:
         raise ValueError("it has no frames")
-    if any(image.size != images[0].size for image in images):
-        raise ValueError("its frames differ in size")
+    for image in images:
+        _check_same_size(Size.of(images[0]), Size.of(image))
     return np.stack([np.asarray(image) for image in images])
+
+
+def _from_floats(frames: np.ndarray) -> np.ndarray:
+    """Qwen's own tools give floats from 0 to 255. Floats from 0 to 1 would be black, even if a few overshoot."""
+    rounded = np.rint(frames)
+    is_in_range = rounded.min() >= 0 and 1 < rounded.max() <= 255
+    is_bright = np.count_nonzero(frames > DARK_LEVEL) > MIN_BRIGHT_SHARE * np.count_nonzero(frames)
+    if not is_in_range or not (is_bright or np.array_equal(rounded, frames)):
+        raise ValueError(
+            f"an array must be uint8, or floats that span 0 to 255, and these go from {frames.min():g} to "
+            f"{frames.max():g}; for floats from 0 to 1, pass (frames.clip(0, 1) * 255).round() as uint8"
+        )
+    return rounded.astype(np.uint8)
+
+
+def _check_same_size(first: Size, other: Size) -> None:
+    if other != first:
+        raise ValueError(
+            f"its frames differ in size, {first.width}x{first.height} and {other.width}x{other.height}; "
+            "pass each as an image of its own, or give them one size, as with PIL's ImageOps.pad"
+        )
 
 
 def _read_metadata(metadata: Mapping[str, Any], num_frames: int) -> dict[str, Any]:
@@ -265,7 +289,7 @@ def _from_animation(image: Image.Image, name: str, limits: MediaLimits) -> Video
     pictures = []
     for index in pillow_indices:
         image.seek(index)
-        pictures.append(load_image(image, name))
+        pictures.append(as_given(image))
     image.seek(original_index)
 
     def digest() -> bytes:
@@ -300,8 +324,7 @@ def _from_footage(footage: Footage, digest: Callable[[], bytes], name: str, limi
             distinct_indices = np.unique(indices).tolist()
             array = np.empty((len(indices), height, width, 3), np.uint8)
             for index, picture in zip(distinct_indices, footage.read_frames(distinct_indices), strict=True):
-                if Size.of(picture) != footage.size:
-                    raise ValueError("its frames differ in size")
+                _check_same_size(footage.size, Size.of(picture))
                 array[indices == index] = np.asarray(picture)
             return array
 
