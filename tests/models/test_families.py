@@ -132,8 +132,9 @@ def test_follows_the_contract(family, llm_of):
             assert 0 <= taken[0] < taken[-1] < item.num_embeds
         else:
             assert taken in [list(range(item.num_embeds - n)) for n in {0, encoder.max_spare_embeds}]
+        inputs = engine_config.mm_processor.processors[modality].inputs
         for unit in item.units:
-            declared = {name: shape for name, shape in encoder.shapes(unit.num_embeds).items() if name != SEGMENT_IDS}
+            declared = {name: shape for name, shape in inputs.shapes(unit.num_embeds).items() if name != SEGMENT_IDS}
             assert {name: (array.shape, array.dtype.name) for name, array in unit.kwargs.items()} == declared
 
 

@@ -126,7 +126,9 @@ class EngineConfig:
             max_image_embeds=max_image_embeds,
         )
         self._size_media_for(shapes.max_model_len)
-        return replace(shapes, encoder_buckets=self.mm_processor.buckets)
+        return replace(
+            shapes, encoder_buckets=self.mm_processor.buckets, uint8_encoders=self.mm_processor.uint8_encoders
+        )
 
     def _max_image_embeds(self) -> int:
         """Of one image, in a model that takes images at any size. Otherwise 0."""

@@ -259,6 +259,7 @@ def agree_on_graphs(engine_config: EngineConfig, group: Group) -> None:
     facts = key_of(graphs[0], engine_config.target)
     facts.pop("cpu_features", None)
     facts["the list of graphs"] = [graph.name for graph in graphs]
+    facts["the encoders with uint8 pixels"] = sorted(engine_config.shapes.uint8_encoders)
     agree(group, "models", facts)
 
 

@@ -6,7 +6,8 @@ import json
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -19,7 +20,7 @@ from tpu_mm.config.options import Config
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.containers import File, file_digest, reading
 from tpu_mm.loader.checkpoint import Checkpoint
-from tpu_mm.models.encoder_inputs.base import EncoderLayout, MediaBudget, Options
+from tpu_mm.models.encoder_inputs.base import EncoderBuckets, EncoderLayout, MediaBudget, Options
 from tpu_mm.request import EncoderUnit, MultiModalItem
 from tpu_mm.scheduling.output import CacheStats
 
@@ -125,7 +126,8 @@ class ModalityProcessor(ABC):
         self.layout = layout
         self.budget = budget
         self.limits = limits
-        # MultiModalProcessor sets these two once it knows every modality's buckets.
+        # MultiModalProcessor sets these three once it knows every modality's options.
+        self.inputs: EncoderBuckets = layout  # the shapes of this modality's units
         self.graphs = self.modality  # the name of the encode graphs that take this modality's units
         self.largest_bucket = 0
         self._cache = cache
@@ -161,6 +163,10 @@ class ModalityProcessor(ABC):
         """The options that transformers' processor gets."""
         return self.layout.options(self.hf_preprocessor, mm_kwargs, self.budget, num_frames)
 
+    def choose_inputs(self, options: Options) -> EncoderBuckets:
+        """What the encode graphs take, given the engine's options for transformers' processor."""
+        return self.layout
+
     def _cached(self, digest: bytes, description: Any, make_item: MakeItem) -> MultiModalItem:
         """`digest` is of the content, and `description` is whatever else changes the item, in a form for JSON."""
         header = json.dumps([self._cache_salt, self.modality, description], sort_keys=True)
@@ -188,7 +194,7 @@ class ModalityProcessor(ABC):
     def _process(self, name: str, key: bytes, num_placeholders: int = 1, **hf_kwargs: Any) -> MultiModalItem:
         """Runs transformers' processor on the placeholders that make up one item."""
         placeholder = str(getattr(self.checkpoint.processor, f"{self.modality}_token"))
-        try:
+        with self._refusing(name):
             processed = self._call_hf_processor(placeholder * num_placeholders, **hf_kwargs)
             token_ids, around = self._split_off_text(processed["input_ids"].astype(np.int32))
             return MultiModalItem(
@@ -201,6 +207,11 @@ class ModalityProcessor(ABC):
                 positions=self.layout.positions(processed, token_ids),
                 around=around,
             )
+
+    @contextmanager
+    def _refusing(self, name: str) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # a processor raises errors of every type for a bad size or option
             raise RequestError(f"the model's processor refused {name}: {str(error)[:300]}") from error
 
@@ -250,7 +261,7 @@ class ModalityProcessor(ABC):
             )
 
     def _check_arrays(self, unit: EncoderUnit, name: str) -> None:
-        shapes = self.layout.shapes(unit.num_embeds)
+        shapes = self.inputs.shapes(unit.num_embeds)
         for field, array in unit.kwargs.items():
             shape, _dtype = shapes[field]
             if array.shape != shape:

@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image
 
 from tpu_mm.errors import RequestError, suggest
-from tpu_mm.inputs.base import ModalityProcessor
 from tpu_mm.inputs.containers import file_digest, read_bytes, reading
 from tpu_mm.inputs.image_files import load_image
+from tpu_mm.inputs.pixels import PixelProcessor
 from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, Extent, Options, PrecomputedEmbeddings, gather_in_order
 from tpu_mm.request import TEXT, MultiModalItem
 
@@ -38,10 +38,11 @@ class ImageEmbeddings:
     fields: Mapping[str, list[int]]  # those of LAYOUT_FIELDS that came with them
 
 
-class ImageProcessor(ModalityProcessor):
+class ImageProcessor(PixelProcessor):
     """In every method, `is_only_image` is whether the prompt has no other. Some models then tile it differently."""
 
     modality = "image"
+    options_keyword = "images_kwargs"
 
     def make_item(self, source: Any, name: str, mm_kwargs: Options, is_only_image: bool = True) -> MultiModalItem:
         options = self.options(mm_kwargs)
@@ -85,7 +86,7 @@ class ImageProcessor(ModalityProcessor):
 
         def process(key: bytes) -> MultiModalItem:
             blank = Image.new("RGB", (extent.width, extent.height))
-            item = self._process(name, key, image=blank, options=options, alone=alone)
+            item = self._process(name, key, image=blank, images_kwargs=options, alone=alone)
             if item.num_embedded_tokens != num_embeds:
                 raise RequestError(
                     f"{name} has {num_embeds} embeddings, but the model makes {item.num_embedded_tokens} "
@@ -108,7 +109,7 @@ class ImageProcessor(ModalityProcessor):
     ) -> MultiModalItem:
         """A sliver that is refused is widened and tried again."""
         try:
-            item = self._process(name, key, image=image, options=options, alone=alone)
+            item = self._process(name, key, image=image, images_kwargs=options, alone=alone)
             self._check_item(item, name)
             return item
         except RequestError:
@@ -118,12 +119,12 @@ class ImageProcessor(ModalityProcessor):
 
     def _call_hf_processor(self, text: str, **hf_kwargs: Any) -> dict[str, np.ndarray]:
         image = hf_kwargs["image"]
-        options = hf_kwargs["options"]
+        options = hf_kwargs["images_kwargs"]
         if hf_kwargs["alone"]:
             return super()._call_hf_processor(text, images=[image], images_kwargs=options)
         # Beside another image, every image has the same number of tokens, so the first half of each array is ours.
         both = super()._call_hf_processor(text * 2, images=[[image, self.dummy_source()]], images_kwargs=options)
-        return {field: array[: len(array) // 2] for field, array in both.items()}
+        return {field: array[: len(array) // 2].copy() for field, array in both.items()}
 
     def _blank_image_for(self, embeddings: ImageEmbeddings, name: str) -> tuple[Extent, Options]:
         """The size and the processor options of an image whose tokens are laid out as the embeddings' fields say."""

@@ -19,6 +19,7 @@ from tpu_mm.models.encoder_inputs.base import (
     Options,
     PrecomputedEmbeddings,
 )
+from tpu_mm.models.encoder_inputs.pixels import RawPixels
 from tpu_mm.models.interfaces import Model
 from tpu_mm.request import MultiModalItem
 
@@ -72,6 +73,12 @@ class MultiModalProcessor:
             raise
         except (TypeError, ValueError) as error:
             raise OptionError(f"--mm-processor-kwargs: {error}") from error
+
+    @property
+    def uint8_encoders(self) -> frozenset[str]:
+        """The names of the encode graphs that take uint8 pixels."""
+        processors = self.processors.values()
+        return frozenset(processor.graphs for processor in processors if isinstance(processor.inputs, RawPixels))
 
     def items(
         self,
@@ -180,8 +187,9 @@ class MultiModalProcessor:
         for modality, processor in self.processors.items():
             options = processor.options(self.engine_options[modality])
             needed = tuple(processor.layout.buckets(options, processor.budget))
-            shapes = processor.layout.shapes(needed[0])
-            name = next(name for name, other in self.processors.items() if other.layout.shapes(needed[0]) == shapes)
+            processor.inputs = processor.choose_inputs(options)
+            shapes = processor.inputs.shapes(needed[0])
+            name = next(name for name, other in self.processors.items() if other.inputs.shapes(needed[0]) == shapes)
             processor.graphs = name
             if name not in buckets or max(needed) >= max(buckets[name]):
                 buckets[name] = needed

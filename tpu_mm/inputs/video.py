@@ -13,10 +13,11 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from tpu_mm.errors import RequestError, suggest
-from tpu_mm.inputs.base import DEFAULT_LIMITS, MediaLimits, ModalityProcessor
+from tpu_mm.inputs.base import DEFAULT_LIMITS, MediaLimits
 from tpu_mm.inputs.containers import File, file_digest, reading
 from tpu_mm.inputs.footage import Footage, list_frames, pillow_footage
 from tpu_mm.inputs.image_files import Size, as_given, load_image
+from tpu_mm.inputs.pixels import PixelProcessor
 from tpu_mm.inputs.video_streams import stream_footage
 from tpu_mm.models.encoder_inputs.base import Extent, Options
 from tpu_mm.request import MultiModalItem
@@ -45,8 +46,9 @@ class Video:
     assumed_fps: float = UNKNOWN_FPS  # where neither the metadata nor the options have a rate
 
 
-class VideoProcessor(ModalityProcessor):
+class VideoProcessor(PixelProcessor):
     modality = "video"
+    options_keyword = "videos_kwargs"
 
     def options(self, mm_kwargs: Options, num_frames: int = 1) -> dict[str, Any]:
         """The processor's options for frames that have been chosen already."""

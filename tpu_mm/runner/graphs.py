@@ -20,7 +20,9 @@ from tpu_mm.kernels import sampler
 from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.kernels.backend import partition_spec
 from tpu_mm.kernels.page_types import PAGE_AXES
-from tpu_mm.models.encoder_inputs.base import PRECOMPUTED
+from tpu_mm.kernels.pixels import normalise
+from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, EncoderBuckets
+from tpu_mm.models.encoder_inputs.pixels import NORMALISATION, RawPixels
 from tpu_mm.models.interfaces import Model
 from tpu_mm.models.registry import ModelDefinition
 from tpu_mm.request import TEXT
@@ -34,7 +36,7 @@ from tpu_mm.runner.input_batch import (
     pack_sampled,
     sampling_packing,
 )
-from tpu_mm.runner.shapes import DeviceState, Shapes, state_shapes
+from tpu_mm.runner.shapes import DeviceState, Shapes, encoder_kwargs, state_shapes
 from tpu_mm.runner.weight_layout import WeightLayout, regroup_graphs
 from tpu_mm.scheduling.output import PoolerOutput
 
@@ -67,14 +69,30 @@ def sample_name(num_requests: int) -> str:
 
 
 def encode(
-    run_torch: RunTorch, weights: Any, encoder_cache: jax.Array, kwargs: Any, cache_rows: jax.Array
+    run_torch: RunTorch,
+    weights: Any,
+    encoder_cache: jax.Array,
+    kwargs: Any,
+    cache_rows: jax.Array,
+    *,
+    inputs: EncoderBuckets,
 ) -> jax.Array:
     """Encode a batch of units into the encoder cache."""
     if PRECOMPUTED in kwargs:
         embeds = kwargs[PRECOMPUTED].astype(encoder_cache.dtype)
     else:
-        embeds = run_torch(traces.encode, weights, kwargs)
+        embeds = run_torch(traces.encode, weights, tower_kwargs(inputs, kwargs))
     return encoder_cache.at[cache_rows].set(embeds, mode="drop")  # padding's rows are past the end
+
+
+def tower_kwargs(inputs: EncoderBuckets, kwargs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """The kwargs that a family gets. Its pixels are float32, however they came."""
+    for_tower = dict(kwargs)
+    if isinstance(inputs, RawPixels):
+        name = inputs.layout.pixels_kwarg
+        normalisation = for_tower.pop(NORMALISATION)
+        for_tower[name] = normalise(kwargs[name], normalisation, inputs.layout.pixel_channels())
+    return for_tower
 
 
 def decode(
@@ -214,14 +232,15 @@ class GraphList:
         )
 
     def _encode(self, encoder: str, num_embeds: int) -> Graph:
-        kwarg_shapes = self._model.graph_inputs(encoder).shapes(num_embeds)
+        inputs = encoder_kwargs(self._model, self._shapes, encoder)
+        kwarg_shapes = inputs.shapes(num_embeds)
         kwargs = {name: ShapeDtypeStruct(shape, dtype) for name, (shape, dtype) in kwarg_shapes.items()}
         cache_rows = ShapeDtypeStruct((num_embeds,), jnp.int32)
         return self._model_graph(
             encode_name(encoder, num_embeds),
-            encode,
+            partial(encode, inputs=inputs),
             args=[self._state.encoder_cache, kwargs, cache_rows],
-            key=self._encoder_cache_key,
+            key={"uint8_pixels": isinstance(inputs, RawPixels)} | self._encoder_cache_key,
             compiler_options=self._backend.compiler_options.encoder,
         )
 

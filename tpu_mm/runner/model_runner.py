@@ -20,7 +20,7 @@ from tpu_mm.runner.input_batch import (
     sampling_packing,
     unpack_sampled,
 )
-from tpu_mm.runner.shapes import Shapes
+from tpu_mm.runner.shapes import Shapes, encoder_kwargs
 from tpu_mm.scheduling.limits import padded_size
 from tpu_mm.scheduling.output import EncoderInput, ModelRunnerOutput, PaddingStats, PoolerOutput, SchedulerOutput
 
@@ -166,7 +166,7 @@ class ModelRunner:
             self.encoder_padding.add(bucket, num_embeds)
 
     def _encode(self, encoder: str, batch: Sequence[EncoderInput], bucket: int) -> None:
-        kwargs = _batch_kwargs(self._model.graph_inputs(encoder), batch, bucket)
+        kwargs = _batch_kwargs(encoder_kwargs(self._model, self.shapes, encoder), batch, bucket)
         cache_rows = np.full(bucket, self.shapes.encoder_cache_size, np.int32)  # padding's rows are past the end
         if batch:
             live_rows = np.concatenate([encoder_input.cache_rows for encoder_input in batch])

@@ -8,6 +8,8 @@ from jax import ShapeDtypeStruct
 
 from tpu_mm.config.options import Config
 from tpu_mm.kernels.sampler import SlotState
+from tpu_mm.models.encoder_inputs.base import EncoderBuckets
+from tpu_mm.models.encoder_inputs.pixels import RawPixels
 from tpu_mm.models.interfaces import Model
 from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, SchedulerLimits, pages_for
 
@@ -27,6 +29,7 @@ class Shapes:
     encoder_buckets: BucketsByEncoder
     max_num_encoder_embeds: int  # the backend's default
     step_cost: int
+    uint8_encoders: frozenset[str] = frozenset()  # those whose graphs take uint8 pixels, and normalise them
     bidirectional: bool = False  # whether the model has bidirectional spans
     fp8: bool = False  # whether the KV pages are in fp8
     page_dtype: str = "float32"  # the type of the arrays that hold them
@@ -66,6 +69,13 @@ class Shapes:
             encoder_buckets=self.encoder_buckets,
             step_cost=self.step_cost,
         )
+
+
+def encoder_kwargs(model: Model, shapes: Shapes, encoder: str) -> EncoderBuckets:
+    """What the encode graphs called `encoder` take from the host."""
+    if encoder in shapes.uint8_encoders:
+        return RawPixels(model.encoders[encoder])
+    return model.graph_inputs(encoder)
 
 
 class DeviceState(NamedTuple):

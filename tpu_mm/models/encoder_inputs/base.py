@@ -19,6 +19,7 @@ SUBSEGMENTS = "subsegments"  # a kwarg that numbers, from 0, the runs within a u
 PRECOMPUTED = "embeddings"  # the name of the graph for precomputed embeddings, and of its one kwarg
 PRECOMPUTED_BUCKET = 256  # that graph's one bucket
 MAX_EMBEDS_OPTION = "max_embeds"  # an option that no user can give: what a full prompt leaves for an item
+NUM_CHANNELS = 3  # every image and frame is RGB by the time that a processor gets it
 MIN_PACKED_BUCKET = 64
 # Between two powers of two. Photos of common sizes would leave a third of 1,024 empty, too little for another photo.
 EXTRA_PACKED_BUCKET = 768
@@ -83,6 +84,7 @@ class EncoderLayout(EncoderBuckets):
     """One modality of one model. Modalities whose shapes are the same share their graphs."""
 
     token_id: int  # the placeholder token that stands where an embedding goes
+    pixels_kwarg = "pixel_values"  # for images and video
     own_options: tuple[str, ...] = ()  # what `options` takes beyond the processor's own options
     size_option = "size"  # the option that sets the largest bucket
     replaced_brackets = NO_BRACKETS  # the placeholder's expansion replaces these too
@@ -115,6 +117,10 @@ class EncoderLayout(EncoderBuckets):
     def positions(self, processed: Arrays, token_ids: np.ndarray) -> np.ndarray | None:
         """Those tokens' positions, [axes, tokens], counted from the first. None if they count up as text does."""
         return None
+
+    def pixel_channels(self) -> np.ndarray:
+        """For images and video: the channel of each value in one tile or patch, in a shape that broadcasts to it."""
+        raise NotImplementedError
 
     def embeds_per_frame(self, requested: Options, budget: MediaBudget, extent: Extent) -> float:
         """For video: an estimate, which decides how many frames are taken from a file."""

@@ -17,6 +17,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from tpu_mm.models.encoder_inputs.base import (
     MAX_EMBEDS_OPTION,
     NO_BRACKETS,
+    NUM_CHANNELS,
     SEGMENT_IDS,
     SUBSEGMENTS,
     Arrays,
@@ -104,6 +105,10 @@ class Patches(EncoderLayout):
         if self.window:
             shapes[SUBSEGMENTS] = KwargShape((num_patches,), "int32")
         return shapes
+
+    def pixel_channels(self) -> np.ndarray:
+        num_channels, *channel_shape = self.patch_shape
+        return np.arange(num_channels).repeat(math.prod(channel_shape))
 
     def _units(self, pixels: np.ndarray, grid: Grid) -> list[EncoderUnit]:
         """One unit for each time step. `pixels` lists each time step's patches, square by square."""
@@ -344,6 +349,9 @@ class LonePatches(EncoderLayout):
 
     def shapes(self, num_embeds: int) -> KwargShapes:
         return {"pixel_values": KwargShape((num_embeds, self.patch_width), "float32")}
+
+    def pixel_channels(self) -> np.ndarray:
+        return np.arange(self.patch_width) % NUM_CHANNELS
 
     def buckets(self, options: Options, budget: MediaBudget) -> list[int]:
         return [LONE_PATCHES_BUCKET]

@@ -66,6 +66,9 @@ class Tiles(EncoderLayout):
         tiles = pixels.reshape(-1, 1, *pixels.shape[-3:])
         return [EncoderUnit({self.pixels_kwarg: tile}, self.embeds_per_tile) for tile in tiles]
 
+    def pixel_channels(self) -> np.ndarray:
+        return np.arange(self.tile_shape[0])[:, None, None]
+
     def embeds_per_frame(self, requested: Options, budget: MediaBudget, extent: Extent) -> float:
         return self.embeds_per_tile
 
@@ -250,11 +253,17 @@ class PooledCrops(Tiles):
     max_spare_embeds = None
     needs_image_size = True
 
+    @property
+    def patch_width(self) -> int:
+        return math.prod(self.tile_shape) // self.patches_per_tile
+
     def shapes(self, num_embeds: int) -> KwargShapes:
         num_crops = num_embeds // self.embeds_per_tile
-        patch_width = math.prod(self.tile_shape) // self.patches_per_tile
-        pixels = KwargShape((num_crops, self.patches_per_tile, patch_width), "float32")
+        pixels = KwargShape((num_crops, self.patches_per_tile, self.patch_width), "float32")
         return {"pixel_values": pixels} | self._tap_shapes(num_embeds, self.pooling_size**2)
+
+    def pixel_channels(self) -> np.ndarray:
+        return np.arange(self.patch_width)[None] % self.tile_shape[0]
 
     def options(self, processor: Any, requested: Options, budget: MediaBudget, num_frames: int = 1) -> dict[str, Any]:
         compiled_size = [self.pooling_size, self.pooling_size]
