@@ -45,6 +45,10 @@ class HostError(RuntimeError):
     """One of several hosts has failed, so none can go on."""
 
 
+class EngineDeadError(RuntimeError):
+    """The engine has failed or was shut down, so it answers no more requests."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Returns "; did you mean ...?" to end a message about an unknown name, or "" if no known name is close."""
     nearest = difflib.get_close_matches(name, list(known), n=1)

@@ -18,9 +18,13 @@ from tests.support.servers import until
 SET_FLAGS, UP = 0x8914, 0x49
 
 
-def main(output, *words):
+def start_loopback():
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
     fcntl.ioctl(socket.socket(), SET_FLAGS, struct.pack("16sH14x", b"lo", UP))
+
+
+def main(output, *words):
+    start_loopback()
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         open(log := Path(folder, "log"), "w") as file,

@@ -14,8 +14,7 @@ from tests.support.chips import unshare
 from tests.support.jobs import batch_words, many_rows, outcomes
 from tests.support.servers import FAULTY, until
 from tests.support.tiers import slow_unless
-from tpu_mm.batch.replicas import RowQueue, chips_per_replica
-from tpu_mm.batch.requests import RequestFile, RowResult
+from tpu_mm.batch.replicas import chips_per_replica
 from tpu_mm.batch.results import BucketOutput
 
 
@@ -64,25 +63,34 @@ def test_a_join_that_was_cut_short_is_finished_and_each_byte_goes_up_twice(batch
     assert outcomes(only.download_as_bytes()) == expected
 
 
+def run_without_network(script, *words):
+    command = [*unshare("--net"), sys.executable, Path(__file__).with_name(script), *words]
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+    assert done.returncode == 0, done.stderr[-5000:]
+    return done
+
+
 @pytest.mark.slow
 def test_a_lost_replicas_rows_are_redone(real_batch, checkpoint_of, tmp_path):
     source, expected = uninterrupted(real_batch, 1500, tmp_path)
     words = batch_words(checkpoint_of("SmolVLM2"), source, output := tmp_path / "out", "--require-bundle")
-    command = [*unshare("--net"), sys.executable, Path(__file__).with_name("on_ray.py"), output, *words]
-    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
-    assert done.returncode == 0, done.stderr[-5000:]
+    done = run_without_network("on_ray.py", output, *words)
     assert int(re.search(r"killed at (\d+)", done.stdout)[1]) < 1400 and outcomes(output.read_bytes()) == expected
 
 
-def test_a_chunk_that_is_dealt_again_has_only_its_unanswered_rows(tmp_path):
-    (source := tmp_path / "in").write_text(many_rows(7))
-    rows = list((file := RequestFile(str(source), 999)).rows())
-    queue, result = RowQueue(file, {rows[0].key}, 3), RowResult(rows[4].key, "r4", None, None)
-    assert (queue.take(1), queue.take(0)) == (rows[4:], rows[1:4])
-    queue.give(1, [result])
-    queue.give(1, [result])
-    assert (queue.take(1), queue.collect(), queue.collect()) == (rows[5:], [result], [])
+@pytest.mark.slow
+def test_a_row_that_kills_its_replica_fails_and_no_other_does(real_batch, checkpoint_of, tmp_path):
+    source, expected = uninterrupted(real_batch, 40, tmp_path)
+    output = tmp_path / "out"
+    deaths = tmp_path / "deaths"
+    words = batch_words(checkpoint_of("SmolVLM2"), source, output, "--require-bundle")
+    run_without_network("fatal_row.py", "r7", deaths, *words)
+    found = outcomes(output.read_bytes())
+    assert found.pop("r7")["code"] == "replica_lost"
+    del expected["r7"]
+    assert found == expected
+    assert deaths.read_text().split() == ["engine", "process", "engine", "process"]
 
 
 def test_replicas_share_the_chips():

@@ -5,27 +5,29 @@ The rows and results themselves pass through a `RowQueue` on this machine, becau
 results only when the whole chunk is done.
 """
 
-import itertools
 import logging
 import math
 import os
 import socket
+import threading
 import time
+import uuid
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from precompile.errors import PrecompileError, first_line
-from tpu_mm.batch.requests import Row, RowResult, absolute
+from tpu_mm.batch.requests import RowResult, absolute
 from tpu_mm.batch.result_ids import Contents
 from tpu_mm.batch.results import RowSource
+from tpu_mm.batch.row_queue import RowQueue
 from tpu_mm.config.options import Config
-from tpu_mm.errors import HostError, OptionError, UserError
+from tpu_mm.errors import EngineDeadError, HostError, OptionError, UserError
 
 if TYPE_CHECKING:
     from tpu_mm.engine.config import EngineConfig
@@ -109,40 +111,6 @@ class Replicas:
         return outcome
 
 
-class RowQueue:
-    """A Ray actor that hands out chunks of rows, and keeps the first result that comes back for each row."""
-
-    def __init__(self, source: RowSource, finished: Collection[str], chunk_size: int) -> None:
-        self._unread_rows = (row for row in source.rows() if row.key not in finished)
-        self._chunk_size = chunk_size
-        self._num_chunks_read = 0
-        self._unanswered: dict[int, dict[str, Row]] = {}  # by chunk, then by key
-        self._results: list[RowResult] = []
-
-    def take(self, chunk: int) -> list[Row]:
-        """Returns the chunk's rows that have no result yet."""
-        while self._num_chunks_read <= chunk:
-            rows = itertools.islice(self._unread_rows, self._chunk_size)
-            self._unanswered[self._num_chunks_read] = {row.key: row for row in rows}
-            self._num_chunks_read += 1
-        return list(self._unanswered.get(chunk, {}).values())
-
-    def give(self, chunk: int, results: list[RowResult]) -> None:
-        unanswered = self._unanswered.get(chunk, {})
-        for result in results:
-            if result.key in unanswered:
-                del unanswered[result.key]
-                self._results.append(result)
-        if not unanswered:
-            self._unanswered.pop(chunk, None)
-
-    def collect(self) -> list[RowResult]:
-        """Returns the results that have come since the last call."""
-        results = self._results
-        self._results = []
-        return results
-
-
 class Replica:
     """A Ray Data actor with one engine. Its batches hold the numbers of chunks."""
 
@@ -154,15 +122,35 @@ class Replica:
 
         self._worker = Worker(checked_engine_config(config), base, contents)
         self._queue = queue
+        self._name = uuid.uuid4().hex  # Ray gives a replica's replacement the same actor id
+        self._exiting = threading.Lock()
         log.info("a replica is ready on %s, as process %d", socket.gethostname(), os.getpid())
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        for chunk in batch["id"].tolist():
-            rows = ray.get(self._queue.take.remote(chunk))
+        try:
+            for chunk in batch["id"].tolist():
+                self._answer_chunk(chunk)
+        except EngineDeadError as error:
+            self._exit(error)
+        return batch
+
+    def _answer_chunk(self, chunk: int) -> None:
+        while (rows := ray.get(self._queue.take.remote(chunk, self._name))) is not None:
+            if not rows:
+                time.sleep(POLL_SECONDS)
+                continue
             for results in self._worker.answer(rows):
                 if results:
                     ray.get(self._queue.give.remote(chunk, results))
-        return batch
+
+    def _exit(self, error: EngineDeadError) -> NoReturn:
+        """Ray replaces an actor only if its process dies. An exception would end the job."""
+        with self._exiting:  # each chunk's thread gets the error
+            log.error("the replica in process %d has lost its engine, and exits: %s", os.getpid(), error)
+            try:
+                self._worker.close()  # the replacement needs the chips
+            finally:
+                os._exit(1)
 
 
 def chips_per_replica(num_replicas: int, node_chips: list[int], tp_size: int | None) -> int:
