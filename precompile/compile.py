@@ -139,6 +139,11 @@ class Builder:
         """Compile the graphs, and call `finish` on each one as soon as it is ready."""
         if not graphs:
             return {}
+        log.info(
+            "compiling %d graph(s), which can take minutes. This happens once: later starts load them from %s",
+            len(graphs),
+            self.bundle.location,
+        )
         with _without_jax_cache(), closing(LoweringProcess()) as lowering, _thread_pool(1) as lowering_thread:
             # Lowering runs ahead of the compiles, so that its process has ended by the time they need the memory.
             futures = {}
@@ -153,7 +158,7 @@ class Builder:
                 _return_freed_memory()
                 return result
 
-            return _map_graphs(compile_one, graphs, max_threads)
+            return _map_graphs(compile_one, graphs, max_threads, verb="compiled")
 
     def _try_to_store(self, graph: Graph, executable: Compiled, entry: Entry) -> Loaded:
         """A bundle that cannot be written only slows the next start, so it is no error here."""
@@ -313,14 +318,21 @@ def _report(graph: Graph, entry: Entry, compiled: bool) -> Report:
     return Report(graph.name, compiled, **measurements)
 
 
-def _map_graphs(work: Callable[[Graph], T], graphs: Sequence[Graph], max_threads: int) -> dict[str, T]:
-    """Run `work` on every graph. It uses threads, because two processes that load libtpu collide on its lock file."""
+def _map_graphs(
+    work: Callable[[Graph], T], graphs: Sequence[Graph], max_threads: int, verb: str | None = None
+) -> dict[str, T]:
+    """Run `work` on every graph. It uses threads, because two processes that load libtpu collide on its lock file.
+
+    Only a terminal gets a bar. Elsewhere, work that is slow enough to have a `verb` logs a line for each graph.
+    """
     with _thread_pool(max_threads) as threads:
         futures = {graph.name: threads.submit(work, graph) for graph in graphs}
-        with tqdm(total=len(graphs), desc="Graphs", unit="graph", leave=False) as bar:
-            for future in as_completed(futures.values()):
+        with tqdm(total=len(graphs), desc="Graphs", unit="graph", leave=False, disable=None) as bar:
+            for num_done, future in enumerate(as_completed(futures.values()), 1):
                 future.result()  # the first error is raised at once
                 bar.update()
+                if verb and bar.disable:
+                    log.info("%s %d of %d graphs", verb, num_done, len(graphs))
         return {name: future.result() for name, future in futures.items()}
 
 

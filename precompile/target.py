@@ -176,6 +176,17 @@ def tpu_chips() -> int:
     return num_chips
 
 
+def tpu_status(target: Target) -> str | None:
+    """Says whether a TPU was found, and whether it is used. None for a TPU that is only compiled for."""
+    if target.chip:
+        is_attached = jax.default_backend() == "tpu"
+        return f"a TPU was found, and the model runs on {target.name}" if is_attached else None
+    processor = target.platform.upper()
+    if tpu_chips():
+        return f"a TPU was found, but the {processor} is used, as JAX_PLATFORMS or --target asks"
+    return f"no TPU was found, so the {processor} is used"
+
+
 def accelerator(name: str) -> Accelerator:
     canonical_name = re.sub(r"^v5litepod-", "v5e-", name.strip().lower())
     generation = canonical_name.partition("-")[0]

@@ -2,18 +2,27 @@
 
 import gc
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+LINE_FORMAT = "tpu-mm: %(levelname)s: %(message)s"
+TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
+
+
+def logs_to_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
 
 
 def show_logs() -> None:
     """Send our log lines to standard error, unless the program has set up logging itself."""
+    line_format = LINE_FORMAT if logs_to_terminal() else f"%(asctime)s.%(msecs)03d {LINE_FORMAT}"
     for name in ("tpu_mm", "precompile"):
         logger = logging.getLogger(name)
         if logger.hasHandlers():
             continue
         handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("tpu-mm: %(levelname)s: %(message)s"))
+        handler.setFormatter(logging.Formatter(line_format, TIME_FORMAT))
         logger.addHandler(handler)
         logger.setLevel(logger.level or logging.INFO)
         logger.propagate = False

@@ -37,12 +37,14 @@ def test_precompile_needs_no_weights_and_the_next_start_compiles_nothing(checkpo
     options = flags(SMALL | {"max_num_batched_tokens": 1, "max_num_seqs": 1, "bundle_dir": tmp_path / "bundle"})
     built = run_command("precompile", "--target", "cpu", "--model", folder, *options, python_flags=["-X", "importtime"])
     assert built.returncode == 0 and re.search(r"decode-1 +compiled", built.stdout), built.stderr
+    assert "This happens once" in built.stderr and "Graphs:" not in built.stderr
     assert "torch_xla" not in imported(built), "only the child process may import it"
 
     words = "generate", "--model", checkpoint_of("Idefics3"), *options, "--image", CAT, "--max-tokens=5", "Hi"
     started = run_command(*words, python_flags=["-X", "importtime"], JAX_LOG_COMPILES="1")
     assert started.returncode == 0 and started.stdout.strip(), started.stderr
-    assert "for cpu: dtype float32, max-model-len 256" in started.stderr and "Graphs:" in started.stderr
+    assert "for cpu: dtype float32, max-model-len 256" in started.stderr
+    assert "Graphs:" not in started.stderr and "no TPU was found" in started.stderr
     assert "compil" not in re.sub(r"import time.*", "", started.stderr).lower()
     assert "torch_xla" not in imported(started)
 

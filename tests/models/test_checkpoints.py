@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import load_file, save
 
 from tests.support.asking import chat, film, greedy, photo, sound
@@ -364,3 +365,16 @@ def test_mistrals_own_format_is_refused_with_its_twin(tmp_path):
 def test_missing_folder_is_named():
     with pytest.raises(ValueError, match="/no/such/model is not a folder"):
         LLM("/no/such/model")
+
+
+@pytest.mark.parametrize("name", ["Llama", "Idefics3"])
+def test_only_our_tokenizer_does_not_warn_of_a_long_text(name, checkpoint_of, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(hf.tokenization_utils_base.logger, "warning", warnings.append)
+    ours = Checkpoint(str(checkpoint_of(name))).tokenizer
+    theirs = hf.AutoTokenizer.from_pretrained(checkpoint_of(name))
+    ours.model_max_length = theirs.model_max_length = 2
+    ours.encode("over the hills and far away")
+    assert warnings == []
+    theirs.encode("over the hills and far away")
+    assert len(warnings) == 1

@@ -95,6 +95,15 @@ def test_the_cache_serves_however_the_hub_is_out_of_reach(how, revision, llama, 
     assert ("so its cached files are used" in log.text) == (how != "HF_HUB_OFFLINE")
 
 
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_download_is_announced_and_only_a_terminal_gets_its_bar(terminal, llama, log, capsys, monkeypatch):
+    capsys.readouterr()
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    Checkpoint(MODEL).weight_files()
+    assert ("\r" in capsys.readouterr().err) == terminal
+    assert f"downloading the weights of {MODEL} (0.00 GB)" in log.text
+
+
 def test_a_cache_that_transformers_filled_starts_offline(llama, cut_off):
     hf.AutoModelForCausalLM.from_pretrained(MODEL)
     cut_off("HF_HUB_OFFLINE")

@@ -66,8 +66,20 @@ def test_a_damaged_entry_is_rebuilt_with_a_warning(damage, tmp_path, log):
     with pytest.raises(PrecompileError, match="is damaged"):
         load(tmp_path, require_bundle=True)
     np.testing.assert_array_equal(load(tmp_path)(X), 2 * X)
-    assert (log.records[-1].levelname, "is damaged" in log.text) == ("WARNING", True)
+    assert [record.levelname for record in log.records if "is damaged" in record.message] == ["WARNING"]
     np.testing.assert_array_equal(load(tmp_path, require_bundle=True)(X), 2 * X)
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_terminal_gets_a_bar_and_a_file_gets_lines(terminal, tmp_path, log, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    load(tmp_path)
+    assert ("\r" in capsys.readouterr().err) == terminal
+    assert ("compiled 1 of 1 graphs" in log.messages) != terminal
+    assert f"This happens once: later starts load them from {tmp_path}" in log.text
+    log.clear()
+    load(tmp_path)
+    assert log.messages == []
 
 
 def test_an_entry_that_does_not_load_is_compiled_on_the_device(tmp_path, log):

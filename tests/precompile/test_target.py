@@ -43,3 +43,20 @@ def test_unusable_chips_are_an_error(machine):
     machine(4, busy)
     with pytest.raises(PrecompileError, match=r"4 TPU chips, but they cannot be used: .*in use by process 7"):
         target.attached()
+
+
+@pytest.mark.parametrize(
+    ("chips", "backend", "name", "expected"),
+    [
+        (0, "cpu", "cpu", "no TPU was found, so the CPU is used"),
+        (4, "cpu", "cpu", "a TPU was found, but the CPU is used, as JAX_PLATFORMS or --target asks"),
+        (4, "tpu", "v5e-4", "a TPU was found, and the model runs on v5e-4"),
+        (0, "cpu", "v5e-4", None),
+    ],
+)
+def test_the_start_says_whether_a_tpu_was_found(chips, backend, name, expected, machine, monkeypatch):
+    machine(chips, list)
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    chip = None if name == "cpu" else target.CHIPS["v5e"]
+    device = SimpleNamespace(platform="tpu" if chip else "cpu")
+    assert target.tpu_status(target.Target(name, (device,), chip)) == expected

@@ -8,7 +8,7 @@ from functools import cached_property
 from precompile.bundle import Bundle
 from precompile.compile import Builder
 from precompile.graph import Graph
-from precompile.target import Target, attached
+from precompile.target import Target, attached, tpu_status
 from tpu_mm.config.options import Config, flag
 from tpu_mm.distributed.group import Group
 from tpu_mm.engine.structured_output import Grammars
@@ -102,6 +102,8 @@ class EngineConfig:
         return summary
 
     def announce(self) -> None:
+        if status := tpu_status(self.target):
+            log.info("%s", status)
         summary = ", ".join(f"{name} {value}" for name, value in self.summary().items())
         log.info("%s for %s: %s", self.config.model, self.target.name, summary)
 

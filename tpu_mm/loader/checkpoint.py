@@ -55,11 +55,14 @@ class Checkpoint:
         """The processor of a multimodal model, or the tokenizer of a text model."""
         if not issubclass(self.family, MultiModalModel):
             with self._reading_unchanged("the tokenizer"):
-                return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+                tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            _silence_length_warning(tokenizer)
+            return tokenizer
         with self._reading_unchanged("the processor"):
             processor = self.hf_adapter.processor(self.config)
         if not hasattr(processor, "tokenizer"):
             raise CheckpointError(f"{self.name} has no processor for media: preprocessor_config.json is missing")
+        _silence_length_warning(processor.tokenizer)
         return processor
 
     def preprocessor(self, modality: str) -> Any:
@@ -231,6 +234,14 @@ class WeightFiles:
         if not self.origin.has(str(path)):
             raise self.origin.missing_file(name)
         return str(path)
+
+
+def _silence_length_warning(tokenizer: Any) -> None:
+    """transformers warns that a long text "will result in indexing errors", but a prompt that is too long is refused.
+
+    Its chat encoder takes no `verbose=False`, so the warning is marked as given, for this tokenizer only.
+    """
+    tokenizer.deprecation_warnings["sequence-length-is-longer-than-the-specified-maximum"] = True
 
 
 def _json_object(path: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import posixpath
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from fnmatch import fnmatch
 from http import HTTPStatus
 from pathlib import Path
@@ -28,6 +28,7 @@ from tpu_mm.config.options import cache_folder
 from tpu_mm.errors import CheckpointError, OptionError
 from tpu_mm.loader.tensor_files import SAFETENSORS, TensorFile
 from tpu_mm.models.registry import PEFT_CONFIG
+from tpu_mm.process import logs_to_terminal
 
 log = logging.getLogger(__name__)
 
@@ -188,13 +189,7 @@ class Hub(Origin):
         absent = self._not_downloaded(names)
         if absent:
             try:
-                huggingface_hub.snapshot_download(
-                    self.name,
-                    revision=self.folder.name,  # the commit, since the weights must be this config's
-                    cache_dir=self._download_dir,
-                    allow_patterns=[glob.escape(name) for name in absent],
-                    max_workers=DOWNLOAD_THREADS,
-                )
+                self._download_weights(absent)
             except Exception as error:
                 failed = self._not_downloaded(absent) or absent
                 raise self._cannot_download(f"{failed[0]} of", error) from error
@@ -210,6 +205,20 @@ class Hub(Origin):
 
     def _not_downloaded(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if not (self.folder / name).is_file()]
+
+    def _download_weights(self, names: Sequence[str]) -> None:
+        num_bytes = sum(self._sizes_on_hub.get(name, 0) for name in names)
+        size = f" ({num_bytes / 1e9:.2f} GB)" if num_bytes else ""  # a mirror may list no sizes
+        if not self._outage:
+            log.info("downloading the weights of %s%s", self.name, size)
+        with nullcontext() if logs_to_terminal() else disable_progress_bars():
+            huggingface_hub.snapshot_download(
+                self.name,
+                revision=self.folder.name,  # the commit, since the weights must be this config's
+                cache_dir=self._download_dir,
+                allow_patterns=[glob.escape(name) for name in names],
+                max_workers=DOWNLOAD_THREADS,
+            )
 
     def _download_small_files(self, revision: str | None) -> Path:
         # The listing comes first, since it has a timeout. snapshot_download would wait for ever on a silent hub,

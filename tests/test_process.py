@@ -1,0 +1,24 @@
+"""The form of log lines."""
+
+import io
+import logging
+import re
+
+import pytest
+
+from tpu_mm.process import show_logs
+
+
+@pytest.mark.parametrize(("terminal", "start"), [(True, ""), (False, r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3} ")])
+def test_lines_have_the_time_except_on_a_terminal(terminal, start, monkeypatch):
+    stderr = io.StringIO()
+    stderr.isatty = lambda: terminal
+    loggers = {name: logging.Logger(name) for name in ("tpu_mm", "precompile")}  # out of reach of pytest's handlers
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.stderr", stderr)
+        patch.setattr(logging, "getLogger", loggers.get)
+        show_logs()
+        show_logs()
+    for logger in loggers.values():
+        logger.info("hello")
+    assert re.fullmatch(f"{start}tpu-mm: INFO: hello\n" * 2, stderr.getvalue())
