@@ -96,7 +96,7 @@ def padding(defaults: Defaults, filled: bool, seed: int = 0) -> PaddingShares:
         for _, batch in groupby(scheduler_output.encoder_inputs, lambda encoder_input: encoder_input.batch):
             num_embeds = sum(encoder_input.unit.num_embeds for encoder_input in batch)
             encoder.add(padded_size(limits.encoder_buckets["image"], num_embeds), num_embeds)
-        scheduler.update_from_output([0] * limits.max_num_seqs)
+        scheduler.update_from_output([[0]] * limits.max_num_seqs)
     return PaddingShares(decoder=decoder.wasted / decoder.rows, encoder=encoder.wasted / encoder.rows)
 
 

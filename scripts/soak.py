@@ -1,30 +1,41 @@
 """Starts a server on a tiny model, and sends it mixed requests from many clients. It needs the dev extra.
 
-A tenth of the requests are malformed, and a tenth disconnect. It fails on a wrong status, a hang, a compile, a page
-that is not returned, or resident memory that has grown by over 10% since the first 200 requests.
+A tenth of the requests are malformed, a tenth disconnect, and some are of the kinds that could cost the others: a
+schema that never compiles, 256 answers, a long logit_bias, a large photo, or a body that stops coming. A worker process
+is killed every few seconds.
+
+It fails on a wrong status, a hang, a compile, a page that is not returned, or memory that has grown by over 10% since
+the first 200 requests. Only a request whose own worker was killed may get a 500.
 """
 
 import argparse
 import http.client
 import json
+import os
 import random
+import signal
+import socket
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from tests.support.asking import film, photo
 from tests.support.checkpoints import BUILDERS
 from tests.support.media_files import image_file, video_file
-from tests.support.servers import Server, part, says, serving
+from tests.support.processes import memory_mib
+from tests.support.servers import SPINNING_SCHEMA, Server, part, says, serving
 
 NUM_FIRST_REQUESTS = 200
-MAX_GROWTH = 1.1  # of resident memory, after the first requests
+MAX_GROWTH = 1.1  # of the memory of all the server's processes, after the first requests
 HANG_SECONDS = 300
+KILL_INTERVAL_SECONDS = 3
+WORKER_DIED = b"worker died while it worked on this request"
 NAMES = ("cat", "coffee", "astronaut", "rocket")
 STRUCTURES = [
     {"regex": "[a-z]{1,9}"},
@@ -52,6 +63,16 @@ def valid_body(rng: random.Random) -> dict[str, Any]:
     return body | rng.choice([*more, {"structured_outputs": rng.choice(STRUCTURES)}])
 
 
+def costly_body(rng: random.Random) -> dict[str, Any]:
+    large_photo = image_file(photo(rng.choice(NAMES), (4000, rng.randint(2000, 3000))), "JPEG")
+    bodies = [
+        {"messages": says("Hi"), "n": 256},
+        {"messages": says("Hi"), "n": 16, "logit_bias": {str(token): rng.random() for token in range(256)}},
+        {"messages": says(part("image", large_photo), "Hi")},
+    ]
+    return rng.choice(bodies) | {"max_tokens": 4, "stream": rng.random() < 0.5}
+
+
 def malformed_body(rng: random.Random) -> bytes:
     faults = [
         {"messages": says(part("image", image(rng)[:40]))},
@@ -70,7 +91,15 @@ def send_request(server: Server, number: int) -> str:
     """Sends one request, checks its response, and returns its kind."""
     rng = random.Random(number)
     kind = {3: "malformed", 7: "disconnected"}.get(number % 10, "answered")
-    body = valid_body(rng)
+    kind = {11: "spinning", 21: "stalled", 31: "costly", 41: "costly"}.get(number % 100, kind)
+    if kind == "stalled":
+        with socket.create_connection(("127.0.0.1", server.port)) as stalled:
+            stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
+            time.sleep(2)
+        return kind
+    body = costly_body(rng) if kind == "costly" else valid_body(rng)
+    if kind == "spinning":
+        body["structured_outputs"] = {"json": SPINNING_SCHEMA}
     if kind == "disconnected":
         body = {"messages": body["messages"], "stream": body["stream"], "ignore_eos": True}
     data = malformed_body(rng) if kind == "malformed" else json.dumps(body).encode()
@@ -81,31 +110,49 @@ def send_request(server: Server, number: int) -> str:
             return kind
         with connection.getresponse() as response:
             answer = response.readline() if kind == "disconnected" else response.read()
-    expected_status = 400 if kind == "malformed" else 200
+    if WORKER_DIED in answer:
+        return "lost with its worker"
+    expected_status = 400 if kind in ("malformed", "spinning") else 200
     is_whole = answer.endswith(b"data: [DONE]\n\n") if body["stream"] else b"usage" in answer
-    if response.status != expected_status or (kind == "answered" and not is_whole):
+    if response.status != expected_status or (kind in ("answered", "costly") and not is_whole):
         sys.exit(f"request {number}, which was to be {kind}, got {response.status}: {answer[-300:]!r}")
     return kind
+
+
+def kill_workers(server: Server, stop: threading.Event, outcomes: Counter[str]) -> None:
+    rng = random.Random(0)
+    while not stop.wait(KILL_INTERVAL_SECONDS):
+        if workers := server.processes("media worker") + server.processes("grammar worker"):
+            with suppress(ProcessLookupError):
+                os.kill(rng.choice(workers), signal.SIGKILL)
+                outcomes["workers killed"] += 1
 
 
 def soak(server: Server, num_requests: int, num_clients: int) -> None:
     outcomes: Counter[str] = Counter()
     start = time.monotonic()
 
-    def resident_mib_after(numbers: range) -> float:
-        with ThreadPoolExecutor(num_clients) as threads:
-            outcomes.update(threads.map(lambda number: send_request(server, number), numbers))
+    def mib_after(numbers: range) -> float:
+        stop = threading.Event()
+        with ThreadPoolExecutor(num_clients + 1) as threads:
+            killer = threads.submit(kill_workers, server, stop, outcomes)
+            try:
+                kinds = list(threads.map(lambda number: send_request(server, number), numbers))
+            finally:
+                stop.set()
+        killer.result()
+        outcomes.update(kinds)
         server.assert_idle()
-        return server.metrics()["process_resident_memory_bytes"] / 2**20
+        return memory_mib(server.host.process.pid)
 
-    first_mib = resident_mib_after(range(NUM_FIRST_REQUESTS))
-    last_mib = resident_mib_after(range(NUM_FIRST_REQUESTS, num_requests))
+    first_mib = mib_after(range(NUM_FIRST_REQUESTS))
+    last_mib = mib_after(range(NUM_FIRST_REQUESTS, num_requests))
     print(f"{dict(outcomes)} in {time.monotonic() - start:.0f} s, with no compile and every page returned")
-    print(
-        f"resident memory: {first_mib:.0f} MiB after {NUM_FIRST_REQUESTS} requests, and {last_mib:.0f} MiB at the end"
-    )
+    print(f"memory: {first_mib:.0f} MiB after {NUM_FIRST_REQUESTS} requests, and {last_mib:.0f} MiB at the end")
+    if outcomes["lost with its worker"] > outcomes["workers killed"]:
+        sys.exit("more requests were lost than workers were killed")
     if last_mib > MAX_GROWTH * first_mib:
-        sys.exit("resident memory has grown too much")
+        sys.exit("memory has grown too much")
     print("passed")
 
 
@@ -119,7 +166,7 @@ def main() -> None:
         if not arguments.model:
             BUILDERS["SmolVLM2"](Path(folder))
         # A cache that is small enough to be full after the first requests, so that its filling is not taken for a leak.
-        with serving(arguments.model or folder, "--mm-processor-cache-gb=0.01") as server:
+        with serving(arguments.model or folder, "--mm-processor-cache-gb=0.01", "--grammar-timeout=5") as server:
             soak(server, arguments.requests, arguments.clients)
 
 

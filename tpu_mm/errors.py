@@ -1,7 +1,8 @@
 """Errors that the caller or another host caused. Each message is one line: what, where, and what to do."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 
@@ -24,6 +25,7 @@ class RequestError(UserError):
     """A prompt, its media or its sampling options cannot be served."""
 
     code: str | None = None  # OpenAI's error code, for the kinds of error that have one
+    summary: str | None = None  # for a log, which may not have the message, since that can quote the request
 
     def __init__(self, message: str, param: str | None = None) -> None:
         """`param` is the request's field that is at fault."""
@@ -39,6 +41,19 @@ class ContextLengthError(RequestError):
     """A prompt is too long for --max-model-len."""
 
     code = "context_length_exceeded"
+    summary = "the prompt is too long for --max-model-len"
+
+
+class MediaError(RequestError):
+    summary = "a file cannot be fetched or read"
+
+
+class GrammarError(RequestError):
+    summary = "the schema, regex or choice cannot be used"
+
+
+class WorkerCrashed(RuntimeError):
+    """A worker process has failed on one request, which ends only that request."""
 
 
 class HostError(RuntimeError):
@@ -47,6 +62,17 @@ class HostError(RuntimeError):
 
 class EngineDeadError(RuntimeError):
     """The engine has failed or was shut down, so it answers no more requests."""
+
+
+@contextmanager
+def readable_errors() -> Iterator[None]:
+    """Where a library refuses a value of the caller's, the error becomes a RequestError."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise RequestError(f"the request cannot be read: {str(error)[:200]}") from error
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

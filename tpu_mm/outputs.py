@@ -2,7 +2,8 @@
 
 import logging
 import traceback
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
-    finish_reason: str | None = None  # "stop", "length" or "error"
+    finish_reason: str | None = None  # "stop", "length", "error" or "abort"
     stop_reason: int | str | None = None  # the stop id or string; None for the end-of-sequence token
     error: AnswerError | None = None  # set when the finish reason is "error"
 
@@ -61,9 +62,22 @@ class CompletionDelta:
     text: str
     token_ids: list[int]
     logprobs: list[dict[int, Logprob]] | None
+    cumulative_logprob: float | None  # of the whole answer so far
     finish_reason: str | None
     stop_reason: int | str | None
     error: AnswerError | None
+
+
+def join_deltas(deltas: Sequence[CompletionDelta]) -> CompletionDelta:
+    """One answer's deltas, as a single delta."""
+    token_ids: list[int] = []
+    logprobs: list[dict[int, Logprob]] = []
+    for delta in deltas:
+        token_ids += delta.token_ids
+        logprobs += delta.logprobs or ()
+    last = deltas[-1]
+    text = "".join(delta.text for delta in deltas)
+    return replace(last, text=text, token_ids=token_ids, logprobs=None if last.logprobs is None else logprobs)
 
 
 @dataclass

@@ -1,10 +1,18 @@
-"""Process-wide settings: where log lines go, and the garbage collector."""
+"""Process-wide settings: where log lines go, signals, the garbage collector, and who gets a core."""
 
 import gc
 import logging
+import os
+import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from enum import IntEnum
+
+SWITCH_SECONDS = 2e-4
+_intervals_lock = threading.Lock()
+_found_intervals: list[float] = []  # the switch interval that each open `quick_switches` found, the oldest first
 
 LINE_FORMAT = "tpu-mm: %(levelname)s: %(message)s"
 TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
@@ -28,6 +36,42 @@ def show_logs() -> None:
         logger.propagate = False
 
 
+class Priority(IntEnum):
+    """A process's claim on a core that others want too, as a niceness."""
+
+    NORMAL = 0
+    LOW = 5  # it gets a third of the time that a normal process gets
+    VERY_LOW = 10  # a ninth
+    IDLE = 19  # any other process takes the core from it at once
+
+
+def lower_priority(priority: Priority) -> None:
+    """For all of this process's threads, since Linux keeps a priority for each. A sandbox may refuse it."""
+    if priority is Priority.NORMAL:
+        return
+    for thread_id in map(int, os.listdir("/proc/self/task")):
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, thread_id, os.getpriority(os.PRIO_PROCESS, thread_id) + priority)
+            if priority is Priority.IDLE:
+                os.sched_setscheduler(thread_id, os.SCHED_IDLE, os.sched_param(0))
+
+
+def before_ending_signals(action: Callable[[], None]) -> None:
+    """Call `action` before SIGINT or SIGTERM ends this process. A program's own handler stays."""
+    pid = os.getpid()  # a forked child inherits the handler
+
+    def on_signal(signal_number: int, _: object) -> None:
+        if os.getpid() == pid:
+            action()
+        signal.signal(signal_number, signal.SIG_DFL)
+        signal.raise_signal(signal_number)
+
+    if threading.current_thread() is threading.main_thread():
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(signal_number) == signal.SIG_DFL:
+                signal.signal(signal_number, on_signal)
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Turn the garbage collector off inside the block, for work such as imports that makes many lasting objects."""
@@ -38,3 +82,16 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def quick_switches() -> Iterator[None]:
+    """Shortens Python's switch interval. Its default lets a thread wait 5 ms, which is a whole step on a TPU."""
+    with _intervals_lock:
+        _found_intervals.append(sys.getswitchinterval())
+        sys.setswitchinterval(min(_found_intervals[0], SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        with _intervals_lock:
+            sys.setswitchinterval(_found_intervals.pop())

@@ -93,15 +93,38 @@ class Prompt:
 
 
 @dataclass(frozen=True, eq=False)
+class TokenArrays:
+    """A request's `logit_bias` and `allowed_token_ids`. Each may list a whole vocabulary, so it is converted once."""
+
+    biased_token_ids: np.ndarray
+    biases: np.ndarray
+    allowed_token_ids: np.ndarray  # empty if every token is allowed
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> TokenArrays:
+        logit_bias = params.logit_bias or {}
+        return cls(
+            biased_token_ids=np.fromiter(logit_bias.keys(), np.int32),
+            biases=np.fromiter(logit_bias.values(), np.float64),
+            allowed_token_ids=np.array(params.allowed_token_ids or (), np.int32),
+        )
+
+
+NO_TOKEN_ARRAYS = TokenArrays(np.zeros(0, np.int32), np.zeros(0), np.zeros(0, np.int32))
+
+
+@dataclass(frozen=True, eq=False)
 class EngineCoreRequest:
     """One completion to generate. A caller's request for n completions becomes n of these."""
 
     request_id: str
     prompt: Prompt
-    params: SamplingParams
+    params: SamplingParams  # without the options that are in `token_arrays`
     seed: int
     max_tokens: int
     eos_token_ids: frozenset[int] = frozenset()
+    token_arrays: TokenArrays = NO_TOKEN_ARRAYS
+    turn_id: str = ""  # the completions that one call asked for have the same, and share a turn in a fair queue
 
 
 class _MultiModalFields(TypedDict):

@@ -6,6 +6,7 @@ import numbers
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from enum import IntEnum
 from functools import cache
 from typing import Annotated, Any, Self
 
@@ -27,6 +28,14 @@ HARMLESS_FIELDS = {
     "disable_any_whitespace": False,
     "disable_additional_properties": False,
 }
+
+
+class RequestOutputKind(IntEnum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # the answers so far
+    DELTA = 1  # what is new since the last output
+    FINAL_ONLY = 2  # the whole answers, in the only output
 
 
 def _to_int(value: Any) -> Any:
@@ -162,6 +171,9 @@ class SamplingParams(metaclass=RefusesUnknownFields):
     skip_special_tokens: Switch = True
     detokenize: Switch = True
     structured_outputs: Annotated[StructuredOutputsParams, must_be("a StructuredOutputsParams")] | None = None
+    output_kind: Annotated[RequestOutputKind, Before(RequestOutputKind), must_be("a RequestOutputKind")] = (
+        RequestOutputKind.CUMULATIVE
+    )
 
     def __post_init__(self) -> None:
         if self.seed == -1:

@@ -12,18 +12,15 @@ import ray
 from tests.batch.on_ray import start_loopback
 from tpu_mm.batch import replicas
 from tpu_mm.cli.main import run
-from tpu_mm.errors import EngineDeadError
 
 
-def die(deaths):
-    """In turn, the engine fails and the process is killed."""
+def die(deaths, engine_process):
+    """In turn, the engine's process is killed and the replica's."""
     with deaths.open("a+") as file:
         file.seek(0)
         victim = "process" if len(file.readlines()) % 2 else "engine"
         print(victim, file=file)
-    if victim == "engine":
-        raise EngineDeadError("the engine was killed")
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.kill(engine_process.pid if victim == "engine" else os.getpid(), signal.SIGKILL)
 
 
 def main(fatal_id, deaths, *words):
@@ -34,7 +31,7 @@ def main(fatal_id, deaths, *words):
 
             def answer_or_die(rows):
                 if any(row.custom_id == fatal_id for row in rows):
-                    die(Path(deaths))
+                    die(Path(deaths), self._core._process)
                 return answer(rows)
 
             self._worker.answer = answer_or_die

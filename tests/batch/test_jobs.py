@@ -17,7 +17,7 @@ from tpu_mm.config.options import Config
 CAT, CLIP = image_file(photo("cat", (60, 40))), video_file(film("cat", 4, (64, 48))[0], 1)
 
 
-def test_media_from_anywhere_bad_rows_and_a_retry(batch, seer, gcs, tmp_path, monkeypatch):
+def test_media_from_anywhere_bad_rows_and_a_retry(log, batch, seer, gcs, tmp_path, monkeypatch):
     (tmp_path / "a cat.png").write_bytes(CAT)
     (tmp_path / "cut.png").write_bytes(CAT[:300])
     good = {"relative": "a cat.png", "absolute": str(tmp_path / "a cat.png"), "inline": CAT, "gs": gcs.put("c", CAT)}
@@ -30,7 +30,7 @@ def test_media_from_anywhere_bad_rows_and_a_retry(batch, seer, gcs, tmp_path, mo
 
     monkeypatch.setenv("TPU_MM_ALLOWED_LOCAL_MEDIA_PATH", "gs://bucket")
     status, said = batch(source, output := tmp_path / "new/out.jsonl")
-    assert status == 0 and "14 results: 6 answered, 8 failed" in said and "tokens/s, 8 errors" in said
+    assert status == 0 and "14 results: 6 answered, 8 failed" in said and "tokens/s, 8 errors" in log.text
     found, served = outcomes(output.read_bytes()), seer.chat(says(part("image", CAT), "What?"), max_completion_tokens=6)
     assert {found[name] for name in (*good, "streamed")} == {served.choices[0].message.content}
     assert found["form"] == "yes"

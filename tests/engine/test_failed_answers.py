@@ -3,39 +3,30 @@
 import json
 import re
 import time
+from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
 
+from tests.support.failing_grammars import SECRET, Panic, load_failing_grammars
 from tests.support.jobs import batch_words, outcomes, row
 from tests.support.servers import FEW_OPTIONS, Server
 from tpu_mm import LLM, SamplingParams, StructuredOutputsParams
 from tpu_mm.cli.bench.served import Server as InProcessServer
 from tpu_mm.cli.main import run
+from tpu_mm.engine import grammar_worker
 from tpu_mm.engine.detokenizer import Detokenizer
 from tpu_mm.engine.input_processor import process_inputs
-from tpu_mm.engine.structured_output import Grammar
 from tpu_mm.scheduling.scheduler import Scheduler
 
 GOOD = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
 BAD_SEED = 13  # each fault strikes only the requests that have it, or only those with a grammar
 BAD = {"max_tokens": 12, "temperature": 0, "seed": BAD_SEED}
 REGEX = {"regex": "[a-z]{50}"}
-SECRET = "words from the request"  # an exception may quote it, and nothing may pass that on
 
 
-class Panic(BaseException):
-    """As a Rust library raises."""
-
-
-def grammar_raises(method, error_type):
-    def install(monkeypatch):
-        def fail(*_):
-            raise error_type(SECRET)
-
-        monkeypatch.setattr(Grammar, method, fail)
-
-    return install
+def grammar_raises(error_type):
+    return lambda monkeypatch: monkeypatch.setattr(grammar_worker, "load", partial(load_failing_grammars, error_type))
 
 
 def detokenizer_raises(error_type):
@@ -75,10 +66,9 @@ def logits_are_not_finite(monkeypatch):
 
 
 FAULTS = {
-    "grammar": (grammar_raises("accept", RuntimeError), "the grammar failed .* with RuntimeError"),
-    "grammar, IndexError": (grammar_raises("accept", IndexError), "the grammar failed .* with IndexError"),
-    "grammar, panic": (grammar_raises("accept", Panic), "the grammar failed .* with Panic"),
-    "grammar's copy": (grammar_raises("copy", RuntimeError), "the grammar failed .* with RuntimeError"),
+    "grammar": (grammar_raises(RuntimeError), "the grammar failed .* with RuntimeError"),
+    "grammar, IndexError": (grammar_raises(IndexError), "the grammar failed .* with IndexError"),
+    "grammar, panic": (grammar_raises(Panic), "the grammar failed .* with Panic"),
     "detokenizer": (detokenizer_raises(RuntimeError), "the detokenizer failed .* with RuntimeError"),
     "detokenizer, panic": (detokenizer_raises(Panic), "the detokenizer failed .* with Panic"),
     "logits": (logits_are_not_finite, "logits are not finite"),
@@ -91,7 +81,7 @@ def llm(checkpoint_of, scripted):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_in_the_library(fault, llm, monkeypatch, log):
+def test_in_the_library(fault, llm, monkeypatch, log, capfd):
     install, cause = FAULTS[fault]
     (expected,) = llm.generate("Hi", SamplingParams(**GOOD))[0].outputs
     install(monkeypatch)
@@ -105,7 +95,7 @@ def test_in_the_library(fault, llm, monkeypatch, log):
     assert good.outputs == [expected]
     assert bad.finished and bad.outputs[0].finish_reason == "error"
     assert re.search(cause, bad.outputs[0].error.message)
-    assert SECRET not in log.text + bad.outputs[0].error.message
+    assert SECRET not in log.text + capfd.readouterr().err + bad.outputs[0].error.message
     scheduler = engine.core.scheduler
     assert scheduler.kv_cache_manager.num_free_pages == scheduler.limits.num_kv_pages
 

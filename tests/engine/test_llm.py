@@ -109,14 +109,14 @@ def test_v0_runs_whole_prompts_without_a_prefix_cache_and_answers_the_same(llm, 
 def test_media_past_the_holding_limit_is_processed_in_its_turn(llm, monkeypatch):
     prompts = [with_image(photo("cat", (50 + n, 50))) for n in range(20)]
     expected = llm.generate(prompts, greedy(2))
-    monkeypatch.setattr("tpu_mm.engine.llm.HELD_MEDIA_BYTES", 200_000)
+    monkeypatch.setattr("tpu_mm.engine.input_pool.MAX_WAITING_MEDIA_BYTES", 50_000)
     llm.reset_prefix_cache()
     assert_same(llm.generate(prompts, greedy(2)), expected)
 
 
 def test_a_url_is_fetched_once_even_past_the_holding_limit(llm, monkeypatch):
     fetched = []
-    monkeypatch.setattr("tpu_mm.engine.llm.HELD_MEDIA_BYTES", 0)
+    monkeypatch.setattr("tpu_mm.engine.input_pool.MAX_WAITING_MEDIA_BYTES", 1)
     monkeypatch.setattr("tpu_mm.inputs.chat.read_url", lambda url, *_: fetched.append(url) or read_url(url, *_))
     url = "data:;base64," + base64.b64encode((PHOTOS / "cat.jpg").read_bytes()).decode()
     assert llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": url}]}])[0].finished

@@ -11,6 +11,8 @@ from tpu_mm import LLM, SamplingParams, StructuredOutputsParams
 from tpu_mm.cli.main import run
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.config import EngineConfig
+from tpu_mm.engine.grammar_worker import start_matcher
+from tpu_mm.engine.grammars import as_bitmask
 
 TOO_COMPLEX = r"(\w{1,100} ?){1000}"  # it starts well, and passes the parser's limits after some tokens
 NUMBER = {"type": "integer"}
@@ -86,14 +88,12 @@ def engine_config(checkpoint_of):
 
 
 def lets_through(engine_config, schema, answer):
-    grammar, tokenizer = (
-        engine_config.grammars.start(StructuredOutputsParams(json=schema)),
-        engine_config.checkpoint.tokenizer,
-    )
+    grammars, tokenizer = engine_config.grammars, engine_config.checkpoint.tokenizer
+    matcher = start_matcher(grammars.tokenizer, grammars.check(StructuredOutputsParams(json=schema)).params)
     for token in [*tokenizer.encode(json.dumps(answer)), tokenizer.eos_token_id]:
-        if not grammar.allowed[token // 32] >> token % 32 & 1:
+        if not as_bitmask(matcher.compute_bitmask())[token // 32] >> token % 32 & 1:
             return False
-        grammar.accept(token)
+        matcher.consume_token(token)
     return True
 
 
@@ -120,7 +120,7 @@ def test_what_a_schema_lets_through(name, engine_config):
 )
 def test_a_schema_that_cannot_be_kept_is_refused(schema, message, engine_config):
     with pytest.raises(ValueError, match=message):
-        engine_config.grammars.start(StructuredOutputsParams(json=schema))
+        engine_config.grammars.check(StructuredOutputsParams(json=schema))
 
 
 def test_the_model_invents_no_keys(checkpoint_of, scripted):

@@ -4,11 +4,16 @@ import sys
 import threading
 from dataclasses import replace
 
+import numpy as np
+
 from tests.engine.test_structured_outputs import PATTERN, formed
-from tests.support.asking import assert_same, greedy
+from tests.support.asking import assert_same, greedy, limited
 from tpu_mm.engine.input_processor import process_inputs
-from tpu_mm.engine.right_of_way import quick_switches
-from tpu_mm.engine.structured_output import Grammar
+from tpu_mm.engine.messages import EngineCoreOutputs
+from tpu_mm.engine.output_processor import OutputProcessor
+from tpu_mm.engine.structured_output import GrammarGroup
+from tpu_mm.process import quick_switches
+from tpu_mm.scheduling.output import SamplerOutput, StepTokens
 
 
 def test_steps_go_on_without_the_output_processor_and_its_outputs_are_the_same(llm_of):
@@ -21,7 +26,7 @@ def test_steps_go_on_without_the_output_processor_and_its_outputs_are_the_same(l
     def answers(step):
         llm.reset_prefix_cache()
         outputs = [engine.add_request(process_inputs(engine.engine_config, "Hi", each)) for each in params]
-        while engine.has_unfinished_requests:
+        while engine.core.has_unfinished_requests:
             step()
         return outputs
 
@@ -36,19 +41,39 @@ def test_steps_go_on_without_the_output_processor_and_its_outputs_are_the_same(l
     assert len(late[1].outputs[0].token_ids) < 30 and not engine.output_processor.request_states
 
 
-def test_a_stuck_grammar_holds_up_only_its_own_answer(llm_of, monkeypatch):
+def test_a_late_bitmask_holds_up_only_its_own_answer_whose_tokens_still_run_once(llm_of, monkeypatch):
     llm = llm_of("Llama")
     engine, params = llm._engine, [greedy(30), replace(formed(regex=PATTERN), repetition_penalty=1.5)]
-    expected, go, accept = llm.generate(["Hi"] * 2, params), threading.Event(), Grammar.accept
-    monkeypatch.setattr(Grammar, "accept", lambda *args: go.wait(60) and accept(*args))
-    free, stuck = outputs = [engine.add_request(process_inputs(engine.engine_config, "Hi", each)) for each in params]
-    while not free.finished:
-        engine.step()
-    assert len(stuck.outputs[0].token_ids) == 1
-    go.set()
-    while engine.has_unfinished_requests:
-        engine.step()
+    expected, go, advance = llm.generate(["Hi"] * 2, params), threading.Event(), GrammarGroup._advance
+    monkeypatch.setattr(GrammarGroup, "_advance", lambda *args: go.wait(60) and advance(*args))
+    with limited(llm) as steps:
+        free, late = outputs = [engine.add_request(process_inputs(engine.engine_config, "Hi", one)) for one in params]
+        while not free.finished:
+            engine.step()
+        assert len(late.outputs[0].token_ids) == 1
+        go.set()
+        while engine.has_unfinished_requests:
+            engine.step()
     assert_same(outputs, expected)
+    slot = steps[0].new_requests[1].slot
+    num_run = sum(count for step in steps for own, count in zip(step.slots, step.num_scheduled_tokens) if own == slot)
+    assert num_run <= len(late.prompt_token_ids) + len(late.outputs[0].token_ids)
+    assert any(step.resumed_slots == [slot] for step in steps)
+
+
+def test_several_tokens_in_a_step_reach_the_output_with_their_logprobs(llm_of):
+    engine = llm_of("Llama")._engine
+    processor, letters = OutputProcessor(engine.engine_config.checkpoint), [70, 71, 72]
+    output = processor.add_request(
+        process_inputs(engine.engine_config, "Hi", greedy(3, logprobs=0)), "r", streamed=True
+    )
+    rows = SamplerOutput(np.array(letters), np.array([-1.0, -2, -4]), np.ones(3), np.zeros((3, 0)), np.zeros((3, 0)))
+    tokens = StepTokens(["r.0"] * 3, letters, {"r.0": "length"})
+    processor.backlog.append(EngineCoreOutputs(tokens=tokens, model_output=rows))
+    processor.process_outputs()
+    (answer,) = output.outputs
+    assert (answer.token_ids, answer.cumulative_logprob, output.finished) == (letters, -7, True)
+    assert answer.text == engine.engine_config.checkpoint.tokenizer.decode(letters)
 
 
 def test_a_graph_is_passed_only_the_weights_that_it_reads(llm_of):
@@ -62,7 +87,7 @@ def test_a_graph_is_passed_only_the_weights_that_it_reads(llm_of):
 def test_a_turn_that_is_out_of_time_leaves_the_other_steps_for_the_next(llm_of):
     engine = llm_of("Llama")._engine
     output = engine.add_request(process_inputs(engine.engine_config, "Hi", greedy(9)))
-    while engine.has_unfinished_requests:
+    while engine.core.has_unfinished_requests:
         engine.step_core()
     steps = len(engine.output_processor.backlog)
     engine.output_processor.process_outputs(max_seconds=0)

@@ -9,6 +9,7 @@ from tests.support.checkpoints import MODALITIES
 from tpu_mm import StructuredOutputsParams
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.config import EngineConfig
+from tpu_mm.engine.grammar_worker import start_matcher
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.inputs.multimodal import check_processor_options
 
@@ -26,7 +27,9 @@ def test_odd_sizes_threads_forms_and_hostile_options(family, checkpoint_of):
     alone = [engine_config.preprocessor.prepare(each).token_ids for each in chats]
     with ThreadPoolExecutor(4) as threads:
         assert [each.token_ids for each in threads.map(engine_config.preprocessor.prepare, chats * 4)] == alone * 4
-    assert engine_config.grammars.start(StructuredOutputsParams(regex="[a-z]")).allowed.any()
+    assert any(
+        start_matcher(engine_config.grammars.tokenizer, StructuredOutputsParams(regex="[a-z]")).compute_bitmask()
+    )
 
     for options in ({"size": {"shortest_edge": 10**10}}, {"min_pixels": 1e10}, {"max_patches": 10**6}, {"pad_size": 9}):
         with pytest.raises(ValueError, match=f"mm_processor_kwargs: .*{next(iter(options))}"):

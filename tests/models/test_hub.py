@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from huggingface_hub.utils import enable_progress_bars
 from safetensors.torch import load_file, save
 
 from tests.models.test_checkpoints import store_own_head
@@ -98,6 +99,7 @@ def test_the_cache_serves_however_the_hub_is_out_of_reach(how, revision, llama, 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_a_download_is_announced_and_only_a_terminal_gets_its_bar(terminal, llama, log, capsys, monkeypatch):
     capsys.readouterr()
+    enable_progress_bars()  # transformers may have turned them off for this process
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     Checkpoint(MODEL).weight_files()
     assert ("\r" in capsys.readouterr().err) == terminal

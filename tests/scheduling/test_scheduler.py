@@ -1,5 +1,6 @@
 """The scheduler against a simulated device, which checks that every token reads what it should."""
 
+import random
 import time
 from collections import deque
 from dataclasses import replace
@@ -16,7 +17,8 @@ from tpu_mm.request import TEXT, EncoderUnit, EngineCoreRequest, MultiModalItem,
 from tpu_mm.scheduling.limits import SchedulerLimits
 from tpu_mm.scheduling.output import NON_FINITE
 from tpu_mm.scheduling.request import Request
-from tpu_mm.scheduling.scheduler import Scheduler
+from tpu_mm.scheduling.request_queue import FairRequestQueue, FCFSRequestQueue
+from tpu_mm.scheduling.scheduler import MediaShare, Scheduler
 
 PLACEHOLDER, BREAK, EOS = 1, 2, 0
 LIMITS = SchedulerLimits(
@@ -40,7 +42,7 @@ def item(name, *unit_sizes):
 ITEMS = [item("a", 5), item("b", 5), item("c", 6, 6, 4), item("d", 16), item("e", 3, 3)]
 
 
-def request(name, parts, max_tokens, whole_items=False):
+def request(name, parts, max_tokens, whole_items=False, turn="", constrained=False):
     ids, placeholders = [], []
     for part in parts:
         if isinstance(part, MultiModalItem):
@@ -50,8 +52,8 @@ def request(name, parts, max_tokens, whole_items=False):
     bidirectional_ends = np.zeros(len(ids), np.int32)
     for start, end in spans:
         bidirectional_ends[start:end] = end
-    prompt = Prompt(ids, np.arange(len(ids))[None], tuple(placeholders), bidirectional_ends)
-    return EngineCoreRequest(name, prompt, SamplingParams(), 0, max_tokens, frozenset([EOS]))
+    prompt = Prompt(ids, np.arange(len(ids))[None], tuple(placeholders), bidirectional_ends, has_bans=constrained)
+    return EngineCoreRequest(name, prompt, SamplingParams(), 0, max_tokens, frozenset([EOS]), turn_id=turn)
 
 
 def next_token(context):
@@ -77,16 +79,21 @@ def expected_answer(asked):
 class Simulation:
     """Steps overlap as in the engine. A sampled token is a hash of all that its request's pages hold."""
 
-    def __init__(self, limits):
-        self.limits, self.scheduler = limits, Scheduler(limits)
+    def __init__(self, limits, queue=FCFSRequestQueue, chance=lambda: False):
+        """`chance` says whether a bitmask is late, and how much media a step takes."""
+        self.limits, self.scheduler, self.chance = limits, Scheduler(limits, queue()), chance
         self.kv, self.encoder_cache, self.slots = {}, {}, {}
         self.in_flight, self.steps, self.answers, self.finished = deque(), [], {}, set()
 
     def step(self):
         earlier = len(self.in_flight)
-        if step := self.scheduler.schedule():
+        resumed = [name for name in self.scheduler.deferred_ids if not self.chance()]
+        media = MediaShare.NONE if self.chance() else MediaShare.ONE_UNIT if self.chance() else MediaShare.FULL
+        if step := self.scheduler.schedule(resumed, media):
             self.steps.append(step)
-            self.in_flight.append(self.run(step))
+            late = [row for row in step.constrained if self.chance()]
+            self.in_flight.append(self.run(step, late))
+            self.scheduler.defer_sampling(late)
         if earlier:
             step_tokens = self.scheduler.update_from_output(self.in_flight.popleft())
             for name, token in zip(step_tokens.request_ids, step_tokens.token_ids, strict=True):
@@ -102,7 +109,7 @@ class Simulation:
             self.step()
         pytest.fail("the scheduler makes no progress")
 
-    def run(self, step):
+    def run(self, step, late):
         limits = self.limits
         assert sum(step.num_scheduled_tokens) <= limits.max_num_batched_tokens
         batches = [
@@ -132,14 +139,17 @@ class Simulation:
         places = iter(range(sum(step.num_scheduled_tokens)))
         for slot, count in zip(step.slots, step.num_scheduled_tokens):
             state = self.slots[slot]
+            assert state["done"] + count <= len(state["tokens"]), "a token runs once"
             for index in range(state["done"], state["done"] + count):
                 self.kv[self.address(state, index)] = embedded.get(next(places), state["tokens"][index])
             state["done"] += count
         sampled = []
-        for state in (self.slots[slot] for slot in step.slots):
+        for state in (self.slots[slot] for slot in step.slots + step.resumed_slots):
             if state["done"] == len(state["tokens"]):
-                sampled.append(next_token(self.kv[self.address(state, index)] for index in range(state["done"])))
-                state["tokens"].append(sampled[-1])
+                token = next_token(self.kv[self.address(state, index)] for index in range(state["done"]))
+                if len(sampled) not in late:
+                    state["tokens"].append(token)
+                sampled.append([token])
         return sampled
 
     def address(self, state, index):
@@ -148,8 +158,8 @@ class Simulation:
 
 parts = st.lists(st.sampled_from([*ITEMS, [3], [4, 5, 6, 7], [PLACEHOLDER] * 5 + [BREAK]]), min_size=1, max_size=4)
 events = st.one_of(
-    st.tuples(st.just("add"), parts, st.integers(1, 20), st.booleans()),
-    st.tuples(st.just("add"), parts, st.integers(1, 20), st.just(False)),
+    st.tuples(st.just("add"), parts, st.integers(1, 20), st.booleans(), st.sampled_from("aaabc"), st.booleans()),
+    st.tuples(st.just("add"), parts, st.integers(1, 20), st.just(False), st.sampled_from("aaabc"), st.booleans()),
     st.tuples(st.just("step"), st.integers(1, 6)),
     st.tuples(st.just("abort"), st.integers(0, 12)),
 )
@@ -171,9 +181,15 @@ any_limits = st.builds(
 
 
 @settings(max_examples=600)
-@given(any_limits, st.lists(events, min_size=6, max_size=30))
-def test_every_request_ends_with_the_right_tokens_and_everything_comes_back(limits, history):
-    simulation, asked, aborted = Simulation(limits), {}, set()
+@given(
+    any_limits,
+    st.lists(events, min_size=6, max_size=30),
+    st.sampled_from([FCFSRequestQueue, FairRequestQueue]),
+    st.sampled_from([0, 0.3]),
+)
+def test_every_request_ends_with_the_right_tokens_and_everything_comes_back(limits, history, queue, odds):
+    rng = random.Random(len(history))
+    simulation, asked, aborted = Simulation(limits, queue, lambda: rng.random() < odds), {}, set()
     scheduler = simulation.scheduler
     for kind, *details in history:
         if kind == "add":
@@ -223,7 +239,7 @@ def test_a_step_is_scheduled_before_the_last_ones_token_is_known():
     scheduler = Scheduler(LIMITS)
     scheduler.add_request(request("r", [[3, 4, 5]], 2))
     assert [scheduler.schedule().num_scheduled_tokens, scheduler.schedule().num_scheduled_tokens] == [[3], [1]]
-    scheduler.update_from_output([9])
+    scheduler.update_from_output([[9]])
     assert scheduler.schedule() is None, "both tokens are scheduled already"
 
 
@@ -328,12 +344,12 @@ def test_non_finite_logits_end_that_request_alone_and_its_pages_serve_nobody(pre
     scheduler.schedule()
     assert scheduler.num_preemptions == preempted
 
-    assert scheduler.update_from_output([7, NON_FINITE]) == (["sound", "broken"], [7, 0], {"broken": "error"})
-    second = scheduler.update_from_output([8, NON_FINITE])
-    assert second.request_ids[0] == "sound" and not any(second.request_ids[1:]) and second.token_ids == [8, 0]
+    assert scheduler.update_from_output([[7], [NON_FINITE]]) == (["sound", "broken"], [7, 0], {"broken": "error"})
+    second = scheduler.update_from_output([[8], [NON_FINITE]])
+    assert second.request_ids[0] == "sound" and not any(second.request_ids[1:]) and second.token_ids[0] == 8
     scheduler.finish_request("sound")
 
     for name, num_cached_tokens in {"sound": 4, "broken": 0}.items():
         scheduler.add_request(request("again", [prompts[name]], 1))
         assert scheduler.schedule().new_requests[0].num_computed_tokens == num_cached_tokens
-        scheduler.update_from_output([5])
+        scheduler.update_from_output([[5]])

@@ -1,6 +1,7 @@
 """Load, clients that leave, signals and failure. A step takes 50 ms here, so that an answer can be caught under way."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -67,6 +68,7 @@ def test_a_full_queue_clients_that_leave_and_a_drain(start):
     [
         ("fail", "--seed=0", "the device is on fire", 1),
         ("hang", "--step-timeout=5", "a step has taken over 5 s", 1),
+        ("kill", "--disable-log-requests", "the engine's process was killed by SIGKILL", 1),
         pytest.param("signal", "--shutdown-timeout=1", "shutting down", 0, marks=pytest.mark.slow),
     ],
 )
@@ -77,11 +79,14 @@ def test_open_requests_fail_when_the_engine_ends(fault, option, cause, status, s
         (tmp_path / "fault").write_text(fault)
         if fault == "signal":
             server.host.process.terminate()
+        if fault == "kill":
+            os.kill(*server.processes("tpu-mm engine"), signal.SIGKILL)
         with pytest.raises(openai.APIError, match=cause):
             list(stream)
         assert not status or server.request("/health").status == 503
         assert whole.exception().status_code == 503
         assert cause in server.host.exits(status).last_words
+        assert ("status=503" in server.host.err) == (option != "--disable-log-requests")
 
 
 def test_a_port_in_use_is_named():

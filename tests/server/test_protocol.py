@@ -17,7 +17,7 @@ def json_schema(**described):
 
 
 def test_a_request_can_set_every_sampling_option():
-    in_other_forms = {"logprobs", "structured_outputs", "detokenize"}
+    in_other_forms = {"output_kind", "logprobs", "structured_outputs", "detokenize"}
     assert set(SamplingFields.model_fields) == {field.name for field in fields(SamplingParams)} - in_other_forms
 
 

@@ -1,4 +1,4 @@
-"""tpu-mm with slow steps, which fail or hang once the file named by FAULT says so.
+"""The engine's process, with slow steps, which fail or hang once the file named by FAULT says so.
 
 On one host it is scripted. Several hosts run the real graphs.
 """
@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from tests.support.scripted import run_scripted_command
+from tests.support.scripted import run_scripted_engine
 from tpu_mm.runner.model_runner import ModelRunner
 
 FAULT = Path(os.environ["FAULT"])
@@ -26,4 +26,4 @@ def faulty_execute_model(runner, scheduler_output):
 
 if __name__ == "__main__":
     ModelRunner.execute_model = faulty_execute_model
-    run_scripted_command()
+    run_scripted_engine()

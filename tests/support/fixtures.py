@@ -116,7 +116,8 @@ def llm_of(engines):
 
 @pytest.fixture
 def scripted(monkeypatch):
-    """Engines that start in this process have no graphs and no weights."""
+    """Engines that start in this process have no graphs and no weights. `AsyncLLM`'s stay in this process too."""
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     monkeypatch.setattr("tpu_mm.engine.core.start_runner", start_runner)
 
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -85,6 +85,38 @@ def private_network(*addresses):
         assert holder.stdout.readline() == b"ready\n"
         as_user = ["--user", "--preserve-credentials"] if os.geteuid() else []
         yield ["nsenter", f"--target={holder.pid}", "--net", *as_user]
+
+
+def descendants(pid):
+    """The name of each living process below this one, by its id."""
+    children = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            name, state, parent = re.search(r"\((.*)\) (\w) (\d+)", path.read_text(), re.DOTALL).groups()
+            if state != "Z":
+                children.setdefault(int(parent), {})[int(path.parent.name)] = name
+    found, parents = {}, [pid]
+    while parents:
+        below = children.get(parents.pop(), {})
+        found |= below
+        parents += below
+    return found
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def memory_mib(pid):
+    """Of a process and all below it. A page that several share counts once."""
+    kib = 0
+    for one in (pid, *descendants(pid)):
+        with suppress(OSError, TypeError):
+            kib += int(re.search(r"Pss:\s+(\d+)", Path(f"/proc/{one}/smaps_rollup").read_text())[1])
+    return kib / 1024
 
 
 def listening(process):

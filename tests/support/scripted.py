@@ -1,6 +1,6 @@
 """The engine with a few lines of NumPy in place of its graphs, for tests that need tokens and no model.
 
-Run as a script, it is the tpu-mm command. The inputs, the scheduler, the runner's packing and the outputs are real.
+Run as a script, it is the engine's process. The inputs, the scheduler, the runner's packing and the outputs are real.
 An answer follows from every token, position and pixel of its prompt, by way of the KV pages and the encoder cache, so a
 wrong input or a wrong cache hit still changes it. The sampler has masks, `logit_bias` and seeds, and no other option.
 """
@@ -9,13 +9,12 @@ from functools import cache, partial
 
 import numpy as np
 
-from tpu_mm.cli.main import main
-from tpu_mm.engine import core
+from tpu_mm.engine import core, core_process
 from tpu_mm.kernels.sampler import SlotState
 from tpu_mm.models.encoder_inputs.base import SEGMENT_IDS
 from tpu_mm.request import TEXT
 from tpu_mm.runner import graphs
-from tpu_mm.runner.input_batch import ON_DEVICE, batch_packing, sampling_packing
+from tpu_mm.runner.input_batch import KEEP, ON_DEVICE, batch_packing, sampling_packing
 from tpu_mm.runner.model_runner import ModelRunner
 from tpu_mm.sampling_params import MAX_LOGPROBS
 
@@ -52,7 +51,7 @@ class Script:
         slots = SlotState(
             np.zeros(shapes.max_num_seqs, np.int32), seen=None, bias=np.zeros((shapes.max_num_seqs, self.vocab))
         )
-        return pages, encoder_cache, slots
+        return pages, encoder_cache, slots, np.zeros(shapes.max_num_seqs).view(Result)
 
     def init_penalties(self, slots, slot, seen, bias):
         slots.bias[slot] = bias
@@ -67,25 +66,26 @@ class Script:
         encoder_cache[rows] = embeddings
         return encoder_cache
 
-    def decode(self, packing, pages, encoder_cache, last_token, packed, page_table):
+    def decode(self, packing, pages, encoder_cache, last_token, last_hidden, packed, page_table):
         batch = packing.unpack(packed)
         page_size = self.shapes.page_size
         tokens = np.where(batch.token_ids == ON_DEVICE, last_token[batch.slots], batch.token_ids)
         merged = np.where(batch.cache_rows == TEXT, tokens, encoder_cache[batch.cache_rows])
         pages[batch.slot_mapping] = merged + np.sin(batch.positions.sum(axis=0))
-        hidden = np.zeros(self.shapes.max_num_seqs).view(Result)
-        for row, place in enumerate(batch.logits_indices[: batch.num_seqs[0]]):
+        hidden = last_hidden.copy()
+        for slot in np.flatnonzero(batch.logits_indices != KEEP):
+            place = batch.logits_indices[slot]
             request = np.searchsorted(batch.query_start_loc, place, side="right") - 1
             context = np.arange(batch.seq_lens[request])
             kv = pages[page_table[request, context // page_size] * page_size + context % page_size]
-            hidden[row] = kv @ weights(self.shapes.max_model_len)[context]
+            hidden[slot] = kv @ weights(self.shapes.max_model_len)[context]
         return hidden, pages
 
     def sample(self, packing, slots, hidden, packed, bitmask):
         metadata = packing.unpack(packed)
         table = np.zeros((len(packed), 3 + 2 * MAX_LOGPROBS), np.int32)
         for row in np.flatnonzero(metadata.slot < self.shapes.max_num_seqs):
-            logits = 2 * np.sin(hidden[row] * weights(self.vocab) + np.arange(self.vocab))
+            logits = 2 * np.sin(hidden[metadata.slot[row]] * weights(self.vocab) + np.arange(self.vocab))
             noise = np.random.default_rng([*metadata.seed[row], metadata.num_output_tokens[row]]).gumbel(
                 size=self.vocab
             )
@@ -123,10 +123,10 @@ def start_runner(engine_config):
     return ModelRunner(engine_config.model, shapes, engine_config.target, executables)
 
 
-def run_scripted_command():
+def run_scripted_engine():
     core.start_runner = start_runner
-    main()
+    core_process.main()
 
 
 if __name__ == "__main__":
-    run_scripted_command()
+    run_scripted_engine()

@@ -12,13 +12,14 @@ import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.asking import flags
-from tests.support.processes import PATIENCE, Host, free_port
+from tests.support.processes import PATIENCE, Host, descendants, free_port
 
 FEW_OPTIONS = {"max_model_len": 2048, "max_num_batched_tokens": 16, "max_num_seqs": 16}
 FEW_GRAPHS = flags(FEW_OPTIONS)
 COMMAND = ("-m", "tpu_mm")
-SCRIPTED = ("-m", "tests.support.scripted")
-FAULTY = ("-m", "tests.support.faulty")
+SCRIPTED = ("-m", "tests.support.command", "tests.support.scripted")
+SPINNING_SCHEMA = {"type": "integer", "multipleOf": 2147483648}  # llguidance never finishes its first bitmask
+FAULTY = ("-m", "tests.support.command", "tests.support.faulty")
 
 
 def data_url(data, kind="application/octet-stream"):
@@ -86,6 +87,9 @@ class Server:
             for sample in family.samples:
                 found[sample.name] = found.get(sample.name, 0) + sample.value
         return found
+
+    def processes(self, name):
+        return [pid for pid, own_name in descendants(self.host.process.pid).items() if own_name == name]
 
     def assert_idle(self):
         until(lambda: not any(map(self.metrics().get, ("vllm:num_requests_running", "vllm:num_requests_waiting"))))

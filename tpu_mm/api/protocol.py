@@ -86,6 +86,10 @@ class GenerationRequest(SamplingFields, OpenAIRequest):
     response_format: ResponseFormat | None = None  # OpenAI's way to ask for structured output
     structured_outputs: dict[Any, Any] | None = None  # vLLM's way
 
+    @property
+    def num_answers(self) -> int:
+        return self.n or 1
+
     def to_prompts(self) -> list[Any]:
         """As `InputProcessor.process_inputs` takes them."""
         raise NotImplementedError
@@ -212,6 +216,10 @@ class CompletionRequest(GenerationRequest):
             raise field_error("echo", "is not supported beside logprobs: a prompt's tokens have none")
         self._check_sizes(len(prompts))
         return self
+
+    @property
+    def num_answers(self) -> int:
+        return super().num_answers * len(self._prompt_list())
 
     def to_prompts(self) -> list[Any]:
         return [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt in self._prompt_list()]

@@ -1,17 +1,16 @@
 """The bodies of OpenAI's responses, whole or as the chunks of a stream."""
 
 import time
-import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tpu_mm.api.protocol import ChatCompletionRequest, GenerationRequest
-from tpu_mm.config.options import MODALITIES
-from tpu_mm.engine.async_llm import RequestStats
+from tpu_mm.config.values import MODALITIES
 from tpu_mm.engine.input_processor import ProcessedRequest
-from tpu_mm.outputs import CompletionDelta, Logprob
+from tpu_mm.engine.output_collector import RequestStats
+from tpu_mm.outputs import CompletionDelta, Logprob, join_deltas
+from tpu_mm.sampling_params import SamplingParams
 
 Json = dict[str, Any]
 
@@ -19,11 +18,19 @@ MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class ServedPrompt(NamedTuple):
-    """One of a request's prompts."""
+    """One of a request's prompts, without its media."""
 
-    processed: ProcessedRequest
+    token_ids: list[int]
+    num_media_tokens: Counter[str]  # by modality
     stats: RequestStats
     echo: str  # the text that its answers start with
+
+    @classmethod
+    def of(cls, processed: ProcessedRequest, stats: RequestStats, echo: str) -> Self:
+        num_media_tokens: Counter[str] = Counter()
+        for placeholder in processed.prompt.placeholders:
+            num_media_tokens[placeholder.item.modality] += len(placeholder.item.token_ids)
+        return cls(token_ids=processed.prompt.token_ids, num_media_tokens=num_media_tokens, stats=stats, echo=echo)
 
 
 class ResponseBuilder:
@@ -33,23 +40,22 @@ class ResponseBuilder:
         self,
         request: GenerationRequest,
         *,
+        request_id: str,
         model: str,
         prompts: Sequence[ServedPrompt],
+        params: SamplingParams,
         token_bytes: Callable[[int], bytes],
     ) -> None:
         self._is_chat = isinstance(request, ChatCompletionRequest)
         self._stream_options = request.stream_options
         self._return_token_ids = request.return_token_ids
         self._prompts = prompts
-        self._params = prompts[0].processed.params
+        self._params = params
         self._token_bytes = token_bytes
         id_prefix = "chatcmpl" if self._is_chat else "cmpl"
-        self._header = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._header = {"id": f"{id_prefix}-{request_id}", "created": int(time.time()), "model": model}
 
-        self._num_media_tokens: Counter[str] = Counter()  # by modality
-        for prompt in prompts:
-            for placeholder in prompt.processed.prompt.placeholders:
-                self._num_media_tokens[placeholder.item.modality] += len(placeholder.item.token_ids)
+        self._num_media_tokens = sum((prompt.num_media_tokens for prompt in prompts), Counter[str]())
         self._num_completion_tokens = 0
         self._text_offsets: dict[int, int] = {}  # for each choice that has begun, where its next token's text starts
 
@@ -59,7 +65,7 @@ class ResponseBuilder:
             deltas_by_choice.setdefault(delta.index, []).append(delta)
         choices = []
         for index in sorted(deltas_by_choice):
-            choice = self._choice(_join(deltas_by_choice[index]))
+            choice = self._choice(join_deltas(deltas_by_choice[index]))
             if self._is_chat:
                 choice["message"] = {"role": "assistant", "content": choice.pop("text"), "refusal": None}
             choices.append(choice)
@@ -98,7 +104,7 @@ class ResponseBuilder:
     def _add_chat_prompt_token_ids(self, response: Json) -> None:
         """A chat has one prompt, so its token ids stand beside the choices and not in them."""
         if self._is_chat and self._return_token_ids:
-            response["prompt_token_ids"] = self._prompts[0].processed.prompt.token_ids
+            response["prompt_token_ids"] = self._prompts[0].token_ids
 
     def _choice(self, delta: CompletionDelta) -> Json:
         """It also counts the delta's tokens, so each delta passes here once."""
@@ -120,7 +126,7 @@ class ResponseBuilder:
         if self._return_token_ids:
             choice["token_ids"] = delta.token_ids
             if is_first and not self._is_chat:
-                choice["prompt_token_ids"] = prompt.processed.prompt.token_ids
+                choice["prompt_token_ids"] = prompt.token_ids
         return choice
 
     def _chat_logprobs(self, delta: CompletionDelta) -> Json:
@@ -170,17 +176,6 @@ class ResponseBuilder:
             "total_tokens": num_prompt_tokens + self._num_completion_tokens,
             "prompt_tokens_details": details,
         }
-
-
-def _join(deltas: list[CompletionDelta]) -> CompletionDelta:
-    """One choice's deltas, as a single delta."""
-    token_ids: list[int] = []
-    logprobs: list[dict[int, Logprob]] = []
-    for delta in deltas:
-        token_ids += delta.token_ids
-        logprobs += delta.logprobs or ()
-    text = "".join(delta.text for delta in deltas)
-    return replace(deltas[-1], text=text, token_ids=token_ids, logprobs=logprobs)
 
 
 def _finite(logprob: Logprob) -> float:

@@ -27,6 +27,7 @@ from tpu_mm.batch.result_ids import Contents
 from tpu_mm.batch.results import RowSource
 from tpu_mm.batch.row_queue import RowQueue
 from tpu_mm.config.options import Config
+from tpu_mm.engine.core_client import open_core
 from tpu_mm.errors import EngineDeadError, HostError, OptionError, UserError
 
 if TYPE_CHECKING:
@@ -115,12 +116,10 @@ class Replica:
     """A Ray Data actor with one engine. Its batches hold the numbers of chunks."""
 
     def __init__(self, config: Config, base: str, contents: Contents, queue: Any) -> None:
-        from tpu_mm.batch.worker import (  # only now has Ray assigned this process its chips
-            Worker,
-            checked_engine_config,
-        )
+        self._core = open_core(config)  # only now has Ray assigned this process its chips
+        from tpu_mm.batch.worker import Worker
 
-        self._worker = Worker(checked_engine_config(config), base, contents)
+        self._worker = Worker(self._core, base, contents)
         self._queue = queue
         self._name = uuid.uuid4().hex  # Ray gives a replica's replacement the same actor id
         self._exiting = threading.Lock()
@@ -148,7 +147,7 @@ class Replica:
         with self._exiting:  # each chunk's thread gets the error
             log.error("the replica in process %d has lost its engine, and exits: %s", os.getpid(), error)
             try:
-                self._worker.close()  # the replacement needs the chips
+                self._core.shutdown()  # the replacement needs the chips
             finally:
                 os._exit(1)
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from precompile.storage import GCS
 from tpu_mm.batch.requests import fingerprint
 from tpu_mm.config.options import OPTIONS, Config, flag
+from tpu_mm.errors import CheckpointError
 
 if TYPE_CHECKING:
     from tpu_mm.engine.config import EngineConfig
@@ -95,6 +96,11 @@ class Contents(NamedTuple):
             template=fingerprint(engine_config.preprocessor.chats.template, DIGITS),
             sizes=fingerprint(sizes, DIGITS),
         )
+
+    def require(self, engine_config: "EngineConfig") -> None:
+        """Raises unless the engine has these contents."""
+        if difference := self.of(engine_config).difference(self):
+            raise CheckpointError(f"since the job began, {difference}")
 
     def with_max_tokens(self, max_tokens: int | None) -> Self:
         """Adds the command's --max-tokens to the sizes."""

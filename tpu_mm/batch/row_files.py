@@ -19,7 +19,7 @@ from precompile.storage import GCS, Listed, NoCredentials, open_folder
 from tpu_mm.batch.requests import Row, fingerprint, split
 from tpu_mm.batch.result_ids import DIGITS
 from tpu_mm.config.options import Config
-from tpu_mm.errors import RequestError
+from tpu_mm.errors import MediaError, RequestError
 from tpu_mm.inputs.fetch import MAX_BYTES, read_url
 
 MAX_PATH_LENGTH = 4096
@@ -72,7 +72,7 @@ class RowFiles:
                 raise PrecompileError(f"cannot read {location}: {error.strerror}") from error
             place = f" at {location}" if len(source) <= MAX_QUOTED_LENGTH else ""
             reason = getattr(error, "strerror", None) or error
-            raise RequestError(f"cannot read {name}{place}: {reason}") from error
+            raise MediaError(f"cannot read {name}{place}: {reason}") from error
 
     def locate(self, source: str) -> str | None:
         """Returns the source's full path or gs:// address, or None if it is any other URL."""

@@ -7,9 +7,11 @@ import queue
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import closing
 
 from precompile.errors import PrecompileError
 from tpu_mm.api.errors import ApiError, as_api_error, is_unexpected
+from tpu_mm.api.fetching import UrlReader
 from tpu_mm.api.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest
 from tpu_mm.api.responses import Json
 from tpu_mm.api.serving import OpenAIServing
@@ -20,59 +22,49 @@ from tpu_mm.batch.row_files import RowFiles
 from tpu_mm.config.options import Config
 from tpu_mm.engine.async_llm import AsyncLLM
 from tpu_mm.engine.config import EngineConfig, create_engine_config
-from tpu_mm.engine.input_processor import UrlReader, processed_media_bytes
-from tpu_mm.engine.llm_engine import LLMEngine
-from tpu_mm.errors import CheckpointError
+from tpu_mm.engine.core_client import CoreClient
+from tpu_mm.engine.messages import Start
+from tpu_mm.errors import EngineDeadError
 
 log = logging.getLogger(__name__)
 
 MAX_PREPARING_ROWS = 32  # whose files are being fetched and processed
-MAX_PROCESSED_MEDIA_BYTES = 2**31  # of processed media. Past it, no more rows are prepared
-HELD_POLL_SECONDS = 0.01
 TICK_SECONDS = 0.5
 
 
 def checked_engine_config(config: Config) -> EngineConfig:
-    return OpenAIServing.checked(create_engine_config(config))
+    engine_config = create_engine_config(config)
+    OpenAIServing.check_model(engine_config)
+    return engine_config
 
 
 class LocalEngine:
-    """A job's engine in this process. It starts only if there are rows to answer."""
+    """A job's engine on this machine. It starts only if there are rows to answer."""
 
-    def __init__(self, config: Config) -> None:
-        self._engine_config = checked_engine_config(config)
-        self._worker: Worker | None = None
-        self.contents = Contents.of(self._engine_config)
+    def __init__(self, core: CoreClient) -> None:
+        self._core = core
+        OpenAIServing.check_model(core.input_config)
+        self.contents = core.inspect(Contents.of)
 
     def answer(self, source: RowSource, finished: Collection[str], left: int) -> Iterator[list[RowResult]]:
-        self._worker = Worker(self._engine_config, source.base, self.contents)
-        return self._worker.answer(row for row in source.rows() if row.key not in finished)
-
-    def close(self) -> None:
-        if self._worker:
-            self._worker.close()
+        worker = Worker(self._core, source.base, self.contents)
+        return worker.answer(row for row in source.rows() if row.key not in finished)
 
 
 class Worker:
-    """One engine, with a thread for its steps and a thread for the event loop on which each row is a coroutine."""
+    """One engine, and a thread for the event loop on which each row is a coroutine. The caller shuts `core` down."""
 
-    def __init__(self, engine_config: EngineConfig, base: str, contents: Contents) -> None:
+    def __init__(self, core: CoreClient, base: str, contents: Contents) -> None:
         """Relative paths start at `base`. `contents` is what the results' ids will say of the model."""
-        engine = LLMEngine(engine_config)
-        if difference := Contents.of(engine_config).difference(contents):
-            raise CheckpointError(f"since the job began, {difference}")
-        self._seed = engine_config.config.seed
-        self._files = RowFiles(base, engine_config.config)
-        self._max_open_rows = 2 * engine_config.limits.max_num_seqs + MAX_PREPARING_ROWS
+        self._async_llm = AsyncLLM(core, Start(fair=False, check=contents.require))
+        config = core.input_config.config
+        self._seed = config.seed
+        self._files = RowFiles(base, config)
+        self._max_open_rows = 2 * core.input_config.limits.max_num_seqs + MAX_PREPARING_ROWS
         self._preparing = asyncio.Semaphore(MAX_PREPARING_ROWS)
-        self._held_bytes = 0
         self._failure: BaseException | None = None  # the first error that ends the whole job
-
-        self._event_loop = asyncio.new_event_loop()
-        self._async_llm = AsyncLLM(engine, self._event_loop)
         self._serving = OpenAIServing(self._async_llm)
-        self._stepping_thread = threading.Thread(target=self._run_steps, name="tpu-mm steps", daemon=True)
-        self._stepping_thread.start()
+        self._event_loop = asyncio.new_event_loop()
         threading.Thread(target=self._event_loop.run_forever, name="tpu-mm rows", daemon=True).start()
 
     def answer(self, rows: Iterable[Row]) -> Iterator[list[RowResult]]:
@@ -99,17 +91,6 @@ class Worker:
             if self._failure:
                 raise self._failure
 
-    def close(self) -> None:
-        """Waits for the step under way, since Python must not exit in the middle of one."""
-        self._async_llm.stop()
-        self._stepping_thread.join()
-
-    def _run_steps(self) -> None:
-        try:
-            self._async_llm.run()
-        except BaseException as error:
-            self._fail(error)
-
     def _fail(self, error: BaseException) -> None:
         if self._failure is None:
             self._failure = error
@@ -124,7 +105,7 @@ class Worker:
 
         try:
             result = RowResult(row.key, row.custom_id, await self._complete(row, read), None)
-        except PrecompileError:  # Cloud Storage is down, which would fail every row
+        except (PrecompileError, EngineDeadError):  # Cloud Storage or the engine is down, which would fail every row
             raise
         except Exception as error:
             if is_unexpected(error):
@@ -137,17 +118,10 @@ class Worker:
         if row.fault:
             raise ApiError(400, row.fault)
         async with self._preparing:
-            while self._held_bytes > MAX_PROCESSED_MEDIA_BYTES:
-                await asyncio.sleep(HELD_POLL_SECONDS)
             request = await self._parse(row)
             completion = await self._serving.create_completion(request, body_size=row.size, read=read)
-
-        media_bytes = sum(processed_media_bytes(prompt.processed.prompt) for prompt in completion.prompts)
-        self._held_bytes += media_bytes
-        try:
-            deltas = [delta async for delta in completion.deltas]
-        finally:
-            self._held_bytes -= media_bytes
+        with closing(completion.collector):
+            deltas = [delta async for delta in completion.deltas()]
         return completion.builder.full_response(deltas)
 
     async def _parse(self, row: Row) -> GenerationRequest:

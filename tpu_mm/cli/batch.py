@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -17,9 +16,9 @@ from tpu_mm.batch.requests import MediaFiles, RequestFile, RowResult, absolute
 from tpu_mm.batch.results import Ledger, RowSource
 from tpu_mm.cli.main import DEFAULT_TEMPERATURE, sampling_options
 from tpu_mm.config.options import Config, flag
-from tpu_mm.engine.bootstrap import on_every_host
+from tpu_mm.engine.core_client import CoreClient, open_core
 from tpu_mm.errors import OptionError, UserError
-from tpu_mm.process import show_logs
+from tpu_mm.process import logs_to_terminal, show_logs
 from tpu_mm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -27,6 +26,8 @@ if TYPE_CHECKING:
     from tpu_mm.batch.worker import LocalEngine
 
 log = logging.getLogger(__name__)
+
+PROGRESS_LINE_SECONDS = 10
 
 
 class RunTotals(NamedTuple):
@@ -42,14 +43,12 @@ def run(arguments: Namespace, config: Config) -> int:
     source = _open_source(arguments, config)
     on_ray = _wants_ray(arguments, config)
     with ExitStack() as cleanup:
-        if not on_ray:
-            cleanup.enter_context(on_every_host(config))
+        core = None if on_ray else cleanup.enter_context(open_core(config))
         ledger = Ledger(arguments.output, source, config, retry_errors=arguments.retry_errors)
         _warn_of_skipped_files(source)
         engines = None
         if ledger.needs_model:
-            engines = _open_engines(arguments, config, on_ray)
-            cleanup.enter_context(closing(engines))
+            engines = _open_engines(arguments, config, core, cleanup)
         ledger.resume(engines.contents if engines else None)
 
         totals = RunTotals()
@@ -100,38 +99,43 @@ def _warn_of_skipped_files(source: RowSource) -> None:
         )
 
 
-def _open_engines(arguments: Namespace, config: Config, on_ray: bool) -> "LocalEngine | Replicas":
+def _open_engines(
+    arguments: Namespace, config: Config, core: CoreClient | None, cleanup: ExitStack
+) -> "LocalEngine | Replicas":
     # Both are imported on demand: Ray is an optional extra, and the engine takes seconds to import.
-    if on_ray:
+    if core is None:
         from tpu_mm.batch.replicas import Replicas
 
-        return Replicas(arguments.ray_address or "local", arguments.replicas or 1, replace(config, num_hosts=1))
+        replicas = Replicas(arguments.ray_address or "local", arguments.replicas or 1, replace(config, num_hosts=1))
+        return cleanup.enter_context(closing(replicas))
     from tpu_mm.batch.worker import LocalEngine
 
-    return LocalEngine(config)
+    return LocalEngine(core)
 
 
 def _record_results(batches: Iterator[list[RowResult]], ledger: Ledger) -> RunTotals:
-    """Writes the results to the output as they come, and shows a progress bar."""
+    """Writes the results to the output as they come. A terminal gets a progress bar, and a log file gets lines."""
     num_finished_before = len(ledger.finished)
     num_tokens = 0
     start = time.monotonic()
-    progress = tqdm(
-        desc="Rows",
-        total=ledger.num_rows,
-        unit="row",
-        initial=num_finished_before,
-        mininterval=0.2 if sys.stderr.isatty() else 10,  # a log file needs fewer lines than a terminal
-        miniters=0,
+    next_line_time = start + PROGRESS_LINE_SECONDS
+    has_bar = logs_to_terminal()
+    bar = tqdm(
+        desc="Rows", total=ledger.num_rows, unit="row", initial=num_finished_before, miniters=0, disable=not has_bar
     )
-    with progress:
+    with bar:
         try:
             for results in batches:
                 ledger.record(results)
                 num_tokens += sum(result.num_output_tokens for result in results)
-                rate = num_tokens / (time.monotonic() - start)
-                progress.set_postfix_str(f"{rate:.0f} tokens/s, {ledger.num_errors} errors", refresh=False)
-                progress.update(len(results))
+                now = time.monotonic()
+                details = f"{num_tokens / (now - start):.0f} tokens/s, {ledger.num_errors} errors"
+                bar.set_postfix_str(details, refresh=False)
+                bar.update(len(results))
+                is_done = results and len(ledger.finished) == ledger.num_rows
+                if not has_bar and (is_done or now > next_line_time):
+                    log.info("rows: %d/%d, %s", len(ledger.finished), ledger.num_rows, details)
+                    next_line_time = now + PROGRESS_LINE_SECONDS
         finally:
             ledger.save()
     return RunTotals(

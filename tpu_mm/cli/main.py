@@ -12,9 +12,10 @@ from importlib import metadata
 from typing import Any, NamedTuple, NoReturn
 
 from precompile.errors import PrecompileError
-from tpu_mm.config.options import OPTIONS, flag, read_location
+from tpu_mm.config.options import OPTIONS, flag
 from tpu_mm.config.sources import load_config
-from tpu_mm.errors import HostError, OptionError, UserError, suggest
+from tpu_mm.config.values import read_location
+from tpu_mm.errors import EngineDeadError, HostError, OptionError, UserError, suggest
 from tpu_mm.process import collector_paused
 
 WORKLOADS = ("caption", "latency", "revisit", "text", "start", "step-cost")
@@ -108,7 +109,7 @@ def run(argv: list[str]) -> int:
         with collector_paused():
             command = importlib.import_module(f"tpu_mm.cli.{arguments.command}")
         return command.run(arguments, config)
-    except (UserError, PrecompileError, HostError) as error:
+    except (UserError, PrecompileError, HostError, EngineDeadError) as error:
         print(f"tpu-mm: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
 
@@ -181,7 +182,8 @@ def _add_engine_flags(parser: argparse.ArgumentParser, lists_take_many_words: bo
             continue
         settings: dict[str, Any] = {"metavar": "VALUE", "help": option.help}
         if option.default not in (None, ()):
-            settings["help"] += f" (default: {option.default})"
+            default = ",".join(option.default) if option.is_list else option.default
+            settings["help"] += f" (default: {default})"
         if option.is_list:
             settings |= {"action": "extend", "nargs": "+"} if lists_take_many_words else {"action": "append"}
         group.add_argument(*flags, **settings)

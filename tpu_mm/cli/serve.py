@@ -3,20 +3,18 @@
 import gc
 import logging
 import signal
-import threading
+import time
 from argparse import Namespace
-from asyncio import AbstractEventLoop
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import NoReturn
 
 from tpu_mm.config.options import Config
-from tpu_mm.engine.bootstrap import current_hosts, on_every_host
-from tpu_mm.errors import HostError
-from tpu_mm.process import collector_paused
-from tpu_mm.server.http_server import ServerState, bind, listen
-
-if TYPE_CHECKING:
-    from tpu_mm.engine.async_llm import AsyncLLM
+from tpu_mm.engine.bootstrap import current_hosts
+from tpu_mm.engine.core_client import CoreClient, open_core
+from tpu_mm.errors import EngineDeadError
+from tpu_mm.process import Priority, collector_paused, lower_priority, show_logs
+from tpu_mm.server.http_server import bind, listen
+from tpu_mm.server.state import ServerState
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +22,17 @@ log = logging.getLogger(__name__)
 MAX_MEDIA_SECONDS = 4 * 3600
 MAX_VIDEO_PIXELS = 2**31
 
+SIGNAL_POLL_SECONDS = 0.1
+
 
 def run(arguments: Namespace, config: Config) -> int:
-    """HTTP is served on another thread, from before the model loads. This thread then steps the engine."""
+    """HTTP is served on another thread, from before the model loads. This thread starts the engine, and then waits."""
     config = replace(
         config,
         max_media_seconds=config.max_media_seconds or MAX_MEDIA_SECONDS,
         max_video_pixels=config.max_video_pixels or MAX_VIDEO_PIXELS,
     )
+    show_logs()
     state = ServerState(config)
     listening = False
 
@@ -47,32 +48,38 @@ def run(arguments: Namespace, config: Config) -> int:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)
-    with on_every_host(config):
-        event_loop = listen(state, config, bind(config))
+    with open_core(config, drains=True) as core:
+        state.core = core
+        listen(state, config, bind(config))
         listening = True
-        async_llm = _start_engine(state, config, event_loop)
-    url_host = f"[{config.host}]" if ":" in config.host else config.host
-    log.info("serving on http://%s:%d", url_host, config.port)
-    try:
-        async_llm.run()
-    except Exception as error:
-        if not isinstance(error, HostError):
-            log.exception("the step loop has failed")
-        state.fail(error)
-    threading.Event().wait()  # `ServerState.watch` ends the process
-    return 1
+        try:
+            _start_engine(state, core)
+        except EngineDeadError:
+            if state.ended.is_set():  # a signal came during the start, and has ended the engine
+                _wait_for_the_end()
+            raise
+        url_host = f"[{config.host}]" if ":" in config.host else config.host
+        log.info("serving on http://%s:%d", url_host, config.port)
+        _wait_for_the_end()
 
 
-def _start_engine(state: ServerState, config: Config, event_loop: AbstractEventLoop) -> "AsyncLLM":
+def _start_engine(state: ServerState, core: CoreClient) -> None:
     # These are imported only now, so that /health answers while torch loads.
     with collector_paused():
         from tpu_mm.api.serving import OpenAIServing
-        from tpu_mm.engine.config import create_engine_config
-        from tpu_mm.engine.llm_engine import LLMEngine
+        from tpu_mm.engine.async_llm import AsyncLLM
         from tpu_mm.server.app import open_for_requests
 
-    engine_config = OpenAIServing.checked(create_engine_config(config))
-    engine = LLMEngine(engine_config)
+    OpenAIServing.check_model(core.input_config)
+    async_llm = AsyncLLM(core)
+    if core.is_process and core.input_config.device_waits_for_host:
+        lower_priority(Priority.VERY_LOW)
     gc.collect()
-    gc.freeze()  # or each full collection would stop the steps while it walks the libraries' objects
-    return open_for_requests(state, engine, event_loop)
+    gc.freeze()  # or each full collection would stop every stream while it walks the libraries' objects
+    open_for_requests(state, async_llm)
+
+
+def _wait_for_the_end() -> NoReturn:
+    """`ServerState.watch` ends the process. Only this thread can handle a signal, which may have woken another."""
+    while True:
+        time.sleep(SIGNAL_POLL_SECONDS)

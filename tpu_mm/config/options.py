@@ -7,27 +7,40 @@ variable, or as a Python value from a file or a keyword. The flags, the variable
 # `option` returns a dataclass field, which ruff cannot see.
 # ruff: noqa: RUF009
 
-import datetime
-import json
-import numbers
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from annotated_types import Ge, Interval
-
-from tpu_mm.validation import Before, Refusal, Validator, must_be
+from tpu_mm.config.values import (
+    Address,
+    CacheDtype,
+    Convert,
+    Count,
+    CountFrom1,
+    CountFrom2,
+    Dtype,
+    Gibibytes,
+    Keys,
+    LocalPath,
+    Location,
+    LogLevel,
+    ModalityCounts,
+    Names,
+    Port,
+    ProcessorKwargs,
+    Quantization,
+    Runner,
+    Share,
+    Switch,
+    Task,
+    Text,
+    read_word,
+)
+from tpu_mm.validation import Validator
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-MODALITIES = ("image", "video", "audio")
-
-COUNT_SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as in vLLM
-BOOLEANS = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
-UNQUOTED_TYPES = (numbers.Number, datetime.date)  # what YAML makes of 1234, 1.5, yes and 2026-01-31
 
 
 @dataclass(frozen=True)
@@ -50,170 +63,12 @@ VLLM_SPELLINGS = {
     "quantization": VllmSpelling(short_flag="-q", values={"tpu_int8": "int8", "none": None}),
     "kv_cache_dtype": VllmSpelling(values={"fp8_e4m3": "fp8"}),
     "use_v1": VllmSpelling(variable="VLLM_USE_V1"),
+    "enable_v1_multiprocessing": VllmSpelling(variable="VLLM_ENABLE_V1_MULTIPROCESSING"),
     "api_key": VllmSpelling(variable="VLLM_API_KEY"),
     "bundle_dir": VllmSpelling(variable="VLLM_XLA_CACHE_PATH"),
     "bucket_padding_gap": VllmSpelling(variable="VLLM_TPU_BUCKET_PADDING_GAP"),
     "check_recompilation": VllmSpelling(variable="VLLM_XLA_CHECK_RECOMPILATION"),
 }
-
-
-# The ids of stored batch results hash what these readers return, so a value's normal form must not change.
-
-
-def _read_word(value: Any) -> str:
-    return str(value).strip().lower()
-
-
-def _read_boolean(value: Any) -> bool | None:
-    return BOOLEANS.get(_read_word(value))
-
-
-def _read_count(value: Any) -> int:
-    """Takes 4000, 4000.0, "4000" and "4k"."""
-    if isinstance(value, str):
-        match = re.fullmatch(r"([-+]?\d+(?:\.\d+)?)([kKmM]?)", value.strip())
-        if match:
-            value = Decimal(match[1]) * COUNT_SUFFIXES[match[2]]
-    is_number = isinstance(value, numbers.Real | Decimal) and not isinstance(value, bool)
-    if not is_number or value % 1:
-        raise ValueError("must be a whole number")
-    return int(value)
-
-
-def _read_number(value: Any) -> Any:
-    return float(value) if isinstance(value, str) else value
-
-
-def _read_port(value: Any) -> int | None:
-    digits = str(value).strip()
-    return int(digits) if re.fullmatch(r"[0-9]{1,5}", digits) else None
-
-
-def _read_text(value: Any) -> str:
-    if isinstance(value, UNQUOTED_TYPES):
-        raise ValueError("must be text; put it in quotes")
-    if not isinstance(value, str | os.PathLike) or not str(value).strip():
-        raise ValueError("must be text, and not empty")
-    return str(value)
-
-
-def read_local_path(value: Any) -> str:
-    path = _read_text(value).strip()
-    if scheme := re.match(r"\w+://", path):
-        raise ValueError(f"must be local: {scheme[0]} is not supported")
-    return os.path.expanduser(path)
-
-
-def read_location(value: Any) -> str:
-    """Takes a local path or a gs:// address."""
-    location = _read_text(value).strip()
-    if re.fullmatch(r"gs://[a-z0-9][a-z0-9._-]*(/.*)?", location):
-        return location
-    # pathlib turns gs:// into gs:/, which would pass for a local folder.
-    if re.match(r"(?i:gs):/|\w+://", location):
-        raise ValueError("must be a local path, or gs://BUCKET/PATH with the bucket in lower case")
-    return read_local_path(location)
-
-
-def _read_address(value: Any) -> str:
-    address = _read_text(value).strip()
-    match = re.fullmatch(r"([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):(?P<port>[0-9]+)", address)
-    if not match or not 0 < int(match["port"]) < 2**16:
-        raise ValueError("must be HOST:PORT, such as 10.0.0.2:8476")
-    return address
-
-
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _read_names(value: Any) -> tuple[str, ...]:
-    """Takes a string or a list of strings. Commas and spaces separate names within a string."""
-    entries = _as_list(value)
-    if any(isinstance(entry, UNQUOTED_TYPES) for entry in entries):
-        raise ValueError("must be names; put each in quotes")
-    if not all(isinstance(entry, str) for entry in entries):
-        raise ValueError("must be a list of names")
-    return tuple(" ".join(entries).replace(",", " ").split())
-
-
-def _read_keys(value: Any) -> tuple[str, ...]:
-    """Takes one key or a list. Unlike a name, a key may contain a comma or a space."""
-    keys = _as_list(value)
-    if not keys:
-        raise ValueError("must have at least one key")
-    return tuple(_read_text(key).strip() for key in keys)
-
-
-def _read_json_object(value: Any) -> dict[str, Any]:
-    try:
-        text = value if isinstance(value, str) else json.dumps(dict(value))
-        parsed = json.loads(text)
-    except (TypeError, ValueError):
-        parsed = None
-    if not isinstance(parsed, dict):
-        raise ValueError("must be a JSON object")
-    return parsed
-
-
-def _unquote_numbers(value: Any) -> Any:
-    """Turns "512" into 512 at any depth, since a quoted number counts as a number in every other option."""
-    if isinstance(value, dict):
-        return {name: _unquote_numbers(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_unquote_numbers(inner) for inner in value]
-    if isinstance(value, str) and re.fullmatch(r"(0|[1-9]\d*)(\.\d+)?", value):
-        return json.loads(value)
-    return value
-
-
-def _read_processor_kwargs(value: Any) -> dict[str, Any]:
-    return _unquote_numbers(_read_json_object(value))
-
-
-def _read_modality_counts(value: Any) -> dict[str, Any]:
-    """Takes {"image": 4}, and vLLM's older form, image=4,video=1."""
-    if isinstance(value, str) and re.fullmatch(r"\s*\w+=\w+(,\s*\w+=\w+)*\s*", value):
-        value = dict(re.findall(r"(\w+)=(\w+)", value))
-    counts = _read_json_object(value)
-    if not counts.keys() <= set(MODALITIES):
-        raise ValueError(f"must have keys among {', '.join(MODALITIES)}")
-    return counts
-
-
-Switch = Annotated[bool, Before(_read_boolean), must_be("true or false")]
-Count = Annotated[int, Ge(0), Before(_read_count), must_be("a whole number of at least 0")]
-CountFrom1 = Annotated[int, Ge(1), Before(_read_count), must_be("a whole number of at least 1")]
-CountFrom2 = Annotated[int, Ge(2), Before(_read_count), must_be("a whole number of at least 2")]
-Share = Annotated[float, Interval(gt=0, le=1), Before(_read_number), must_be("a number above 0 and at most 1")]
-Gibibytes = Annotated[float, Interval(ge=0, le=4096), Before(_read_number), must_be("a number from 0 to 4096")]
-Port = Annotated[int, Interval(ge=1, le=65535), Before(_read_port), must_be("a port, from 1 to 65535")]
-Text = Annotated[str, Before(_read_text)]
-LocalPath = Annotated[str, Before(read_local_path)]
-Location = Annotated[str, Before(read_location)]
-Address = Annotated[str, Before(_read_address)]
-Names = Annotated[tuple[str, ...], Before(_read_names)]
-Keys = Annotated[tuple[str, ...], Before(_read_keys)]
-ProcessorKwargs = Annotated[Mapping[str, Any], Before(_read_processor_kwargs)]
-ModalityCounts = Annotated[Mapping[str, Count], Before(_read_modality_counts)]
-
-_WORD = Before(_read_word)
-Dtype = Annotated[
-    Literal["auto", "float32", "bfloat16"],
-    _WORD,
-    must_be("auto, float32 or bfloat16; for 8 bits, see --quantization and --kv-cache-dtype"),
-]
-Quantization = Annotated[Literal["int8"], _WORD, Refusal("is not supported: int8 is")]
-CacheDtype = Annotated[
-    Literal["auto", "fp8"], _WORD, Refusal("is not supported: fp8 is, and auto, which follows the dtype")
-]
-Task = Annotated[
-    Literal["auto", "generate", "classify"], _WORD, Refusal("is not supported; auto, generate, classify are")
-]
-Runner = Annotated[
-    Literal["auto", "generate", "pooling"], _WORD, Refusal("is not supported; auto, generate, pooling are")
-]
-Convert = Annotated[Literal["auto", "none", "classify"], _WORD, Refusal("is not supported; auto, none, classify are")]
 
 
 def option(default: Any, help: str, *, guard: bool = False, secret: bool = False) -> Any:
@@ -268,6 +123,14 @@ class Config:
         None, "allow a long prompt to be split over several engine steps; on by default"
     )
     use_v1: Switch = option(True, "vLLM's VLLM_USE_V1; --no-use-v1 turns off both chunked prefill and prefix caching")
+    enable_v1_multiprocessing: Switch = option(
+        True,
+        "give the engine and the media decoders processes of their own, in the server, a batch job or AsyncLLM; "
+        "on by default",
+    )
+    grammar_timeout: CountFrom1 = option(
+        10, "how many seconds a schema or regex may take to compile, or to find one token's choices"
+    )
 
     limit_mm_per_prompt: ModalityCounts | None = option(
         None, 'the most images, videos or audio clips in one prompt, such as {"image": 4}'
@@ -275,7 +138,7 @@ class Config:
     mm_processor_kwargs: ProcessorKwargs | None = option(
         None, "options for the model's Hugging Face processor, such as the size of images, as a JSON object"
     )
-    mm_processor_cache_gb: Gibibytes = option(1.0, "the GiB of host memory for the cache of preprocessed media")
+    mm_processor_cache_gb: Gibibytes = option(0.25, "the GiB of host memory for the cache of preprocessed media")
     enable_mm_embeds: Switch = option(True, "accept precomputed embeddings in place of an image; on by default")
     disable_chunked_mm_input: Switch = option(
         False, "never split the tokens of one image, video or audio clip over two engine steps"
@@ -307,6 +170,9 @@ class Config:
         "the most pixels in all the frames taken from one video file; "
         "by default 2^31 in the server, and no limit elsewhere",
     )
+    media_timeout: CountFrom1 = option(
+        300, "how many seconds a worker process may take to decode and process one image, video or audio file"
+    )
 
     host: Text = option("127.0.0.1", "the address that the server listens on; 0.0.0.0 listens on all of them")
     port: Port = option(8000, "the port that the server listens on")
@@ -326,6 +192,19 @@ class Config:
     )
     step_timeout: CountFrom1 = option(300, "the server exits if one engine step takes more than this many seconds")
     shutdown_timeout: Count = option(60, "how many seconds the server gives open requests to finish after SIGTERM")
+    enable_log_requests: Switch = option(
+        True, "the server logs a line for each request, never its content; on by default"
+    )
+    disable_log_requests: Switch = option(False, "vLLM's older spelling of --no-enable-log-requests")
+    disable_uvicorn_access_log: Switch = option(False, "the same as --no-enable-log-requests")
+    uvicorn_log_level: LogLevel = option("info", "warning, error or critical is the same as --no-enable-log-requests")
+    disable_access_log_for_endpoints: Names = option(
+        ("/health", "/metrics"), "the routes whose requests are not logged, unless the server refuses their client"
+    )
+    disable_log_stats: Switch = option(False, "the server logs no line of throughput and cache use")
+    enable_request_id_headers: Switch = option(
+        True, "the server's responses have an X-Request-Id header; on by default"
+    )
 
     bundle_dir: Location | None = option(
         None, "the local or gs:// folder that stores compiled graphs; by default ~/.cache/tpu-mm/bundle"
@@ -357,8 +236,6 @@ class Config:
 
     trust_remote_code: Switch = option(False, "accepted for vLLM's sake and ignored: a checkpoint's code is never run")
     enforce_eager: Switch = option(False, "accepted for vLLM's sake and ignored: graphs are always compiled")
-    disable_log_stats: Switch = option(False, "accepted for vLLM's sake and ignored: statistics are never logged")
-    disable_log_requests: Switch = option(False, "accepted for vLLM's sake and ignored: prompts are never logged")
 
     @property
     def prefix_caching(self) -> bool:
@@ -367,6 +244,12 @@ class Config:
     @property
     def chunked_prefill(self) -> bool:
         return self.use_v1 and self.enable_chunked_prefill is not False
+
+    @property
+    def logs_requests(self) -> bool:
+        is_quiet = self.uvicorn_log_level in ("warning", "error", "critical")
+        is_disabled = self.disable_log_requests or self.disable_uvicorn_access_log
+        return self.enable_log_requests and not (is_quiet or is_disabled)
 
     @property
     def requested_tasks(self) -> dict[str, str]:
@@ -404,7 +287,7 @@ class Option:
     def read(self, value: Any) -> Any:
         """Returns the value in its normal form. A ValueError says what was wanted."""
         if self.vllm.values:
-            value = self.vllm.values.get(_read_word(value), value)
+            value = self.vllm.values.get(read_word(value), value)
         return self.validator.validate(value)
 
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from precompile.storage import read_file
-from tpu_mm.config.options import OPTIONS, Config, flag, read_location, variable
+from tpu_mm.config.options import OPTIONS, Config, flag, variable
+from tpu_mm.config.values import read_location
 from tpu_mm.errors import OptionError, suggest
 
 CONFIG_VARIABLE = variable("config")

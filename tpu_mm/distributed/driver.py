@@ -6,7 +6,6 @@ When any host fails, host 0's waiting calls raise HostError, and its process has
 import atexit
 import os
 import queue
-import signal
 import socket
 import sys
 import threading
@@ -31,6 +30,7 @@ from tpu_mm.distributed.group import (
     leave,
 )
 from tpu_mm.errors import HostError
+from tpu_mm.process import before_ending_signals
 
 T = TypeVar("T")
 
@@ -180,7 +180,7 @@ class Driver(Group):
 
 def end_with_this_process(driver: Driver) -> None:
     """Stop the followers when this process exits or gets a signal that ends it."""
-    pid = os.getpid()  # a forked child inherits both hooks, and must leave the followers alone
+    pid = os.getpid()  # a forked child inherits the hook, and must leave the followers alone
 
     def at_exit() -> None:
         if os.getpid() != pid:
@@ -192,16 +192,5 @@ def end_with_this_process(driver: Driver) -> None:
         if driver.failure:
             leave(driver.failure.status, "" if driver.failure_raised else driver.failure.message)
 
-    def on_signal(signal_number: int, _: object) -> None:
-        if os.getpid() == pid:
-            driver.stop()
-        signal.signal(signal_number, signal.SIG_DFL)
-        signal.raise_signal(signal_number)
-
     atexit.register(at_exit)
-    if threading.current_thread() is not threading.main_thread():
-        return
-    for signal_number in (signal.SIGINT, signal.SIGTERM):
-        # A program's own handler stays. It leads to an exit, and so to `at_exit`.
-        if signal.getsignal(signal_number) == signal.SIG_DFL:
-            signal.signal(signal_number, on_signal)
+    before_ending_signals(driver.stop)

@@ -1,196 +1,322 @@
-"""The engine for callers on an event loop.
+"""The engine for callers on an event loop: the server, batch jobs, and programs written for vLLM's `AsyncLLM`.
 
-One thread calls `AsyncLLM.run`, which steps the engine, and nothing else touches the core. The event loop sends that
-thread commands through a queue, turns its tokens into text, and hands each caller its deltas.
+The core runs elsewhere, behind a `CoreClient`. The event loop sends it commands, turns its tokens into text, and hands
+each caller its deltas.
 """
 
 import asyncio
-import queue
+import copy
+import itertools
+import logging
 import time
-from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass, field
-from functools import partial
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol, Self
 
-from tpu_mm.engine.input_processor import ProcessedRequest
-from tpu_mm.engine.llm_engine import LLMEngine
-from tpu_mm.engine.right_of_way import quick_switches
-from tpu_mm.outputs import CompletionDelta, RequestOutput
+from precompile.errors import first_line
+from tpu_mm.config.options import OPTIONS, Config
+from tpu_mm.config.sources import load_config
+from tpu_mm.engine.core_client import CoreClient, open_core
+from tpu_mm.engine.input_config import InputConfig
+from tpu_mm.engine.input_processor import InputProcessor, ProcessedRequest, refuse_arguments
+from tpu_mm.engine.messages import AbortRequests, AddRequests, EngineCoreOutputs, Start
+from tpu_mm.engine.output_collector import OutputAssembler, RequestOutputCollector, RequestStats
+from tpu_mm.engine.output_processor import AnswerState, OutputProcessor, RequestState
+from tpu_mm.errors import EngineDeadError, RequestError
+from tpu_mm.outputs import CompletionDelta, CompletionOutput, RequestOutput
+from tpu_mm.process import show_logs
+from tpu_mm.sampling_params import SamplingParams
+
+log = logging.getLogger(__name__)
 
 # The event loop processes outputs in turns. After each it rests from them, to send and to take new requests.
 MAX_TURN_SECONDS = 0.05
 REST_RATIO = 3  # a rest's length, as a multiple of the turn's
 MAX_REST_SECONDS = 0.1
-IDLE_SECONDS = 0.2  # an idle stepping thread wakes this often, or it would not handle a signal that another thread took
+
+FAIR_START = Start(fair=True)
 
 
-@dataclass
-class RequestStats:
-    """What is known of a request besides its answers. `AsyncLLM` keeps it up to date. Times are by time.monotonic."""
+class AsyncEngineArgs(SimpleNamespace):
+    """Every engine option by keyword, and `config`, a file of them. They are checked at once, and again at start."""
 
-    num_prompt_tokens: int
-    arrival_time: float = field(default_factory=time.monotonic)
-    scheduled_time: float = 0.0  # when the prompt first ran
-    output_time: float = 0.0  # when the latest deltas were made
-    num_cached_tokens: int = 0  # prompt tokens that came from the prefix cache
+    def __init__(self, model: str | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        if model is not None:
+            self.model = model
+        self.to_config()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in OPTIONS:
+            raise AttributeError(f"AsyncEngineArgs has no option {name}")
+        return getattr(self.to_config(), name)
+
+    def to_config(self) -> Config:
+        return load_config(vars(self))
 
 
-# It is called for each request, and returns a function that hears of each delta at once, however slow the caller is.
-Watcher = Callable[[RequestStats], Callable[[CompletionDelta], None]]
+class StatLogger(Protocol):
+    def record_step(self, num_tokens: int) -> None:
+        """Any thread may call it."""
+
+    def watch(self, stats: RequestStats) -> Callable[[CompletionDelta], None]:
+        """Returns a function that hears of each of a new prompt's deltas at once, however slow the caller is."""
+
+
+class OpenPrompt(NamedTuple):
+    collector: RequestOutputCollector
+    first_index: int
+    stats: RequestStats
+    on_delta: Callable[[CompletionDelta], None] | None
 
 
 class AsyncLLM:
-    def __init__(self, engine: LLMEngine, event_loop: asyncio.AbstractEventLoop, watch: Watcher | None = None) -> None:
-        self.engine = engine
-        self.step_start_time: float | None = None  # None between steps
-        self._event_loop = event_loop
-        self._watch = watch
-        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # for the stepping thread
-        self._collectors: dict[str, RequestOutputCollector] = {}  # of the unfinished requests, by id
-        self._stopped = False
+    """One event loop at a time may use it. It can be made before there is one."""
+
+    def __init__(self, core: CoreClient, start: Start = FAIR_START) -> None:
+        """It returns once the engine is ready."""
+        self.core = core
+        self.stat_logger: StatLogger | None = None
+        self.input_config = core.input_config
+        self.input_processor = InputProcessor(self.input_config, use_media_workers=core.is_process)
+        self._finalizer = weakref.finalize(self, _shut_down, core, self.input_processor, self.input_config)
+        _ = self.input_config.preprocessor  # a bad tokenizer or template is reported before the compile
+        self._output_processor = OutputProcessor(self.input_config.checkpoint)
+        self._request_counter = itertools.count()
+        self._open_prompts: dict[str, OpenPrompt] = {}  # by their outputs' ids
+        self._aborters: dict[str, list[Callable[[], Any]]] = {}  # of each call of `generate`, by its caller's id
+        self._event_loop: asyncio.AbstractEventLoop | None = None
         self._turn_is_due = False  # whether the event loop has a call of `_take_turn` ahead of it
+        self._own_failure: BaseException | None = None
 
-    async def generate(self, request: ProcessedRequest, stats: RequestStats) -> AsyncGenerator[CompletionDelta, None]:
-        """Yields what the steps add to each of the request's n answers, until all have finished.
+        if core.is_process:
+            self.input_config.grammars.start_workers()
+        core.start(start, partial(_tell, weakref.ref(self)))
+        if media_workers := self.input_processor.media_workers:
+            media_workers.wait_until_loaded()
 
-        Closing the generator or cancelling its task aborts the request, whose pages are free before the next step.
-        """
-        on_delta = self._watch(stats) if self._watch else None
-        collector = RequestOutputCollector(request.params.n, stats, on_delta)
-        self._commands.put(partial(self._add_request, request, collector))
-        num_unfinished = request.params.n
+    @classmethod
+    def from_engine_args(
+        cls, engine_args: AsyncEngineArgs, start_engine_loop: bool = True, usage_context: Any = None, **others: Any
+    ) -> Self:
+        """On any host but host 0 this never returns: it serves host 0, and then exits the process."""
+        refuse_arguments(others)
+        show_logs()
+        core = open_core(engine_args.to_config())
         try:
-            while num_unfinished:
-                delta = await collector.deltas.get()
-                self.engine.right_of_way.give()
-                if delta.finish_reason:
-                    num_unfinished -= 1
-                yield delta
-        finally:
-            if num_unfinished:
-                self._commands.put(partial(self._abort_request, collector))
+            return cls(core)
+        except BaseException as error:
+            core.shutdown(error)
+            raise
 
-    def run(self) -> None:
-        """Steps the engine on the calling thread, until `stop`."""
-        with quick_switches():
-            while not self._stopped:
-                self._run_commands()
-                if self.engine.has_unfinished_requests:
-                    self._step()
+    @property
+    def failure(self) -> str | None:
+        """Why the engine takes no more requests, if it takes none."""
+        error = self.core.failure or self._own_failure
+        return first_line(error) if error else self.input_processor.failure
 
-    def stop(self) -> None:
-        """`run` returns after the step that it is in."""
-        self._stopped = True
+    @property
+    def errored(self) -> bool:
+        return self.failure is not None
 
-    # These run on the stepping thread.
+    @property
+    def is_running(self) -> bool:
+        return not self.errored
 
-    def _run_commands(self) -> None:
-        """With nothing to step, it waits a while for one."""
-        while True:
-            try:
-                command = self._commands.get(block=not self.engine.has_unfinished_requests, timeout=IDLE_SECONDS)
-            except queue.Empty:
+    async def check_health(self) -> None:
+        self._raise_if_dead()
+
+    async def get_tokenizer(self) -> Any:
+        return self.tokenizer
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The caller's own copy. A tokenizer keeps settings such as truncation between calls."""
+        return copy.deepcopy(self.input_config.checkpoint.tokenizer)
+
+    async def generate(
+        self, prompt: Any, sampling_params: SamplingParams, request_id: str, *, priority: int = 0, **others: Any
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields outputs as `sampling_params.output_kind` says. Closing it, or a cancel, aborts the request."""
+        refuse_arguments(others | {"priority": priority or None})
+        if not isinstance(request_id, str):
+            raise RequestError(f"request_id must be a string, not {type(request_id).__name__}")
+        self._raise_if_dead()
+        if isinstance(prompt, list):
+            prompt = {"prompt_token_ids": prompt}
+        adding = asyncio.ensure_future(self._process_and_add(prompt, sampling_params))
+        abort = partial(_abort_added, adding)
+        self._aborters.setdefault(request_id, []).append(abort)
+        try:
+            await asyncio.wait([adding])
+            if adding.cancelled():
+                yield _aborted_before_start(request_id, sampling_params.n)
                 return
-            command()
+            collector = adding.result()
+            assembler = OutputAssembler(collector.outputs[0], request_id, sampling_params.output_kind)
+            while await collector.wait():
+                if output := assembler.take(collector):
+                    yield output
+        finally:
+            abort()
+            self._aborters[request_id].remove(abort)
+            if not self._aborters[request_id]:
+                del self._aborters[request_id]
 
-    def _add_request(self, request: ProcessedRequest, collector: "RequestOutputCollector") -> None:
-        collector.output = self.engine.add_request(request)
-        self._collectors[collector.output.request_id] = collector
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Each of these requests yields a last output, with the finish reason "abort". An unknown id is ignored."""
+        for one_id in [request_id] if isinstance(request_id, str) else request_id:
+            for abort in self._aborters.get(one_id, ()):
+                abort()
 
-    def _abort_request(self, collector: "RequestOutputCollector") -> None:
-        """A request that has finished meanwhile is left alone."""
-        if collector.output and self._collectors.pop(collector.output.request_id, None):
-            self.engine.abort_request(collector.output)
+    def shutdown(self) -> None:
+        """Ends the engine's processes. Open requests raise EngineDeadError."""
+        self._finalizer()
+        self._on_outputs(None)
 
-    def _step(self) -> None:
-        self.step_start_time = time.monotonic()
-        self.engine.step_core()
-        self.step_start_time = None
-        if not self._turn_is_due:  # while the event loop is busy, steps pile up and then share a delta
+    def add_requests(self, requests: Sequence[ProcessedRequest], arrival_time: float) -> RequestOutputCollector:
+        """Starts one call's prompts, which share a turn. The caller must close the result."""
+        try:
+            self._raise_if_dead()
+            self._bind_event_loop()
+        except RuntimeError:
+            for processed in requests:
+                if processed.media_job:
+                    processed.media_job.close()
+            raise
+        n = requests[0].params.n
+        collector = RequestOutputCollector(len(requests) * n, self._abort_collector)
+        request_ids = [str(next(self._request_counter)) for _ in requests]
+        new_prompts = []
+        for index, (processed, request_id) in enumerate(zip(requests, request_ids)):
+            stats = RequestStats(len(processed.prompt.token_ids), num_answers=n, arrival_time=arrival_time)
+            on_delta = self.stat_logger.watch(stats) if self.stat_logger else None
+            self._open_prompts[request_id] = OpenPrompt(collector, index * n, stats, on_delta)
+            collector.stats.append(stats)
+            collector.outputs.append(self._output_processor.add_request(processed, request_id, streamed=True))
+            new_prompts.append(self.input_processor.to_core_requests(processed, request_id, turn_id=request_ids[0]))
+        self.core.send(AddRequests(new_prompts))
+        return collector
+
+    async def _process_and_add(self, prompt: Any, params: SamplingParams) -> RequestOutputCollector:
+        arrival_time = time.monotonic()
+        self._bind_event_loop()
+        kind = self.input_processor.kind_of(prompt)
+        return self.add_requests(await self.input_processor.process_async([prompt], params, kind=kind), arrival_time)
+
+    def _raise_if_dead(self) -> None:
+        if failure := self.failure:
+            raise EngineDeadError(failure)
+
+    def _bind_event_loop(self) -> None:
+        event_loop = asyncio.get_running_loop()
+        if event_loop is self._event_loop:
+            return
+        if self._event_loop and self._event_loop.is_running():
+            raise RuntimeError("this AsyncLLM is in use on another event loop")
+        self._event_loop = event_loop
+        self._turn_is_due = True
+        event_loop.call_soon(self._take_turn)
+
+    def _abort_collector(self, collector: RequestOutputCollector) -> None:
+        for output in collector.outputs:
+            self._hand_out(self._output_processor.abort_request(output))
+
+    def _on_outputs(self, outputs: EngineCoreOutputs | None) -> None:
+        """This alone runs on the core client's thread."""
+        if outputs:
+            self._output_processor.backlog.append(outputs)
+            if self.stat_logger and outputs.num_scheduled_tokens:
+                self.stat_logger.record_step(outputs.num_scheduled_tokens)
+        # While the event loop is busy, steps pile up and then share a delta.
+        if self._event_loop and not (outputs and self._turn_is_due):
             self._turn_is_due = True
-            self._event_loop.call_soon_threadsafe(self._take_turn)
-
-    # These run on the event loop.
+            with suppress(RuntimeError):  # the event loop is closed
+                self._event_loop.call_soon_threadsafe(self._take_turn)
 
     def _take_turn(self) -> None:
         """Processes the backlog of steps for a while, and comes back after a rest."""
-        backlog = self.engine.output_processor.backlog
-        if not backlog:
+        output_processor = self._output_processor
+        if self._own_failure or not output_processor.has_work:
             self._turn_is_due = False
-            # Look again: a step may have ended just now, and seen the flag still set.
-            if not backlog:
+            if failure := self.failure:
+                return self._fail_open_prompts(EngineDeadError(failure))
+            # Look again: a step may have come just now, and seen the flag still set.
+            if not output_processor.has_work:
                 return
             self._turn_is_due = True
 
         turn_start = time.monotonic()
         cpu_start = time.thread_time()
         try:
-            self._process_outputs()
+            self._hand_out(output_processor.process_outputs(MAX_TURN_SECONDS))
         except Exception as error:
             # This is no one request's fault. The event loop would only log it, and callers would wait for ever.
-            self._commands.put(partial(_raise, error))
+            log.exception("the output processor has failed")
+            self._own_failure = error
 
         rest = min(REST_RATIO * (time.thread_time() - cpu_start), MAX_REST_SECONDS)
+        backlog = output_processor.backlog
         if backlog and backlog[0].step_time < turn_start - MAX_TURN_SECONDS:
             rest = 0  # it is falling behind
-        self._event_loop.call_later(rest, self._take_turn)
+        asyncio.get_running_loop().call_later(rest, self._take_turn)
 
-    def _process_outputs(self) -> None:
-        output_processor = self.engine.output_processor
-        give_way = self.engine.right_of_way.give
-        grown = output_processor.process_outputs(give_way, MAX_TURN_SECONDS)
+    def _hand_out(self, updated: Sequence[AnswerState]) -> None:
         now = time.monotonic()
-        for request_id, scheduled_time in output_processor.scheduled_times.items():
-            if collector := self._collectors.get(request_id):
-                collector.stats.scheduled_time = scheduled_time
-        for output in grown:
-            give_way()
-            if collector := self._collectors.get(output.request_id):
-                collector.collect(now)
-            if output.finished:
-                self._collectors.pop(output.request_id, None)
+        for state in updated:
+            assert isinstance(state, RequestState)
+            prompt = self._open_prompts[state.parent.output.request_id]
+            delta = state.take_delta()
+            prompt.stats.output_time = now
+            prompt.stats.scheduled_time = state.parent.scheduled_time
+            prompt.stats.num_cached_tokens = state.parent.output.num_cached_tokens
+            prompt.stats.num_generated_tokens += len(delta.token_ids)
+            if prompt.on_delta:
+                prompt.on_delta(delta)
+            delta.index += prompt.first_index
+            prompt.collector.put(delta)
+        for state in updated:
+            if state.parent.output.finished:
+                self._open_prompts.pop(state.parent.output.request_id, None)
+        if stopped_ids := self._output_processor.take_stopped_ids():
+            self.core.send(AbortRequests(stopped_ids))
+
+    def _fail_open_prompts(self, error: EngineDeadError) -> None:
+        """Each caller then closes its collector, which frees the budget for the requests that wait to be processed."""
+        for prompt in self._open_prompts.values():
+            prompt.collector.fail(error)
 
 
-@dataclass(slots=True)
-class SentCounts:
-    """How much of an answer is already in deltas."""
-
-    num_tokens: int = 0
-    num_chars: int = 0
+AsyncLLMEngine = AsyncLLM  # vLLM has both names
 
 
-class RequestOutputCollector:
-    """Cuts a request's growing output into deltas, and holds them until the caller takes them."""
-
-    def __init__(self, n: int, stats: RequestStats, on_delta: Callable[[CompletionDelta], None] | None) -> None:
-        self.output: RequestOutput | None = None  # set when the stepping thread has added the request
-        self.stats = stats
-        self.deltas: asyncio.Queue[CompletionDelta] = asyncio.Queue()
-        self._on_delta = on_delta
-        self._sent = [SentCounts() for _ in range(n)]
-
-    def collect(self, now: float) -> None:
-        """Queues a delta for each answer that has new tokens."""
-        assert self.output
-        self.stats.output_time = now
-        self.stats.num_cached_tokens = self.output.num_cached_tokens
-        for answer, sent in zip(self.output.outputs, self._sent):
-            if len(answer.token_ids) == sent.num_tokens:
-                continue
-            delta = CompletionDelta(
-                index=answer.index,
-                text=answer.text[sent.num_chars :],
-                token_ids=answer.token_ids[sent.num_tokens :],
-                logprobs=answer.logprobs and answer.logprobs[sent.num_tokens :],
-                finish_reason=answer.finish_reason,
-                stop_reason=answer.stop_reason,
-                error=answer.error,
-            )
-            sent.num_tokens = len(answer.token_ids)
-            sent.num_chars = len(answer.text)
-            if self._on_delta:
-                self._on_delta(delta)
-            self.deltas.put_nowait(delta)
+def _aborted_before_start(request_id: str, n: int) -> RequestOutput:
+    answers = [
+        CompletionOutput(index, text="", token_ids=[], cumulative_logprob=None, logprobs=None, finish_reason="abort")
+        for index in range(n)
+    ]
+    return RequestOutput(request_id, prompt=None, prompt_token_ids=[], outputs=answers, finished=True)
 
 
-def _raise(error: Exception) -> None:
-    raise error
+def _abort_added(adding: "asyncio.Future[RequestOutputCollector]") -> None:
+    if not adding.done():
+        adding.cancel()
+    elif not adding.cancelled() and not adding.exception():
+        adding.result().close()
+
+
+def _tell(reference: "weakref.ref[AsyncLLM]", outputs: EngineCoreOutputs | None) -> None:
+    """The core client's thread must not keep an `AsyncLLM` alive that its program has dropped."""
+    if async_llm := reference():
+        async_llm._on_outputs(outputs)
+
+
+def _shut_down(core: CoreClient, input_processor: InputProcessor, input_config: InputConfig) -> None:
+    core.shutdown()
+    if input_processor.media_workers:
+        input_processor.media_workers.factory.close()
+    if core.is_process:
+        input_config.grammars.close()

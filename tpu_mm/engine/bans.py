@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tpu_mm.engine.structured_output import Grammar
 from tpu_mm.loader.generation_config import GenerationConfig, Tokens
+from tpu_mm.request import TokenArrays
 from tpu_mm.sampling_params import SamplingParams
 
 BITS_PER_WORD = 32
@@ -39,8 +39,8 @@ class BannedSequences:
         return banned
 
 
-class Bans(Grammar):
-    """Gives the bitmask for each token of one answer. It wraps the request's own grammar, if there is one.
+class Bans:
+    """Gives the bitmask for each token of one answer.
 
     Where the bans would leave no token that the request allows, they are ignored for that token.
     """
@@ -49,27 +49,25 @@ class Bans(Grammar):
         self,
         settings: GenerationConfig,
         params: SamplingParams,
+        token_arrays: TokenArrays,
         prompt_token_ids: Sequence[int],
         max_tokens: int,
         eos_token_ids: frozenset[int],
         vocab_size: int,
-        grammar: Grammar | None,
     ) -> None:
         self._settings = settings
         self._params = params
-        self._grammar = grammar
         self._max_tokens = max_tokens
         self._eos_token_ids = eos_token_ids
         self._vocab_size = vocab_size
         self._token_ids = list(prompt_token_ids)
         self._num_prompt_tokens = len(prompt_token_ids)
 
-        if params.allowed_token_ids:
-            self._allowed_by_params = self._bitmask(params.allowed_token_ids)
+        if token_arrays.allowed_token_ids.size:
+            self._allowed_by_params = self._bitmask(token_arrays.allowed_token_ids)
         else:
             self._allowed_by_params = self._full_bitmask()
-        logit_bias = params.logit_bias or {}
-        self._not_suppressed = ~self._bitmask(token for token, bias in logit_bias.items() if bias == -np.inf)
+        self._not_suppressed = ~self._bitmask(token_arrays.biased_token_ids[token_arrays.biases == -np.inf])
 
         # The first never changes, so copies share it. The second grows with the answer.
         self._banned_from_start = BannedSequences(
@@ -80,8 +78,6 @@ class Bans(Grammar):
             ]
         )
         self._banned_by_output = BannedSequences()
-        self.broken = False
-        self.allowed = self._next_bitmask()
 
     @staticmethod
     def are_in(settings: GenerationConfig, prompt_length: int) -> bool:
@@ -95,7 +91,6 @@ class Bans(Grammar):
         copied = copy.copy(self)
         copied._token_ids = list(self._token_ids)
         copied._banned_by_output = copy.deepcopy(self._banned_by_output)
-        copied._grammar = self._grammar.copy() if self._grammar else None
         return copied
 
     def accept(self, token: int) -> None:
@@ -103,14 +98,10 @@ class Bans(Grammar):
         ngram_size = self._settings.no_repeat_ngram_size
         if 0 < ngram_size <= len(self._token_ids):
             self._banned_by_output.add(self._token_ids[-ngram_size:])
-        if self._grammar:
-            self._grammar.accept(token)
-            self.broken = self._grammar.broken
-        self.allowed = self._next_bitmask()
 
-    def _next_bitmask(self) -> np.ndarray:
+    def next_bitmask(self, allowed_by_grammar: np.ndarray | None) -> np.ndarray:
         num_output_tokens = len(self._token_ids) - self._num_prompt_tokens
-        allowed_by_request = self._request_bitmask(num_output_tokens)
+        allowed_by_request = self._request_bitmask(num_output_tokens, allowed_by_grammar)
         if forced := self._forced_tokens(num_output_tokens):
             allowed = allowed_by_request & self._bitmask(forced)
         else:
@@ -118,11 +109,10 @@ class Bans(Grammar):
         can_sample = (allowed & self._not_suppressed).any()
         return allowed if can_sample else allowed_by_request
 
-    def _request_bitmask(self, num_output_tokens: int) -> np.ndarray:
+    def _request_bitmask(self, num_output_tokens: int, allowed_by_grammar: np.ndarray | None) -> np.ndarray:
         """Our bitmask replaces the runner's own, so it must apply `allowed_token_ids` and `min_tokens` too."""
-        if self._grammar:
-            assert self._grammar.allowed is not None
-            return self._grammar.allowed[: len(self._allowed_by_params)]
+        if allowed_by_grammar is not None:
+            return allowed_by_grammar[: len(self._allowed_by_params)]
         if num_output_tokens < self._params.min_tokens:
             stop_token_ids = self._eos_token_ids.union(self._params.stop_token_ids or ())
             return self._allowed_by_params & ~self._bitmask(stop_token_ids)
@@ -155,7 +145,8 @@ class Bans(Grammar):
 
     def _bitmask(self, token_ids: Iterable[int]) -> np.ndarray:
         """Returns the sampler's form of a set of tokens: one bit for each, in 32-bit words."""
-        ids = np.array([token for token in token_ids if token < self._vocab_size], np.uint32)
+        ids = np.array(token_ids if isinstance(token_ids, np.ndarray) else list(token_ids), np.int64)
+        ids = ids[ids < self._vocab_size].astype(np.uint32)
         num_words = -(-self._vocab_size // BITS_PER_WORD)
         words = np.zeros(num_words, np.uint32)
         np.bitwise_or.at(words, ids // BITS_PER_WORD, np.uint32(1) << (ids % BITS_PER_WORD))

@@ -21,11 +21,25 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _session: "HostSession | None" = None  # a process can join only one
+_driver: Driver | None = None  # set from before the hosts have met
 
 
 def current_hosts() -> "HostSession | None":
     """The hosts that this process has joined, or None if it runs alone."""
     return _session
+
+
+def current_driver() -> Driver | None:
+    """Host 0's side of a group of several hosts, if this process is one."""
+    return _driver
+
+
+def stop_hosts(error: BaseException | None) -> None:
+    """On host 0: tell the other hosts to exit, with this error if there is one."""
+    if _driver:
+        if error:
+            _driver.fail(error)
+        _driver.stop()
 
 
 def join_hosts(config: Config, follow: bool = True) -> None:
@@ -57,6 +71,7 @@ def on_every_host(config: Config, follow: bool = True) -> Iterator[None]:
 
 
 def _meet(config: Config) -> Group | None:
+    global _driver
     membership = find_membership(config)
     if membership is None:
         return None
@@ -66,6 +81,6 @@ def _meet(config: Config) -> Group | None:
     network = find_network(membership, config)
     if not membership.is_driver:
         return Follower(network, config.host_timeout, config.join_timeout)
-    driver = Driver(network, config.host_timeout, config.join_timeout)
-    end_with_this_process(driver)
-    return driver
+    _driver = Driver(network, config.host_timeout, config.join_timeout)
+    end_with_this_process(_driver)
+    return _driver

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
 
 from precompile.bundle import Bundle
 from precompile.compile import Builder
@@ -11,10 +10,9 @@ from precompile.graph import Graph
 from precompile.target import Target, attached, tpu_status
 from tpu_mm.config.options import Config, flag
 from tpu_mm.distributed.group import Group
-from tpu_mm.engine.structured_output import Grammars
+from tpu_mm.engine.input_config import InputConfig
 from tpu_mm.errors import OptionError
 from tpu_mm.inputs.multimodal import MultiModalProcessor
-from tpu_mm.inputs.preprocess import InputPreprocessor
 from tpu_mm.inputs.prompt_budget import budget_for_video, largest_image
 from tpu_mm.kernels.backend import backend_for
 from tpu_mm.loader.checkpoint import Checkpoint
@@ -29,7 +27,7 @@ from tpu_mm.runner.weight_layout import WeightLayout
 log = logging.getLogger(__name__)
 
 
-class EngineConfig:
+class EngineConfig(InputConfig):
     """The options, resolved for one checkpoint and one target. By default the target is this machine's devices."""
 
     def __init__(self, config: Config, target: Target | None = None) -> None:
@@ -37,6 +35,7 @@ class EngineConfig:
         self.config = config
         self.target = target or attached(config.tensor_parallel_size)
         self.backend = backend_for(self.target)
+        self.device_waits_for_host = self.backend.waits_for_host
         self.checkpoint = Checkpoint(config.model, config.revision, config.download_dir)
         self.model_definition = ModelDefinition(self.checkpoint.family, self.checkpoint.config)
         with self.checkpoint.reading("config.json"):
@@ -50,15 +49,8 @@ class EngineConfig:
             self.model.drop_towers()
 
         self.shapes = self._choose_shapes()
-        self.limits = self.shapes.limits(config)
         tp_size = len(self.target.devices)
         self.layout = WeightLayout(self.model, tp_size, self.backend, int8=config.quantization == "int8")
-        self.grammars = Grammars(self.checkpoint, self.model.decoder.vocab_size)
-
-    @cached_property
-    def preprocessor(self) -> InputPreprocessor:
-        """Made on demand, since compiling needs no tokenizer."""
-        return InputPreprocessor(self.checkpoint, self.model, self.config, self.mm_processor, self.shapes.max_model_len)
 
     def graphs(self) -> list[Graph]:
         graph_list = GraphList(

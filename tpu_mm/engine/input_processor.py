@@ -1,50 +1,51 @@
 """Validates and preprocesses every request, so that the engine's core never sees a bad one."""
 
-import asyncio
-import io
 import math
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+import random
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from PIL import ImageFile
+
 from tpu_mm.engine.bans import Bans
-from tpu_mm.engine.config import EngineConfig
-from tpu_mm.engine.structured_output import Grammar
-from tpu_mm.errors import RequestError, UserError
-from tpu_mm.inputs.base import MediaLimits
+from tpu_mm.engine.grammars import Grammar
+from tpu_mm.engine.input_config import InputConfig
+from tpu_mm.engine.input_pool import InputPool, Job, Work
+from tpu_mm.engine.media_workers import MediaWorkers
+from tpu_mm.engine.messages import NewPrompt
+from tpu_mm.engine.structured_output import Constraint
+from tpu_mm.errors import RequestError, readable_errors
 from tpu_mm.inputs.chat import Chat
-from tpu_mm.inputs.containers import opened
-from tpu_mm.inputs.image_files import open_file
-from tpu_mm.inputs.multimodal import check_processor_options
-from tpu_mm.request import Prompt
+from tpu_mm.request import EngineCoreRequest, Prompt, TokenArrays
 from tpu_mm.sampling_params import PoolingParams, SamplingParams
 
 T = TypeVar("T")
-UrlReader = Callable[[str, str], bytes]  # gives the bytes at a URL. The second argument is the item's name, for errors
 
-# Limits on a request whose media is fetched.
-MAX_ITEMS = 256  # of a modality that --limit-mm-per-prompt does not name
-MAX_MEDIA_BYTES = 2**30
-MAX_TEXT_BYTES = 2**23
-MAX_FETCHES_AT_ONCE = 4
+LONG_TEXT_BYTES = 2**16  # from here on, tokenising takes a good part of a second
+# An image that Pillow has opened reads its file when it is first used, and two threads must not do that at once.
+_OPEN_IMAGE_LOCKS = [threading.Lock() for _ in range(251)]
 
-# A request is heavy if it has more than one of these amounts, or a mix of them, or any video.
-# It then takes a good part of a second to preprocess, and has its own threads, so that light ones can pass it.
-LIGHT_PIXELS = 2**24
-LIGHT_AUDIO_SECONDS = 120
-LIGHT_TEXT_BYTES = 2**16
-LIGHT_ITEMS = 32
+
+class CheckedParams(NamedTuple):
+    """Sampling options that are ready to run. All the prompts that have the same options share one."""
+
+    params: SamplingParams  # without the options that are in `token_arrays`
+    token_arrays: TokenArrays
+    grammar: Grammar | None
 
 
 class ProcessedRequest(NamedTuple):
     prompt: Prompt
     params: SamplingParams
+    token_arrays: TokenArrays
     max_tokens: int
-    grammar: Grammar | None = None
+    constraint: Constraint | None
+    media_job: Job | None  # its media counts against the budget until this is closed
 
 
 class ProcessedPoolingRequest(NamedTuple):
@@ -53,132 +54,179 @@ class ProcessedPoolingRequest(NamedTuple):
     token_ids: list[int]  # the whole prompt's
 
 
-class MediaSource(NamedTuple):
-    modality: str
-    name: str  # such as "image 2"
-    url: str
-
-
-class Download(NamedTuple):
-    data: bytes
-    cost: float  # of preprocessing it, where 1 is the most that is light
-
-
 class InputProcessor:
-    """`process_inputs` blocks. A caller on an event loop first calls `fetch_media`, and then runs it through `run`."""
+    """The server, batch jobs and `LLM` each have one. Its plain methods block, and are meant for its pool's threads."""
 
-    def __init__(self, engine_config: EngineConfig) -> None:
-        self._engine_config = engine_config
-        self.max_open_requests = engine_config.limits.max_num_seqs + engine_config.config.max_queued_requests
+    def __init__(self, input_config: InputConfig, use_media_workers: bool = False) -> None:
+        self.pool = InputPool()
+        self._input_config = input_config
+        self._seeds = random.Random(input_config.config.seed)
+        self.media_workers: MediaWorkers | None = None
+        if use_media_workers and input_config.mm_processor.processors:
+            self.media_workers = MediaWorkers(input_config)
 
-    def process_inputs(self, prompt: Any, params: SamplingParams, cache_salt: str = "") -> ProcessedRequest:
+    @property
+    def failure(self) -> str | None:
+        """Why a kind of worker can no longer start, if one cannot."""
+        media_failure = self.media_workers.factory.failure if self.media_workers else None
+        return media_failure or self._input_config.grammars.failure
+
+    async def run(self, work: Callable[[], T], kind: Work = Work.TEXT) -> T:
+        """Runs a request's blocking work on one of the pool's threads."""
+        with readable_errors():
+            return await self.pool.submit(kind, lambda job: work()).wait()
+
+    async def process_async(
+        self, prompts: Sequence[Any], params: SamplingParams, *, kind: Work, cache_salt: str = ""
+    ) -> list[ProcessedRequest]:
+        """Cancelling it stops the work. Pass the result to `AsyncLLM.add_requests` before anything else is awaited."""
+
+        def process_all(job: Job) -> list[ProcessedRequest]:
+            requests = []
+            for index, prompt in enumerate(prompts):
+                with naming_prompt(index, len(prompts)):
+                    requests.append(self.process(prompt, checked, cache_salt, job if kind.makes_media else None))
+            return requests
+
+        has_grammar = getattr(params, "structured_outputs", None)
+        check = partial(self.check_params, params, cache_salt)
+        with readable_errors():
+            checked = await self.pool.submit(Work.GRAMMAR if has_grammar else Work.TEXT, check).wait()
+            return await self.pool.submit(kind, process_all).wait()
+
+    def kind_of(self, prompt: Any) -> Work:
+        """For a prompt that a program has passed. One that is malformed counts as text, and is refused there."""
+        if isinstance(prompt, Chat):
+            return Work.MEDIA if self._input_config.preprocessor.chats.sources(prompt) else Work.TEXT
+        media = prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None
+        if isinstance(media, Mapping) and media:
+            return Work.LARGE_MEDIA if "video" in media else Work.MEDIA
+        text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+        return Work.LONG_TEXT if isinstance(text, str) and len(text) > LONG_TEXT_BYTES else Work.TEXT
+
+    def process_inputs(self, prompt: Any, params: SamplingParams) -> ProcessedRequest:
         """`prompt` is a string, one of vLLM's prompt dicts, or a `Chat`."""
-        engine_config = self._engine_config
-        if engine_config.model.num_labels:
-            raise RequestError(f"{engine_config.config.model} is a classifier, and writes no text; use LLM.classify")
+        return self.process(prompt, self.check_params(params))
+
+    def check_params(self, params: SamplingParams, cache_salt: str = "", job: Job | None = None) -> CheckedParams:
+        input_config = self._input_config
+        if input_config.model.num_labels:
+            raise RequestError(f"{input_config.config.model} is a classifier, and writes no text; use LLM.classify")
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
         params = params.clone()
         self._check_token_ids(params)
         self._apply_generation_config(params)
-        grammar = engine_config.grammars.start(params.structured_outputs) if params.structured_outputs else None
+        grammar = None
+        if params.structured_outputs:
+            grammar = input_config.grammars.check(params.structured_outputs, cache_salt, job)
+            params.structured_outputs = grammar.params
+        token_arrays = TokenArrays.of(params)
+        params.logit_bias = None
+        params.allowed_token_ids = None
+        return CheckedParams(params, token_arrays, grammar)
 
-        prepared = engine_config.preprocessor.prepare(prompt, cache_salt)
-        prepared = engine_config.model.decoder.with_rope_length(prepared)
-        max_tokens = self._max_tokens(params, len(prepared.token_ids))
-        engine_config.limits.check(prepared, max_tokens)
+    def process(
+        self, prompt: Any, checked: CheckedParams, cache_salt: str = "", media_job: Job | None = None
+    ) -> ProcessedRequest:
+        input_config = self._input_config
+        prepared = self.prepare(prompt, cache_salt, media_job)
+        prepared = input_config.model.decoder.with_rope_length(prepared)
+        max_tokens = self._max_tokens(checked.params, len(prepared.token_ids))
+        input_config.limits.check(prepared, max_tokens)
 
-        generation_config = engine_config.checkpoint.generation_config
+        bans = None
+        generation_config = input_config.checkpoint.generation_config
         if Bans.are_in(generation_config, len(prepared.token_ids)):
-            eos_token_ids = engine_config.checkpoint.eos_token_ids
-            vocab_size = engine_config.model.decoder.vocab_size
-            grammar = Bans(
+            bans = Bans(
                 settings=generation_config,
-                params=params,
+                params=checked.params,
+                token_arrays=checked.token_arrays,
                 prompt_token_ids=prepared.token_ids,
                 max_tokens=max_tokens,
-                eos_token_ids=eos_token_ids,
-                vocab_size=vocab_size,
-                grammar=grammar,
+                eos_token_ids=input_config.checkpoint.eos_token_ids,
+                vocab_size=input_config.model.decoder.vocab_size,
             )
             prepared = replace(prepared, has_bans=True)
-        return ProcessedRequest(prompt=prepared, params=params, max_tokens=max_tokens, grammar=grammar)
+        if media_job:
+            media_job.hold(placeholder.item for placeholder in prepared.placeholders)
+        return ProcessedRequest(
+            prompt=prepared,
+            params=checked.params,
+            token_arrays=checked.token_arrays,
+            max_tokens=max_tokens,
+            constraint=Constraint(checked.grammar, bans) if checked.grammar or bans else None,
+            media_job=media_job,
+        )
+
+    def check(self, prompt: Any, checked: CheckedParams) -> None:
+        """Raises as `process` would. Each image is decoded, but only one of each size is processed."""
+        with _reading_open_images(prompt):
+            prepared = self._input_config.preprocessor.prepare(prompt, check_only=True)
+        prepared = self._input_config.model.decoder.with_rope_length(prepared)
+        self._input_config.limits.check(prepared, self._max_tokens(checked.params, len(prepared.token_ids)))
+
+    def prepare(self, prompt: Any, cache_salt: str, media_job: Job | None) -> Prompt:
+        """Files go to a worker process, if there are any. Images and arrays in memory are processed here."""
+        if media_job is None:
+            return self._input_config.preprocessor.prepare(prompt, cache_salt)
+        if self.media_workers and (isinstance(prompt, Chat) or all(map(_is_file, _leaves(prompt)))):
+            return self.media_workers.prepare(prompt, cache_salt, media_job)
+        with _reading_open_images(prompt):
+            return self._input_config.preprocessor.prepare(prompt, cache_salt)
+
+    def to_core_requests(self, processed: ProcessedRequest, parent_id: str, turn_id: str) -> NewPrompt:
+        """Each of a request's n answers is a request of its own in the core."""
+        params = processed.params
+        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
+        answers = [
+            EngineCoreRequest(
+                request_id=child_id(parent_id, index),
+                prompt=processed.prompt,
+                params=params,
+                seed=seed + index,
+                max_tokens=processed.max_tokens,
+                eos_token_ids=self._input_config.checkpoint.eos_token_ids,
+                token_arrays=processed.token_arrays,
+                turn_id=turn_id,
+            )
+            for index in range(params.n)
+        ]
+        return NewPrompt(answers, processed.constraint)
 
     def process_pooling_inputs(self, prompt: Any, params: PoolingParams) -> ProcessedPoolingRequest:
-        engine_config = self._engine_config
-        if not engine_config.model.num_labels:
+        input_config = self._input_config
+        if not input_config.model.num_labels:
             raise RequestError(
-                f"{engine_config.config.model} is not a classifier: its architecture is no ForSequenceClassification"
+                f"{input_config.config.model} is not a classifier: its architecture is no ForSequenceClassification"
             )
         if not isinstance(params, PoolingParams):
             raise RequestError(f"pooling_params must be a PoolingParams, not {type(params).__name__}")
-        whole = engine_config.preprocessor.prepare(prompt)
-        whole = engine_config.model.decoder.with_rope_length(whole)
+        whole = input_config.preprocessor.prepare(prompt)
+        whole = input_config.model.decoder.with_rope_length(whole)
 
         # As in training, the last token that is not padding is scored.
-        pad_token_id = getattr(engine_config.checkpoint.config, "pad_token_id", None)
+        pad_token_id = getattr(input_config.checkpoint.config, "pad_token_id", None)
         end = len(whole.token_ids)
         while end > 1 and whole.token_ids[end - 1] == pad_token_id:
             end -= 1
         scored = Prompt(whole.token_ids[:end], whole.positions[:, :end], rope_length=whole.rope_length)
-        engine_config.limits.check(scored, 1)
+        input_config.limits.check(scored, 1)
         return ProcessedPoolingRequest(prompt=scored, params=params, token_ids=whole.token_ids)
 
-    async def run(self, work: Callable[[], T], heavy: bool = False) -> T:
-        """Runs a request's blocking work on a thread."""
-        threads = self._heavy_threads if heavy else self._light_threads
-        try:
-            return await asyncio.get_running_loop().run_in_executor(threads, work)
-        except UserError:
-            raise
-        except (ValueError, OverflowError, RecursionError) as error:  # a library has refused a value of the client's
-            raise RequestError(f"the request cannot be read: {str(error)[:200]}") from error
-
-    async def fetch_media(
-        self, prompt: Any, *, body_size: int, read: UrlReader, on_download: Callable[[int], None] | None = None
-    ) -> bool:
-        """Reads a chat's URLs into its `downloads`, and returns whether the request is heavy.
-
-        `body_size` is the whole request's, in bytes. `on_download` is told each download's size, and may raise.
-        """
-        sources = await self.run(partial(self._list_sources, prompt)) if isinstance(prompt, Chat) else []
-        url_bytes = sum(len(source.url) for source in sources) * 9 // 8  # JSON's escapes add up to an eighth
-        cost_of_text = text_cost(max(body_size - url_bytes, 0))
-
-        first_uses: dict[str, MediaSource] = {}
-        for source in sources:
-            first_uses.setdefault(source.url, source)
-        distinct = list(first_uses.values())
-
-        event_loop = asyncio.get_running_loop()
-        costs: dict[str, float] = {}
-        media_bytes = 0
-        for start in range(0, len(distinct), MAX_FETCHES_AT_ONCE):
-            batch = distinct[start : start + MAX_FETCHES_AT_ONCE]
-            futures = [event_loop.run_in_executor(self._fetch_threads, self._fetch, source, read) for source in batch]
-            for source, download in zip(batch, await asyncio.gather(*futures)):
-                prompt.downloads[source.url] = download.data
-                costs[source.url] = download.cost
-                media_bytes += len(download.data)
-                if media_bytes > MAX_MEDIA_BYTES:
-                    raise RequestError(f"the request has over {MAX_MEDIA_BYTES >> 30} GiB of media")
-                if on_download:
-                    on_download(len(download.data))
-        return cost_of_text + sum(costs[source.url] for source in sources) > 1
-
     def _check_token_ids(self, params: SamplingParams) -> None:
-        vocab_size = self._engine_config.model.decoder.vocab_size
+        vocab_size = self._input_config.model.decoder.vocab_size
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             largest = max(getattr(params, name) or [0])
             if largest >= vocab_size:
                 raise RequestError(f"{name} has the token id {largest}, outside the vocabulary of {vocab_size}")
-        stop_token_ids = self._engine_config.checkpoint.eos_token_ids.union(params.stop_token_ids or ())
+        stop_token_ids = self._input_config.checkpoint.eos_token_ids.union(params.stop_token_ids or ())
         if params.min_tokens and params.allowed_token_ids and stop_token_ids.issuperset(params.allowed_token_ids):
             raise RequestError("min_tokens cannot be met: every one of allowed_token_ids stops the answer")
 
     def _apply_generation_config(self, params: SamplingParams) -> None:
         """Adds to `params` those of the checkpoint's settings that hold beside whatever the request sets."""
-        settings = self._engine_config.checkpoint.generation_config
+        settings = self._input_config.checkpoint.generation_config
         if settings.lacking_filters and params.temperature:
             raise RequestError(
                 f"{settings.source} sets {settings.lacking_filters[0]}, which is not supported; set temperature to 0"
@@ -188,7 +236,7 @@ class InputProcessor:
             raise RequestError(f"{settings.source} suppresses every one of allowed_token_ids")
 
         if settings.biases:
-            vocab_size = self._engine_config.model.decoder.vocab_size
+            vocab_size = self._input_config.model.decoder.vocab_size
             logit_bias = dict(params.logit_bias or {})
             for token_id, bias in settings.biases.items():
                 if token_id < vocab_size:
@@ -202,84 +250,39 @@ class InputProcessor:
 
     def _max_tokens(self, params: SamplingParams, num_prompt_tokens: int) -> int:
         """The request's limit, or else what the checkpoint's max_length leaves. The context bounds both."""
-        budget = self._engine_config.shapes.max_model_len - num_prompt_tokens
+        budget = self._input_config.shapes.max_model_len - num_prompt_tokens
         if params.min_tokens > budget:
             raise RequestError(
                 f"min_tokens is {params.min_tokens}, but --max-model-len leaves room for {budget} tokens"
             )
         if params.max_tokens:
             return min(params.max_tokens, budget)
-        published_budget = self._engine_config.checkpoint.generation_config.max_length - num_prompt_tokens
+        published_budget = self._input_config.checkpoint.generation_config.max_length - num_prompt_tokens
         if published_budget > 0:
             return min(max(published_budget, params.min_tokens), budget)
         return budget
 
-    def _list_sources(self, chat: Chat) -> list[MediaSource]:
-        """All that can be refused without fetching is refused here."""
-        engine_config = self._engine_config
-        urls_by_modality = engine_config.preprocessor.chats.sources(chat)
-        sources = []
-        for modality, urls in urls_by_modality.items():
-            engine_config.mm_processor.check_count(modality, len(urls))
-            if len(urls) > MAX_ITEMS and modality not in (engine_config.config.limit_mm_per_prompt or {}):
-                raise RequestError(f"the prompt has {len(urls)} {modality}s; --limit-mm-per-prompt allows {MAX_ITEMS}")
-            for number, url in enumerate(urls, 1):
-                name = f"{modality} {number}"
-                if not isinstance(url, str):
-                    raise RequestError(f"{name} must be a URL or base64; embeddings and arrays are not taken")
-                sources.append(MediaSource(modality, name, url))
-        check_processor_options(engine_config.mm_processor, chat.mm_processor_kwargs, urls_by_modality)
-        return sources
 
-    def _fetch(self, source: MediaSource, read: UrlReader) -> Download:
-        data = read(source.url, source.name)
-        cost = 1 / LIGHT_ITEMS
-        with suppress(OSError, ValueError):  # the decoder will name the fault
-            cost += self._cost_by_header(source.modality, data)
-        return Download(data, cost)
-
-    def _cost_by_header(self, modality: str, data: bytes) -> float:
-        if modality == "image":
-            image = open_file(io.BytesIO(data), MediaLimits.of(self._engine_config.config))
-            return image.width * image.height / LIGHT_PIXELS
-        if modality == "audio":
-            with opened(data, modality) as container:
-                microseconds = container.duration or 1000 * len(data)  # with no duration, as if at 8 kbit/s
-            return microseconds / 1e6 / LIGHT_AUDIO_SECONDS
-        return 1.0
-
-    @cached_property
-    def _fetch_threads(self) -> ThreadPoolExecutor:
-        """Enough that every open request can wait for its URLs at once."""
-        return ThreadPoolExecutor(self.max_open_requests * MAX_FETCHES_AT_ONCE, "tpu-mm fetch")
-
-    @cached_property
-    def _light_threads(self) -> ThreadPoolExecutor:
-        num_cores = len(os.sched_getaffinity(0))
-        return ThreadPoolExecutor(min(max(num_cores // 2, 2), 16), "tpu-mm input")
-
-    @cached_property
-    def _heavy_threads(self) -> ThreadPoolExecutor:
-        """Few, since each may take GiBs."""
-        num_cores = len(os.sched_getaffinity(0))
-        return ThreadPoolExecutor(min(max(num_cores // 8, 1), 4), "tpu-mm large input")
-
-
-def process_inputs(engine_config: EngineConfig, prompt: Any, params: SamplingParams) -> ProcessedRequest:
+def process_inputs(input_config: InputConfig, prompt: Any, params: SamplingParams) -> ProcessedRequest:
     """For a command that checks its prompt before it starts an engine."""
-    return InputProcessor(engine_config).process_inputs(prompt, params)
+    return InputProcessor(input_config).process_inputs(prompt, params)
 
 
-def model_defaults(engine_config: EngineConfig) -> dict[str, Any]:
+def model_defaults(input_config: InputConfig) -> dict[str, Any]:
     """The checkpoint's values for options that a request leaves out. `InputProcessor` applies its other settings."""
-    return dict(engine_config.checkpoint.generation_config.defaults)
+    return dict(input_config.checkpoint.generation_config.defaults)
 
 
-def text_cost(num_bytes: int) -> float:
-    """The cost of preprocessing a request's text, where 1 is the most that is light. Too much text is refused."""
-    if num_bytes > MAX_TEXT_BYTES:
-        raise RequestError(f"the request has over {MAX_TEXT_BYTES >> 20} MiB of text")
-    return num_bytes / LIGHT_TEXT_BYTES
+def refuse_arguments(arguments: Mapping[str, Any]) -> None:
+    """vLLM's other arguments, such as lora_request, may be passed as None."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise RequestError(f"the argument {name} is unknown or not supported")
+
+
+def child_id(parent_id: str, index: int) -> str:
+    """The id in the core of one of a request's answers."""
+    return f"{parent_id}.{index}"
 
 
 @contextmanager
@@ -293,6 +296,28 @@ def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
         raise error.within(f"prompt {index + 1} of {num_prompts}") from error
 
 
-def processed_media_bytes(prompt: Prompt) -> int:
-    """The memory that a prompt's media takes until its answers end."""
-    return sum(placeholder.item.nbytes for placeholder in prompt.placeholders)
+@contextmanager
+def _reading_open_images(prompt: Any) -> Iterator[None]:
+    open_images = [leaf for leaf in _leaves(prompt) if isinstance(leaf, ImageFile.ImageFile)]
+    with ExitStack() as locks:
+        for index in sorted({id(image) % len(_OPEN_IMAGE_LOCKS) for image in open_images}):
+            locks.enter_context(_OPEN_IMAGE_LOCKS[index])
+        yield
+
+
+def _leaves(prompt: Any) -> Iterator[Any]:
+    """All that is in a chat's messages or a prompt's media, within dicts, lists and tuples of any depth."""
+    pending = [prompt.messages if isinstance(prompt, Chat) else prompt["multi_modal_data"]]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Mapping):
+            pending.extend(value.values())
+        elif isinstance(value, list | tuple):
+            pending.extend(value)
+        else:
+            yield value
+
+
+def _is_file(source: Any) -> bool:
+    """A worker does not follow this process to another working directory."""
+    return isinstance(source, bytes) or (isinstance(source, os.PathLike) and os.path.isabs(source))

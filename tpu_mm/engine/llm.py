@@ -2,47 +2,23 @@
 
 import copy
 import numbers
-import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self, TypeVar
-
-from tqdm.auto import tqdm
+from typing import Any
 
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.bootstrap import join_hosts
 from tpu_mm.engine.config import create_engine_config
-from tpu_mm.engine.input_processor import (
-    ProcessedPoolingRequest,
-    ProcessedRequest,
-    model_defaults,
-    naming_prompt,
-    processed_media_bytes,
-)
+from tpu_mm.engine.engine_thread import EngineThread, refuse_forked_child
+from tpu_mm.engine.input_processor import model_defaults, refuse_arguments
 from tpu_mm.engine.llm_engine import LLMEngine
-from tpu_mm.engine.right_of_way import quick_switches
+from tpu_mm.engine.offline_run import RawRequest, UseTqdm, run_classification, run_generation
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.chat import Chat
-from tpu_mm.outputs import AnyRequestOutput, ClassificationRequestOutput, RequestOutput
+from tpu_mm.outputs import ClassificationRequestOutput, RequestOutput
 from tpu_mm.sampling_params import PoolingParams, SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-UseTqdm = bool | Callable[..., Any]
-Processed = TypeVar("Processed", ProcessedRequest, ProcessedPoolingRequest)
-Output = TypeVar("Output", bound=AnyRequestOutput)
-
-OUTPUT_INTERVAL_SECONDS = 0.02  # between two turns of the output processor. Only the bar and stop strings wait for it
-HELD_MEDIA_BYTES = 2**31  # processed media that a call keeps ahead of need; the rest is processed again in its turn
-
-
-class RawRequest(NamedTuple):
-    """A prompt and its options, as the caller gave them."""
-
-    prompt: Any
-    params: Any
 
 
 class LLM:
@@ -52,16 +28,17 @@ class LLM:
     """
 
     def __init__(self, model: str | None = None, **options: Any) -> None:
+        refuse_forked_child()
         config = load_config({"model": model, **options})
         join_hosts(config)
         self._engine = LLMEngine(create_engine_config(config))
-        self._lock = threading.Lock()
+        self._thread = EngineThread()
 
     def generate(
         self, prompts: Any, sampling_params: Params = None, *, use_tqdm: UseTqdm = True, **others: Any
     ) -> list[RequestOutput]:
         """Answer a prompt or a list of them, in order. A bad one is refused before any runs."""
-        _refuse_arguments(others)
+        refuse_arguments(others)
         return self._generate(_as_list(prompts), sampling_params, use_tqdm)
 
     def classify(
@@ -73,13 +50,9 @@ class LLM:
         **others: Any,
     ) -> list[ClassificationRequestOutput]:
         """Each label's probability for a prompt or a list of them, from a ForSequenceClassification model."""
-        _refuse_arguments(others)
-        return self._run(
-            _pair_up(_as_list(prompts), pooling_params or PoolingParams(), "pooling_params"),
-            process=self._engine.input_processor.process_pooling_inputs,
-            add_request=self._engine.add_pooling_request,
-            use_tqdm=use_tqdm,
-        )
+        refuse_arguments(others)
+        requests = _pair_up(_as_list(prompts), pooling_params or PoolingParams(), "pooling_params")
+        return self._thread.run(partial(run_classification, self._engine, requests, use_tqdm))
 
     def chat(
         self,
@@ -97,7 +70,7 @@ class LLM:
         **others: Any,
     ) -> list[RequestOutput]:
         """Answer a conversation of OpenAI-style messages, or a list of conversations."""
-        _refuse_arguments(others)
+        refuse_arguments(others)
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise RequestError("chat_template_kwargs must be a dict")
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
@@ -130,13 +103,11 @@ class LLM:
             raise RequestError(f"in the model's generation_config.json, {error}; pass sampling_params") from error
 
     def reset_prefix_cache(self) -> bool:
-        with self._lock:
-            self._engine.reset_prefix_cache()
+        self._thread.run(lambda call: self._engine.reset_prefix_cache())
         return True
 
     def reset_mm_cache(self) -> None:
-        with self._lock:
-            self._engine.reset_mm_cache()
+        self._thread.run(lambda call: self._engine.reset_mm_cache())
 
     @cached_property
     def _callers_tokenizer(self) -> Any:
@@ -145,107 +116,8 @@ class LLM:
     def _generate(self, prompts: Sequence[Any], params: Params, use_tqdm: UseTqdm) -> list[RequestOutput]:
         if params is None:
             params = self.get_default_sampling_params()
-        return self._run(
-            _pair_up(prompts, params, "sampling_params"),
-            process=self._engine.input_processor.process_inputs,
-            add_request=partial(self._engine.add_request, streamed=False),
-            use_tqdm=use_tqdm,
-        )
-
-    def _run(
-        self,
-        requests: Sequence[RawRequest],
-        *,
-        process: Callable[[Any, Any], Processed],
-        add_request: Callable[[Processed], Output],
-        use_tqdm: UseTqdm,
-    ) -> list[Output]:
-        """Checks every request, then steps the engine on this thread until all have finished."""
-        engine = self._engine
-        max_waiting = engine.engine_config.limits.max_num_seqs
-        outputs: list[Output] = []
-        with self._lock:
-            processed = _process_all(requests, process, show_progress=bool(use_tqdm))
-            try:
-                with quick_switches(), OutputThread(engine, len(requests), use_tqdm) as output_thread:
-                    while len(outputs) < len(requests) or engine.has_unfinished_requests:
-                        while len(outputs) < len(requests) and engine.num_waiting < max_waiting:
-                            outputs.append(add_request(next(processed)))
-                        engine.step_core()
-                        output_thread.start_turn_if_due()
-                    output_thread.finish()
-            finally:
-                for output in outputs:
-                    engine.abort_request(output)
-        return outputs
-
-
-class OutputThread:
-    """Runs the engine's output processor beside the steps of one call, and shows the call's progress."""
-
-    def __init__(self, engine: LLMEngine, num_prompts: int, use_tqdm: UseTqdm) -> None:
-        self._engine = engine
-        self._bar = None
-        if use_tqdm:
-            make_bar = use_tqdm if callable(use_tqdm) else tqdm
-            self._bar = make_bar(total=num_prompts, desc="Prompts", unit="prompt", miniters=0)
-        self._start_time = time.perf_counter()
-        self._num_earlier_tokens = engine.output_processor.num_generated_tokens
-        self._thread = ThreadPoolExecutor(1)
-        self._turn = self._thread.submit(self._process_outputs)
-        self._next_turn_time = 0.0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._thread.shutdown()
-        if self._bar is not None:
-            self._bar.close()
-
-    def start_turn_if_due(self) -> None:
-        if time.monotonic() > self._next_turn_time and self._turn.done():
-            self._turn.result()  # raises the last turn's error, if it had one
-            self._turn = self._thread.submit(self._process_outputs)
-            self._next_turn_time = time.monotonic() + OUTPUT_INTERVAL_SECONDS
-
-    def finish(self) -> None:
-        """Processes what the last steps have left."""
-        self._turn.result()
-        self._process_outputs()
-
-    def _process_outputs(self) -> None:
-        output_processor = self._engine.output_processor
-        grown = output_processor.process_outputs(self._engine.right_of_way.give)
-        if self._bar is not None and grown:
-            num_tokens = output_processor.num_generated_tokens - self._num_earlier_tokens
-            rate = num_tokens / (time.perf_counter() - self._start_time)
-            self._bar.set_postfix_str(f"output: {rate:.1f} tokens/s", refresh=False)
-            self._bar.update(sum(output.finished for output in grown))
-
-
-def _process_all(
-    requests: Sequence[RawRequest], process: Callable[[Any, Any], Processed], show_progress: bool
-) -> Iterator[Processed]:
-    """Checks every request now, and returns an iterator that hands them out one by one."""
-
-    def process_one(index: int) -> Processed:
-        with naming_prompt(index, len(requests)):
-            return process(requests[index].prompt, requests[index].params)
-
-    held: deque[Processed | None] = deque()  # None for a request that is processed again in its turn
-    media_bytes = 0
-    for index in tqdm(range(len(requests)), "Checking", unit="prompt", delay=2, leave=False, disable=not show_progress):
-        processed = process_one(index)
-        media_bytes += processed_media_bytes(processed.prompt)
-        held.append(processed if media_bytes <= HELD_MEDIA_BYTES else None)
-
-    def hand_out() -> Iterator[Processed]:
-        for index in range(len(requests)):
-            processed = held.popleft()
-            yield process_one(index) if processed is None else processed
-
-    return hand_out()
+        requests = _pair_up(prompts, params, "sampling_params")
+        return self._thread.run(partial(run_generation, self._engine, requests, use_tqdm))
 
 
 def _as_list(prompts: Any) -> list[Any]:
@@ -264,10 +136,3 @@ def _pair_up(prompts: Sequence[Any], params: Any, params_name: str) -> list[RawR
     if len(params) != len(prompts):
         raise RequestError(f"there are {len(prompts)} prompts and {len(params)} {params_name}")
     return [RawRequest(prompt, own_params) for prompt, own_params in zip(prompts, params)]
-
-
-def _refuse_arguments(arguments: Mapping[str, Any]) -> None:
-    """vLLM's other arguments, such as lora_request, may be passed as None."""
-    for name, value in arguments.items():
-        if value is not None:
-            raise RequestError(f"the argument {name} is unknown or not supported")

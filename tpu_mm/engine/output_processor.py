@@ -1,157 +1,219 @@
 """Turns each step's tokens into outputs: text, logprobs and stop strings.
 
-It may run on another thread than the steps, and any number of steps behind. The further behind it is, the more tokens
-share each call of the tokenizer. The outputs are the same either way.
+It may be any number of steps behind. The further behind it is, the more tokens share each call of the tokenizer. The
+outputs are the same either way.
 """
 
 import math
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tpu_mm.engine.detokenizer import Detokenizer, token_decoder
+from tpu_mm.engine.input_pool import Job
+from tpu_mm.engine.input_processor import ProcessedPoolingRequest, ProcessedRequest, child_id
+from tpu_mm.engine.messages import EngineCoreOutputs
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.outputs import (
     AnswerError,
     AnyRequestOutput,
+    ClassificationOutput,
     ClassificationRequestOutput,
+    CompletionDelta,
     CompletionOutput,
+    ErrorCause,
     Logprob,
     RequestOutput,
     report_exception,
 )
-from tpu_mm.request import EngineCoreRequest
-from tpu_mm.sampling_params import PoolingParams
+from tpu_mm.sampling_params import SamplingParams
 from tpu_mm.scheduling.output import ModelRunnerOutput, PoolerOutput, SamplerOutput, StepTokens
 
 
-@dataclass(slots=True)
-class EngineCoreOutputs:
-    """What one call of `EngineCore.step` gives."""
+@dataclass(eq=False)
+class ParentState:
+    """What a request's answers share."""
 
-    step_time: float  # when the call began, by time.monotonic
-    started: dict[str, int]  # the requests that it first scheduled, each with its count of cached tokens
-    tokens: StepTokens | None = None  # of the step before, if there was one
-    model_output: ModelRunnerOutput | None = None  # the same step's, with a row for each of `tokens`
-    errors: dict[str, AnswerError] = field(default_factory=dict)  # for each request whose finish reason is "error"
+    output: AnyRequestOutput
+    num_unfinished: int
+    media_job: Job | None = None
+    scheduled_time: float = 0.0  # when its prompt first ran, by time.monotonic
+
+    def release_media(self) -> None:
+        if self.media_job:
+            self.media_job.close()
+            self.media_job = None
 
 
 class OutputProcessor:
-    """The stepping thread adds to `backlog` and takes from `stopped`. `process_outputs` does the opposite."""
+    """One thread calls its methods. Another may add to `backlog`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.request_states: dict[str, RequestState | PoolingState] = {}  # the unfinished ones, by their id in the core
+        self.request_states: dict[str, AnswerState] = {}  # the unfinished ones, by their id in the core
         self.backlog: deque[EngineCoreOutputs] = deque()
-        self.stopped: deque[str] = deque()  # ended here, as by a stop string, and still running in the core
         self.num_generated_tokens = 0
-        # When each request that started in the latest call of `process_outputs` was first scheduled, by its parent id.
-        self.scheduled_times: dict[str, float] = {}
+        self._grown: OrderedDict[str, AnswerState] = OrderedDict()  # whose outputs are behind their tokens
+        self._stopped_ids: list[str] = []
         self._checkpoint = checkpoint
         self._decode_token = token_decoder(checkpoint.tokenizer)
 
-    def add_request(self, request: EngineCoreRequest, *, parent: RequestOutput, index: int, streamed: bool) -> None:
-        state = RequestState(
-            request,
-            parent=parent,
-            index=index,
-            streamed=streamed,
-            tokenizer=self._checkpoint.tokenizer,
-            decode_token=self._decode_token,
-        )
-        parent.outputs.append(state.output)
-        self.request_states[request.request_id] = state
+    @property
+    def has_work(self) -> bool:
+        return bool(self.backlog or self._grown)
 
-    def add_pooling_request(
-        self, request: EngineCoreRequest, parent: ClassificationRequestOutput, params: PoolingParams
-    ) -> None:
-        self.request_states[request.request_id] = PoolingState(parent, params, self._checkpoint.config)
+    def add_request(self, processed: ProcessedRequest, request_id: str, streamed: bool) -> RequestOutput:
+        """Returns the request's output, which grows in place. Unless it is streamed, its text may wait for its end."""
+        prompt = processed.prompt
+        output = RequestOutput(request_id, prompt=prompt.text, prompt_token_ids=list(prompt.token_ids), outputs=[])
+        parent = ParentState(output, num_unfinished=processed.params.n, media_job=processed.media_job)
+        for index in range(processed.params.n):
+            state = RequestState(
+                processed.params,
+                parent=parent,
+                index=index,
+                streamed=streamed,
+                tokenizer=self._checkpoint.tokenizer,
+                decode_token=self._decode_token,
+            )
+            output.outputs.append(state.output)
+            self.request_states[child_id(request_id, index)] = state
+        return output
 
-    def abort_request(self, request_id: str) -> None:
-        self.request_states.pop(request_id, None)
+    def add_pooling_request(self, processed: ProcessedPoolingRequest, request_id: str) -> ClassificationRequestOutput:
+        output = ClassificationRequestOutput(request_id, ClassificationOutput([]), processed.token_ids)
+        problem_type = self._checkpoint.config.problem_type
+        if processed.params.use_activation is False:
+            problem_type = "regression"
+        self.request_states[child_id(request_id, 0)] = PoolingState(output, problem_type)
+        return output
 
-    def process_outputs(
-        self, give_way: Callable[[], None] = lambda: None, max_seconds: float = math.inf
-    ) -> list[AnyRequestOutput]:
-        """Takes steps from the backlog for up to `max_seconds`. Returns the outputs that have grown.
+    def abort_request(self, output: AnyRequestOutput) -> list["AnswerState"]:
+        """Ends the request's unfinished answers with the tokens that they have, and returns them."""
+        aborted = []
+        for index in range(len(output.outputs) if isinstance(output, RequestOutput) else 1):
+            request_id = child_id(output.request_id, index)
+            if state := self.request_states.get(request_id):
+                if state.core_finish_reason is None:
+                    state.core_finish_reason = "abort"
+                    self._stopped_ids.append(request_id)
+                self._grown.pop(request_id, None)
+                self._make_output(request_id, state)
+                aborted.append(state)
+        return aborted
 
-        It calls `give_way` between small pieces of its work, so that the stepping thread can go first.
-        """
+    def take_stopped_ids(self) -> list[str]:
+        """The answers that have ended here, as by a stop string, and that the core must be told of."""
+        stopped_ids = self._stopped_ids
+        self._stopped_ids = []
+        return stopped_ids
+
+    def process_outputs(self, max_seconds: float = math.inf) -> list["AnswerState"]:
+        """Returns the answers whose outputs have grown. Each of its two parts stops after `max_seconds`."""
         deadline = time.monotonic() + max_seconds
-        self.scheduled_times = {}
-        grown: dict[str, RequestState | PoolingState] = {}
-        finish_reasons: dict[str, str] = {}
-        errors: dict[str, AnswerError] = {}
         for _ in range(len(self.backlog)):
-            give_way()
-            step = self.backlog.popleft()
-            self._note_started(step)
-            if step.tokens and step.model_output:
-                self._append_tokens(step.tokens, step.model_output, grown)
-                finish_reasons |= step.tokens.finish_reasons
-                errors |= step.errors
+            self._take_step(self.backlog.popleft())
             if time.monotonic() > deadline:
                 break
 
-        parents: dict[str, AnyRequestOutput] = {}
-        for request_id, state in grown.items():
-            give_way()
-            parents[state.parent_id] = state.parent
-            finished = state.make_output(finish_reasons.get(request_id), errors.get(request_id))
-            if finished:
-                self.request_states.pop(request_id, None)
-                if request_id not in finish_reasons:
-                    self.stopped.append(request_id)
-        return list(parents.values())
+        deadline = time.monotonic() + max_seconds
+        updated = []
+        while self._grown:
+            request_id, state = self._grown.popitem(last=False)
+            self._make_output(request_id, state)
+            updated.append(state)
+            if time.monotonic() > deadline:
+                break
+        return updated
 
-    def _note_started(self, step: EngineCoreOutputs) -> None:
-        """A request's first answer speaks for it. The others find the first one's pages in the prefix cache."""
+    def _take_step(self, step: EngineCoreOutputs) -> None:
         for request_id, num_cached_tokens in step.started.items():
             state = self.request_states.get(request_id)
+            # A request's first answer speaks for it. The others find the first one's pages in the prefix cache.
             if state and state.index == 0:
-                state.parent.num_cached_tokens = num_cached_tokens
-                self.scheduled_times[state.parent_id] = step.step_time
+                state.parent.output.num_cached_tokens = num_cached_tokens
+                state.parent.scheduled_time = step.step_time
+                state.parent.release_media()
+        finish_reasons = dict.fromkeys(step.errors, "error")
+        if step.tokens and step.model_output:
+            self._append_tokens(step.tokens, step.model_output)
+            finish_reasons |= step.tokens.finish_reasons
+        for request_id, finish_reason in finish_reasons.items():
+            if state := self.request_states.get(request_id):
+                state.core_finish_reason = finish_reason
+                state.core_error = step.errors.get(request_id)
+                self._grown[request_id] = state
 
-    def _append_tokens(
-        self, tokens: StepTokens, model_output: ModelRunnerOutput, grown: dict[str, "RequestState | PoolingState"]
-    ) -> None:
+    def _append_tokens(self, tokens: StepTokens, model_output: ModelRunnerOutput) -> None:
         for row, request_id in enumerate(tokens.request_ids):
             state = self.request_states.get(request_id) if request_id else None
             if request_id and state:
                 state.append_token(tokens.token_ids[row], model_output, row)
-                grown[request_id] = state
                 self.num_generated_tokens += 1
+                if state.needs_text_early:
+                    self._grown[request_id] = state
+
+    def _make_output(self, request_id: str, state: "AnswerState") -> None:
+        if not state.make_output():
+            return
+        del self.request_states[request_id]
+        if state.core_finish_reason is None:
+            self._stopped_ids.append(request_id)
+        parent = state.parent
+        parent.num_unfinished -= 1
+        parent.output.finished = not parent.num_unfinished
+        parent.release_media()
 
 
 class RequestState:
-    """One unfinished answer: number `index` of the request `parent_id`."""
+    """One unfinished answer."""
 
     def __init__(
         self,
-        request: EngineCoreRequest,
+        params: SamplingParams,
         *,
-        parent: RequestOutput,
+        parent: ParentState,
         index: int,
         streamed: bool,
         tokenizer: Any,
         decode_token: Callable[[int], str],
     ) -> None:
         self.parent = parent
-        self.parent_id = parent.request_id
         self.index = index
         self.output = CompletionOutput(index=index, text="", token_ids=[], cumulative_logprob=None, logprobs=None)
-        if request.params.logprobs is not None:
+        if params.logprobs is not None:
             self.output.cumulative_logprob = 0.0
             self.output.logprobs = []
-        self._params = request.params
+        self.needs_text_early = streamed or bool(params.stop)
+        self.core_finish_reason: str | None = None
+        self.core_error: AnswerError | None = None
+        self._params = params
         self._tokenizer = tokenizer
         self._decode_token = decode_token
-        self._needs_text_early = streamed or bool(request.params.stop)
         self._num_processed_tokens = 0  # those that `make_output` has seen
+        self._num_sent_tokens = 0  # those that are in deltas
+        self._num_sent_chars = 0
+
+    def take_delta(self) -> CompletionDelta:
+        """What `make_output` has added since the last delta."""
+        output = self.output
+        delta = CompletionDelta(
+            index=self.index,
+            text=output.text[self._num_sent_chars :],
+            token_ids=output.token_ids[self._num_sent_tokens :],
+            logprobs=output.logprobs and output.logprobs[self._num_sent_tokens :],
+            cumulative_logprob=output.cumulative_logprob,
+            finish_reason=output.finish_reason,
+            stop_reason=output.stop_reason,
+            error=output.error,
+        )
+        self._num_sent_tokens = len(output.token_ids)
+        self._num_sent_chars = len(output.text)
+        return delta
 
     def append_token(self, token_id: int, model_output: ModelRunnerOutput, row: int) -> None:
         self.output.token_ids.append(token_id)
@@ -159,16 +221,16 @@ class RequestState:
             assert isinstance(model_output, SamplerOutput)
             self.output.logprobs.append(self._read_logprobs(token_id, model_output, row))
 
-    def make_output(self, finish_reason: str | None, error: AnswerError | None) -> bool:
+    def make_output(self) -> bool:
         """Brings the output up to date with the appended tokens, and returns whether the answer has finished.
 
-        The arguments are the core's. A stop string or a failure here can finish the answer before the core does.
+        A stop string or a failure here can finish the answer before the core does.
         """
-        if not (finish_reason or self._needs_text_early):
-            return False
+        finish_reason = self.core_finish_reason
+        error = self.core_error
         output = self.output
         stop_reason: int | str | None = None
-        if finish_reason and not error and output.token_ids[-1] in (self._params.stop_token_ids or ()):
+        if finish_reason == "stop" and output.token_ids[-1] in (self._params.stop_token_ids or ()):
             stop_reason = output.token_ids[-1]
 
         if self._params.detokenize:
@@ -193,19 +255,17 @@ class RequestState:
         output.finish_reason = finish_reason
         output.stop_reason = stop_reason
         output.error = error
-        self.parent.finished = all(answer.finished() for answer in self.parent.outputs)
         return True
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
-        """On demand, so that the stepping thread does not pay for it when it adds the request."""
-        return Detokenizer(self._tokenizer, self.parent.prompt_token_ids, self._params)
+        """On demand, so that a request with many answers is quick to add."""
+        return Detokenizer(self._tokenizer, self.parent.output.prompt_token_ids, self._params)
 
     def _detokenize(self, finish_reason: str | None) -> str | None:
         """Gives the new tokens their text. Returns the stop string that they complete, if any."""
-        hides_last_token = finish_reason == "error" or (
-            finish_reason == "stop" and not self._params.include_stop_str_in_output
-        )
+        is_no_token = self.core_error and self.core_error.cause is ErrorCause.LOGITS_NOT_FINITE
+        hides_last_token = is_no_token or (finish_reason == "stop" and not self._params.include_stop_str_in_output)
         new_token_ids = self.output.token_ids[self._num_processed_tokens :]
         if hides_last_token:
             new_token_ids.pop()
@@ -255,20 +315,22 @@ class PoolingState:
     """A classifier's request, with the methods of `RequestState`. Its one "token" brings the labels' logits."""
 
     index = 0
+    needs_text_early = False
 
-    def __init__(self, parent: ClassificationRequestOutput, params: PoolingParams, hf_config: Any) -> None:
-        self.parent = parent
-        self.parent_id = parent.request_id
-        self._problem_type = "regression" if params.use_activation is False else hf_config.problem_type
+    def __init__(self, output: ClassificationRequestOutput, problem_type: str | None) -> None:
+        self.parent = ParentState(output, num_unfinished=1)
+        self.core_finish_reason: str | None = None
+        self.core_error: AnswerError | None = None
+        self._output = output
+        self._problem_type = problem_type
 
     def append_token(self, token_id: int, model_output: ModelRunnerOutput, row: int) -> None:
         assert isinstance(model_output, PoolerOutput)
         logits = model_output.logits[row].astype(np.float64)
-        self.parent.outputs.probs = self._activate(logits).tolist()
+        self._output.outputs.probs = self._activate(logits).tolist()
 
-    def make_output(self, finish_reason: str | None, error: AnswerError | None) -> bool:
-        self.parent.finished = True
-        self.parent.error = error
+    def make_output(self) -> bool:
+        self._output.error = self.core_error
         return True
 
     def _activate(self, logits: np.ndarray) -> np.ndarray:
@@ -278,3 +340,6 @@ class PoolingState:
         if self._problem_type == "multi_label_classification" or len(logits) == 1:
             return np.exp(logits - np.logaddexp(0, logits))  # a sigmoid for each label
         return np.exp(logits - np.logaddexp.reduce(logits))  # a softmax
+
+
+AnswerState = RequestState | PoolingState

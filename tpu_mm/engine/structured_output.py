@@ -1,203 +1,281 @@
-"""Structured output: grammars by llguidance, and their bitmasks of the tokens that may come next.
+"""The bitmasks of the tokens that each constrained answer may sample next.
 
-A step waits only briefly for a slow grammar. After that its request sits the step out, and the others go on.
+Worker processes compute them while the device runs. A worker follows up to 32 answers that have the same grammar and
+the same client, so a slow grammar holds up no other. A step waits only briefly for a bitmask. After that its request
+waits, and the others go on.
 """
 
-import json
+import queue
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, grammar_from
 
-from tpu_mm.engine.json_schema import for_llguidance
-from tpu_mm.errors import RequestError
-from tpu_mm.loader.checkpoint import Checkpoint
+from tpu_mm.engine.bans import Bans
+from tpu_mm.engine.grammar_worker import Advance
+from tpu_mm.engine.grammars import Grammar, Grammars, as_bitmask
+from tpu_mm.engine.workers import Worker
+from tpu_mm.errors import EngineDeadError, WorkerCrashed
 from tpu_mm.outputs import AnswerError, ErrorCause, report_exception
-from tpu_mm.sampling_params import StructuredOutputsParams
+from tpu_mm.process import Priority
 from tpu_mm.scheduling.output import StepTokens
 
-# JSON is written on one line. Where white space is free, a model can write it until max_tokens.
-ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MAX_ANSWERS_PER_WORKER = 32
+MAX_IDLE_WORKERS = 4  # they keep their compiled grammars for later requests
 
-NUM_THREADS = 4
-# Sitting out costs a request a whole step, but a long wait leaves no time to queue the next step.
+# Waiting for the next step costs a request a whole step, but a long wait now leaves no time to queue that step.
 MIN_WAIT_SECONDS = 1e-3
 MAX_SHARE_OF_A_STEP = 0.25
-POLL_SECONDS = 1e-4
-
-TOO_COMPLEX = AnswerError(
-    ErrorCause.GRAMMAR_LIMITS,
-    "structured output failed in the middle of the answer: the schema or regex is too complex; simplify it",
-)
+POLL_SECONDS = 1e-3  # for the device. A bitmask ends the wait at once
 
 
-class Grammar:
-    """How far one answer has come in its schema, regex or choice."""
+class Constraint(NamedTuple):
+    """What restricts a request's tokens. It has at least one of the two."""
 
-    def __init__(self, matcher: LLMatcher, allowed: np.ndarray) -> None:
-        self._matcher = matcher
-        self.allowed = allowed  # the bitmask for the next token: a bit for each token id, as the sampler takes them
-        self.broken = False  # the parser has passed its limits on work, so no token is known to be right
-
-    def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self.allowed)
-
-    def accept(self, token: int) -> None:
-        """Finds the tokens that may follow this one. llguidance lets other threads run meanwhile."""
-        self._matcher.consume_token(token)
-        self.allowed = _compute_bitmask(self._matcher)
-        self.broken = self._matcher.is_error()
+    grammar: Grammar | None
+    bans: Bans | None
 
 
-class Grammars:
-    """Compiles requests' grammars for one model's tokenizer."""
+class KnownBitmask(NamedTuple):
+    num_tokens: int  # of the answer that it follows
+    bitmask: np.ndarray
 
-    def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
-        self._checkpoint = checkpoint
-        self._vocab_size = vocab_size
-        self._lock = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None
 
-    def tokenizer(self) -> LLTokenizer:
-        """llguidance's, which knows each token's bytes. On demand, since a large vocabulary takes a second or two."""
-        with self._lock:
-            if self._tokenizer is None:
-                self._tokenizer = self._convert_tokenizer()
-            return self._tokenizer
+class ConstrainedAnswer:
+    """The stepping thread adds the tokens, and the thread of its `GrammarGroup` sets the grammar's bitmask."""
 
-    def start(self, params: StructuredOutputsParams) -> Grammar:
-        """The grammar at the start of an answer."""
-        tokenizer = self.tokenizer()
+    def __init__(self, request_id: str, constraint: Constraint) -> None:
+        self.request_id = request_id
+        self.token_ids: list[int] = []
+        self.bans = constraint.bans.copy() if constraint.bans else None
+        self.group: GrammarGroup | None = None
+        self.known = KnownBitmask(0, constraint.grammar.first_bitmask) if constraint.grammar else None
+
+    @property
+    def is_ready(self) -> bool:
+        return self.known is None or self.known.num_tokens == len(self.token_ids)
+
+    def bitmask(self) -> np.ndarray | None:
+        if not self.is_ready:
+            return None
+        allowed = self.known.bitmask if self.known else None
+        return self.bans.next_bitmask(allowed) if self.bans else allowed
+
+
+class Failure(NamedTuple):
+    request_id: str
+    error: AnswerError
+
+
+class GrammarGroup:
+    """The answers that share a worker, and the thread that talks to it."""
+
+    def __init__(
+        self, grammar: Grammar, grammars: Grammars, *, failures: deque[Failure], news: "queue.SimpleQueue[None]"
+    ) -> None:
+        """It adds to `news` each time that it has set bitmasks or added to `failures`."""
+        self.grammar = grammar
+        self.answers: dict[str, ConstrainedAnswer] = {}
+        self._grammars = grammars
+        self._failures = failures
+        self._news = news
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._is_closed = False
+        self._worker: Worker | None = None
+        self._num_sent_tokens: dict[str, int] = {}  # to this worker, by request id
+        threading.Thread(target=self._run, name="tpu-mm grammar", daemon=True).start()
+        self.wake()  # so that the worker compiles during the prefill
+
+    def wake(self) -> None:
+        self._wake_ups.put(None)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if worker := self._worker:
+            worker.kill()
+        self.wake()
+
+    def _run(self) -> None:
+        while True:
+            self._wake_ups.get()
+            if self._is_closed:
+                break
+            late_answers = [answer for answer in list(self.answers.values()) if not answer.is_ready]
+            if error := self._advance_or_fail(late_answers):
+                self._failures.extend(Failure(answer.request_id, error) for answer in late_answers)
+            self._news.put(None)
+        self._drop_worker()
+
+    def _advance_or_fail(self, answers: list[ConstrainedAnswer]) -> AnswerError | None:
+        """A worker that has died is replaced once, since something else than these answers may have killed it."""
         try:
-            matcher = LLMatcher(tokenizer, _grammar_source(params), log_level=0)
-            allowed = _compute_bitmask(matcher)  # some faults show only now
-            fault = matcher.get_error().partition("<state>")[0]  # the rest is a dump of the parser
-        except (TypeError, ValueError, RecursionError) as error:
-            fault = str(error)
-        if fault:
-            raise RequestError(f"the schema, regex or choice for structured output cannot be used: {fault[:300]}")
-        return Grammar(matcher, allowed)
-
-    def _convert_tokenizer(self) -> LLTokenizer:
-        from llguidance.hf import from_tokenizer
-
-        tokenizer = self._checkpoint.tokenizer
-        eos_token_ids = sorted(self._checkpoint.eos_token_ids)
-        try:
-            return from_tokenizer(tokenizer, max(self._vocab_size, len(tokenizer)), eos_token_ids)
-        except (TypeError, ValueError) as error:
-            raise RequestError(f"structured output cannot read this model's tokenizer: {error}") from error
-
-
-def _compute_bitmask(matcher: LLMatcher) -> np.ndarray:
-    return np.frombuffer(matcher.compute_bitmask(), "<u4")
-
-
-def _grammar_source(params: StructuredOutputsParams) -> str:
-    if params.regex is not None:
-        return grammar_from("regex", params.regex)
-    if params.choice is not None:
-        # The choices are one terminal. As a rule's alternatives, a few thousand would pass the parser's limits.
-        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
-        return grammar_from("lark", f"start: CHOICE\nCHOICE: {choices}")
-    schema = {"type": "object"} if params.json is None else params.json
-    schema_text = schema if isinstance(schema, str) else json.dumps(dict(schema))
-    adapted = for_llguidance(json.loads(schema_text))
-    return LLMatcher.grammar_from_json_schema(json.dumps(adapted), defaults=ONE_LINE)
-
-
-class StructuredOutputRequest:
-    """One answer's own copy of a grammar.
-
-    When the grammar fails, the answer samples one more token, and that token ends it with "error".
-    """
-
-    def __init__(self, grammar: Grammar) -> None:
-        self.bitmask: np.ndarray | None = grammar.allowed  # None while a thread works on it
-        self.error: AnswerError | None = None
-        self._last_bitmask = grammar.allowed
-        try:
-            self._grammar = grammar.copy()
+            try:
+                self._advance(answers)
+            except WorkerCrashed:
+                self._drop_worker()
+                self._advance(answers)
+            return None
+        except TimeoutError:
+            message = (
+                f"structured output took over {self._grammars.deadline_seconds} s for one token (--grammar-timeout); "
+                "simplify the schema or regex"
+            )
+            error = AnswerError(ErrorCause.GRAMMAR_LIMITS, message)
+        except (WorkerCrashed, EngineDeadError) as crash:
+            error = AnswerError(ErrorCause.EXCEPTION, str(crash))
         except Exception as exception:
-            self.error = report_exception("the grammar", exception)
+            error = report_exception("the grammar", exception)
+        self._drop_worker()
+        return error
 
-    def accept(self, token_id: int) -> None:
-        """It runs on one of the manager's threads, and never raises."""
-        try:
-            self._grammar.accept(token_id)
-            self._last_bitmask = self._grammar.allowed
-            if self._grammar.broken:
-                self.error = TOO_COMPLEX
-        except BaseException as exception:  # a panic in llguidance's Rust code is no Exception
-            self.error = report_exception("the grammar", exception)
-        self.bitmask = self._last_bitmask  # last, since it lets the stepping thread go on
+    def _advance(self, answers: list[ConstrainedAnswer]) -> None:
+        worker = self._worker or self._start_worker()
+        if not (worker and answers):
+            return
+        finished_ids = [request_id for request_id in self._num_sent_tokens if request_id not in self.answers]
+        for request_id in finished_ids:
+            del self._num_sent_tokens[request_id]
+        new_token_ids = {}
+        for answer in answers:
+            num_sent = self._num_sent_tokens.get(answer.request_id, 0)
+            new_token_ids[answer.request_id] = answer.token_ids[num_sent:]
+            self._num_sent_tokens[answer.request_id] = num_sent + len(new_token_ids[answer.request_id])
+        worker.send(Advance(new_token_ids, finished_ids))
+        for answer, result in zip(answers, worker.receive()):
+            if isinstance(result, AnswerError):
+                self._failures.append(Failure(answer.request_id, result))
+            else:
+                answer.known = KnownBitmask(self._num_sent_tokens[answer.request_id], as_bitmask(result))
 
+    def _start_worker(self) -> Worker | None:
+        """None if the group has been closed, which may happen at any moment."""
+        if not self._is_closed:
+            self._worker = self._grammars.workers.start_worker(Priority.NORMAL)
+        if self._is_closed or not self._worker:
+            return None
+        self._worker.send(self.grammar.params)
+        self._worker.receive()
+        return self._worker
 
-class NewToken(NamedTuple):
-    request: StructuredOutputRequest
-    token_id: int
+    def _drop_worker(self) -> None:
+        """The next worker gets every answer's tokens from the start."""
+        if self._worker:
+            self._worker.close()
+        self._worker = None
+        self._num_sent_tokens = {}
 
 
 class StructuredOutputManager:
-    """Works out the running requests' bitmasks on a few threads, while the device runs."""
-
-    def __init__(self) -> None:
-        self._requests: dict[str, StructuredOutputRequest] = {}
-        self._new_tokens: deque[NewToken] = deque()  # waiting for a thread
-        self._threads = ThreadPoolExecutor(NUM_THREADS, "tpu-mm grammar")
+    def __init__(self, grammars: Grammars) -> None:
+        self._grammars = grammars
+        self._waiting: dict[str, Constraint] = {}  # of the requests that have not started, which take no worker
+        self._answers: dict[str, ConstrainedAnswer] = {}
+        self._groups: dict[bytes, list[GrammarGroup]] = {}  # by their grammar's key
+        self._idle_groups: OrderedDict[GrammarGroup, None] = OrderedDict()  # the next to go is first
+        self._failures: deque[Failure] = deque()
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._last_wait_start = 0.0
 
-    def add_request(self, request_id: str, grammar: Grammar) -> None:
-        self._requests[request_id] = StructuredOutputRequest(grammar)
+    def add_request(self, request_id: str, constraint: Constraint) -> None:
+        self._waiting[request_id] = constraint
+
+    def start_requests(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            if constraint := self._waiting.pop(request_id, None):
+                answer = ConstrainedAnswer(request_id, constraint)
+                self._answers[request_id] = answer
+                if constraint.grammar:
+                    answer.group = self._group_for(constraint.grammar)
+                    answer.group.answers[request_id] = answer
 
     def finish_request(self, request_id: str) -> None:
-        self._requests.pop(request_id, None)
+        self._waiting.pop(request_id, None)
+        answer = self._answers.pop(request_id, None)
+        if not (answer and answer.group):
+            return
+        group = answer.group
+        del group.answers[request_id]
+        if group.answers:
+            return
+        if not answer.is_ready:  # its worker may be stuck
+            self._close_group(group)
+            return
+        self._idle_groups[group] = None
+        if len(self._idle_groups) > MAX_IDLE_WORKERS:
+            self._close_group(next(iter(self._idle_groups)))
 
     def reset(self) -> None:
-        self._requests.clear()
+        for groups in list(self._groups.values()):
+            for group in list(groups):
+                self._close_group(group)
+        self._waiting.clear()
+        self._answers.clear()
 
-    def accept_tokens(self, tokens: StepTokens) -> dict[str, AnswerError]:
-        """Starts on the bitmasks that follow these tokens. Returns the requests whose grammar has failed, and why."""
-        errors: dict[str, AnswerError] = {}
-        if not self._requests:
-            return errors
+    def accept_tokens(self, tokens: StepTokens) -> None:
+        """Starts on the bitmasks that follow these tokens."""
+        if not self._answers:
+            return
+        groups = set()
         for request_id, token_id in zip(tokens.request_ids, tokens.token_ids):
-            if request_id is None or request_id not in self._requests:
+            answer = self._answers.get(request_id) if request_id else None
+            if answer is None or request_id in tokens.finish_reasons:
                 continue
-            request = self._requests[request_id]
-            if request.error:
-                errors[request_id] = request.error
-            elif request_id not in tokens.finish_reasons:
-                request.bitmask = None
-                self._new_tokens.append(NewToken(request, token_id))
-        for _ in range(min(len(self._new_tokens), NUM_THREADS)):
-            self._threads.submit(self._accept_new_tokens)
+            answer.token_ids.append(token_id)
+            if answer.bans:
+                answer.bans.accept(token_id)
+            if answer.group:
+                groups.add(answer.group)
+        for group in groups:
+            group.wake()
+
+    def take_errors(self) -> dict[str, AnswerError]:
+        """The unfinished requests whose grammar has failed, and why."""
+        errors = {}
+        while self._failures:
+            failure = self._failures.popleft()
+            if failure.request_id in self._answers:
+                errors[failure.request_id] = failure.error
         return errors
+
+    def ready_among(self, request_ids: Iterable[str]) -> list[str]:
+        return [request_id for request_id in request_ids if self._answers[request_id].is_ready]
 
     def bitmasks(self, constrained: Mapping[int, str], device_done: Callable[[], bool]) -> dict[int, np.ndarray | None]:
         """Each constrained row's bitmask, or None if it is not known in time."""
-        requests = {
-            row: self._requests[request_id] for row, request_id in constrained.items() if request_id in self._requests
+        answers = {
+            row: self._answers[request_id] for row, request_id in constrained.items() if request_id in self._answers
         }
         wait_start = time.monotonic()
         step_seconds = wait_start - self._last_wait_start
         self._last_wait_start = wait_start
-        while any(request.bitmask is None for request in requests.values()):
-            waited = time.monotonic() - wait_start
-            if waited > MIN_WAIT_SECONDS and (waited > MAX_SHARE_OF_A_STEP * step_seconds or device_done()):
+        deadline = wait_start + max(MIN_WAIT_SECONDS, MAX_SHARE_OF_A_STEP * step_seconds)
+        for _ in range(self._news.qsize()):
+            self._news.get()
+        while not all(answer.is_ready for answer in answers.values()):
+            now = time.monotonic()
+            if now >= deadline or (now > wait_start + MIN_WAIT_SECONDS and device_done()):
                 break
-            time.sleep(POLL_SECONDS)
-        return {row: request.bitmask for row, request in requests.items()}
+            with suppress(queue.Empty):
+                self._news.get(timeout=min(deadline - now, POLL_SECONDS))
+        return {row: answer.bitmask() for row, answer in answers.items()}
 
-    def _accept_new_tokens(self) -> None:
-        while True:
-            try:
-                new_token = self._new_tokens.popleft()
-            except IndexError:  # none is left
-                return
-            new_token.request.accept(new_token.token_id)
+    def _group_for(self, grammar: Grammar) -> GrammarGroup:
+        groups = self._groups.setdefault(grammar.key, [])
+        for group in groups:
+            if len(group.answers) < MAX_ANSWERS_PER_WORKER:
+                self._idle_groups.pop(group, None)
+                return group
+        groups.append(GrammarGroup(grammar, self._grammars, failures=self._failures, news=self._news))
+        return groups[-1]
+
+    def _close_group(self, group: GrammarGroup) -> None:
+        group.close()
+        self._idle_groups.pop(group, None)
+        groups = self._groups[group.grammar.key]
+        groups.remove(group)
+        if not groups:
+            del self._groups[group.grammar.key]

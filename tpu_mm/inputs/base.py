@@ -17,7 +17,7 @@ from cachetools import LRUCache, cached
 from PIL import Image
 
 from tpu_mm.config.options import Config
-from tpu_mm.errors import RequestError
+from tpu_mm.errors import MediaError, RequestError
 from tpu_mm.inputs.containers import File, file_digest, reading
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.models.encoder_inputs.base import EncoderBuckets, EncoderLayout, MediaBudget, Options
@@ -186,7 +186,7 @@ class ModalityProcessor(ABC):
             item = make_item(key)
             with reading(name):
                 if not isinstance(file, bytes) and file_digest(file) != digest:
-                    raise RequestError(f"cannot read {name}: it changed while it was being read")
+                    raise MediaError(f"cannot read {name}: it changed while it was being read")
             return item
 
         return self._cached(digest, description, make_if_unchanged)

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from tpu_mm.errors import RequestError
+from tpu_mm.errors import MediaError, RequestError
 
 File = bytes | os.PathLike[str]
 
@@ -108,7 +108,7 @@ def reading(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # decoders raise errors of every type for a bad file
         cause = getattr(error, "strerror", None) or error
-        raise RequestError(f"cannot read {name}: {cause}") from error
+        raise MediaError(f"cannot read {name}: {cause}") from error
 
 
 def open_binary(file: File) -> BinaryIO:

@@ -21,7 +21,7 @@ import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from tpu_mm.config.options import Config
-from tpu_mm.errors import RequestError
+from tpu_mm.errors import MediaError
 
 DEADLINE = 30  # seconds for a download, with all its redirects
 MAX_BYTES = 256 * 2**20
@@ -74,7 +74,7 @@ def read_url(url: str, name: str, config: Config) -> bytes:
         return _download(url, config.allowed_media_domains)
     except (OSError, ValueError, HTTPException, urllib3.exceptions.HTTPError) as error:
         cause = str(getattr(error, "strerror", None) or error)
-        raise RequestError(f"cannot read {name}: {cause[:200]}") from error
+        raise MediaError(f"cannot read {name}: {cause[:200]}") from error
 
 
 def decode_base64(data: bytes) -> bytes:

@@ -64,6 +64,18 @@ class ImageProcessor(PixelProcessor):
         image = load_image(source, name, self.limits)
         return self._cached(_pixel_digest(image), [image.size, options, alone], lambda key: process(key, image))
 
+    def make_stand_in(self, source: Any, name: str, mm_kwargs: Options, is_only_image: bool) -> MultiModalItem:
+        """To check a prompt, never to run it: the item of some image of this size, whose tokens are the same."""
+        options = self.options(mm_kwargs)
+        alone = self._is_processed_alone(is_only_image)
+        image = load_image(source, name, self.limits)
+
+        def process(key: bytes) -> MultiModalItem:
+            sized_name = f"{name} ({image.width}x{image.height})"
+            return self._process_image(image, name=sized_name, key=key, options=options, alone=alone)
+
+        return self._cached(b"", ["stand-in", image.size, options, alone], process)
+
     def make_item_from_embeddings(
         self,
         embeddings: ImageEmbeddings,

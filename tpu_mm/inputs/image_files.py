@@ -15,7 +15,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
-from tpu_mm.errors import RequestError
+from tpu_mm.errors import MediaError
 from tpu_mm.inputs.base import DEFAULT_LIMITS, MediaLimits
 from tpu_mm.inputs.colours import from_adobe_rgb, from_chromaticities, from_code_points, from_gamma, from_profile
 from tpu_mm.inputs.containers import DAMAGED, File, read_bytes
@@ -101,7 +101,7 @@ def load_image(source: Any, name: str, limits: MediaLimits = DEFAULT_LIMITS) -> 
             )
         return as_given(image)
     except Exception as error:  # decoders raise errors of every type for a bad file
-        raise RequestError(f"cannot read {name}: {_describe_failure(source, error)}") from error
+        raise MediaError(f"cannot read {name}: {_describe_failure(source, error)}") from error
 
 
 def image_size(source: Any, name: str, limits: MediaLimits) -> Size:

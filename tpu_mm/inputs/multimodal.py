@@ -43,6 +43,7 @@ class MultiModalProcessor:
 
     def __init__(self, checkpoint: Checkpoint, model: Model, config: Config, budget: MediaBudget) -> None:
         self._limit_mm_per_prompt = config.limit_mm_per_prompt or {}
+        self.budget = budget
         self.cache = ItemCache(int(config.mm_processor_cache_gb * GIB))
         self._all_processors: dict[str, ModalityProcessor] = {}  # of each modality that the model takes
         self.processors: dict[str, ModalityProcessor] = {}  # of those that are not turned off
@@ -87,10 +88,12 @@ class MultiModalProcessor:
         *,
         token_ids: Sequence[int] = (),
         cache_salt: str = "",
+        check_only: bool = False,
     ) -> Iterator[MultiModalItem]:
         """A prompt's items, one at a time, so that the caller can stop when there are too many.
 
         `sources` is by modality, and `token_ids` is the prompt's text, which the items share the context with.
+        With `check_only`, an image's item may have another image's pixels.
         """
         sources = dict(sources)
         if "image" in sources:
@@ -117,6 +120,7 @@ class MultiModalProcessor:
                         name=f"{modality} {number}",
                         mm_kwargs=item_kwargs,
                         is_only_item=num_items == 1,
+                        check_only=check_only,
                     )
                     budget.spend(item)
                     yield item
@@ -165,12 +169,20 @@ class MultiModalProcessor:
         return by_modality
 
     def _make_item(
-        self, processor: ModalityProcessor, source: Any, name: str, mm_kwargs: Options, is_only_item: bool
+        self,
+        processor: ModalityProcessor,
+        source: Any,
+        name: str,
+        mm_kwargs: Options,
+        *,
+        is_only_item: bool,
+        check_only: bool,
     ) -> MultiModalItem:
         if not isinstance(processor, ImageProcessor):
             return processor.make_item(source, name, mm_kwargs)
         if not isinstance(source, ImageEmbeddings):
-            return processor.make_item(source, name, mm_kwargs, is_only_image=is_only_item)
+            make = processor.make_stand_in if check_only else processor.make_item
+            return make(source, name, mm_kwargs, is_only_image=is_only_item)
         if not self._precomputed:
             raise RequestError(f"{name} is embeddings, and --enable-mm-embeds is off")
         return processor.make_item_from_embeddings(

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tpu_mm.config.options import MODALITIES, Config
+from tpu_mm.config.options import Config
+from tpu_mm.config.values import MODALITIES
 from tpu_mm.errors import ContextLengthError, RequestError, suggest
 from tpu_mm.inputs.audio import is_array_and_rate
 from tpu_mm.inputs.chat import Chat, ChatRenderer
@@ -55,23 +56,21 @@ class InputPreprocessor:
         self._expander = PlaceholderExpander(checkpoint, model.encoders)
         self.chats = ChatRenderer(checkpoint, self._expander.tokens, config)
 
-    def prepare(self, prompt: Any, cache_salt: str = "") -> Prompt:
-        """`prompt` is text, one of vLLM's prompt dicts, or a `Chat`."""
+    def prepare(self, prompt: Any, cache_salt: str = "", check_only: bool = False) -> Prompt:
+        """`prompt` is text, one of vLLM's prompt dicts, or a `Chat`. With `check_only`, the result must not run."""
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
         try:
             parsed = self._parse_chat(prompt) if isinstance(prompt, Chat) else self._parse_dict(prompt)
-            return self._build_prompt(parsed, cache_salt)
+            return self._build_prompt(parsed, cache_salt, check_only)
         except UnicodeError as error:
             raise RequestError(f"the prompt is not valid Unicode: {error}") from error
 
-    def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True, cache_salt: str = "") -> list[int]:
-        """The ids that `prepare` gives. A prompt with no media may have any length."""
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
+        """The ids that `prepare` gives a prompt with no media, which here may have any length."""
         if isinstance(prompt, str):
             _check_unicode(prompt)
             token_ids = self._encode(prompt) if add_special_tokens else self._encode(prompt, add_special_tokens=False)
-        elif self.chats.sources(prompt):
-            return self.prepare(prompt, cache_salt).token_ids
         else:
             token_ids = self._parse_chat(prompt).token_ids
         return self._expander.add_prompt_tokens(token_ids) if add_special_tokens else token_ids
@@ -117,14 +116,14 @@ class InputPreprocessor:
             mm_processor_kwargs=prompt.get("mm_processor_kwargs"),
         )
 
-    def _build_prompt(self, parsed: _ParsedPrompt, cache_salt: str) -> Prompt:
+    def _build_prompt(self, parsed: _ParsedPrompt, cache_salt: str, check_only: bool) -> Prompt:
         token_ids = parsed.token_ids
         if not token_ids and not parsed.sources:  # media alone will do, since some processors add the placeholders
             raise RequestError("the prompt is empty")
         self._check_length(len(token_ids), items=[])
 
         placeholders: list[Placeholder] = []
-        items = self._make_items(parsed, cache_salt)
+        items = self._make_items(parsed, cache_salt, check_only)
         if items:
             token_ids, placeholders = self._expander.expand(token_ids, parsed.text, items)
         elif parsed.text:  # without media, a placeholder is an ordinary token
@@ -143,7 +142,7 @@ class InputPreprocessor:
             cache_salt=cache_salt,
         )
 
-    def _make_items(self, parsed: _ParsedPrompt, cache_salt: str) -> dict[str, list[MultiModalItem]]:
+    def _make_items(self, parsed: _ParsedPrompt, cache_salt: str, check_only: bool) -> dict[str, list[MultiModalItem]]:
         """By modality, in the order of the prompt's sources."""
         if not parsed.sources:
             return {}
@@ -151,7 +150,11 @@ class InputPreprocessor:
         num_item_tokens = 0
         by_modality: dict[str, list[MultiModalItem]] = {modality: [] for modality in parsed.sources}
         for item in self._mm_processor.items(
-            parsed.sources, parsed.mm_processor_kwargs, token_ids=parsed.token_ids, cache_salt=cache_salt
+            parsed.sources,
+            parsed.mm_processor_kwargs,
+            token_ids=parsed.token_ids,
+            cache_salt=cache_salt,
+            check_only=check_only,
         ):
             # If the earlier items are too long already, the rest are not processed only to be refused.
             self._check_length(num_item_tokens, items, is_lower_bound=True)

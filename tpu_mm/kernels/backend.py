@@ -67,6 +67,7 @@ class Backend:
     linear_kernel: LinearKernel
     fuses_linears: bool  # whether the matrices of a module's `packed_modules` are worth holding as one
     needs_warm_up: bool  # whether each graph must run once before serving, to load it and to show that it fits
+    waits_for_host: bool  # whether a step is so short that the device idles if the host is a few ms late
     # `backend_for` takes the rest from the target.
     device_memory: int | None = None  # usable bytes of one device. None if no table has it
     uses_host_memory: bool = False
@@ -101,6 +102,7 @@ CPU = Backend(
     linear_kernel=cpu_matmul,
     fuses_linears=True,  # a CPU's threads meet after each product, which costs a small model's decode up to a tenth
     needs_warm_up=False,
+    waits_for_host=False,
 )
 
 TPU = Backend(
@@ -122,6 +124,7 @@ TPU = Backend(
     linear_kernel=tpu_matmul,
     fuses_linears=False,
     needs_warm_up=True,
+    waits_for_host=True,
 )
 
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # XLA would use half of an AVX-512 register

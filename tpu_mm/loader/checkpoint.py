@@ -50,6 +50,11 @@ class Checkpoint:
         self._origin.check_unchanged()
         self._untie_own_head()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process gets the same small files, from the same folder, and no weights."""
+        left_out = ("_weights", "_companions", "processor", "tokenizer")
+        return {name: value for name, value in vars(self).items() if name not in left_out}
+
     @cached_property
     def processor(self) -> Any:
         """The processor of a multimodal model, or the tokenizer of a text model."""

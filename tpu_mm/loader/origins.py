@@ -4,7 +4,6 @@ The small files, such as configs and the tokenizer, are put in a local folder at
 """
 
 import errno
-import glob
 import io
 import logging
 import posixpath
@@ -15,7 +14,7 @@ from contextlib import nullcontext, suppress
 from fnmatch import fnmatch
 from http import HTTPStatus
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -56,6 +55,10 @@ class Origin:
         self.name = name
         self.folder = folder  # has the small files, which transformers reads
         self._held = HeldFolder(str(folder))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Enough for `check_unchanged`, in another process."""
+        return {name: value for name, value in vars(self).items() if name in ("name", "folder", "_first_stamps")}
 
     def resolve(self, other: str) -> str:
         """The location of a model that this one's config names. A path with a leading dot is relative to this model."""
@@ -188,11 +191,7 @@ class Hub(Origin):
     def weight_files(self, names: Sequence[str]) -> list[TensorFile]:
         absent = self._not_downloaded(names)
         if absent:
-            try:
-                self._download_weights(absent)
-            except Exception as error:
-                failed = self._not_downloaded(absent) or absent
-                raise self._cannot_download(f"{failed[0]} of", error) from error
+            self._download_weights(absent)
         return super().weight_files(names)
 
     def files_in_place(self, names: Sequence[str]) -> list[TensorFile]:
@@ -211,14 +210,16 @@ class Hub(Origin):
         size = f" ({num_bytes / 1e9:.2f} GB)" if num_bytes else ""  # a mirror may list no sizes
         if not self._outage:
             log.info("downloading the weights of %s%s", self.name, size)
-        with nullcontext() if logs_to_terminal() else disable_progress_bars():
-            huggingface_hub.snapshot_download(
-                self.name,
-                revision=self.folder.name,  # the commit, since the weights must be this config's
-                cache_dir=self._download_dir,
-                allow_patterns=[glob.escape(name) for name in names],
-                max_workers=DOWNLOAD_THREADS,
-            )
+        bars = nullcontext() if logs_to_terminal() else disable_progress_bars()
+        with bars, ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
+            list(threads.map(self._download_shard, names))
+
+    def _download_shard(self, name: str) -> None:
+        commit = self.folder.name  # since the weights must be this config's
+        try:
+            huggingface_hub.hf_hub_download(self.name, name, revision=commit, cache_dir=self._download_dir)
+        except Exception as error:  # the client raises its own errors, and those of the library under it
+            raise self._cannot_download(f"{name} of", error) from error
 
     def _download_small_files(self, revision: str | None) -> Path:
         # The listing comes first, since it has a timeout. snapshot_download would wait for ever on a silent hub,

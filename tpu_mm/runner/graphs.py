@@ -28,6 +28,7 @@ from tpu_mm.models.registry import ModelDefinition
 from tpu_mm.request import TEXT
 from tpu_mm.runner import traces
 from tpu_mm.runner.input_batch import (
+    KEEP,
     ON_DEVICE,
     ModelInputs,
     Packing,
@@ -101,12 +102,13 @@ def decode(
     pages: Any,
     encoder_cache: jax.Array | None,
     last_token: jax.Array,
+    last_hidden_states: jax.Array,
     packed_inputs: jax.Array,
     page_table: jax.Array,
     *,
     packing: Packing[ModelInputs],
 ) -> tuple[jax.Array, Any]:
-    """Run the decoder on a step's tokens, prefills too. Returns the hidden states to sample from, and the pages."""
+    """Run the decoder on a step's tokens, prefills too. Returns each slot's hidden state, and the pages."""
     inputs = packing.unpack(packed_inputs)
     token_ids = jnp.where(inputs.token_ids == ON_DEVICE, last_token[inputs.slots], inputs.token_ids)
     multimodal = None
@@ -123,7 +125,9 @@ def decode(
         bidirectional_ends=inputs.bidirectional_ends,
     )
     hidden_states, pages = run_torch(traces.decode, weights, token_ids, inputs.positions, multimodal, pages, metadata)
-    return hidden_states[inputs.logits_indices], pages
+    is_kept = inputs.logits_indices[:, None] == KEEP
+    new_hidden_states = hidden_states[inputs.logits_indices].astype(last_hidden_states.dtype)
+    return jnp.where(is_kept, last_hidden_states, new_hidden_states), pages
 
 
 def sample(
@@ -136,7 +140,8 @@ def sample(
 ) -> tuple[jax.Array, sampler.SlotState]:
     num_rows = len(bitmask)
     metadata = sampling_packing(num_rows, 0).unpack(packed_metadata)  # unpacking does not depend on the slots
-    logits = run_torch(traces.logits, weights, hidden_states[:num_rows])
+    rows = hidden_states.at[metadata.slot].get(mode="fill", fill_value=0)  # padding's slot is past the end
+    logits = run_torch(traces.logits, weights, rows)
     output, slot_state = sampler.sample(logits, slot_state, metadata=metadata, bitmask=bitmask)
     return pack_sampled(output), slot_state
 
@@ -178,7 +183,6 @@ class GraphList:
         self._shapes = shapes
         self._target = target
         self._state = state_shapes(model, shapes)
-        self._hidden_states = ShapeDtypeStruct((shapes.max_num_seqs, model.decoder.width), jnp.dtype(shapes.dtype))
         self._weights = {}
         for name, tensor in layout.tensors.items():
             dtype = jnp.dtype(tensor.dtype or shapes.dtype)
@@ -225,7 +229,14 @@ class GraphList:
         return self._model_graph(
             decode_name(num_tokens),
             partial(decode, packing=packing),
-            args=[pages, self._state.encoder_cache, self._state.slot_state.last_token, packing.padding, page_table],
+            args=[
+                pages,
+                self._state.encoder_cache,
+                self._state.slot_state.last_token,
+                self._state.hidden_states,
+                packing.padding,
+                page_table,
+            ],
             key={"max_model_len_in_pages": self._shapes.max_pages_per_request} | self._state_key,
             compiler_options=self._backend.compiler_options.decoder,
             results=(REPLICATED, PAGE_SPEC),
@@ -250,7 +261,7 @@ class GraphList:
         return self._model_graph(
             sample_name(num_requests),
             sample,
-            args=[self._state.slot_state, self._hidden_states, packed_metadata, bitmask],
+            args=[self._state.slot_state, self._state.hidden_states, packed_metadata, bitmask],
             key=self._slots_key,
             compiler_options=self._backend.compiler_options.decoder,
         )
@@ -259,7 +270,7 @@ class GraphList:
         return self._model_graph(
             CLASSIFY,
             classify,
-            args=[self._hidden_states],
+            args=[self._state.hidden_states],
             key=self._slots_key,
             compiler_options=self._backend.compiler_options.decoder,
             updates_state=False,
@@ -285,7 +296,9 @@ class GraphList:
             function=lambda _: jax.tree.map(jnp.zeros_like, self._state),
             args=(),
             key=self._state_key | self._model_key,
-            results=DeviceState(pages=PAGE_SPEC, encoder_cache=REPLICATED, slot_state=REPLICATED),
+            results=DeviceState(
+                pages=PAGE_SPEC, encoder_cache=REPLICATED, slot_state=REPLICATED, hidden_states=REPLICATED
+            ),
         )
 
     def _model_graph(

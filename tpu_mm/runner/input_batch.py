@@ -1,6 +1,5 @@
 """The running requests' tokens, pages and sampling options, and their packing into a step's arrays."""
 
-from collections.abc import Collection
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -13,6 +12,7 @@ from tpu_mm.runner.shapes import Shapes
 from tpu_mm.scheduling.output import NewRequestData, SamplerOutput, SchedulerOutput
 
 ON_DEVICE = -1  # in place of a token id: the slot's last sampled token, which the host may not have seen yet
+KEEP = -1  # in place of a token's index: the slot keeps the hidden state that it has
 BITS_PER_WORD = 32  # of a bitmask
 ALL_BITS = 2**BITS_PER_WORD - 1
 
@@ -59,7 +59,7 @@ class ModelInputs(NamedTuple):
     seq_lens: Any  # [requests]
     query_start_loc: Any  # [requests + 1]
     num_seqs: Any  # [1]
-    logits_indices: Any  # [requests] the tokens whose logits are wanted
+    logits_indices: Any  # [slots] the token whose hidden state each slot samples from next, or KEEP
     bidirectional_ends: Any  # [tokens], or None
 
 
@@ -73,7 +73,7 @@ def batch_packing(shapes: Shapes, num_position_axes: int, num_tokens: int) -> Pa
         seq_lens=np.zeros(shapes.max_num_seqs, np.int32),
         query_start_loc=np.zeros(shapes.max_num_seqs + 1, np.int32),
         num_seqs=np.zeros(1, np.int32),
-        logits_indices=np.zeros(shapes.max_num_seqs, np.int32),
+        logits_indices=np.full(shapes.max_num_seqs, KEEP, np.int32),
         bidirectional_ends=np.zeros(num_tokens, np.int32) if shapes.bidirectional else None,
     )
     return Packing(template)
@@ -83,7 +83,6 @@ class StepInputs(NamedTuple):
     packed_inputs: np.ndarray  # a `ModelInputs`
     page_table: np.ndarray  # in the order of the batch
     sampled_slots: np.ndarray  # of the requests that reach their last token
-    num_output_tokens: np.ndarray  # how many each of those has so far
 
 
 class InputBatch:
@@ -137,9 +136,9 @@ class InputBatch:
         self._page_table[slot, start : start + len(pages)] = pages
         self._num_pages[slot] += len(pages)
 
-    def rewind(self, slot: int) -> None:
-        """The slot's last token will run again."""
-        self._num_computed_tokens[slot] -= 1
+    def num_output_tokens(self, slots: np.ndarray) -> np.ndarray:
+        """Of requests that are about to sample."""
+        return self._num_computed_tokens[slots] - self._num_prompt_tokens[slots]
 
     def prepare_inputs(self, scheduler_output: SchedulerOutput, bucket: int) -> StepInputs:
         """Pack a step, and count its tokens as computed. The arrays are new, as the device reads them later."""
@@ -175,18 +174,13 @@ class InputBatch:
         inputs.query_start_loc[1 : num_requests + 1] = query_ends
         inputs.query_start_loc[num_requests + 1 :] = num_tokens
         inputs.num_seqs[0] = num_requests
-        inputs.logits_indices[: len(sampled_requests)] = query_ends[sampled_requests] - 1
+        sampled_slots = slots[sampled_requests]
+        inputs.logits_indices[sampled_slots] = query_ends[sampled_requests] - 1
 
         page_table = np.empty_like(self._page_table)
         self._page_table.take(slots, axis=0, out=page_table[:num_requests], mode="clip")
         page_table[num_requests:] = 0
-        num_output_tokens = seq_lens - self._num_prompt_tokens[slots]
-        return StepInputs(
-            packed_inputs=packed_inputs,
-            page_table=page_table,
-            sampled_slots=slots[sampled_requests],
-            num_output_tokens=num_output_tokens[sampled_requests],
-        )
+        return StepInputs(packed_inputs=packed_inputs, page_table=page_table, sampled_slots=sampled_slots)
 
     def dummy_inputs(self, bucket: int) -> np.ndarray:
         """Packed inputs that write nothing. They have one request, because the Pallas kernel needs one."""
@@ -258,8 +252,9 @@ class SamplingBatch:
         """Returns what the device must hold for the slot, if the request has penalties or a logit bias."""
         slot = request.slot
         params = request.params
+        has_bias = request.token_arrays.biases.size
         has_penalties = bool(
-            params.logit_bias or params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+            has_bias or params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
         row = SamplingMetadata(
             slot=slot,
@@ -279,10 +274,11 @@ class SamplingBatch:
             column[slot] = value
 
         self._min_tokens[slot] = min(params.min_tokens, 2**31)
-        self._has_allowed_token_ids[slot] = bool(params.allowed_token_ids)
-        if params.min_tokens or params.allowed_token_ids:
-            self._bitmask[slot] = self._to_bits(params.allowed_token_ids) if params.allowed_token_ids else ALL_BITS
-            stop_token_ids = request.eos_token_ids.union(params.stop_token_ids or ())
+        allowed_token_ids = request.token_arrays.allowed_token_ids
+        self._has_allowed_token_ids[slot] = allowed_token_ids.size
+        if params.min_tokens or allowed_token_ids.size:
+            self._bitmask[slot] = self._to_bits(allowed_token_ids) if allowed_token_ids.size else ALL_BITS
+            stop_token_ids = np.fromiter(request.eos_token_ids.union(params.stop_token_ids or ()), np.int64)
             self._bitmask_without_stops[slot] = self._bitmask[slot] & ~self._to_bits(stop_token_ids)
         return self._penalties(request) if has_penalties else None
 
@@ -300,24 +296,22 @@ class SamplingBatch:
         bitmask[np.flatnonzero(may_not_stop)] = self._bitmask_without_stops[slots[may_not_stop]]
         return SamplingInputs(packed_metadata, bitmask)
 
-    def skip_row(self, packed_metadata: np.ndarray, row: int) -> int:
-        """Turn a row into padding, so that it samples nothing. Returns the slot that it had."""
-        slot = int(packed_metadata[row, 0])
+    def skip_row(self, packed_metadata: np.ndarray, row: int) -> None:
+        """Turn a row into padding, so that it samples nothing."""
         packed_metadata[row] = self._packed[self._padding_row]
-        return slot
 
-    def _to_bits(self, token_ids: Collection[int]) -> np.ndarray:
+    def _to_bits(self, token_ids: np.ndarray) -> np.ndarray:
         is_set = np.zeros(self._bitmask.shape[1] * BITS_PER_WORD, bool)
-        is_set[[token_id for token_id in token_ids if token_id < self._vocab_size]] = True
+        is_set[token_ids[token_ids < self._vocab_size]] = True
         return np.packbits(is_set, bitorder="little").view("<u4")
 
     def _penalties(self, request: NewRequestData) -> Penalties:
         prompt_ids, output_ids = np.split(request.token_ids, [request.num_prompt_tokens])
         seen = 2 * np.bincount(output_ids, minlength=self._vocab_size).astype(np.int32)
         seen[prompt_ids[prompt_ids < self._vocab_size]] |= 1  # a placeholder's id may lie outside the vocabulary
-        logit_bias = request.params.logit_bias or {}
+        arrays = request.token_arrays
         bias = np.zeros(self._vocab_size, np.float32)
-        bias[list(logit_bias)] = np.clip(list(logit_bias.values()), -MAX_SCORE, MAX_SCORE)
+        bias[arrays.biased_token_ids] = np.clip(arrays.biases, -MAX_SCORE, MAX_SCORE)
         return Penalties(seen, bias)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -53,19 +53,13 @@ class PendingStep:
         return self._last_written
 
 
-class _UnsampledStep(NamedTuple):
-    """A step between `execute_model` and `sample_tokens`."""
-
-    hidden_states: jax.Array
-    sampling_inputs: SamplingInputs
-
-
 class ModelRunner:
     # The fields of `DeviceState`. A graph takes one over, and returns its successor.
     _pages: Any
     _encoder_cache: Any
     _slot_state: Any
-    _unsampled: _UnsampledStep
+    _hidden_states: Any
+    _unsampled: SamplingInputs  # of a step between `execute_model` and `sample_tokens`
 
     def __init__(self, model: Model, shapes: Shapes, target: Target, executables: Mapping[str, Any]) -> None:
         """The executables have their weights bound."""
@@ -86,7 +80,7 @@ class ModelRunner:
         """Start from an empty device state."""
         self._pages = self._encoder_cache = self._slot_state = None  # free the old first: the device cannot hold both
         state = self.executables[graphs.ALLOCATE]()
-        self._pages, self._encoder_cache, self._slot_state = jax.block_until_ready(state)
+        self._pages, self._encoder_cache, self._slot_state, self._hidden_states = jax.block_until_ready(state)
 
     def warm_up(self) -> None:
         """Run each graph on padding. A first run loads a program onto a TPU, and shows whether it fits."""
@@ -96,12 +90,12 @@ class ModelRunner:
                 self._encode(encoder, [], bucket)
         page_table = np.zeros(shapes.page_table_shape, np.int32)
         for bucket in shapes.token_buckets:
-            hidden_states = self._decode(bucket, self._input_batch.dummy_inputs(bucket), page_table)
+            self._decode(bucket, self._input_batch.dummy_inputs(bucket), page_table)
         for bucket in shapes.request_buckets:
             packed_metadata = sampling_packing(bucket, shapes.max_num_seqs).padding
-            self._sample(hidden_states, SamplingInputs(packed_metadata, bitmask=None))
+            self._sample(SamplingInputs(packed_metadata, bitmask=None))
         if self._model.num_labels:
-            jax.block_until_ready(self.executables[graphs.CLASSIFY](hidden_states))
+            jax.block_until_ready(self.executables[graphs.CLASSIFY](self._hidden_states))
         jax.block_until_ready((self._encoder_cache, self._slot_state))
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> PendingStep:
@@ -109,42 +103,45 @@ class ModelRunner:
         self._update_states(scheduler_output)
         if scheduler_output.encoder_inputs:
             self._execute_encoder(scheduler_output.encoder_inputs)
-        if not scheduler_output.slots:
+        sampled_slots = np.array(scheduler_output.resumed_slots, np.intp)
+        if scheduler_output.slots:
+            sampled_slots = np.concatenate([self._execute_decoder(scheduler_output), sampled_slots])
+        elif not sampled_slots.size:
             return PendingStep(self._encoder_cache if scheduler_output.encoder_inputs else None)
 
-        num_tokens = sum(scheduler_output.num_scheduled_tokens)
-        token_bucket = padded_size(self.shapes.token_buckets, num_tokens)
-        inputs = self._input_batch.prepare_inputs(scheduler_output, token_bucket)
-        hidden_states = self._decode(token_bucket, inputs.packed_inputs, inputs.page_table)
-        self.decoder_padding.add(token_bucket, num_tokens)
-
-        num_sampled = len(inputs.sampled_slots)
-        if not num_sampled:
-            return PendingStep(hidden_states)
+        if not sampled_slots.size:
+            return PendingStep(self._hidden_states)
         if self._model.num_labels:
-            logits = self.executables[graphs.CLASSIFY](hidden_states).logits
-            return PendingStep(logits, unpack=PoolerOutput)
-        request_bucket = padded_size(self.shapes.request_buckets, num_sampled)
-        sampling_inputs = self._sampling_batch.prepare_inputs(
-            inputs.sampled_slots, inputs.num_output_tokens, request_bucket
-        )
+            logits = self.executables[graphs.CLASSIFY](self._hidden_states).logits
+            return PendingStep(logits, unpack=lambda by_slot: PoolerOutput(by_slot[sampled_slots]))
+        request_bucket = padded_size(self.shapes.request_buckets, len(sampled_slots))
+        num_output_tokens = self._input_batch.num_output_tokens(sampled_slots)
+        sampling_inputs = self._sampling_batch.prepare_inputs(sampled_slots, num_output_tokens, request_bucket)
         if scheduler_output.constrained:
-            self._unsampled = _UnsampledStep(hidden_states, sampling_inputs)
-            return PendingStep(hidden_states)
-        return self._sample(hidden_states, sampling_inputs)
+            self._unsampled = sampling_inputs
+            return PendingStep(self._hidden_states)
+        return self._sample(sampling_inputs)
 
     def sample_tokens(self, masks: Mapping[int, np.ndarray | None]) -> PendingStep:
         """Finish a step, given a bitmask for each constrained row. A row whose bitmask is None samples nothing."""
-        packed_metadata, bitmask = self._unsampled.sampling_inputs
+        packed_metadata, bitmask = self._unsampled
         if bitmask is None:
             bitmask = all_allowed(len(packed_metadata), self._model.decoder.vocab_size)
         for row, mask in masks.items():
             if mask is None:
-                slot = self._sampling_batch.skip_row(packed_metadata, row)
-                self._input_batch.rewind(slot)
+                self._sampling_batch.skip_row(packed_metadata, row)
             else:
                 bitmask[row] = mask[: bitmask.shape[1]]
-        return self._sample(self._unsampled.hidden_states, SamplingInputs(packed_metadata, bitmask))
+        return self._sample(SamplingInputs(packed_metadata, bitmask))
+
+    def _execute_decoder(self, scheduler_output: SchedulerOutput) -> np.ndarray:
+        """Returns the slots of the requests that reach their last token."""
+        num_tokens = sum(scheduler_output.num_scheduled_tokens)
+        token_bucket = padded_size(self.shapes.token_buckets, num_tokens)
+        inputs = self._input_batch.prepare_inputs(scheduler_output, token_bucket)
+        self._decode(token_bucket, inputs.packed_inputs, inputs.page_table)
+        self.decoder_padding.add(token_bucket, num_tokens)
+        return inputs.sampled_slots
 
     def _update_states(self, scheduler_output: SchedulerOutput) -> None:
         for request in scheduler_output.new_requests:
@@ -174,17 +171,24 @@ class ModelRunner:
         executable = self.executables[graphs.encode_name(encoder, bucket)]
         self._encoder_cache = executable(self._encoder_cache, kwargs, cache_rows)
 
-    def _decode(self, bucket: int, packed_inputs: np.ndarray, page_table: np.ndarray) -> jax.Array:
+    def _decode(self, bucket: int, packed_inputs: np.ndarray, page_table: np.ndarray) -> None:
         executable = self.executables[graphs.decode_name(bucket)]
-        last_token = self._slot_state.last_token
-        hidden_states, self._pages = executable(self._pages, self._encoder_cache, last_token, packed_inputs, page_table)
-        return hidden_states
+        self._hidden_states, self._pages = executable(
+            self._pages,
+            self._encoder_cache,
+            self._slot_state.last_token,
+            self._hidden_states,
+            packed_inputs,
+            page_table,
+        )
 
-    def _sample(self, hidden_states: jax.Array, inputs: SamplingInputs) -> PendingStep:
+    def _sample(self, inputs: SamplingInputs) -> PendingStep:
         bucket = len(inputs.packed_metadata)
         bitmask = self._all_allowed[bucket] if inputs.bitmask is None else inputs.bitmask
         executable = self.executables[graphs.sample_name(bucket)]
-        packed_output, self._slot_state = executable(self._slot_state, hidden_states, inputs.packed_metadata, bitmask)
+        packed_output, self._slot_state = executable(
+            self._slot_state, self._hidden_states, inputs.packed_metadata, bitmask
+        )
         packed_output.copy_to_host_async()  # so that it is there when it is asked for
         return PendingStep(packed_output, unpack=unpack_sampled)
 

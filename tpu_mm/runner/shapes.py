@@ -84,6 +84,7 @@ class DeviceState(NamedTuple):
     pages: Any  # a list, with an array for each layer
     encoder_cache: Any  # [embeddings, width], or None for a model that takes only text
     slot_state: Any  # a SlotState
+    hidden_states: Any  # [slots, width] what each slot samples its next token from
 
 
 def state_shapes(model: Model, shapes: Shapes) -> DeviceState:
@@ -97,4 +98,9 @@ def state_shapes(model: Model, shapes: Shapes) -> DeviceState:
         seen=ShapeDtypeStruct((shapes.max_num_seqs, vocab_size), jnp.int32),
         bias=ShapeDtypeStruct((shapes.max_num_seqs, vocab_size), jnp.float32),
     )
-    return DeviceState([layer_pages] * len(model.decoder.layers), encoder_cache, slot_state)
+    return DeviceState(
+        pages=[layer_pages] * len(model.decoder.layers),
+        encoder_cache=encoder_cache,
+        slot_state=slot_state,
+        hidden_states=ShapeDtypeStruct((shapes.max_num_seqs, model.decoder.width), jnp.dtype(shapes.dtype)),
+    )

@@ -58,6 +58,15 @@ class EncoderCacheManager:
         """Pages that are empty or can be evicted."""
         return len(self._free_pages) + sum(len(entry.pages) for entry in self._evictable.values())
 
+    @property
+    def has_due_inputs(self) -> bool:
+        """Whether the step that is being scheduled encodes anything."""
+        return bool(self._due_inputs)
+
+    def limit_to_one_unit(self) -> None:
+        """For the step that is being scheduled. Its first unit is allowed whatever the budget."""
+        self._budget = 0
+
     def is_cached(self, item: MultiModalItem) -> bool:
         """Whether an earlier prefill has left any of its embeddings here."""
         entry = self._find(item)

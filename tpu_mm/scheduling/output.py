@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpu_mm.request import EncoderUnit
+from tpu_mm.request import NO_TOKEN_ARRAYS, EncoderUnit, TokenArrays
 from tpu_mm.sampling_params import SamplingParams
 
 NON_FINITE = -1  # in place of a sampled token id: the row's logits had a NaN or had overflowed
@@ -23,6 +23,7 @@ class NewRequestData:
     seed: int
     eos_token_ids: frozenset[int]
     bidirectional_ends: np.ndarray | None = None  # as in `Prompt`
+    token_arrays: TokenArrays = NO_TOKEN_ARRAYS
 
     @property
     def num_prompt_tokens(self) -> int:
@@ -63,21 +64,28 @@ class SchedulerOutput:
     slots: list[int] = field(default_factory=list)  # the requests that run, in the order of the batch
     num_scheduled_tokens: list[int] = field(default_factory=list)  # for each of `slots`
     embeds: list[ChunkEmbeds] = field(default_factory=list)
+    # Requests that run no token, and sample from the hidden state of an earlier step, in which their bitmask was late.
+    resumed_slots: list[int] = field(default_factory=list)
     # The ids of requests that need a bitmask, by their row in `SamplerOutput`. If there are any, sampling waits.
     constrained: dict[int, str] = field(default_factory=dict)
 
     def is_empty(self) -> bool:
-        return not (self.slots or self.encoder_inputs or self.new_requests or self.new_pages)
+        return not (self.slots or self.resumed_slots or self.encoder_inputs or self.new_requests or self.new_pages)
 
 
 class SamplerOutput(NamedTuple):
-    """A row for each request that reached its last token in the step, in the batch's order. Padding may follow."""
+    """A row for each request that reached its last token, in the batch's order, then for the resumed, then padding."""
 
     token: np.ndarray  # [rows] a token id, or NON_FINITE
     logprob: np.ndarray  # [rows]
     rank: np.ndarray  # [rows]
     top_tokens: np.ndarray  # [rows, MAX_LOGPROBS]
     top_logprobs: np.ndarray  # [rows, MAX_LOGPROBS]
+
+    @property
+    def sampled_token_ids(self) -> list[list[int]]:
+        """Each request's new tokens. Laid end to end, they are the rows."""
+        return self.token[:, None].tolist()
 
 
 class PoolerOutput(NamedTuple):
@@ -86,17 +94,17 @@ class PoolerOutput(NamedTuple):
     logits: np.ndarray  # [rows, labels]
 
     @property
-    def token(self) -> np.ndarray:
+    def sampled_token_ids(self) -> list[list[int]]:
         """A dummy token for each row, because the scheduler ends a request only when it gets a token."""
         is_finite = np.isfinite(self.logits).all(axis=-1)
-        return np.where(is_finite, 0, NON_FINITE)
+        return np.where(is_finite, 0, NON_FINITE)[:, None].tolist()
 
 
 ModelRunnerOutput = SamplerOutput | PoolerOutput
 
 
 class StepTokens(NamedTuple):
-    """One step's tokens, by their rows in `SamplerOutput`."""
+    """One step's tokens, by their rows in `SamplerOutput`. A request may have several rows, one after the other."""
 
     request_ids: list[str | None]  # None where the token is dropped
     token_ids: list[int]

@@ -8,13 +8,16 @@ from tpu_mm.request import EngineCoreRequest, Span
 class Request:
     def __init__(self, core_request: EngineCoreRequest, atomic_spans: list[Span]) -> None:
         self.request_id = core_request.request_id
+        self.turn_id = core_request.turn_id
         self.prompt = core_request.prompt
         self.params = core_request.params
+        self.token_arrays = core_request.token_arrays
         self.seed = core_request.seed
         self.eos_token_ids = core_request.eos_token_ids
         self.atomic_spans = atomic_spans  # no prefill chunk may end inside one
         self.num_prompt_tokens = len(self.prompt.token_ids)
         self.max_seq_len = self.num_prompt_tokens + core_request.max_tokens
+        self.needs_bitmask = bool(self.params.structured_outputs) or self.prompt.has_bans
         self.stop_token_ids = frozenset(self.params.stop_token_ids or ())
         if not self.params.ignore_eos:
             self.stop_token_ids |= self.eos_token_ids
@@ -26,7 +29,7 @@ class Request:
         self.has_started = False  # whether it has ever had a slot
         self.is_finished = False
         # While `num_computed_tokens` is below this, the request's next step is one more token and nothing else: it
-        # needs no new page and no bitmask, and reaches no limit.
+        # needs no new page, waits for no late bitmask, and reaches no limit.
         self.fast_decode_until = 0
 
         # `KVCacheManager` keeps these.
@@ -37,10 +40,6 @@ class Request:
     @property
     def num_tokens(self) -> int:
         return len(self.token_ids) + self.num_output_placeholders
-
-    @property
-    def needs_bitmask(self) -> bool:
-        return bool(self.params.structured_outputs) or self.prompt.has_bans
 
 
 def boundary_before(spans: Iterable[Span], index: int) -> int:

@@ -1,16 +1,17 @@
-"""Continuous batching, first come first served: who runs in each step, and how many tokens.
+"""Continuous batching: who runs in each step, and how many tokens.
 
-A request starts with pages for all its known tokens, and none starts behind an unfinished prefill. So at most one
-prefill is ever under way, it is the last of the running requests, and it alone waits for the encoder or its cache.
-Nothing can deadlock.
+A step takes a token from each request that decodes, and gives the rest of its budget to prefills. A request starts with
+pages for all its known tokens, and none starts behind an unfinished prefill in its lane of the `RequestQueue`. All
+media is in one lane, so at most one request waits for the encoder or its cache. Nothing can deadlock.
 
 Scheduling needs counts, never sampled values, so a step is scheduled while the one before it runs. The device runs
 steps in order, so a page or a row of the encoder cache may be shared or reused once the step that writes it is
 scheduled.
 """
 
-from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
 from itertools import chain
 
 import numpy as np
@@ -29,12 +30,22 @@ from tpu_mm.scheduling.output import (
     StepTokens,
 )
 from tpu_mm.scheduling.request import Request, boundary_before
+from tpu_mm.scheduling.request_queue import FCFSRequestQueue, Lane, RequestQueue
+
+
+class MediaShare(Enum):
+    """How much media a step may take on."""
+
+    FULL = auto()
+    ONE_UNIT = auto()  # it encodes one unit, and a chunk runs only once all its units are encoded
+    NONE = auto()
 
 
 class StepBudget:
     """The step that is being scheduled, and how much it has taken on."""
 
-    def __init__(self) -> None:
+    def __init__(self, media: MediaShare) -> None:
+        self.media = media
         self.output = SchedulerOutput()
         self.sampled_requests: list[Request | None] = []  # by their rows in `SamplerOutput`
         self.num_extra_tokens = 0  # beyond one for each request. Counted so, a decode has nothing to add
@@ -46,11 +57,11 @@ class StepBudget:
 
 
 class Scheduler:
-    def __init__(self, limits: SchedulerLimits) -> None:
+    def __init__(self, limits: SchedulerLimits, queue: RequestQueue | None = None) -> None:
         self.limits = limits
         self.kv_cache_manager = KVCacheManager(limits.num_kv_pages, limits.page_size, limits.prefix_caching)
         self.encoder_cache_manager = EncoderCacheManager(limits)
-        self.waiting: OrderedDict[str, Request] = OrderedDict()  # by id, so that an abort need not search it
+        self.waiting = FCFSRequestQueue() if queue is None else queue
         self.running: list[Request] = []
         # The requests that first ran in the latest step, and how many tokens the prefix cache had for each.
         self.started: dict[str, int] = {}
@@ -60,12 +71,13 @@ class Scheduler:
         self._requests: dict[str, Request] = {}  # the waiting and the running
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         self._in_flight: deque[list[Request | None]] = deque()  # `sampled_requests` of each step that has not come back
+        self._deferred: dict[str, Request] = {}  # these have run their last token, and wait for a bitmask to sample
 
     def add_request(self, core_request: EngineCoreRequest) -> None:
         self.limits.check(core_request.prompt, core_request.max_tokens)
         request = Request(core_request, self.limits.atomic_spans(core_request.prompt))
         self._requests[request.request_id] = request
-        self.waiting[request.request_id] = request
+        self.waiting.add(request)
 
     def finish_request(self, request_id: str) -> None:
         """End a request wherever it is. A token that is in flight for it is dropped."""
@@ -74,20 +86,39 @@ class Scheduler:
             return
         request.is_finished = True
         if request.slot is None:
-            del self.waiting[request_id]
+            self.waiting.remove(request)
         else:
             self._free_request(request)
 
-    def schedule(self) -> SchedulerOutput | None:
+    @property
+    def deferred_ids(self) -> Iterable[str]:
+        return self._deferred.keys()
+
+    @property
+    def has_text_to_run(self) -> bool:
+        """Whether a request without media runs, or could start in a lane that media does not share."""
+        if any(not request.prompt.placeholders for request in self.running):
+            return True
+        text_lanes = [lane for lane in self.waiting.lanes if lane is not self.waiting.media_lane]
+        return any(self._can_start(self.waiting.peek(lane)) for lane in text_lanes)
+
+    def schedule(self, resumed_ids: Iterable[str] = (), media: MediaShare = MediaShare.FULL) -> SchedulerOutput | None:
         """The next step, or None if there is no work.
 
+        `resumed_ids` are those of `deferred_ids` whose bitmask has come.
         A step's tokens must reach `update_from_output` before the step after next is scheduled.
         """
-        step = StepBudget()
+        step = StepBudget(media)
+        if media is MediaShare.ONE_UNIT:
+            self.encoder_cache_manager.limit_to_one_unit()
         self.started = {}
-        self._schedule_running(step)
-        self._schedule_waiting(step)
-        upcoming = chain(self.running[-1:], self.waiting.values())
+        media_lane = self.waiting.media_lane
+        lanes = [lane for lane in self.waiting.lanes if not (media is MediaShare.NONE and lane is media_lane)]
+        self._make_room(lanes, step)
+        self._schedule_decodes(step)
+        self._schedule_prefills(lanes, step)
+        self._resume_sampling(resumed_ids, step)
+        upcoming = chain([media_lane.prefilling] if media_lane.prefilling else [], media_lane)
         step.output.encoder_inputs = self.encoder_cache_manager.finish_step(upcoming)
         if step.output.is_empty():
             return None
@@ -95,46 +126,66 @@ class Scheduler:
         return step.output
 
     def defer_sampling(self, rows: Iterable[int]) -> None:
-        """These rows of the latest step sample no token. Their requests run their last token again in the next."""
+        """These rows of the latest step sample no token. Their requests keep their hidden states, and wait."""
         sampled_requests = self._in_flight[-1]
         for row in rows:
             request = sampled_requests[row]
             assert request
             sampled_requests[row] = None
             request.num_output_placeholders -= 1
-            request.num_computed_tokens -= 1
+            request.fast_decode_until = 0
+            self._deferred[request.request_id] = request
 
-    def update_from_output(self, token_ids: list[int]) -> StepTokens:
-        """Take the sampled tokens of the oldest step in flight, and finish the requests that they end."""
+    def update_from_output(self, sampled_token_ids: Sequence[Sequence[int]]) -> StepTokens:
+        """Take the tokens of the oldest step in flight, request by request, and finish the requests that they end.
+
+        A step that gives a request several tokens has written the KV of all but the last.
+        """
         request_ids: list[str | None] = []
-        finish_reasons = {}
-        any_non_finite = NON_FINITE in token_ids
-        for request, token_id in zip(self._in_flight.popleft(), token_ids):
-            if request is None or request.is_finished:
-                request_ids.append(None)
-                continue
-            request_ids.append(request.request_id)
-            request.num_output_placeholders -= 1
-            if any_non_finite and token_id == NON_FINITE:
-                finish_reasons[request.request_id] = "error"
-                self.finish_request(request.request_id)
-                self.kv_cache_manager.evict_prefix(request)  # its pages may hold NaN
-                continue
-            request.token_ids.append(token_id)
-            if token_id in request.stop_token_ids:
-                finish_reasons[request.request_id] = "stop"
-                self.finish_request(request.request_id)
-            elif len(request.token_ids) >= request.max_seq_len:
-                finish_reasons[request.request_id] = "length"
-                self.finish_request(request.request_id)
-        if any_non_finite:
-            token_ids = [0 if token_id == NON_FINITE else token_id for token_id in token_ids]
+        token_ids: list[int] = []
+        finish_reasons: dict[str, str] = {}
+        for request, new_token_ids in zip(self._in_flight.popleft(), sampled_token_ids):
+            if request:
+                request.num_output_placeholders -= 1
+                request.num_computed_tokens += len(new_token_ids) - 1
+            for token_id in new_token_ids:
+                if request is None or request.is_finished:
+                    request_ids.append(None)
+                    token_ids.append(0)
+                    continue
+                request_ids.append(request.request_id)
+                if token_id == NON_FINITE:
+                    token_ids.append(0)
+                    finish_reasons[request.request_id] = "error"
+                    self.finish_request(request.request_id)
+                    self.kv_cache_manager.evict_prefix(request)  # its pages may hold NaN
+                    continue
+                token_ids.append(token_id)
+                request.token_ids.append(token_id)
+                if token_id in request.stop_token_ids:
+                    finish_reasons[request.request_id] = "stop"
+                    self.finish_request(request.request_id)
+                elif len(request.token_ids) >= request.max_seq_len:
+                    finish_reasons[request.request_id] = "length"
+                    self.finish_request(request.request_id)
         return StepTokens(request_ids, token_ids, finish_reasons)
 
-    def _schedule_running(self, step: StepBudget) -> None:
+    def _make_room(self, lanes: Sequence[Lane], step: StepBudget) -> None:
+        """Preempt a request if the policy says that a waiting one should have its place. That one starts next."""
+        for lane in lanes:
+            request = self.waiting.peek(lane)
+            if request is None or lane.prefilling or self._can_start(request):
+                continue
+            if victim := self.waiting.victim_for(request, self.running, self.limits.max_num_seqs):
+                self._preempt(victim, step)
+                self.waiting.move_lane(lane, first=True)
+                return
+
+    def _schedule_decodes(self, step: StepBudget) -> None:
         slots = step.output.slots
         num_scheduled_tokens = step.output.num_scheduled_tokens
         sampled_requests = step.sampled_requests
+        prefilling = [lane.prefilling for lane in self.waiting.lanes]
         for request in list(self.running):
             if request.num_computed_tokens < request.fast_decode_until:
                 # Nearly every request of nearly every step comes this way, so it calls no method of ours.
@@ -142,28 +193,67 @@ class Scheduler:
                 request.num_output_placeholders += 1
                 slots.append(request.slot)  # type: ignore[arg-type]
                 num_scheduled_tokens.append(1)
+                if request.needs_bitmask:
+                    step.output.constrained[len(sampled_requests)] = request.request_id
                 sampled_requests.append(request)
+            elif request in prefilling or request.request_id in self._deferred:
+                continue
             elif request.num_tokens < request.max_seq_len and self._ensure_pages(request, step):
                 self._schedule_tokens(request, step)
 
-    def _schedule_waiting(self, step: StepBudget) -> None:
-        while self.waiting and self._free_slots and step.accepts_new_requests:
-            if step.num_scheduled_tokens >= self.limits.max_num_batched_tokens:
-                return
-            request = self._first_waiting()
-            num_cached_tokens = self.kv_cache_manager.allocate(request)
-            if num_cached_tokens is None:
-                return
-            request.num_computed_tokens = num_cached_tokens
-            self._start_running(request, step)
+    def _schedule_prefills(self, lanes: Sequence[Lane], step: StepBudget) -> None:
+        """The lanes take turns, a request at a time, within a step and from one step to the next."""
+        turns = deque(lanes)
+        while turns and step.num_scheduled_tokens < self.limits.max_num_batched_tokens:
+            lane = turns.popleft()
+            request = lane.prefilling or self._start_next(lane, step)
+            if request is None:
+                continue
+            num_computed_tokens = request.num_computed_tokens
             self._schedule_tokens(request, step)
+            if request.num_computed_tokens > num_computed_tokens:
+                self.waiting.move_lane(lane, first=False)
+            else:
+                step.accepts_new_requests = False  # or they could keep an atomic span from ever fitting a step
+            if request.num_computed_tokens < len(request.token_ids):
+                lane.prefilling = request
+            else:
+                lane.prefilling = None
+                turns.append(lane)
 
-    def _first_waiting(self) -> Request:
-        return next(iter(self.waiting.values()))
+    def _resume_sampling(self, request_ids: Iterable[str], step: StepBudget) -> None:
+        for request_id in request_ids:
+            if request := self._deferred.pop(request_id, None):  # unless this step has preempted it
+                assert request.slot is not None
+                step.output.resumed_slots.append(request.slot)
+                self._schedule_sampling(request, step)
+
+    def _start_next(self, lane: Lane, step: StepBudget) -> Request | None:
+        request = self.waiting.peek(lane)
+        if request is None or not self._has_free_slot or not step.accepts_new_requests:
+            return None
+        num_cached_tokens = self.kv_cache_manager.allocate(request)
+        if num_cached_tokens is None:
+            step.accepts_new_requests = False  # or another lane's short prompts could keep taking the pages
+            return None
+        request.num_computed_tokens = num_cached_tokens
+        self._start_running(request, step)
+        return request
+
+    @property
+    def _has_free_slot(self) -> bool:
+        """A step must have a token for each running request."""
+        return bool(self._free_slots) and len(self.running) < self.limits.max_num_batched_tokens
+
+    def _can_start(self, request: Request | None) -> bool:
+        """It does not count on the prefix cache."""
+        num_free_tokens = self.kv_cache_manager.num_free_pages * self.limits.page_size
+        return request is not None and self._has_free_slot and num_free_tokens >= request.num_tokens
 
     def _start_running(self, request: Request, step: StepBudget) -> None:
         """Give a slot to a waiting request that has its pages."""
-        del self.waiting[request.request_id]
+        self.waiting.remove(request)
+        self.waiting.note_started(request)
         self.running.append(request)
         request.slot = self._free_slots.pop()
         if not request.has_started:
@@ -178,6 +268,7 @@ class Scheduler:
             seed=request.seed,
             eos_token_ids=request.eos_token_ids,
             bidirectional_ends=request.prompt.bidirectional_ends,
+            token_arrays=request.token_arrays,
         )
         step.output.new_requests.append(new_request)
         step.output.new_pages.append(NewPages(request.slot, list(request.pages)))
@@ -204,8 +295,7 @@ class Scheduler:
 
     def _preempt(self, request: Request, step: StepBudget) -> None:
         self._free_request(request)
-        self.waiting[request.request_id] = request
-        self.waiting.move_to_end(request.request_id, last=False)
+        self.waiting.add(request, first=True)
         self.num_preemptions += 1
         step.accepts_new_requests = False  # it must not start again while its last token may be in flight
 
@@ -227,15 +317,13 @@ class Scheduler:
                 self.kv_cache_manager.cache_full_pages(request)
         if request.num_computed_tokens == request.num_tokens:
             self._schedule_sampling(request, step)
-        else:
-            step.accepts_new_requests = False
 
     def _fit_to_bucket(self, request: Request, num_new_tokens: int, step: StepBudget) -> int:
         """Shorten a prefill chunk so that the step fills a bucket, unless the next prompt would fill the larger one."""
         if not self.limits.token_buckets:
             return num_new_tokens
         is_last_chunk = request.num_computed_tokens + num_new_tokens == request.num_tokens
-        if is_last_chunk and self._can_start_another():
+        if is_last_chunk and self._can_start(self.waiting.peek(self.waiting.lane_of(request))):
             return num_new_tokens
         num_fitted_tokens = chunk_size(
             self.limits.token_buckets,
@@ -247,14 +335,12 @@ class Scheduler:
         splits_a_span = boundary_before(request.atomic_spans, end) != end
         return num_new_tokens if splits_a_span else num_fitted_tokens
 
-    def _can_start_another(self) -> bool:
-        if not (self.waiting and self._free_slots):
-            return False
-        return self.kv_cache_manager.num_free_pages * self.limits.page_size >= self._first_waiting().num_tokens
-
     def _schedule_embeds(self, request: Request, num_new_tokens: int, step: StepBudget) -> int:
         """Schedule the encoder's work for a prefill chunk. Returns how many of the chunk's tokens can then run."""
         cache_rows = self.encoder_cache_manager.schedule_chunk(request, request.num_computed_tokens + num_new_tokens)
+        is_cut = len(cache_rows) < num_new_tokens and self.encoder_cache_manager.has_due_inputs
+        if is_cut and step.media is MediaShare.ONE_UNIT and not request.atomic_spans:
+            return 0
         if (cache_rows != TEXT).any():
             step.output.embeds.append(ChunkEmbeds(step.num_scheduled_tokens, cache_rows))
         return len(cache_rows)
@@ -264,15 +350,19 @@ class Scheduler:
         if request.needs_bitmask:
             row = len(step.sampled_requests)
             step.output.constrained[row] = request.request_id
-        else:
-            capacity = len(request.pages) * self.limits.page_size
-            request.fast_decode_until = min(capacity, request.max_seq_len - 1)
+        capacity = len(request.pages) * self.limits.page_size
+        request.fast_decode_until = min(capacity, request.max_seq_len - 1)
         step.sampled_requests.append(request)
 
     def _free_request(self, request: Request) -> None:
         assert request.slot is not None
         self.kv_cache_manager.free(request)
         self.running.remove(request)
+        self.waiting.note_stopped(request)
+        self._deferred.pop(request.request_id, None)
+        lane = self.waiting.lane_of(request)
+        if lane.prefilling is request:
+            lane.prefilling = None
         self._free_slots.append(request.slot)
         request.slot = None
         request.fast_decode_until = 0

@@ -1,6 +1,5 @@
 """The routes. A request reaches them through `AdmissionMiddleware`, which has already read its body."""
 
-from asyncio import AbstractEventLoop
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from tpu_mm.api.errors import ApiError, as_api_error
+from tpu_mm.api.fetching import UrlReader, max_open_requests
 from tpu_mm.api.fields import parse_json
 from tpu_mm.api.protocol import (
     ChatCompletionRequest,
@@ -22,12 +22,11 @@ from tpu_mm.api.protocol import (
 )
 from tpu_mm.api.serving import Completion, OpenAIServing, served_model_names
 from tpu_mm.engine.async_llm import AsyncLLM
-from tpu_mm.engine.input_processor import UrlReader
-from tpu_mm.engine.llm_engine import LLMEngine
-from tpu_mm.errors import UserError
+from tpu_mm.errors import EngineDeadError, UserError, WorkerCrashed
 from tpu_mm.inputs.fetch import read_url
-from tpu_mm.server.http_server import RequestContext, ServedApp, ServerState, json_response, stream_event
-from tpu_mm.server.metrics import Metrics
+from tpu_mm.server.http_server import RequestContext, json_response, stream_event
+from tpu_mm.server.metrics import Metrics, StatsLine
+from tpu_mm.server.state import ServedApp, ServerState
 
 # Below these, the work takes less time than waking a thread for it.
 SMALL_BODY_BYTES = 2**16
@@ -36,14 +35,18 @@ FEW_DELTAS = 256
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def open_for_requests(state: ServerState, engine: LLMEngine, event_loop: AbstractEventLoop) -> AsyncLLM:
-    """Puts an engine behind a server that is listening. The caller must then run the result."""
-    engine_config = engine.engine_config
-    metrics = Metrics(engine, served_model_names(engine_config)[0])
-    async_llm = AsyncLLM(engine, event_loop, metrics.watch)
-    routes = make_routes(OpenAIServing(async_llm), metrics, partial(read_url, config=engine_config.config))
-    state.app = ServedApp(routes, async_llm, engine.input_processor.max_open_requests)
-    return async_llm
+def open_for_requests(state: ServerState, async_llm: AsyncLLM) -> None:
+    """Puts an engine behind a server that is listening."""
+    input_config = async_llm.input_config
+    metrics = Metrics(async_llm, served_model_names(input_config)[0])
+    async_llm.stat_logger = metrics
+    routes = make_routes(OpenAIServing(async_llm), metrics, partial(read_url, config=input_config.config))
+    state.app = ServedApp(
+        routes=routes,
+        async_llm=async_llm,
+        max_open_requests=max_open_requests(input_config),
+        log_stats=StatsLine(metrics, async_llm).log,
+    )
 
 
 def make_routes(serving: OpenAIServing, metrics: Metrics, read: UrlReader) -> FastAPI:
@@ -57,6 +60,7 @@ def make_routes(serving: OpenAIServing, metrics: Metrics, read: UrlReader) -> Fa
 
     async def complete(context: RequestContext, request_type: type[GenerationRequest]) -> Response:
         request = await serving.parse_request(request_type, await take_json(context))
+        context.count_answers(request.num_answers)
         completion = await serving.create_completion(
             request,
             body_size=context.body_size,
@@ -64,13 +68,15 @@ def make_routes(serving: OpenAIServing, metrics: Metrics, read: UrlReader) -> Fa
             on_download=context.hold,
             cache_salt=context.cache_salt,
             arrival_time=context.arrival_time,
+            request_id=context.request_id,
         )
-        context.cleanup.push_async_callback(completion.deltas.aclose)  # a client that leaves aborts its request
+        context.prompt_stats = completion.collector.stats
+        context.cleanup.callback(completion.collector.close)  # a client that leaves aborts its request
         if request.stream:
-            events = _stream_events(completion, request.stream_options.include_usage)
+            events = _stream_events(context, completion, request.stream_options.include_usage)
             return StreamingResponse(events, headers=STREAM_HEADERS, media_type="text/event-stream")
 
-        deltas = [delta async for delta in completion.deltas]
+        deltas = [delta async for delta in completion.deltas()]
 
         def respond() -> Response:
             return json_response(completion.builder.full_response(deltas))
@@ -122,7 +128,7 @@ def make_routes(serving: OpenAIServing, metrics: Metrics, read: UrlReader) -> Fa
     async def scrape() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    for error_type in (HTTPException, ApiError, UserError):
+    for error_type in (HTTPException, ApiError, UserError, WorkerCrashed, EngineDeadError):
         app.add_exception_handler(error_type, _error_response)
     app.add_exception_handler(Exception, _error_response)  # this one is raised again, and the middleware logs it
     return app
@@ -130,18 +136,24 @@ def make_routes(serving: OpenAIServing, metrics: Metrics, read: UrlReader) -> Fa
 
 async def _error_response(http_request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"there is no route {http_request.method} {http_request.url.path[:100]}")
+        error = ApiError(
+            error.status_code,
+            f"there is no route {http_request.method} {http_request.url.path[:100]}",
+            summary="there is no such route",
+        )
     api_error = as_api_error(error)
+    http_request.scope["context"].error = api_error
     return json_response(api_error.body, api_error.status)
 
 
-async def _stream_events(completion: Completion, include_usage: bool) -> AsyncIterator[bytes]:
+async def _stream_events(context: RequestContext, completion: Completion, include_usage: bool) -> AsyncIterator[bytes]:
     try:
-        async for delta in completion.deltas:
+        async for delta in completion.deltas():
             for chunk in completion.builder.stream_chunks(delta):
                 yield stream_event(chunk)
-    except ApiError as error:  # the status has been sent, so the error is the stream's last event
-        yield stream_event(error.body)
+    except (ApiError, EngineDeadError) as error:  # the status has been sent, so the error is the stream's last event
+        context.error = as_api_error(error)
+        yield stream_event(context.error.body)
         return
     if include_usage:
         yield stream_event(completion.builder.usage_chunk())

@@ -1,155 +1,74 @@
-"""The HTTP server around the routes: its state, admission and socket. It imports no torch, so /health answers early."""
+"""The HTTP server around the routes: admission, the log and the socket. It needs no torch, so it is up early."""
 
 import asyncio
 import json
 import logging
+import re
+import resource
 import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import uvicorn
 from starlette.datastructures import Headers
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from precompile.errors import first_line
 from tpu_mm.api.errors import ApiError, as_api_error, is_unexpected
 from tpu_mm.config.options import Config
-from tpu_mm.distributed.driver import Driver
-from tpu_mm.distributed.group import leave
-from tpu_mm.engine.bootstrap import current_hosts
-from tpu_mm.errors import HostError, OptionError
+from tpu_mm.errors import OptionError
 from tpu_mm.server.access import Access
+from tpu_mm.server.state import ServedApp, ServerState
 
 if TYPE_CHECKING:
-    from tpu_mm.engine.async_llm import AsyncLLM
+    from tpu_mm.engine.output_collector import RequestStats
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.05
-# How long the process stays for the open requests' errors to be sent. After a failure, a probe must see /health too.
-LINGER_SECONDS = 0.2
-LINGER_AFTER_FAILURE_SECONDS = 1.5
-
 MAX_HELD_BYTES = 2**32  # of all open requests' bodies and downloads
+MAX_EXTRA_ANSWERS = 4096  # of all open requests, beyond the first of each
 MAX_SILENT_SECONDS = 60  # in the middle of a body
 BACKLOG = 2048
 KEEP_ALIVE_SECONDS = 620  # longer than Google's load balancer keeps a connection, so that the balancer closes first
 HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
-
-class ServedApp(NamedTuple):
-    """What the server has once the engine is warm."""
-
-    routes: ASGIApp
-    async_llm: "AsyncLLM"
-    max_open_requests: int
-
-
-class ServerState:
-    """Whether the server is loading, serving, draining or failed, and what its open requests hold."""
-
-    def __init__(self, config: Config) -> None:
-        self.app: ServedApp | None = None  # None while the model loads
-        self.num_stop_signals = 0
-        self.num_open_requests = 0
-        self.held_bytes = 0  # of the open requests' bodies and downloads
-        self.ended = asyncio.Event()  # requests that are still open fail when it is set
-        self._config = config
-        self._engine_error: BaseException | None = None
-        self._failure: str | None = None
-
-    @property
-    def unavailable_reason(self) -> str | None:
-        """Why the server takes no request, if it takes none."""
-        if self._failure:
-            return f"the engine has failed: {self._failure}"
-        if self._is_asked_to_stop():
-            return "the server is shutting down"
-        if self.app is None:
-            return "the model is still loading"
-        return None
-
-    def fail(self, error: BaseException) -> None:
-        """Any thread may call it."""
-        self._engine_error = error
-
-    async def watch(self) -> NoReturn:
-        """Waits for a signal or a failure, and then ends the process, even if the stepping thread is stuck."""
-        await self._wait_until(self._is_asked_to_stop)
-        if not self._failure:
-            await self._drain()
-        self.ended.set()
-        await asyncio.sleep(LINGER_AFTER_FAILURE_SECONDS if self._failure else LINGER_SECONDS)
-        if driver := _driver():
-            if self._failure:
-                driver.fail(HostError(self._failure))
-            driver.stop()
-        leave(1 if self._failure else 0, self._failure or "")
-
-    async def _drain(self) -> None:
-        """Lets the open requests finish, until the timeout or a second signal."""
-        seconds = self._config.shutdown_timeout
-        log.info("shutting down; %d open requests have %d s to finish", self.num_open_requests, seconds)
-        deadline = time.monotonic() + seconds
-
-        def is_over() -> bool:
-            return self.num_open_requests == 0 or self.num_stop_signals > 1 or time.monotonic() > deadline
-
-        await self._wait_until(is_over)
-
-    def _is_asked_to_stop(self) -> bool:
-        driver = _driver()
-        return bool(self.num_stop_signals or (driver and driver.asked_to_stop))
-
-    async def _wait_until(self, condition: Callable[[], bool]) -> None:
-        """A failure ends the wait too."""
-        while not (condition() or self._failure):
-            await asyncio.sleep(POLL_SECONDS)
-            self._failure = self._find_failure()
-
-    def _find_failure(self) -> str | None:
-        if self.app is None:  # an error at start ends this command as it ends any other
-            return None
-        driver = _driver()
-        if driver and driver.failure:
-            return driver.failure.message
-        if self._engine_error:
-            return first_line(self._engine_error)
-        step_start_time = self.app.async_llm.step_start_time
-        timeout = self._config.step_timeout
-        if step_start_time and time.monotonic() > step_start_time + timeout:
-            return f"a step has taken over {timeout} s (--step-timeout)"
-        return None
+REQUEST_ID = re.compile(r"[ -~]{1,256}")  # a client's id with other characters, or with more, is replaced
+CLIENT_LEFT = 499  # nginx's status for that. It stands only in the log
+MAX_LOGGED_PATH_CHARS = 100
 
 
 class RequestContext:
-    """One POST, from its admission until its response is sent or its client has gone.
+    """One request, from its arrival until its response is sent or its client has gone.
 
     The routes find it in `scope["context"]`.
     """
 
-    def __init__(self, state: ServerState, cache_salt: str) -> None:
+    def __init__(self, state: ServerState, headers: Headers) -> None:
         self.arrival_time = time.monotonic()
-        self.cache_salt = cache_salt  # its client's
+        offered_id = headers.get("x-request-id", "")
+        self.request_id = offered_id if REQUEST_ID.fullmatch(offered_id) else uuid.uuid4().hex
+        self.cache_salt = ""  # its client's
         self.body = bytearray()  # the route empties it when it has parsed it
         self.body_size = 0
-        self.cleanup = AsyncExitStack()  # closed when the request ends, however it does
+        self.cleanup = ExitStack()  # closed when the request ends, however it does
+        self.status: int | None = None  # once the response has begun
+        self.has_ended = False  # whether the whole response has been sent
+        self.error: ApiError | None = None
+        self.prompt_stats: Sequence[RequestStats] = ()
         self._state = state
         self._held_bytes = 0
+        self._num_extra_answers = 0
 
-    async def __aenter__(self) -> "RequestContext":
-        self._state.num_open_requests += 1
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self._state.num_open_requests -= 1
+    def close(self) -> None:
         self._state.held_bytes -= self._held_bytes
-        await self.cleanup.aclose()
+        self._state.num_extra_answers -= self._num_extra_answers
+        self.cleanup.close()
 
     def hold(self, num_bytes: int) -> None:
         """Counts a part of its body, or a download, against the server's limit. A request that is alone may pass it."""
@@ -159,9 +78,37 @@ class RequestContext:
         if self._state.held_bytes > MAX_HELD_BYTES and not is_alone:
             raise ApiError(429, "the server holds too much media; try again")
 
+    def count_answers(self, num_answers: int) -> None:
+        """Requests for many answers have a limit of their own, so they cannot get a request for one refused."""
+        self._num_extra_answers = num_answers - 1
+        self._state.num_extra_answers += self._num_extra_answers
+        if self._num_extra_answers and self._state.num_extra_answers > MAX_EXTRA_ANSWERS:
+            raise ApiError(429, "the server has too many answers to write; try again, or ask for fewer")
+
+    def log_line(self, method: str, path: str) -> str:
+        """It has nothing of the request's content. What the client chose is escaped."""
+        status = self.status or CLIENT_LEFT
+        cause = None if self.has_ended else "the client left"
+        if self.error:
+            status = self.error.status  # even in a stream that began with 200
+            cause = self.error.summary
+        elif not self.has_ended:
+            status = CLIENT_LEFT
+        fields = {
+            "id": json.dumps(self.request_id),
+            "status": status,
+            "prompt_tokens": sum(stats.num_prompt_tokens for stats in self.prompt_stats),
+            "completion_tokens": sum(stats.num_generated_tokens for stats in self.prompt_stats),
+            "seconds": f"{time.monotonic() - self.arrival_time:.3f}",
+        }
+        if cause:
+            fields["cause"] = json.dumps(cause)
+        route = f"{quote(method)} {quote(path[:MAX_LOGGED_PATH_CHARS], errors='replace')}"
+        return " ".join([route, *(f"{name}={value}" for name, value in fields.items())])
+
 
 class AdmissionMiddleware:
-    """Decides which requests reach the routes, and ends a request when its client leaves or the server ends."""
+    """Decides which requests reach the routes, ends one when its client leaves or the server ends, and logs it."""
 
     def __init__(self, state: ServerState, config: Config, access: Access) -> None:
         self._state = state
@@ -170,32 +117,48 @@ class AdmissionMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Any error goes to the client in OpenAI's shape: as the response, or as the last event of a stream."""
-        response_started = False
-        response_ended = False
+        context = RequestContext(self._state, Headers(scope=scope))
+        scope["context"] = context
 
         async def tracked_send(message: Message) -> None:
-            nonlocal response_started, response_ended
-            response_started = True
-            response_ended = message["type"] == "http.response.body" and not message.get("more_body")
+            if message["type"] == "http.response.start":
+                context.status = message["status"]
+                if self._config.enable_request_id_headers:
+                    message["headers"] = [*message["headers"], (b"x-request-id", context.request_id.encode())]
+            elif not message.get("more_body"):
+                context.has_ended = True
             await send(message)
 
+        self._state.num_unanswered += 1
         try:
             await self._admit(scope, receive, tracked_send)
         except Exception as error:
             if is_unexpected(error):  # only its type and place, since its own words may quote the request
                 where = "".join(traceback.format_tb(error.__traceback__))
-                log.error("%s failed with %s at\n%s", scope["path"], type(error).__name__, where)
-            api_error = as_api_error(error)
-            if not response_started:
-                await json_response(api_error.body, api_error.status)(scope, receive, send)
-            elif not response_ended:
-                await send({"type": "http.response.body", "body": stream_event(api_error.body)})
+                log.error(
+                    "request %s failed with %s at\n%s", json.dumps(context.request_id), type(error).__name__, where
+                )
+            context.error = as_api_error(error)
+            if context.status is None:
+                await json_response(context.error.body, context.error.status)(scope, receive, tracked_send)
+            elif not context.has_ended:
+                await tracked_send({"type": "http.response.body", "body": stream_event(context.error.body)})
+        finally:
+            self._state.num_unanswered -= 1
+            context.close()
+            self._log(scope, context)
+
+    def _log(self, scope: Scope, context: RequestContext) -> None:
+        is_probe = scope["path"] in self._config.disable_access_log_for_endpoints and context.status in (200, 503)
+        if self._config.logs_requests and not is_probe:
+            log.info("%s", context.log_line(scope["method"], scope["path"]))
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         state = self._state
         is_health_check = scope["path"] == "/health"
         is_post = scope["method"] == "POST"
-        cache_salt = "" if is_health_check else self._access.identify(Headers(scope=scope))
+        if not is_health_check:
+            scope["context"].cache_salt = self._access.identify(Headers(scope=scope))
 
         # A server that drains or has failed still shows its metrics and models.
         reason = state.unavailable_reason
@@ -204,26 +167,35 @@ class AdmissionMiddleware:
         assert state.app
         if not is_post:
             return await state.app.routes(scope, receive, send)
-        if state.num_open_requests >= state.app.max_open_requests:
-            raise ApiError(429, "the server is full; try again, or raise --max-queued-requests")
 
-        async with RequestContext(state, cache_salt) as context:
-            scope["context"] = context
-            work = asyncio.create_task(self._post(state.app.routes, scope=scope, receive=receive, send=send))
-            await _race(work, asyncio.create_task(state.ended.wait()))
-            if work.cancelled():
-                raise ApiError(503, state.unavailable_reason or "the server has stopped")
-            work.result()
+        work = asyncio.create_task(self._post(state.app, scope=scope, receive=receive, send=send))
+        await _race(work, asyncio.create_task(state.ended.wait()))
+        if work.cancelled():
+            raise ApiError(503, state.unavailable_reason or "the server has stopped")
+        work.result()
 
-    async def _post(self, routes: ASGIApp, *, scope: Scope, receive: Receive, send: Send) -> None:
-        """Reads the body, and then runs the route for as long as the client stays."""
+    async def _post(self, app: ServedApp, *, scope: Scope, receive: Receive, send: Send) -> None:
+        """Reads the body, and then runs the route for as long as the client stays.
+
+        A request takes a place in the queue only once its body is whole, so slow senders cannot fill the queue.
+        """
+        self._check_queue(app)
         client_is_there = await self._read_body(scope, receive)
         if not client_is_there:
             return
-        work = asyncio.ensure_future(routes(scope, _receive_nothing, send))
-        await _race(work, asyncio.create_task(_wait_for_disconnect(receive)))
+        self._check_queue(app)
+        self._state.num_open_requests += 1
+        try:
+            work = asyncio.ensure_future(app.routes(scope, _receive_nothing, send))
+            await _race(work, asyncio.create_task(_wait_for_disconnect(receive)))
+        finally:
+            self._state.num_open_requests -= 1
         if not work.cancelled():
             work.result()
+
+    def _check_queue(self, app: ServedApp) -> None:
+        if self._state.num_open_requests >= app.max_open_requests:
+            raise ApiError(429, "the server is full; try again, or raise --max-queued-requests")
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bool:
         """Reads it into the request's context. Returns False if the client has gone."""
@@ -261,8 +233,11 @@ def bind(config: Config) -> socket.socket:
     return bound
 
 
-def listen(state: ServerState, config: Config, bound: socket.socket) -> asyncio.AbstractEventLoop:
-    """Serves HTTP on a thread of its own, and returns that thread's event loop."""
+def listen(state: ServerState, config: Config, bound: socket.socket) -> None:
+    """Serves HTTP on a thread of its own."""
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # a connection is a file, and the usual limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     access = Access(config, address=bound.getsockname()[0])
     uvicorn_config = uvicorn.Config(
         AdmissionMiddleware(state, config, access),
@@ -279,7 +254,6 @@ def listen(state: ServerState, config: Config, bound: socket.socket) -> asyncio.
 
     event_loop = asyncio.new_event_loop()
     threading.Thread(target=event_loop.run_until_complete, args=[serve()], name="tpu-mm http", daemon=True).start()
-    return event_loop
 
 
 def json_response(value: Any, status: int = 200) -> Response:
@@ -296,12 +270,6 @@ def json_response(value: Any, status: int = 200) -> Response:
 def stream_event(value: Any) -> bytes:
     """A server-sent event. It is in ASCII, since some clients split lines at Unicode's separators too."""
     return f"data: {json.dumps(value, separators=(',', ':'))}\n\n".encode()
-
-
-def _driver() -> Driver | None:
-    """Host 0's side of a group of several hosts, if this process is one."""
-    hosts = current_hosts()
-    return hosts.group if hosts and isinstance(hosts.group, Driver) else None
 
 
 async def _race(*tasks: "asyncio.Future[Any]") -> None:

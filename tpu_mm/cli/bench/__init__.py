@@ -16,7 +16,8 @@ from tpu_mm.cli.bench.report import draw_chart, print_report
 from tpu_mm.cli.bench.workloads import Bench, measure_start
 from tpu_mm.cli.main import WORKLOADS
 from tpu_mm.cli.questions import require_reference
-from tpu_mm.config.options import DEFAULT_MODEL, Config, read_local_path
+from tpu_mm.config.options import DEFAULT_MODEL, Config
+from tpu_mm.config.values import read_local_path
 from tpu_mm.engine.bootstrap import current_hosts, on_every_host
 from tpu_mm.errors import OptionError
 from tpu_mm.loader.checkpoint import Checkpoint

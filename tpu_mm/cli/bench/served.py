@@ -3,9 +3,7 @@
 import base64
 import io
 import secrets
-import threading
 import time
-import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,21 +14,26 @@ import urllib3
 
 from tpu_mm.cli.reference import Question
 from tpu_mm.config.options import Config
+from tpu_mm.engine.async_llm import AsyncLLM
+from tpu_mm.engine.core_client import ThreadClient
 from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.errors import UserError
 from tpu_mm.server.app import open_for_requests
-from tpu_mm.server.http_server import ServerState, bind, listen
+from tpu_mm.server.http_server import bind, listen
+from tpu_mm.server.state import ServerState
 
 
 class Server:
     def __init__(self, config: Config) -> None:
         self.key = secrets.token_hex()
-        config = replace(config, host="127.0.0.1", port=0, api_key=(self.key,))
+        config = replace(
+            config, host="127.0.0.1", port=0, api_key=(self.key,), enable_log_requests=False, disable_log_stats=True
+        )
         bound = bind(config)
         port = bound.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}/v1"
         self._state = ServerState(config)
-        self._event_loop = listen(self._state, config, bound)
+        listen(self._state, config, bound)
 
     def seconds(self, engine: LLMEngine, questions: Sequence[Question], tokens: int) -> float:
         """The time to stream the answers to all the questions at once."""
@@ -45,23 +48,13 @@ class Server:
 
     @contextmanager
     def serving(self, engine: LLMEngine) -> Iterator[None]:
-        # FastAPI keeps its routes for ever, and must not keep the engine's memory with them.
-        async_llm = open_for_requests(self._state, weakref.proxy(engine), self._event_loop)
-
-        def run_steps() -> None:
+        engine_config = engine.engine_config
+        with ThreadClient(lambda: engine_config, engine.core) as core:
+            open_for_requests(self._state, AsyncLLM(core))
             try:
-                async_llm.run()
-            except Exception as error:
-                self._state.fail(error)
-
-        stepping_thread = threading.Thread(target=run_steps)
-        stepping_thread.start()
-        try:
-            yield
-        finally:
-            async_llm.stop()
-            stepping_thread.join()
-            self._state.app = None
+                yield
+            finally:
+                self._state.app = None
 
     def _post(self, client: urllib3.PoolManager, body: dict[str, Any]) -> None:
         route = "chat/completions" if "messages" in body else "completions"

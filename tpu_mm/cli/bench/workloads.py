@@ -26,7 +26,8 @@ from tpu_mm.cli.bench.served import Server
 from tpu_mm.cli.generate import MediaInput
 from tpu_mm.cli.questions import as_prompt, ask, reference_for, run_until_done, sample_photos
 from tpu_mm.cli.reference import Question, Reference
-from tpu_mm.config.options import DEFAULT_MODEL, MODALITIES, Config
+from tpu_mm.config.options import DEFAULT_MODEL, Config
+from tpu_mm.config.values import MODALITIES
 from tpu_mm.engine.config import EngineConfig
 from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.errors import UserError

@@ -1,0 +1,184 @@
+"""The types of the options' values. Each reads text or a Python value, checks it, and gives its normal form."""
+
+import datetime
+import json
+import numbers
+import os
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Interval
+
+from tpu_mm.validation import Before, Refusal, must_be
+
+MODALITIES = ("image", "video", "audio")
+
+COUNT_SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as in vLLM
+BOOLEANS = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
+UNQUOTED_TYPES = (numbers.Number, datetime.date)  # what YAML makes of 1234, 1.5, yes and 2026-01-31
+
+
+# The ids of stored batch results hash what these readers return, so a value's normal form must not change.
+
+
+def read_word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def _read_boolean(value: Any) -> bool | None:
+    return BOOLEANS.get(read_word(value))
+
+
+def _read_count(value: Any) -> int:
+    """Takes 4000, 4000.0, "4000" and "4k"."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"([-+]?\d+(?:\.\d+)?)([kKmM]?)", value.strip())
+        if match:
+            value = Decimal(match[1]) * COUNT_SUFFIXES[match[2]]
+    is_number = isinstance(value, numbers.Real | Decimal) and not isinstance(value, bool)
+    if not is_number or value % 1:
+        raise ValueError("must be a whole number")
+    return int(value)
+
+
+def _read_number(value: Any) -> Any:
+    return float(value) if isinstance(value, str) else value
+
+
+def _read_port(value: Any) -> int | None:
+    digits = str(value).strip()
+    return int(digits) if re.fullmatch(r"[0-9]{1,5}", digits) else None
+
+
+def _read_text(value: Any) -> str:
+    if isinstance(value, UNQUOTED_TYPES):
+        raise ValueError("must be text; put it in quotes")
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise ValueError("must be text, and not empty")
+    return str(value)
+
+
+def read_local_path(value: Any) -> str:
+    path = _read_text(value).strip()
+    if scheme := re.match(r"\w+://", path):
+        raise ValueError(f"must be local: {scheme[0]} is not supported")
+    return os.path.expanduser(path)
+
+
+def read_location(value: Any) -> str:
+    """Takes a local path or a gs:// address."""
+    location = _read_text(value).strip()
+    if re.fullmatch(r"gs://[a-z0-9][a-z0-9._-]*(/.*)?", location):
+        return location
+    # pathlib turns gs:// into gs:/, which would pass for a local folder.
+    if re.match(r"(?i:gs):/|\w+://", location):
+        raise ValueError("must be a local path, or gs://BUCKET/PATH with the bucket in lower case")
+    return read_local_path(location)
+
+
+def _read_address(value: Any) -> str:
+    address = _read_text(value).strip()
+    match = re.fullmatch(r"([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):(?P<port>[0-9]+)", address)
+    if not match or not 0 < int(match["port"]) < 2**16:
+        raise ValueError("must be HOST:PORT, such as 10.0.0.2:8476")
+    return address
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _read_names(value: Any) -> tuple[str, ...]:
+    """Takes a string or a list of strings. Commas and spaces separate names within a string."""
+    entries = _as_list(value)
+    if any(isinstance(entry, UNQUOTED_TYPES) for entry in entries):
+        raise ValueError("must be names; put each in quotes")
+    if not all(isinstance(entry, str) for entry in entries):
+        raise ValueError("must be a list of names")
+    return tuple(" ".join(entries).replace(",", " ").split())
+
+
+def _read_keys(value: Any) -> tuple[str, ...]:
+    """Takes one key or a list. Unlike a name, a key may contain a comma or a space."""
+    keys = _as_list(value)
+    if not keys:
+        raise ValueError("must have at least one key")
+    return tuple(_read_text(key).strip() for key in keys)
+
+
+def _read_json_object(value: Any) -> dict[str, Any]:
+    try:
+        text = value if isinstance(value, str) else json.dumps(dict(value))
+        parsed = json.loads(text)
+    except (TypeError, ValueError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise ValueError("must be a JSON object")
+    return parsed
+
+
+def _unquote_numbers(value: Any) -> Any:
+    """Turns "512" into 512 at any depth, since a quoted number counts as a number in every other option."""
+    if isinstance(value, dict):
+        return {name: _unquote_numbers(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_unquote_numbers(inner) for inner in value]
+    if isinstance(value, str) and re.fullmatch(r"(0|[1-9]\d*)(\.\d+)?", value):
+        return json.loads(value)
+    return value
+
+
+def _read_processor_kwargs(value: Any) -> dict[str, Any]:
+    return _unquote_numbers(_read_json_object(value))
+
+
+def _read_modality_counts(value: Any) -> dict[str, Any]:
+    """Takes {"image": 4}, and vLLM's older form, image=4,video=1."""
+    if isinstance(value, str) and re.fullmatch(r"\s*\w+=\w+(,\s*\w+=\w+)*\s*", value):
+        value = dict(re.findall(r"(\w+)=(\w+)", value))
+    counts = _read_json_object(value)
+    if not counts.keys() <= set(MODALITIES):
+        raise ValueError(f"must have keys among {', '.join(MODALITIES)}")
+    return counts
+
+
+Switch = Annotated[bool, Before(_read_boolean), must_be("true or false")]
+Count = Annotated[int, Ge(0), Before(_read_count), must_be("a whole number of at least 0")]
+CountFrom1 = Annotated[int, Ge(1), Before(_read_count), must_be("a whole number of at least 1")]
+CountFrom2 = Annotated[int, Ge(2), Before(_read_count), must_be("a whole number of at least 2")]
+Share = Annotated[float, Interval(gt=0, le=1), Before(_read_number), must_be("a number above 0 and at most 1")]
+Gibibytes = Annotated[float, Interval(ge=0, le=4096), Before(_read_number), must_be("a number from 0 to 4096")]
+Port = Annotated[int, Interval(ge=1, le=65535), Before(_read_port), must_be("a port, from 1 to 65535")]
+Text = Annotated[str, Before(_read_text)]
+LocalPath = Annotated[str, Before(read_local_path)]
+Location = Annotated[str, Before(read_location)]
+Address = Annotated[str, Before(_read_address)]
+Names = Annotated[tuple[str, ...], Before(_read_names)]
+Keys = Annotated[tuple[str, ...], Before(_read_keys)]
+ProcessorKwargs = Annotated[Mapping[str, Any], Before(_read_processor_kwargs)]
+ModalityCounts = Annotated[Mapping[str, Count], Before(_read_modality_counts)]
+
+_WORD = Before(read_word)
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16"],
+    _WORD,
+    must_be("auto, float32 or bfloat16; for 8 bits, see --quantization and --kv-cache-dtype"),
+]
+Quantization = Annotated[Literal["int8"], _WORD, Refusal("is not supported: int8 is")]
+CacheDtype = Annotated[
+    Literal["auto", "fp8"], _WORD, Refusal("is not supported: fp8 is, and auto, which follows the dtype")
+]
+Task = Annotated[
+    Literal["auto", "generate", "classify"], _WORD, Refusal("is not supported; auto, generate, classify are")
+]
+Runner = Annotated[
+    Literal["auto", "generate", "pooling"], _WORD, Refusal("is not supported; auto, generate, pooling are")
+]
+LogLevel = Annotated[
+    Literal["trace", "debug", "info", "warning", "error", "critical"],
+    _WORD,
+    must_be("trace, debug, info, warning, error or critical"),
+]
+Convert = Annotated[Literal["auto", "none", "classify"], _WORD, Refusal("is not supported; auto, none, classify are")]

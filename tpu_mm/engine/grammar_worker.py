@@ -1,0 +1,99 @@
+"""What runs in a grammar's worker process: llguidance compiles one grammar, and follows answers through it."""
+
+import json
+from functools import partial
+from typing import Any, NamedTuple
+
+from llguidance import LLMatcher, LLTokenizer, grammar_from
+
+from tpu_mm.engine.channel import Channel
+from tpu_mm.engine.json_schema import for_llguidance
+from tpu_mm.engine.workers import Serve
+from tpu_mm.outputs import AnswerError, ErrorCause, report_exception
+from tpu_mm.sampling_params import StructuredOutputsParams
+
+# JSON is written on one line. Where white space is free, a model can write it until max_tokens.
+ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+TOO_COMPLEX = AnswerError(
+    ErrorCause.GRAMMAR_LIMITS,
+    "structured output failed in the middle of the answer: the schema or regex is too complex; simplify it",
+)
+
+
+class TokenizerSpec(NamedTuple):
+    json: str
+    vocab_size: int
+    eos_token_ids: list[int]
+
+    def build(self) -> LLTokenizer:
+        """llguidance's tokenizer, which knows each token's bytes. A large vocabulary takes a second or two."""
+        return LLTokenizer(self.json, n_vocab=self.vocab_size, eos_token=self.eos_token_ids)
+
+
+class Compiled(NamedTuple):
+    """The reply to a worker's first message, which is a `StructuredOutputsParams`."""
+
+    bitmask: bytes = b""  # for an answer's first token
+    fault: str = ""  # why the grammar cannot be used
+
+
+class Advance(NamedTuple):
+    """Every later message. The reply has a bitmask or an `AnswerError` for each answer, in the same order."""
+
+    new_token_ids: dict[str, list[int]]  # by request id
+    finished_ids: list[str]
+
+
+def load(spec: TokenizerSpec) -> Serve:
+    return partial(serve, spec.build())
+
+
+def serve(tokenizer: LLTokenizer, channel: Channel) -> None:
+    params = channel.receive()
+    try:
+        start = start_matcher(tokenizer, params)
+        bitmask = start.compute_bitmask()  # some faults show only now
+        fault = start.get_error().partition("<state>")[0]  # the rest is a dump of the parser
+    except (TypeError, ValueError, RecursionError) as error:
+        fault = str(error)
+    if fault:
+        channel.send(Compiled(fault=fault[:300]))
+        return
+    channel.send(Compiled(bitmask))
+
+    matchers: dict[str, LLMatcher] = {}
+    while True:
+        advance: Advance = channel.receive()
+        results: list[bytes | AnswerError] = []
+        for request_id, token_ids in advance.new_token_ids.items():
+            try:
+                if request_id not in matchers:
+                    matchers[request_id] = start.deep_copy()
+                results.append(next_bitmask(matchers[request_id], token_ids))
+            except BaseException as exception:  # a panic in llguidance's Rust code is no Exception
+                results.append(report_exception("the grammar", exception))
+        channel.send(results)
+        for request_id in advance.finished_ids:
+            matchers.pop(request_id, None)
+
+
+def start_matcher(tokenizer: LLTokenizer, params: StructuredOutputsParams) -> LLMatcher:
+    return LLMatcher(tokenizer, _grammar_source(params), log_level=0)
+
+
+def next_bitmask(matcher: LLMatcher, token_ids: list[int]) -> bytes | AnswerError:
+    matcher.consume_tokens(token_ids)
+    bitmask = matcher.compute_bitmask()
+    return TOO_COMPLEX if matcher.is_error() else bitmask
+
+
+def _grammar_source(params: StructuredOutputsParams) -> str:
+    if params.regex is not None:
+        return grammar_from("regex", params.regex)
+    if params.choice is not None:
+        # The choices are one terminal. As a rule's alternatives, a few thousand would pass the parser's limits.
+        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
+        return grammar_from("lark", f"start: CHOICE\nCHOICE: {choices}")
+    schema = {"type": "object"} if params.json is None else json.loads(str(params.json))
+    return LLMatcher.grammar_from_json_schema(json.dumps(for_llguidance(schema)), defaults=ONE_LINE)
