@@ -33,6 +33,8 @@ PLANE_GRIDS = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)
 # Two-core chips lie in three dimensions. These slices are smaller than a cube, and larger ones are whole cubes.
 SUBCUBE_GRIDS = ((1, 1, 1), (2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
 CUBE_SIDE = 4
+# The chips that one process can take of a host. Two are no slice that Cloud TPU offers.
+PROCESS_GRIDS = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
 MAX_CUBES = {"v4": 64, "v5p": 140, "tpu7x": 144}
 
 
@@ -90,8 +92,8 @@ class Accelerator:
     @property
     def host_grid(self) -> Grid:
         """The chips of one host."""
-        if self.num_chips == 1:
-            return (1, 1, 1)
+        if self.num_chips <= 2:
+            return PROCESS_GRIDS[self.num_chips]
         if self.grid == (2, 4):
             return (2, 4, 1)
         return (2, 2, 1)
@@ -108,6 +110,10 @@ class Accelerator:
             return (width == 16, height == 16, False)
         whole_cubes = self.num_chips >= CUBE_SIDE**3
         return (whole_cubes, whole_cubes, whole_cubes)
+
+    def part(self, num_chips: int) -> "Accelerator":
+        """The slice that a process sees if it is confined to this many chips of one host."""
+        return Accelerator(self.chip, PROCESS_GRIDS[num_chips][: len(self.grid)])
 
 
 @dataclass(frozen=True)
@@ -159,7 +165,7 @@ def attached(tp_size: int | None = None) -> Target:
         raise PrecompileError(f"{problem}: {first_line(error)}") from error
 
 
-def named(name: str, tp_size: int | None = None) -> Target:
+def named(name: str, tp_size: int | None = None, num_chips: int | None = None) -> Target:
     """A target to compile for, which need not be attached. After this the process can run nothing on a TPU."""
     wanted = None if name == "cpu" else accelerator(name)
     jax.config.update("jax_platforms", "cpu")
@@ -167,7 +173,7 @@ def named(name: str, tp_size: int | None = None) -> Target:
         _set_num_cpu_devices(tp_size)
         return _select_devices(jax.devices(), tp_size)
     require_extra("tpu", f"compiling for {name}")
-    return _select_devices(_describe_devices(wanted), tp_size)
+    return _select_devices(_describe_devices(wanted.part(num_chips) if num_chips else wanted), tp_size)
 
 
 def tpu_chips() -> int:

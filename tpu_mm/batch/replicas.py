@@ -27,6 +27,7 @@ from tpu_mm.batch.result_ids import Contents
 from tpu_mm.batch.results import RowSource
 from tpu_mm.batch.row_queue import RowQueue
 from tpu_mm.config.options import Config
+from tpu_mm.distributed.chips import stand_alone
 from tpu_mm.engine.core_client import open_core
 from tpu_mm.errors import EngineDeadError, HostError, OptionError, UserError
 
@@ -207,6 +208,7 @@ def _call_with_engine_config(function: Callable[["EngineConfig"], Any], config: 
     from tpu_mm.batch.worker import checked_engine_config
 
     try:
+        stand_alone(config)
         return function(checked_engine_config(config))
     except (UserError, PrecompileError) as error:
         return error

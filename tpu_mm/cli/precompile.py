@@ -10,6 +10,7 @@ from precompile.compile import Report
 from precompile.target import GIB, Target, named
 from tpu_mm.cli.table import print_table
 from tpu_mm.config.options import Config
+from tpu_mm.distributed.chips import replica_chips_on
 from tpu_mm.engine.bootstrap import current_hosts, on_every_host
 from tpu_mm.errors import OptionError
 
@@ -32,7 +33,7 @@ def run(arguments: Namespace, config: Config) -> int:
         # Unlike a TPU slice, several CPU hosts cannot be described from a table. They must really be there.
         os.environ["JAX_PLATFORMS"] = "cpu"
     elif arguments.target:
-        target = named(arguments.target, config.tensor_parallel_size)
+        target = named(arguments.target, config.tensor_parallel_size, replica_chips_on(arguments.target, config))
         if config.num_hosts not in (None, target.hosts):
             raise OptionError(f"--num-hosts is {config.num_hosts}, but {target.name} has {target.hosts}")
         return _precompile(config, target, as_json=arguments.json)

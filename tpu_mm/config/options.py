@@ -62,6 +62,8 @@ VLLM_SPELLINGS = {
     ),
     "quantization": VllmSpelling(short_flag="-q", values={"tpu_int8": "int8", "none": None}),
     "kv_cache_dtype": VllmSpelling(values={"fp8_e4m3": "fp8"}),
+    "tensor_parallel_size": VllmSpelling(short_flag="-tp"),
+    "data_parallel_size": VllmSpelling(short_flag="-dp"),
     "use_v1": VllmSpelling(variable="VLLM_USE_V1"),
     "enable_v1_multiprocessing": VllmSpelling(variable="VLLM_ENABLE_V1_MULTIPROCESSING"),
     "api_key": VllmSpelling(variable="VLLM_API_KEY"),
@@ -219,6 +221,9 @@ class Config:
 
     tensor_parallel_size: CountFrom1 | None = option(
         None, "the number of devices that the model is split over; by default all of a TPU slice, or one CPU device"
+    )
+    data_parallel_size: CountFrom1 = option(
+        1, "the number of replicas of the model that the server or AsyncLLM runs on this host, each on its own chips"
     )
     num_hosts: CountFrom1 | None = option(
         None, "the number of hosts that run this command together; found automatically on a TPU slice"

@@ -93,8 +93,17 @@ def _check_combinations(config: Config) -> None:
         )
     if config.num_hosts and (config.host_id or 0) >= config.num_hosts:
         raise OptionError(f"--host-id is {config.host_id}, which must be less than --num-hosts ({config.num_hosts})")
+    if config.data_parallel_size > 1 and (config.num_hosts or 1) > 1:
+        raise several_hosts_error(f"--num-hosts is {config.num_hosts}")
     if config.bucket_padding_gap % 16:
         raise OptionError(f"VLLM_TPU_BUCKET_PADDING_GAP is {config.bucket_padding_gap}, which must be a multiple of 16")
+
+
+def several_hosts_error(cause: str) -> OptionError:
+    return OptionError(
+        f"--data-parallel-size runs its replicas on one host, but {cause}; "
+        "give each host a server of its own with --num-hosts 1, and put a load balancer in front"
+    )
 
 
 def _from_arguments(arguments: Mapping[str, Any], display_name: Callable[[str], str]) -> dict[str, Setting]:

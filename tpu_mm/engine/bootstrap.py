@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tpu_mm.config.options import Config
+from tpu_mm.distributed.chips import stand_alone
 from tpu_mm.distributed.cluster import find_membership, find_network
 from tpu_mm.distributed.driver import Driver, end_with_this_process
 from tpu_mm.distributed.follower import Follower
@@ -72,6 +73,9 @@ def on_every_host(config: Config, follow: bool = True) -> Iterator[None]:
 
 def _meet(config: Config) -> Group | None:
     global _driver
+    if config.num_hosts == 1 or config.data_parallel_size > 1:
+        stand_alone(config)
+        return None
     membership = find_membership(config)
     if membership is None:
         return None
