@@ -99,7 +99,8 @@ class MediaFetcher:
 
 
 def max_open_requests(input_config: InputConfig) -> int:
-    return input_config.limits.max_num_seqs + input_config.config.max_queued_requests
+    config = input_config.config
+    return config.data_parallel_size * input_config.limits.max_num_seqs + config.max_queued_requests
 
 
 def kind_of_text(num_bytes: int) -> Work:

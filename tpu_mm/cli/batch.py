@@ -40,6 +40,8 @@ class RunTotals(NamedTuple):
 
 def run(arguments: Namespace, config: Config) -> int:
     show_logs()
+    if config.data_parallel_size > 1:
+        raise OptionError(f"a batch job takes no --data-parallel-size; use --replicas {config.data_parallel_size}")
     source = _open_source(arguments, config)
     on_ray = _wants_ray(arguments, config)
     with ExitStack() as cleanup:

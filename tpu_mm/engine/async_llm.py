@@ -1,7 +1,7 @@
 """The engine for callers on an event loop: the server, batch jobs, and programs written for vLLM's `AsyncLLM`.
 
-The core runs elsewhere, behind a `CoreClient`. The event loop sends it commands, turns its tokens into text, and hands
-each caller its deltas.
+The core runs elsewhere, behind a `CoreClient`, and so do several data-parallel replicas. The event loop sends them
+commands, turns their tokens into text, and hands each caller its deltas.
 """
 
 import asyncio
@@ -21,10 +21,11 @@ from tpu_mm.config.options import OPTIONS, Config
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.core_client import CoreClient, open_core
 from tpu_mm.engine.input_config import InputConfig
-from tpu_mm.engine.input_processor import InputProcessor, ProcessedRequest, refuse_arguments
-from tpu_mm.engine.messages import AbortRequests, AddRequests, EngineCoreOutputs, Start
+from tpu_mm.engine.input_processor import InputProcessor, ProcessedRequest, parent_id_of, refuse_arguments
+from tpu_mm.engine.messages import AbortRequests, AddRequests, EngineCoreOutputs, NewPrompt, Start
 from tpu_mm.engine.output_collector import OutputAssembler, RequestOutputCollector, RequestStats
 from tpu_mm.engine.output_processor import AnswerState, OutputProcessor, RequestState
+from tpu_mm.engine.router import Router
 from tpu_mm.errors import EngineDeadError, RequestError
 from tpu_mm.outputs import CompletionDelta, CompletionOutput, RequestOutput
 from tpu_mm.process import show_logs
@@ -59,16 +60,17 @@ class AsyncEngineArgs(SimpleNamespace):
 
 
 class StatLogger(Protocol):
-    def record_step(self, num_tokens: int) -> None:
+    def record_step(self, engine_index: int, num_tokens: int) -> None:
         """Any thread may call it."""
 
-    def watch(self, stats: RequestStats) -> Callable[[CompletionDelta], None]:
+    def watch(self, engine_index: int, stats: RequestStats) -> Callable[[CompletionDelta], None]:
         """Returns a function that hears of each of a new prompt's deltas at once, however slow the caller is."""
 
 
 class OpenPrompt(NamedTuple):
     collector: RequestOutputCollector
     first_index: int
+    engine_index: int
     stats: RequestStats
     on_delta: Callable[[CompletionDelta], None] | None
 
@@ -85,6 +87,7 @@ class AsyncLLM:
         self._finalizer = weakref.finalize(self, _shut_down, core, self.input_processor, self.input_config)
         _ = self.input_config.preprocessor  # a bad tokenizer or template is reported before the compile
         self._output_processor = OutputProcessor(self.input_config.checkpoint)
+        self._router = Router(len(core.engines), self.input_config.limits)
         self._request_counter = itertools.count()
         self._open_prompts: dict[str, OpenPrompt] = {}  # by their outputs' ids
         self._aborters: dict[str, list[Callable[[], Any]]] = {}  # of each call of `generate`, by its caller's id
@@ -190,15 +193,18 @@ class AsyncLLM:
         n = requests[0].params.n
         collector = RequestOutputCollector(len(requests) * n, self._abort_collector)
         request_ids = [str(next(self._request_counter)) for _ in requests]
-        new_prompts = []
+        new_prompts: dict[int, list[NewPrompt]] = {}  # by their engine's index
         for index, (processed, request_id) in enumerate(zip(requests, request_ids)):
             stats = RequestStats(len(processed.prompt.token_ids), num_answers=n, arrival_time=arrival_time)
-            on_delta = self.stat_logger.watch(stats) if self.stat_logger else None
-            self._open_prompts[request_id] = OpenPrompt(collector, index * n, stats, on_delta)
+            engine_index = self._router.route(processed.prompt, num_answers=n)
+            on_delta = self.stat_logger.watch(engine_index, stats) if self.stat_logger else None
+            self._open_prompts[request_id] = OpenPrompt(collector, index * n, engine_index, stats, on_delta)
             collector.stats.append(stats)
             collector.outputs.append(self._output_processor.add_request(processed, request_id, streamed=True))
-            new_prompts.append(self.input_processor.to_core_requests(processed, request_id, turn_id=request_ids[0]))
-        self.core.send(AddRequests(new_prompts))
+            new_prompt = self.input_processor.to_core_requests(processed, request_id, turn_id=request_ids[0])
+            new_prompts.setdefault(engine_index, []).append(new_prompt)
+        for engine_index, prompts in new_prompts.items():
+            self.core.engines[engine_index].send(AddRequests(prompts))
         return collector
 
     async def _process_and_add(self, prompt: Any, params: SamplingParams) -> RequestOutputCollector:
@@ -226,11 +232,11 @@ class AsyncLLM:
             self._hand_out(self._output_processor.abort_request(output))
 
     def _on_outputs(self, outputs: EngineCoreOutputs | None) -> None:
-        """This alone runs on the core client's thread."""
+        """This alone runs on a thread of the core client's."""
         if outputs:
             self._output_processor.backlog.append(outputs)
             if self.stat_logger and outputs.num_scheduled_tokens:
-                self.stat_logger.record_step(outputs.num_scheduled_tokens)
+                self.stat_logger.record_step(outputs.engine_index, outputs.num_scheduled_tokens)
         # While the event loop is busy, steps pile up and then share a delta.
         if self._event_loop and not (outputs and self._turn_is_due):
             self._turn_is_due = True
@@ -276,13 +282,22 @@ class AsyncLLM:
             prompt.stats.num_generated_tokens += len(delta.token_ids)
             if prompt.on_delta:
                 prompt.on_delta(delta)
+            if delta.finish_reason:
+                self._router.finish_answer(prompt.engine_index)
             delta.index += prompt.first_index
             prompt.collector.put(delta)
+        self._abort_stopped()
         for state in updated:
             if state.parent.output.finished:
                 self._open_prompts.pop(state.parent.output.request_id, None)
-        if stopped_ids := self._output_processor.take_stopped_ids():
-            self.core.send(AbortRequests(stopped_ids))
+
+    def _abort_stopped(self) -> None:
+        stopped_ids: dict[int, list[str]] = {}  # by their engine's index
+        for request_id in self._output_processor.take_stopped_ids():
+            prompt = self._open_prompts[parent_id_of(request_id)]
+            stopped_ids.setdefault(prompt.engine_index, []).append(request_id)
+        for engine_index, request_ids in stopped_ids.items():
+            self.core.engines[engine_index].send(AbortRequests(request_ids))
 
     def _fail_open_prompts(self, error: EngineDeadError) -> None:
         """Each caller then closes its collector, which frees the budget for the requests that wait to be processed."""

@@ -1,4 +1,4 @@
-"""The caller's end of an engine's core, which runs in a process of its own or on a thread of this one.
+"""The caller's end of an engine's core: on a thread, in a process, or as data-parallel replicas in a process each.
 
 A command opens its client before it imports torch, so that both processes import at once.
 """
@@ -12,18 +12,20 @@ import subprocess
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from precompile.errors import first_line
+from precompile.errors import PrecompileError, first_line
 from tpu_mm.config.options import Config
+from tpu_mm.distributed.chips import assign_chips, visible_chips_variable
 from tpu_mm.distributed.cluster import find_membership
 from tpu_mm.engine.bootstrap import current_driver, join_hosts
 from tpu_mm.engine.channel import Channel, start_child
 from tpu_mm.engine.messages import Command, EngineCoreOutputs, EngineStats, Inspect, Shutdown, Start, StopAsked
-from tpu_mm.errors import EngineDeadError, HostError, UserError
+from tpu_mm.errors import EngineDeadError, HostError, OptionError, UserError
 from tpu_mm.process import before_ending_signals
 
 if TYPE_CHECKING:
@@ -39,6 +41,7 @@ Listener = Callable[[EngineCoreOutputs | None], None]
 
 ENGINE_MODULE = "tpu_mm.engine.core_process"
 EXIT_SECONDS = 5  # for the process to stop the other hosts and end, before it is killed
+SHUT_DOWN = "the engine has been shut down"
 
 
 class CoreClient(ABC):
@@ -47,9 +50,7 @@ class CoreClient(ABC):
     is_process: bool
 
     def __init__(self) -> None:
-        self.stats = EngineStats()  # the latest
         self.failure: BaseException | None = None
-        self.last_heard_time = time.monotonic()
         self._listener: Listener = lambda outputs: None
 
     def __enter__(self) -> Self:
@@ -57,6 +58,11 @@ class CoreClient(ABC):
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         self.shutdown(error)
+
+    @property
+    @abstractmethod
+    def engines(self) -> "Sequence[EngineClient]":
+        """One for each data-parallel replica."""
 
     @property
     @abstractmethod
@@ -76,11 +82,28 @@ class CoreClient(ABC):
         """Returns once the weights and the graphs are loaded."""
 
     @abstractmethod
-    def send(self, command: Command) -> None:
-        """It never waits."""
+    def shutdown(self, error: BaseException | None = None) -> None: ...
+
+    def _on_failure(self, error: BaseException) -> None:
+        self.failure = self.failure or error
+        self._listener(None)
+
+
+class EngineClient(CoreClient):
+    """The client of a single core."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stats = EngineStats()  # the latest
+        self.last_heard_time = time.monotonic()
+
+    @property
+    def engines(self) -> "Sequence[EngineClient]":
+        return [self]
 
     @abstractmethod
-    def shutdown(self, error: BaseException | None = None) -> None: ...
+    def send(self, command: Command) -> None:
+        """It never waits."""
 
     def _on_outputs(self, outputs: EngineCoreOutputs) -> None:
         self.last_heard_time = time.monotonic()
@@ -88,19 +111,15 @@ class CoreClient(ABC):
         if not outputs.is_empty():
             self._listener(outputs)
 
-    def _on_failure(self, error: BaseException) -> None:
-        self.failure = self.failure or error
-        self._listener(None)
 
-
-class ProcessClient(CoreClient):
+class ProcessClient(EngineClient):
     is_process = True
 
-    def __init__(self, config: Config, drains: bool) -> None:
+    def __init__(self, config: Config, drains: bool, variables: Mapping[str, str]) -> None:
         super().__init__()
         own_end, engine_end = socket.socketpair()
         with engine_end:
-            self._process = start_child(ENGINE_MODULE, engine_end.fileno(), variables={})
+            self._process = start_child(ENGINE_MODULE, engine_end.fileno(), variables=variables)
         self._owner_pid = os.getpid()
         self._channel = Channel(own_end)
         self._commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -123,27 +142,40 @@ class ProcessClient(CoreClient):
             self._receive()
 
     def inspect(self, function: "Callable[[EngineConfig], T]") -> T:
-        self._commands.put(Inspect(function))
+        self.send(Inspect(function))
+        return self.wait_for_result()
+
+    def wait_for_result(self) -> Any:
+        """Of an `Inspect` that has been sent."""
         self.wait_for_hosts()
         return self._receive()
 
     def start(self, command: Start, listener: Listener) -> None:
+        self.send(command)
+        self.wait_until_started(listener)
+
+    def wait_until_started(self, listener: Listener) -> None:
         self._listener = listener
-        self._commands.put(command)
         self._on_outputs(self._receive())
         threading.Thread(target=self._receive_outputs, name="tpu-mm outputs", daemon=True).start()
 
-    def send(self, command: Command) -> None:
+    def send(self, command: Command | Inspect | Start) -> None:
         self._commands.put(command)
 
     def shutdown(self, error: BaseException | None = None) -> None:
-        """It waits for the process to end, so that the next engine finds the TPU free."""
+        self.ask_to_exit(error)
+        self.wait_for_exit(deadline=time.monotonic() + EXIT_SECONDS)
+
+    def ask_to_exit(self, error: BaseException | None) -> None:
+        self.failure = self.failure or EngineDeadError(SHUT_DOWN)
+        self.send(Shutdown(_for_other_hosts(error)))
+
+    def wait_for_exit(self, deadline: float) -> None:
+        """The next engine then finds the TPU free."""
         if os.getpid() != self._owner_pid:  # a forked child inherits the finalisers
             return
-        self.failure = self.failure or EngineDeadError("the engine has been shut down")
-        self._commands.put(Shutdown(_for_other_hosts(error)))
         try:
-            self._process.wait(EXIT_SECONDS)
+            self._process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
@@ -187,7 +219,82 @@ class ProcessClient(CoreClient):
             self._channel.hang_up()
 
 
-class ThreadClient(CoreClient):
+class DataParallelClient(CoreClient):
+    """Replicas that share nothing but the bundle. If one fails, the whole client has failed."""
+
+    is_process = True
+
+    def __init__(self, config: Config, drains: bool) -> None:
+        super().__init__()
+        self._listener_lock = threading.Lock()  # each replica's outputs come on a thread of their own
+        self._replicas: list[ProcessClient] = []
+        replica_config = replace(config, data_parallel_size=1, num_hosts=1)
+        for index, chips in enumerate(assign_chips(config)):
+            if chips:
+                log.info("replica %d gets the TPU chips %s", index, chips)
+            self._replicas.append(ProcessClient(replica_config, drains, visible_chips_variable(chips)))
+
+    @property
+    def engines(self) -> Sequence[EngineClient]:
+        return self._replicas
+
+    @cached_property
+    def input_config(self) -> "InputConfig":
+        input_config = self.inspect(itself)
+        input_config.config = replace(input_config.config, data_parallel_size=len(self._replicas))
+        return input_config
+
+    @property
+    def asked_to_stop(self) -> bool:
+        return any(replica.asked_to_stop for replica in self._replicas)
+
+    def inspect(self, function: "Callable[[EngineConfig], T]") -> T:
+        with _naming_replica(0):
+            return self._replicas[0].inspect(function)
+
+    def start(self, command: Start, listener: Listener) -> None:
+        """The first replica starts alone, so that the others find in the bundle whatever it has had to compile."""
+        self._listener = listener
+        self._open_devices()
+        first, *others = range(len(self._replicas))
+        self._start_together([first], command)
+        self._start_together(others, command)
+
+    def shutdown(self, error: BaseException | None = None) -> None:
+        self.failure = self.failure or EngineDeadError(SHUT_DOWN)
+        for replica in self._replicas:
+            replica.ask_to_exit(error)
+        deadline = time.monotonic() + EXIT_SECONDS
+        for replica in self._replicas:
+            replica.wait_for_exit(deadline)
+
+    def _open_devices(self) -> None:
+        """So that a replica whose chips cannot be used says so before the compile."""
+        for replica in self._replicas:
+            replica.send(Inspect(target_name))
+        for index, replica in enumerate(self._replicas):
+            with _naming_replica(index):
+                log.info("replica %d runs on %s", index, replica.wait_for_result())
+
+    def _start_together(self, indices: Sequence[int], command: Start) -> None:
+        for index in indices:
+            self._replicas[index].send(command)
+        for index in indices:
+            with _naming_replica(index):
+                self._replicas[index].wait_until_started(partial(self._on_replica_outputs, index))
+
+    def _on_replica_outputs(self, index: int, outputs: EngineCoreOutputs | None) -> None:
+        with self._listener_lock:
+            if outputs is None:
+                error = self._replicas[index].failure
+                assert error
+                self._on_failure(EngineDeadError(f"replica {index}: {first_line(error)}"))
+            elif not self.failure:  # the listener fails its requests only once it has no outputs left
+                outputs.engine_index = index
+                self._listener(outputs)
+
+
+class ThreadClient(EngineClient):
     """`core` is one that has been started already, and that the caller wants back afterwards."""
 
     is_process = False
@@ -228,7 +335,7 @@ class ThreadClient(CoreClient):
 
     def shutdown(self, error: BaseException | None = None) -> None:
         """It waits for the step under way, since Python must not exit in the middle of one."""
-        self.failure = self.failure or EngineDeadError("the engine has been shut down")
+        self.failure = self.failure or EngineDeadError(SHUT_DOWN)
         self._commands.put(Shutdown())
         if error and (driver := current_driver()):
             driver.fail(error)
@@ -249,11 +356,15 @@ def open_core(config: Config, drains: bool = False) -> CoreClient:
 
     With `drains`, SIGTERM to the core's process only sets `asked_to_stop`.
     """
+    if config.data_parallel_size > 1:
+        if not config.enable_v1_multiprocessing:
+            raise OptionError("--data-parallel-size needs VLLM_ENABLE_V1_MULTIPROCESSING=1: each replica is a process")
+        return DataParallelClient(config, drains)
     membership = find_membership(config)
     if not config.enable_v1_multiprocessing or (membership and not membership.is_driver):
         join_hosts(config)
         return ThreadClient(lambda: _create_engine_config(config))
-    client = ProcessClient(config, drains)
+    client = ProcessClient(config, drains, variables={})
     if membership:
         before_ending_signals(client.shutdown)  # so that the other hosts stop, and do not report a death
         client.wait_for_hosts()  # or a job that has nothing to do could end before they have joined
@@ -262,6 +373,19 @@ def open_core(config: Config, drains: bool = False) -> CoreClient:
 
 def itself(engine_config: "EngineConfig") -> "InputConfig":
     return engine_config
+
+
+def target_name(engine_config: "EngineConfig") -> str:
+    return engine_config.target.name
+
+
+@contextmanager
+def _naming_replica(index: int) -> Iterator[None]:
+    """For the errors that one replica alone may have. A fault in the options or the model is every replica's."""
+    try:
+        yield
+    except (EngineDeadError, PrecompileError) as error:
+        raise type(error)(f"replica {index}: {error}") from error
 
 
 def _create_engine_config(config: Config) -> "EngineConfig":

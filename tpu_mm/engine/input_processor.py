@@ -285,6 +285,11 @@ def child_id(parent_id: str, index: int) -> str:
     return f"{parent_id}.{index}"
 
 
+def parent_id_of(request_id: str) -> str:
+    """The reverse of `child_id`."""
+    return request_id.rpartition(".")[0]
+
+
 @contextmanager
 def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
     """Where a call has several prompts, an error says which one is at fault."""

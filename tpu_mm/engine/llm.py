@@ -13,7 +13,7 @@ from tpu_mm.engine.engine_thread import EngineThread, refuse_forked_child
 from tpu_mm.engine.input_processor import model_defaults, refuse_arguments
 from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.engine.offline_run import RawRequest, UseTqdm, run_classification, run_generation
-from tpu_mm.errors import RequestError
+from tpu_mm.errors import OptionError, RequestError
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.outputs import ClassificationRequestOutput, RequestOutput
 from tpu_mm.sampling_params import PoolingParams, SamplingParams
@@ -30,6 +30,8 @@ class LLM:
     def __init__(self, model: str | None = None, **options: Any) -> None:
         refuse_forked_child()
         config = load_config({"model": model, **options})
+        if config.data_parallel_size > 1:
+            raise OptionError("LLM runs one engine, and takes no data_parallel_size; use AsyncLLM or tpu-mm serve")
         join_hosts(config)
         self._engine = LLMEngine(create_engine_config(config))
         self._thread = EngineThread()

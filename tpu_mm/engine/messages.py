@@ -77,6 +77,7 @@ class EngineCoreOutputs:
     model_output: ModelRunnerOutput | None = None  # the same step's, with a row for each of `tokens`
     errors: dict[str, AnswerError] = field(default_factory=dict)  # the requests that it ended with "error"
     stats: EngineStats | None = None
+    engine_index: int = 0  # which data-parallel replica's they are. The caller's end sets it
 
     def is_empty(self) -> bool:
         return not (self.started or self.num_scheduled_tokens or self.tokens or self.errors)

@@ -41,11 +41,17 @@ def open_for_requests(state: ServerState, async_llm: AsyncLLM) -> None:
     metrics = Metrics(async_llm, served_model_names(input_config)[0])
     async_llm.stat_logger = metrics
     routes = make_routes(OpenAIServing(async_llm), metrics, partial(read_url, config=input_config.config))
+    stats_lines = [StatsLine(engine, names_replica=len(metrics.engines) > 1) for engine in metrics.engines]
+
+    def log_stats() -> None:
+        for line in stats_lines:
+            line.log()
+
     state.app = ServedApp(
         routes=routes,
         async_llm=async_llm,
         max_open_requests=max_open_requests(input_config),
-        log_stats=StatsLine(metrics, async_llm).log,
+        log_stats=log_stats,
     )
 
 

@@ -15,7 +15,6 @@ from tpu_mm.outputs import CompletionDelta
 
 log = logging.getLogger(__name__)
 
-ENGINE = "0"  # vLLM numbers its data-parallel engines
 STEP_TOKENS_BUCKETS = [1, *(2**power for power in range(3, 15))]
 SECONDS_BUCKETS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2.5, 5, 7.5)]
 TOKENS_BUCKETS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -38,10 +37,38 @@ class PromptProgress:
 
 class Metrics:
     def __init__(self, async_llm: AsyncLLM, model_name: str) -> None:
+        self.engines = [EngineMetrics(async_llm, model_name, index) for index in range(len(async_llm.core.engines))]
         self.registry = prometheus.CollectorRegistry()
-        self._core = async_llm.core
+        prometheus.ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def watch(self, engine_index: int, stats: RequestStats) -> Callable[[CompletionDelta], None]:
+        return self.engines[engine_index].watch(stats)
+
+    def record_step(self, engine_index: int, num_tokens: int) -> None:
+        self.engines[engine_index].record_step(num_tokens)
+
+    def collect(self) -> Iterator[Metric]:
+        """Prometheus calls it at each scrape. Its format wants all the engines' samples of a series under one head."""
+        families: dict[str, Metric] = {}
+        for engine in self.engines:
+            for family in engine.collect():
+                if family.name in families:
+                    families[family.name].samples += family.samples
+                else:
+                    families[family.name] = family
+        yield from families.values()
+
+
+class EngineMetrics:
+    """The series of one data-parallel replica, or of the only engine."""
+
+    def __init__(self, async_llm: AsyncLLM, model_name: str, index: int) -> None:
+        self.index = index
+        self.core = async_llm.core.engines[index]
         self._input_config = async_llm.input_config
-        self._labels = {"model_name": model_name, "engine": ENGINE}
+        self._labels = {"model_name": model_name, "engine": str(index)}
+        self._histograms: list[prometheus.Histogram] = []
         self.num_prompt_tokens = 0
         self.num_generated_tokens = 0
         self._num_finished = {"stop": 0, "length": 0, "error": 0}
@@ -66,9 +93,6 @@ class Metrics:
         )
         self._step_tokens = self._histogram("vllm:iteration_tokens_total", "Tokens in a step.", STEP_TOKENS_BUCKETS)
 
-        prometheus.ProcessCollector(registry=self.registry)
-        self.registry.register(self)
-
     def watch(self, stats: RequestStats) -> Callable[[CompletionDelta], None]:
         """Returns the function that records a new request's deltas."""
         return partial(self._record_delta, stats, PromptProgress())
@@ -77,7 +101,9 @@ class Metrics:
         self._step_tokens.observe(num_tokens)
 
     def collect(self) -> Iterator[Metric]:
-        """Prometheus calls it at each scrape. The engine's totals come with each step, so it never waits for one."""
+        """The engine's totals come with each step, so it never waits for one."""
+        for histogram in self._histograms:
+            yield from histogram.collect()
         yield from self._request_metrics()
         yield from self._cache_metrics()
         yield from self._step_metrics()
@@ -121,7 +147,7 @@ class Metrics:
         self._generation_tokens.observe(answer.num_tokens)
 
     def _request_metrics(self) -> Iterator[Metric]:
-        stats = self._core.stats
+        stats = self.core.stats
         counter = self._counter
         yield self._gauge("vllm:num_requests_running", "Answers that have a slot.", stats.num_running)
         yield self._gauge("vllm:num_requests_waiting", "Answers that wait for a slot.", stats.num_waiting)
@@ -137,7 +163,7 @@ class Metrics:
         yield finished
 
     def _cache_metrics(self) -> Iterator[Metric]:
-        stats = self._core.stats
+        stats = self.core.stats
         kv_usage = stats.kv_cache_usage
         yield self._cache_config()
         yield self._gauge("vllm:kv_cache_usage_perc", "The share of KV pages in use, from 0 to 1.", kv_usage)
@@ -149,9 +175,10 @@ class Metrics:
         yield counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", prefix_cache.hits)
         yield counter("vllm:gpu_prefix_cache_queries", "The same, under vLLM's older name.", prefix_cache.queries)
         yield counter("vllm:gpu_prefix_cache_hits", "The same, under vLLM's older name.", prefix_cache.hits)
-        mm_cache = self._input_config.mm_processor.cache.stats
-        yield counter("vllm:mm_cache_queries", "Items looked up among the processed media.", mm_cache.queries)
-        yield counter("vllm:mm_cache_hits", "Items found among the processed media.", mm_cache.hits)
+        if self.index == 0:  # all the engines share this cache, and a sum over them must count it once
+            mm_cache = self._input_config.mm_processor.cache.stats
+            yield counter("vllm:mm_cache_queries", "Items looked up among the processed media.", mm_cache.queries)
+            yield counter("vllm:mm_cache_hits", "Items found among the processed media.", mm_cache.hits)
         encoder_cache = stats.encoder_cache
         yield counter("tpu_mm:encoder_cache_queries", "Items whose embeddings a prefill needed.", encoder_cache.queries)
         yield counter("tpu_mm:encoder_cache_hits", "Items found in the encoder cache.", encoder_cache.hits)
@@ -166,14 +193,14 @@ class Metrics:
             "cache_dtype": config.kv_cache_dtype,
             "enable_prefix_caching": limits.prefix_caching,
             "gpu_memory_utilization": config.gpu_memory_utilization,
-            "engine": ENGINE,
+            "engine": self.index,
         }
         info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's settings.", labels=list(settings))
         info.add_metric([str(value) for value in settings.values()], 1)
         return info
 
     def _step_metrics(self) -> Iterator[Metric]:
-        stats = self._core.stats
+        stats = self.core.stats
         counter = self._counter
         yield counter(
             "tpu_mm:compiles_after_warmup", "Graphs compiled while serving. It should be 0.", stats.num_compiles
@@ -195,7 +222,8 @@ class Metrics:
         )
 
     def _histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> prometheus.Histogram:
-        histogram = prometheus.Histogram(name, meaning, list(self._labels), registry=self.registry, buckets=buckets)
+        histogram = prometheus.Histogram(name, meaning, list(self._labels), registry=None, buckets=buckets)
+        self._histograms.append(histogram)
         return histogram.labels(**self._labels)
 
     def _gauge(self, name: str, meaning: str, value: float) -> Metric:
@@ -210,23 +238,24 @@ class Metrics:
 
 
 class StatsLine:
-    """Each line covers the time since the last. An idle server logs none."""
+    """Each line covers the time since the last. An idle engine logs none."""
 
-    def __init__(self, metrics: Metrics, async_llm: AsyncLLM) -> None:
+    def __init__(self, metrics: EngineMetrics, names_replica: bool) -> None:
         self._metrics = metrics
-        self._core = async_llm.core
+        self._prefix = f"replica {metrics.index}: " if names_replica else ""
         self._last_time = time.monotonic()
-        self._last_stats = self._core.stats
+        self._last_stats = self._metrics.core.stats
         self._last_num_prompt_tokens = 0
         self._last_num_generated_tokens = 0
 
     def log(self) -> None:
-        stats = self._core.stats
+        stats = self._metrics.core.stats
         seconds = time.monotonic() - self._last_time
         if stats.num_running or stats.steps.num_steps > self._last_stats.steps.num_steps:
             log.info(
-                "prompt throughput %.1f tokens/s, generation throughput %.1f tokens/s, %d running, %d waiting, "
+                "%sprompt throughput %.1f tokens/s, generation throughput %.1f tokens/s, %d running, %d waiting, "
                 "KV cache usage %.1f%%, prefix cache hit rate %.1f%%",
+                self._prefix,
                 (self._metrics.num_prompt_tokens - self._last_num_prompt_tokens) / seconds,
                 (self._metrics.num_generated_tokens - self._last_num_generated_tokens) / seconds,
                 stats.num_running,

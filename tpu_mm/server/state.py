@@ -106,6 +106,7 @@ class ServerState:
             async_llm = self.app.async_llm
             self._failure = async_llm.failure
             timeout = self._config.step_timeout
-            if not self._failure and time.monotonic() > async_llm.core.last_heard_time + timeout:
+            last_heard_time = min(engine.last_heard_time for engine in async_llm.core.engines)
+            if not self._failure and time.monotonic() > last_heard_time + timeout:
                 self._failure = f"a step has taken over {timeout} s (--step-timeout)"
         return self._failure

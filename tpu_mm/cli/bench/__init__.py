@@ -29,6 +29,8 @@ ONE_TILE = {"size": {"longest_edge": 512}}  # the default model's processor opti
 
 
 def run(arguments: Namespace, config: Config) -> int:
+    if config.data_parallel_size > 1:
+        raise OptionError("bench measures one engine; for --data-parallel-size, run a load test against tpu-mm serve")
     with on_every_host(config):
         return _bench(arguments, config)
 
