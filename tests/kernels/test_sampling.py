@@ -1,11 +1,14 @@
 """The sampler's tokens against the distribution that transformers' own warpers give."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 
+from tpu_mm.kernels.backend import CPU
 from tpu_mm.kernels.sampler import SlotState, sample
 from tpu_mm.runner.input_batch import all_allowed, empty_sampling_metadata
 from tpu_mm.scheduling.output import NON_FINITE
@@ -22,7 +25,11 @@ def sample_tokens(**options):
     for name, value in options.items():
         getattr(metadata, name)[:] = value
     state = SlotState(np.zeros(1, np.int32), np.zeros((1, VOCAB), np.int32), np.zeros((1, VOCAB), np.float32))
-    return np.asarray(jax.jit(sample)(np.tile(LOGITS, (ROWS, 1)), state, metadata, all_allowed(ROWS, VOCAB))[0].token)
+    return np.asarray(
+        jax.jit(partial(sample, radix=CPU.sampler_radix))(
+            np.tile(LOGITS, (ROWS, 1)), state, metadata, all_allowed(ROWS, VOCAB)
+        )[0].token
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +78,7 @@ def test_a_row_whose_logits_are_not_finite_is_marked_and_leaves_a_valid_token(te
     metadata.top_k[:] = 1
     metadata.logprobs[:] = 2
     state = SlotState(np.zeros(5, np.int32), np.zeros((5, VOCAB), np.int32), np.zeros((5, VOCAB), np.float32))
-    output, state = jax.jit(sample)(logits, state, metadata, all_allowed(5, VOCAB))
+    output, state = jax.jit(partial(sample, radix=CPU.sampler_radix))(logits, state, metadata, all_allowed(5, VOCAB))
     assert output.token.tolist() == [LOGITS.argmax(), NON_FINITE, NON_FINITE, NON_FINITE, logits[4].argmax()]
     assert np.isfinite(output.logprob).all() and np.isfinite(output.top_logprobs).all()
     assert all(0 <= token < VOCAB for token in state.last_token.tolist())

@@ -68,6 +68,7 @@ class Backend:
     fuses_linears: bool  # whether the matrices of a module's `packed_modules` are worth holding as one
     needs_warm_up: bool  # whether each graph must run once before serving, to load it and to show that it fits
     waits_for_host: bool  # whether a step is so short that the device idles if the host is a few ms late
+    sampler_radix: int  # of the search for top-k's and top-p's cutoffs. A larger one reads less, and computes more
     # `backend_for` takes the rest from the target.
     device_memory: int | None = None  # usable bytes of one device. None if no table has it
     uses_host_memory: bool = False
@@ -103,6 +104,7 @@ CPU = Backend(
     fuses_linears=True,  # a CPU's threads meet after each product, which costs a small model's decode up to a tenth
     needs_warm_up=False,
     waits_for_host=False,
+    sampler_radix=2,
 )
 
 TPU = Backend(
@@ -125,6 +127,7 @@ TPU = Backend(
     fuses_linears=False,
     needs_warm_up=True,
     waits_for_host=True,
+    sampler_radix=20,  # the smallest that takes 7 passes
 )
 
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # XLA would use half of an AVX-512 register

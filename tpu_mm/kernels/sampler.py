@@ -1,16 +1,21 @@
 """The sampler. Every option is data, so one graph serves any mix, and it branches over work that no row asks for."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tpu_mm.sampling_params import MAX_LOGPROBS
 from tpu_mm.scheduling.output import NON_FINITE, SamplerOutput
 
 MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
 MAX_SCORE = 1e30  # biases and penalties are clipped to this, so that scores stay finite
-BITS_BELOW_ONE = 30  # float32 numbers from 0 to 1 differ only in this many low bits, and order as those bits do
+BITS_OF_ONE = 0x3F800000  # float32 numbers from 0 to 1 have the bits of the integers up to this, in the same order
+
+MassOf = Callable[[jax.Array], jax.Array]  # what each token counts for, given the weights
 
 
 class SlotState(NamedTuple):
@@ -49,9 +54,12 @@ def init_penalties(state: SlotState, slot: jax.Array, seen: jax.Array, bias: jax
 
 
 def sample(
-    logits: jax.Array, state: SlotState, metadata: SamplingMetadata, bitmask: jax.Array
+    logits: jax.Array, state: SlotState, metadata: SamplingMetadata, bitmask: jax.Array, *, radix: int
 ) -> tuple[SamplerOutput, SlotState]:
-    """`logits` is [rows, vocab] float32. `bitmask` has a 1 for each allowed token, in little-endian uint32 words."""
+    """`logits` is [rows, vocab] float32. `bitmask` has a 1 for each allowed token, in little-endian uint32 words.
+
+    `radix` is that of `find_cutoff`.
+    """
     num_rows, vocab_size = logits.shape
     any_penalties = metadata.has_penalties.any()
     is_random = metadata.temperature >= MIN_TEMPERATURE
@@ -66,7 +74,7 @@ def sample(
             any_penalties, lambda: masked(_apply_penalties(logits, state, metadata)), lambda: masked(logits)
         )
         return jax.lax.cond(
-            is_random.any(), lambda: _random_sample(scores, metadata, is_random), lambda: scores.argmax(-1)
+            is_random.any(), lambda: _random_sample(scores, metadata, is_random, radix), lambda: scores.argmax(-1)
         )
 
     # Whatever passes between branches is written to memory, so the plain greedy case has a branch of its own.
@@ -107,7 +115,7 @@ def _apply_penalties(logits: jax.Array, state: SlotState, metadata: SamplingMeta
     return jnp.where(metadata.has_penalties[:, None] != 0, jnp.clip(scores, -MAX_SCORE, MAX_SCORE), logits)
 
 
-def _random_sample(scores: jax.Array, metadata: SamplingMetadata, is_random: jax.Array) -> jax.Array:
+def _random_sample(scores: jax.Array, metadata: SamplingMetadata, is_random: jax.Array, radix: int) -> jax.Array:
     """By the Gumbel-max trick. The noise depends on the request's seed and its output's length, and on nothing else.
 
     min_p, top_k and top_p each raise a cutoff, and a token that weighs less than the cutoff is left out.
@@ -117,12 +125,13 @@ def _random_sample(scores: jax.Array, metadata: SamplingMetadata, is_random: jax
     weights = jnp.exp(scaled)  # the likeliest token weighs 1
 
     def apply_top_k(cutoff: jax.Array) -> jax.Array:
-        top_k_cutoff = _find_cutoff(weights, mass=jnp.ones_like(weights), min_mass=metadata.top_k)
+        top_k_cutoff = find_cutoff(weights, mass_of=jnp.ones_like, min_mass=metadata.top_k, radix=radix)
         return jnp.where(metadata.top_k > 0, jnp.maximum(top_k_cutoff, cutoff), cutoff)
 
     def apply_top_p(cutoff: jax.Array) -> jax.Array:
-        kept = jnp.where(weights >= cutoff[:, None], weights, 0)
-        top_p_cutoff = _find_cutoff(weights, mass=kept, min_mass=metadata.top_p * kept.sum(-1))
+        # The search may count the tokens that are left out already, since it reaches them only below `cutoff`.
+        (kept_mass,) = _masses_from(weights, jnp.asarray, [cutoff])
+        top_p_cutoff = find_cutoff(weights, mass_of=jnp.asarray, min_mass=metadata.top_p * kept_mass, radix=radix)
         return jnp.where(metadata.top_p < 1, jnp.maximum(top_p_cutoff, cutoff), cutoff)
 
     def unchanged(cutoff: jax.Array) -> jax.Array:
@@ -140,20 +149,37 @@ def _random_sample(scores: jax.Array, metadata: SamplingMetadata, is_random: jax
     return jnp.where(weights >= cutoff[:, None], noisy, -jnp.inf).argmax(-1)
 
 
-def _find_cutoff(weights: jax.Array, *, mass: jax.Array, min_mass: jax.Array) -> jax.Array:
+def find_cutoff(weights: jax.Array, *, mass_of: MassOf, min_mass: jax.Array, radix: int) -> jax.Array:
     """For each row, the largest cutoff up to 1 such that the tokens that weigh at least that have `min_mass`.
 
-    Sorting the vocabulary is slow on a TPU, so this is a binary search over the cutoff's bits.
+    Sorting the vocabulary is slow on a TPU, so this finds the cutoff's bits as a number in base `radix`, one digit
+    for each pass over the weights. A larger radix takes fewer passes, and more arithmetic in each.
     """
+    place_values = [1]
+    while place_values[0] * radix <= BITS_OF_ONE:
+        place_values.insert(0, place_values[0] * radix)
 
-    def try_bit(step: jax.Array, bits: jax.Array) -> jax.Array:
-        trial_bits = bits | (1 << (BITS_BELOW_ONE - 1 - step))
-        cutoff = jax.lax.bitcast_convert_type(trial_bits, jnp.float32)
-        has_enough = jnp.where(weights >= cutoff[:, None], mass, 0).sum(-1) >= min_mass
-        return jnp.where(has_enough & (cutoff <= 1), trial_bits, bits)
+    def add_digit(bits: jax.Array, place_value: jax.Array) -> tuple[jax.Array, None]:
+        trials = [bits + digit * place_value for digit in range(1, radix)]
+        masses = _masses_from(weights, mass_of, [trial.view(jnp.float32) for trial in trials])
+        for trial, mass in zip(trials, masses):
+            bits = jnp.where((mass >= min_mass) & (trial <= BITS_OF_ONE), trial, bits)
+        return bits, None
 
-    bits = jax.lax.fori_loop(0, BITS_BELOW_ONE, try_bit, jnp.zeros(len(weights), jnp.int32))
-    return jax.lax.bitcast_convert_type(bits, jnp.float32)
+    bits, _ = jax.lax.scan(add_digit, jnp.zeros(len(weights), jnp.int32), np.array(place_values, np.int32))
+    return bits.view(jnp.float32)
+
+
+def _masses_from(weights: jax.Array, mass_of: MassOf, cutoffs: list[jax.Array]) -> list[jax.Array]:
+    """For each cutoff, [rows], the mass of the tokens that weigh at least that.
+
+    It is one reduction with a result for each cutoff. XLA may read the weights again for each of several sums, or for
+    each index of an axis of cutoffs.
+    """
+    masses = [jnp.where(weights >= cutoff[:, None], mass_of(weights), 0) for cutoff in cutoffs]
+    zeros = [np.float32(0)] * len(cutoffs)
+    sums: list[jax.Array] = jax.lax.reduce(masses, zeros, partial(jax.tree.map, jax.lax.add), dimensions=[1])
+    return sums
 
 
 def _without_logprobs(token: Any) -> SamplerOutput:

@@ -137,12 +137,14 @@ def sample(
     hidden_states: jax.Array,
     packed_metadata: jax.Array,
     bitmask: jax.Array,
+    *,
+    radix: int,
 ) -> tuple[jax.Array, sampler.SlotState]:
     num_rows = len(bitmask)
     metadata = sampling_packing(num_rows, 0).unpack(packed_metadata)  # unpacking does not depend on the slots
     rows = hidden_states.at[metadata.slot].get(mode="fill", fill_value=0)  # padding's slot is past the end
     logits = run_torch(traces.logits, weights, rows)
-    output, slot_state = sampler.sample(logits, slot_state, metadata=metadata, bitmask=bitmask)
+    output, slot_state = sampler.sample(logits, slot_state, metadata=metadata, bitmask=bitmask, radix=radix)
     return pack_sampled(output), slot_state
 
 
@@ -260,7 +262,7 @@ class GraphList:
         bitmask = all_allowed(num_requests, self._model.decoder.vocab_size)
         return self._model_graph(
             sample_name(num_requests),
-            sample,
+            partial(sample, radix=self._backend.sampler_radix),
             args=[self._state.slot_state, self._state.hidden_states, packed_metadata, bitmask],
             key=self._slots_key,
             compiler_options=self._backend.compiler_options.decoder,
