@@ -7,15 +7,17 @@ wrong input or a wrong cache hit still changes it. The sampler has masks, `logit
 
 from functools import cache, partial
 
+import jax
 import numpy as np
 
 from tpu_mm.engine import core, core_process
-from tpu_mm.kernels.sampler import SlotState
+from tpu_mm.kernels.sampler import NO_BIAS_ROW
 from tpu_mm.models.encoder_inputs.base import SEGMENT_IDS
 from tpu_mm.request import TEXT
 from tpu_mm.runner import graphs
 from tpu_mm.runner.input_batch import KEEP, ON_DEVICE, batch_packing, sampling_packing
 from tpu_mm.runner.model_runner import ModelRunner
+from tpu_mm.runner.shapes import state_shapes
 from tpu_mm.sampling_params import MAX_LOGPROBS
 
 
@@ -43,19 +45,29 @@ class Script:
     def __init__(self, engine_config):
         self.shapes = engine_config.shapes
         self.vocab = engine_config.model.decoder.vocab_size
+        self.slot_shapes = state_shapes(engine_config.model, self.shapes).slot_state
 
     def allocate(self):
         shapes = self.shapes
         pages = np.zeros(shapes.num_kv_tokens + 1)  # padding writes one past the end
         encoder_cache = np.zeros(shapes.encoder_cache_size + 1).view(Result)
-        slots = SlotState(
-            np.zeros(shapes.max_num_seqs, np.int32), seen=None, bias=np.zeros((shapes.max_num_seqs, self.vocab))
-        )
+        slots = jax.tree.map(lambda table: np.zeros(table.shape, table.dtype), self.slot_shapes)
         return pages, encoder_cache, slots, np.zeros(shapes.max_num_seqs).view(Result)
 
-    def init_penalties(self, slots, slot, seen, bias):
-        slots.bias[slot] = bias
+    def init_penalties(self, slots, slot, penalties):
+        for table, row in zip(slots.penalties, penalties):
+            table[slot] = row
         return slots
+
+    def load_bias(self, slots, bias_row, bias):
+        slots.bias_rows[bias_row] = bias
+        return slots
+
+    def bias(self, slots, slot, bias_row):
+        if bias_row != NO_BIAS_ROW:
+            return slots.bias_rows[bias_row]
+        listed = slot, slice(slots.penalties.num_biased[slot])
+        return np.bincount(slots.penalties.biased_tokens[listed], slots.penalties.biases[listed], self.vocab)
 
     def encode(self, encoder_cache, kwargs, rows):
         embeddings = np.zeros(len(rows))
@@ -89,11 +101,8 @@ class Script:
             noise = np.random.default_rng([*metadata.seed[row], metadata.num_output_tokens[row]]).gumbel(
                 size=self.vocab
             )
-            scores = (
-                logits
-                + metadata.has_penalties[row] * slots.bias[metadata.slot[row]]
-                + metadata.temperature[row] * noise
-            )
+            bias = self.bias(slots, metadata.slot[row], metadata.bias_row[row])
+            scores = logits + metadata.has_penalties[row] * bias + metadata.temperature[row] * noise
             mask = np.unpackbits(np.asarray(bitmask)[row].view(np.uint8), count=self.vocab, bitorder="little")
             token = np.where(mask, scores, -np.inf).argmax()
             slots.last_token[metadata.slot[row]] = token
@@ -110,7 +119,11 @@ def start_runner(engine_config):
     engine_config.announce()
     script = Script(engine_config)
     shapes = engine_config.shapes
-    executables = {graphs.ALLOCATE: script.allocate, graphs.INIT_PENALTIES: script.init_penalties}
+    executables = {
+        graphs.ALLOCATE: script.allocate,
+        graphs.INIT_PENALTIES: script.init_penalties,
+        graphs.LOAD_BIAS: script.load_bias,
+    }
     for encoder, buckets in shapes.encoder_buckets.items():
         executables |= {graphs.encode_name(encoder, rows): script.encode for rows in buckets}
     for tokens in shapes.token_buckets:

@@ -14,16 +14,30 @@ from tpu_mm.scheduling.output import NON_FINITE, SamplerOutput
 MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
 MAX_SCORE = 1e30  # biases and penalties are clipped to this, so that scores stay finite
 BITS_OF_ONE = 0x3F800000  # float32 numbers from 0 to 1 have the bits of the integers up to this, in the same order
+COUNT_BASE = 128  # `Penalties.seen` has 7 bits for a count
+SCATTER_WIDTH = 16  # how many entries of each row's list are scattered at a time
+NO_BIAS_ROW = -1
 
 MassOf = Callable[[jax.Array], jax.Array]  # what each token counts for, given the weights
+
+
+class Penalties(NamedTuple):
+    """A request's counts of tokens, and its logit bias if that is short. The lists' entries come first."""
+
+    seen: Any  # [vocab] uint8: twice the token's count in the output modulo COUNT_BASE, plus one if it is in the prompt
+    carried_tokens: Any  # [carries] int32: a token is listed once for each COUNT_BASE of its count
+    num_carried: Any  # int32
+    biased_tokens: Any  # [biases] int32
+    biases: Any  # [biases] float32
+    num_biased: Any  # int32
 
 
 class SlotState(NamedTuple):
     """What the device keeps for each running request."""
 
     last_token: Any  # [slots] int32
-    seen: Any  # [slots, vocab] int32: twice the token's count in the output, plus one if it is in the prompt
-    bias: Any  # [slots, vocab] float32
+    penalties: Any  # a Penalties, with a first axis of slots
+    bias_rows: Any  # [bias rows, vocab] float32: the logit biases that are too long to list. Requests share them
 
 
 class SamplingMetadata(NamedTuple):
@@ -36,7 +50,8 @@ class SamplingMetadata(NamedTuple):
     top_k: Any  # 0 for no limit
     top_p: Any
     min_p: Any
-    has_penalties: Any  # or a logit bias. If not, the slot's `seen` and `bias` are another request's, and are not read
+    has_penalties: Any  # or a logit bias. If not, the slot's `Penalties` are another request's, and are not used
+    bias_row: Any  # of `SlotState.bias_rows`, or NO_BIAS_ROW
     repetition_penalty: Any
     presence_penalty: Any
     frequency_penalty: Any
@@ -49,8 +64,13 @@ class _TopLogprobs(NamedTuple):
     top_logprobs: Any
 
 
-def init_penalties(state: SlotState, slot: jax.Array, seen: jax.Array, bias: jax.Array) -> SlotState:
-    return state._replace(seen=state.seen.at[slot].set(seen), bias=state.bias.at[slot].set(bias))
+def init_penalties(state: SlotState, slot: jax.Array, penalties: Penalties) -> SlotState:
+    tables = jax.tree.map(lambda table, row: table.at[slot].set(row), state.penalties, penalties)
+    return state._replace(penalties=tables)
+
+
+def load_bias(state: SlotState, bias_row: jax.Array, bias: jax.Array) -> SlotState:
+    return state._replace(bias_rows=state.bias_rows.at[bias_row].set(bias))
 
 
 def sample(
@@ -60,25 +80,20 @@ def sample(
 
     `radix` is that of `find_cutoff`.
     """
-    num_rows, vocab_size = logits.shape
     any_penalties = metadata.has_penalties.any()
     is_random = metadata.temperature >= MIN_TEMPERATURE
 
-    def masked(scores: jax.Array) -> jax.Array:
-        bits = (bitmask[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
-        is_allowed = bits.reshape(num_rows, -1)[:, :vocab_size] == 1
-        return jnp.where(is_allowed, scores, -jnp.inf)
+    def masked_logits() -> jax.Array:
+        return _masked(logits, bitmask)
 
     def sample_with_options() -> jax.Array:
-        scores = jax.lax.cond(
-            any_penalties, lambda: masked(_apply_penalties(logits, state, metadata)), lambda: masked(logits)
-        )
+        scores = jax.lax.cond(any_penalties, lambda: _apply_penalties(logits, state, metadata, bitmask), masked_logits)
         return jax.lax.cond(
             is_random.any(), lambda: _random_sample(scores, metadata, is_random, radix), lambda: scores.argmax(-1)
         )
 
     # Whatever passes between branches is written to memory, so the plain greedy case has a branch of its own.
-    token = jax.lax.cond(any_penalties | is_random.any(), sample_with_options, lambda: masked(logits).argmax(-1))
+    token = jax.lax.cond(any_penalties | is_random.any(), sample_with_options, lambda: masked_logits().argmax(-1))
     max_logprobs = metadata.logprobs.max()
     output = jax.lax.cond(
         max_logprobs >= 0, lambda: _with_logprobs(token, logits, max_logprobs), lambda: _without_logprobs(token)
@@ -86,9 +101,31 @@ def sample(
     # The state takes the unmarked token: the next step may be queued already, and looks its embedding up.
     state = state._replace(
         last_token=state.last_token.at[metadata.slot].set(token, mode="drop"),
-        seen=state.seen.at[metadata.slot, token].add(2, mode="drop"),
+        penalties=_count(state.penalties, metadata, token),
     )
     return _mark_non_finite(output, logits), state
+
+
+def _masked(scores: jax.Array, bitmask: jax.Array) -> jax.Array:
+    num_rows, vocab_size = scores.shape
+    bits = (bitmask[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    is_allowed = bits.reshape(num_rows, -1)[:, :vocab_size] == 1
+    return jnp.where(is_allowed, scores, -jnp.inf)
+
+
+def _count(tables: Penalties, metadata: SamplingMetadata, token: jax.Array) -> Penalties:
+    """Add each row's token to its slot's counts."""
+    dropped = len(tables.seen)  # a slot past the end
+    slot = jnp.where(metadata.has_penalties != 0, metadata.slot, dropped)
+    seen = tables.seen.at[slot, token].add(2, mode="drop")  # a count that reaches COUNT_BASE wraps round to 0
+    has_wrapped = seen.at[slot, token].get(mode="clip") >> 1 == 0
+    carrying_slot = jnp.where(has_wrapped, slot, dropped)
+    list_end = tables.num_carried.at[slot].get(mode="clip")
+    return tables._replace(
+        seen=seen,
+        carried_tokens=tables.carried_tokens.at[carrying_slot, list_end].set(token, mode="drop"),
+        num_carried=tables.num_carried.at[carrying_slot].add(1, mode="drop"),
+    )
 
 
 def _mark_non_finite(output: Any, logits: jax.Array) -> SamplerOutput:
@@ -101,9 +138,50 @@ def _mark_non_finite(output: Any, logits: jax.Array) -> SamplerOutput:
     )
 
 
-def _apply_penalties(logits: jax.Array, state: SlotState, metadata: SamplingMetadata) -> jax.Array:
-    seen = state.seen.at[metadata.slot].get(mode="clip")
-    bias = state.bias.at[metadata.slot].get(mode="clip")
+def _apply_penalties(logits: jax.Array, state: SlotState, metadata: SamplingMetadata, bitmask: jax.Array) -> jax.Array:
+    """One pass scores and masks every token from the dense tables. The few listed tokens are then scored again."""
+    penalties = jax.tree.map(lambda table: table.at[metadata.slot].get(mode="clip"), state.penalties)
+    has_long_bias = metadata.bias_row[:, None] != NO_BIAS_ROW
+    long_bias = jnp.where(has_long_bias, state.bias_rows.at[metadata.bias_row].get(mode="clip"), 0)
+    scores = _penalised(logits, metadata, bias=long_bias, seen=penalties.seen.astype(jnp.int32))
+    scores = _masked(scores, bitmask)
+
+    rows = jnp.arange(len(logits))[:, None]
+    num_biased = penalties.num_biased * metadata.has_penalties
+    num_carried = penalties.num_carried * metadata.has_penalties
+
+    # A scatter takes time for each entry, padding too, so this stops at the end of the longest list of each kind.
+    num_biased_parts = -(-num_biased.max() // SCATTER_WIDTH)
+    num_carried_parts = -(-num_carried.max() // SCATTER_WIDTH)
+
+    def part_of(listed_tokens: jax.Array, index: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(listed_tokens, index * SCATTER_WIDTH, SCATTER_WIDTH, axis=1)
+
+    def rescore_part(index: jax.Array, scores: jax.Array) -> jax.Array:
+        """It is right for any token, so a list's padding does no harm."""
+        biased_part = part_of(penalties.biased_tokens, index)
+        carried_part = part_of(penalties.carried_tokens, index - num_biased_parts)
+        tokens = jnp.where(index < num_biased_parts, biased_part, carried_part)
+        is_bias = _matches(tokens, penalties.biased_tokens, num_biased)
+        listed_bias = jnp.where(is_bias, penalties.biases[:, None], 0).sum(-1)
+        bias = jnp.where(has_long_bias, state.bias_rows[metadata.bias_row[:, None], tokens], listed_bias)
+        carries = _matches(tokens, penalties.carried_tokens, num_carried).sum(-1)
+        seen = state.penalties.seen[metadata.slot[:, None], tokens] + 2 * COUNT_BASE * carries
+        rescored = _penalised(logits[rows, tokens], metadata, bias=bias, seen=seen)
+        is_allowed = (bitmask[rows, tokens // 32] >> (tokens % 32).astype(jnp.uint32)) & 1 == 1
+        return scores.at[rows, tokens].set(jnp.where(is_allowed, rescored, -jnp.inf))
+
+    return jax.lax.fori_loop(0, num_biased_parts + num_carried_parts, rescore_part, scores)
+
+
+def _matches(tokens: jax.Array, listed_tokens: jax.Array, lengths: jax.Array) -> jax.Array:
+    """[rows, tokens, entries]: whether a token is that entry of its row's list."""
+    is_entry = jnp.arange(listed_tokens.shape[1]) < lengths[:, None]
+    return (tokens[:, :, None] == listed_tokens[:, None]) & is_entry[:, None]
+
+
+def _penalised(logits: jax.Array, metadata: SamplingMetadata, *, bias: jax.Array, seen: jax.Array) -> jax.Array:
+    """`seen` is twice each token's count in the output, plus one if it is in the prompt."""
     scores = logits + bias
     output_counts = seen >> 1
     repetition_penalty = metadata.repetition_penalty[:, None]

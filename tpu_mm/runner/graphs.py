@@ -50,6 +50,7 @@ ALLOCATE = "allocate"
 CLASSIFY = "classify"
 CONNECT = "connect"
 INIT_PENALTIES = "seat"
+LOAD_BIAS = "bias"
 
 REPLICATED = PartitionSpec()
 PAGE_SPEC = partition_spec(PAGE_AXES)
@@ -216,7 +217,7 @@ class GraphList:
         for encoder, buckets in shapes.encoder_buckets.items():
             graphs += [self._encode(encoder, num_embeds) for num_embeds in reversed(buckets)]
         graphs += [self._sample(num_requests) for num_requests in shapes.request_buckets]
-        graphs.append(self._classify() if self._model.num_labels else self._init_penalties())
+        graphs += [self._classify()] if self._model.num_labels else [self._init_penalties(), self._load_bias()]
         graphs.append(self._allocate())
         graphs += regroup_graphs(self._layout, dtype=shapes.dtype, target=self._target, key=self._source_key)
         if self._target.hosts > 1:
@@ -279,14 +280,19 @@ class GraphList:
         )
 
     def _init_penalties(self) -> Graph:
-        vocab_size = self._model.decoder.vocab_size
-        slot = ShapeDtypeStruct((), jnp.int32)
-        seen = ShapeDtypeStruct((vocab_size,), jnp.int32)
-        bias = ShapeDtypeStruct((vocab_size,), jnp.float32)
+        return self._row_writer(INIT_PENALTIES, sampler.init_penalties, tables=self._state.slot_state.penalties)
+
+    def _load_bias(self) -> Graph:
+        return self._row_writer(LOAD_BIAS, sampler.load_bias, tables=self._state.slot_state.bias_rows)
+
+    def _row_writer(self, name: str, write: Callable[..., sampler.SlotState], *, tables: Any) -> Graph:
+        """`write` takes the `SlotState`, an index, and a row for each of `tables`."""
+        index = ShapeDtypeStruct((), jnp.int32)
+        rows = jax.tree.map(lambda table: ShapeDtypeStruct(table.shape[1:], table.dtype), tables)
         return Graph(
-            name=INIT_PENALTIES,
-            function=lambda _, *args: sampler.init_penalties(*args),
-            args=(self._state.slot_state, slot, seen, bias),
+            name=name,
+            function=lambda _, *args: write(*args),
+            args=(self._state.slot_state, index, rows),
             key=self._slots_key | self._model_key,
             donate=(0,),
         )

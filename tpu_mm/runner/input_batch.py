@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_mm.kernels.sampler import MAX_SCORE, SamplingMetadata
+from tpu_mm.kernels.sampler import NO_BIAS_ROW, SamplingMetadata
 from tpu_mm.request import TEXT
+from tpu_mm.runner.penalties import has_penalties
 from tpu_mm.runner.shapes import Shapes
 from tpu_mm.scheduling.output import NewRequestData, SamplerOutput, SchedulerOutput
 
@@ -15,6 +16,7 @@ ON_DEVICE = -1  # in place of a token id: the slot's last sampled token, which t
 KEEP = -1  # in place of a token's index: the slot keeps the hidden state that it has
 BITS_PER_WORD = 32  # of a bitmask
 ALL_BITS = 2**BITS_PER_WORD - 1
+SLOT_COLUMN = 0  # of a packed `SamplingMetadata`, whose first field is the slot
 
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
@@ -204,6 +206,7 @@ def empty_sampling_metadata(num_rows: int, num_slots: int) -> SamplingMetadata:
         top_p=np.ones(num_rows, np.float32),
         min_p=np.zeros(num_rows, np.float32),
         has_penalties=np.zeros(num_rows, np.int32),
+        bias_row=np.full(num_rows, NO_BIAS_ROW, np.int32),
         repetition_penalty=np.ones(num_rows, np.float32),
         presence_penalty=np.zeros(num_rows, np.float32),
         frequency_penalty=np.zeros(num_rows, np.float32),
@@ -219,13 +222,6 @@ def all_allowed(num_rows: int, vocab_size: int) -> np.ndarray:
     """A bitmask that allows every token."""
     num_words = -(-vocab_size // BITS_PER_WORD)
     return np.full((num_rows, num_words), ALL_BITS, np.uint32)
-
-
-class Penalties(NamedTuple):
-    """A request's rows of `SlotState`."""
-
-    seen: np.ndarray
-    bias: np.ndarray
 
 
 class SamplingInputs(NamedTuple):
@@ -248,14 +244,9 @@ class SamplingBatch:
         self._bitmask = all_allowed(num_slots, vocab_size)  # read only where there are allowed_token_ids
         self._bitmask_without_stops = all_allowed(num_slots, vocab_size)  # read only before min_tokens
 
-    def add_request(self, request: NewRequestData) -> Penalties | None:
-        """Returns what the device must hold for the slot, if the request has penalties or a logit bias."""
+    def add_request(self, request: NewRequestData) -> None:
         slot = request.slot
         params = request.params
-        has_bias = request.token_arrays.biases.size
-        has_penalties = bool(
-            has_bias or params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        )
         row = SamplingMetadata(
             slot=slot,
             seed=divmod(int(request.seed) % 2**64, 2**32),
@@ -264,7 +255,8 @@ class SamplingBatch:
             top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
             top_p=params.top_p,
             min_p=params.min_p,
-            has_penalties=has_penalties,
+            has_penalties=has_penalties(request),
+            bias_row=NO_BIAS_ROW,  # `BiasRows` chooses it at each step
             repetition_penalty=params.repetition_penalty,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
@@ -280,7 +272,6 @@ class SamplingBatch:
             self._bitmask[slot] = self._to_bits(allowed_token_ids) if allowed_token_ids.size else ALL_BITS
             stop_token_ids = np.fromiter(request.eos_token_ids.union(params.stop_token_ids or ()), np.int64)
             self._bitmask_without_stops[slot] = self._bitmask[slot] & ~self._to_bits(stop_token_ids)
-        return self._penalties(request) if has_penalties else None
 
     def prepare_inputs(self, slots: np.ndarray, num_output_tokens: np.ndarray, bucket: int) -> SamplingInputs:
         self._metadata.num_output_tokens[slots] = num_output_tokens
@@ -304,15 +295,6 @@ class SamplingBatch:
         is_set = np.zeros(self._bitmask.shape[1] * BITS_PER_WORD, bool)
         is_set[token_ids[token_ids < self._vocab_size]] = True
         return np.packbits(is_set, bitorder="little").view("<u4")
-
-    def _penalties(self, request: NewRequestData) -> Penalties:
-        prompt_ids, output_ids = np.split(request.token_ids, [request.num_prompt_tokens])
-        seen = 2 * np.bincount(output_ids, minlength=self._vocab_size).astype(np.int32)
-        seen[prompt_ids[prompt_ids < self._vocab_size]] |= 1  # a placeholder's id may lie outside the vocabulary
-        arrays = request.token_arrays
-        bias = np.zeros(self._vocab_size, np.float32)
-        bias[arrays.biased_token_ids] = np.clip(arrays.biases, -MAX_SCORE, MAX_SCORE)
-        return Penalties(seen, bias)
 
 
 def pack_sampled(output: SamplerOutput) -> jax.Array:

@@ -13,6 +13,7 @@ from tpu_mm.models.encoder_inputs.base import SEGMENT_IDS, EncoderBuckets
 from tpu_mm.models.interfaces import Model
 from tpu_mm.runner import graphs
 from tpu_mm.runner.input_batch import (
+    SLOT_COLUMN,
     InputBatch,
     SamplingBatch,
     SamplingInputs,
@@ -20,7 +21,8 @@ from tpu_mm.runner.input_batch import (
     sampling_packing,
     unpack_sampled,
 )
-from tpu_mm.runner.shapes import Shapes, encoder_kwargs
+from tpu_mm.runner.penalties import BiasRows, Round, has_penalties, penalties_of
+from tpu_mm.runner.shapes import Shapes, encoder_kwargs, state_shapes
 from tpu_mm.scheduling.limits import padded_size
 from tpu_mm.scheduling.output import EncoderInput, ModelRunnerOutput, PaddingStats, PoolerOutput, SchedulerOutput
 
@@ -59,6 +61,7 @@ class ModelRunner:
     _encoder_cache: Any
     _slot_state: Any
     _hidden_states: Any
+    _bias_rows: BiasRows
     _unsampled: SamplingInputs  # of a step between `execute_model` and `sample_tokens`
 
     def __init__(self, model: Model, shapes: Shapes, target: Target, executables: Mapping[str, Any]) -> None:
@@ -70,6 +73,10 @@ class ModelRunner:
         self._model = model
         self._input_batch = InputBatch(shapes, model.position_axes)
         self._sampling_batch = SamplingBatch(shapes.max_num_seqs, model.decoder.vocab_size)
+        self._slot_shapes = state_shapes(model, shapes).slot_state
+        self._sampling_packings = {
+            bucket: sampling_packing(bucket, shapes.max_num_seqs) for bucket in shapes.request_buckets
+        }
         self._all_allowed = {
             bucket: _replicate(all_allowed(bucket, model.decoder.vocab_size), target)
             for bucket in shapes.request_buckets
@@ -81,6 +88,7 @@ class ModelRunner:
         self._pages = self._encoder_cache = self._slot_state = None  # free the old first: the device cannot hold both
         state = self.executables[graphs.ALLOCATE]()
         self._pages, self._encoder_cache, self._slot_state, self._hidden_states = jax.block_until_ready(state)
+        self._bias_rows = BiasRows(self._slot_shapes)
 
     def warm_up(self) -> None:
         """Run each graph on padding. A first run loads a program onto a TPU, and shows whether it fits."""
@@ -91,9 +99,8 @@ class ModelRunner:
         page_table = np.zeros(shapes.page_table_shape, np.int32)
         for bucket in shapes.token_buckets:
             self._decode(bucket, self._input_batch.dummy_inputs(bucket), page_table)
-        for bucket in shapes.request_buckets:
-            packed_metadata = sampling_packing(bucket, shapes.max_num_seqs).padding
-            self._sample(SamplingInputs(packed_metadata, bitmask=None))
+        for packing in self._sampling_packings.values():
+            self._sample(SamplingInputs(packing.padding, bitmask=None))
         if self._model.num_labels:
             jax.block_until_ready(self.executables[graphs.CLASSIFY](self._hidden_states))
         jax.block_until_ready((self._encoder_cache, self._slot_state))
@@ -146,11 +153,12 @@ class ModelRunner:
     def _update_states(self, scheduler_output: SchedulerOutput) -> None:
         for request in scheduler_output.new_requests:
             self._input_batch.add_request(request)
-            penalties = self._sampling_batch.add_request(request)
-            if penalties:
+            self._sampling_batch.add_request(request)
+            self._bias_rows.add_request(request)
+            if has_penalties(request):
+                penalties = penalties_of(request, self._slot_shapes)
                 init_penalties = self.executables[graphs.INIT_PENALTIES]
-                slot_index = np.int32(request.slot)
-                self._slot_state = init_penalties(self._slot_state, slot_index, penalties.seen, penalties.bias)
+                self._slot_state = init_penalties(self._slot_state, np.int32(request.slot), penalties)
         for slot, pages in scheduler_output.new_pages:
             self._input_batch.add_pages(slot, pages)
 
@@ -183,14 +191,40 @@ class ModelRunner:
         )
 
     def _sample(self, inputs: SamplingInputs) -> PendingStep:
+        slots = inputs.packed_metadata[:, SLOT_COLUMN]
+        rounds = self._bias_rows.plan_rounds(slots)
+        if not rounds:
+            return PendingStep(self._run_sampler(inputs), unpack=unpack_sampled)
+        outputs = [self._sample_round(inputs, each) for each in rounds]
+
+        def merge(last_output: np.ndarray) -> ModelRunnerOutput:
+            table = last_output.copy()
+            for earlier, output in zip(rounds[:-1], outputs):
+                table[earlier.rows] = np.asarray(output)[earlier.rows]
+            return unpack_sampled(table)
+
+        return PendingStep(outputs[-1], unpack=merge)
+
+    def _sample_round(self, inputs: SamplingInputs, sampling_round: Round) -> jax.Array:
+        """The rows of other rounds are padding."""
+        for bias_row, bias in sampling_round.loads.items():
+            self._slot_state = self.executables[graphs.LOAD_BIAS](self._slot_state, np.int32(bias_row), bias)
+        packing = self._sampling_packings[len(inputs.packed_metadata)]
+        packed_metadata = packing.padding.copy()
+        packed_metadata[sampling_round.rows] = inputs.packed_metadata[sampling_round.rows]
+        packing.unpack(packed_metadata).bias_row[sampling_round.rows] = sampling_round.bias_rows
+        return self._run_sampler(SamplingInputs(packed_metadata, inputs.bitmask))
+
+    def _run_sampler(self, inputs: SamplingInputs) -> jax.Array:
         bucket = len(inputs.packed_metadata)
         bitmask = self._all_allowed[bucket] if inputs.bitmask is None else inputs.bitmask
         executable = self.executables[graphs.sample_name(bucket)]
+        packed_output: jax.Array
         packed_output, self._slot_state = executable(
             self._slot_state, self._hidden_states, inputs.packed_metadata, bitmask
         )
         packed_output.copy_to_host_async()  # so that it is there when it is asked for
-        return PendingStep(packed_output, unpack=unpack_sampled)
+        return packed_output
 
 
 def _replicate(array: np.ndarray, target: Target) -> jax.Array:

@@ -7,13 +7,16 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from tpu_mm.config.options import Config
-from tpu_mm.kernels.sampler import SlotState
+from tpu_mm.kernels.sampler import COUNT_BASE, SCATTER_WIDTH, Penalties, SlotState
 from tpu_mm.models.encoder_inputs.base import EncoderBuckets
 from tpu_mm.models.encoder_inputs.pixels import RawPixels
 from tpu_mm.models.interfaces import Model
 from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, SchedulerLimits, pages_for
 
 BucketsByEncoder = dict[str, tuple[int, ...]]  # in embeddings
+
+BIAS_ROWS_BYTES = 28 * 2**20  # a row for each of 128 slots, up to a vocabulary of 57,000
+VOCAB_PER_LISTED_BIAS = 512  # scattering a longer list at each step would cost more than adding a whole row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,17 +90,37 @@ class DeviceState(NamedTuple):
     hidden_states: Any  # [slots, width] what each slot samples its next token from
 
 
+def slot_state_shapes(*, num_slots: int, vocab_size: int, max_length: int) -> SlotState:
+    """`max_length` bounds the number of tokens in an output."""
+
+    def list_shape(num_entries: int, dtype: Any) -> ShapeDtypeStruct:
+        num_parts = num_entries // SCATTER_WIDTH + 1
+        return ShapeDtypeStruct((num_slots, num_parts * SCATTER_WIDTH), dtype)
+
+    per_slot = ShapeDtypeStruct((num_slots,), jnp.int32)
+    max_biased = vocab_size // VOCAB_PER_LISTED_BIAS
+    penalties = Penalties(
+        seen=ShapeDtypeStruct((num_slots, vocab_size), jnp.uint8),
+        carried_tokens=list_shape(max_length // COUNT_BASE, jnp.int32),
+        num_carried=per_slot,
+        biased_tokens=list_shape(max_biased, jnp.int32),
+        biases=list_shape(max_biased, jnp.float32),
+        num_biased=per_slot,
+    )
+    num_fitting = max(BIAS_ROWS_BYTES // (4 * vocab_size), 1)
+    bias_rows = ShapeDtypeStruct((min(num_slots, num_fitting), vocab_size), jnp.float32)
+    return SlotState(last_token=per_slot, penalties=penalties, bias_rows=bias_rows)
+
+
 def state_shapes(model: Model, shapes: Shapes) -> DeviceState:
     layer_pages = ShapeDtypeStruct((shapes.num_kv_pages, *shapes.page_shape), jnp.dtype(shapes.page_dtype))
     encoder_cache = None
     if shapes.encoder_cache_size:
         encoder_cache = ShapeDtypeStruct((shapes.encoder_cache_size, model.embeds_width), jnp.dtype(shapes.dtype))
     vocab_size = 1 if model.num_labels else model.decoder.vocab_size  # a classifier samples nothing
-    slot_state = SlotState(
-        last_token=ShapeDtypeStruct((shapes.max_num_seqs,), jnp.int32),
-        seen=ShapeDtypeStruct((shapes.max_num_seqs, vocab_size), jnp.int32),
-        bias=ShapeDtypeStruct((shapes.max_num_seqs, vocab_size), jnp.float32),
-    )
+    # The model's own limit, so that max_model_len does not change the graphs that sample.
+    max_length = model.decoder.max_length
+    slot_state = slot_state_shapes(num_slots=shapes.max_num_seqs, vocab_size=vocab_size, max_length=max_length)
     return DeviceState(
         pages=[layer_pages] * len(model.decoder.layers),
         encoder_cache=encoder_cache,
