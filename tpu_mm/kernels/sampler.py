@@ -244,7 +244,7 @@ def find_cutoff(weights: jax.Array, *, mass_of: MassOf, min_mass: jax.Array, rad
             bits = jnp.where((mass >= min_mass) & (trial <= BITS_OF_ONE), trial, bits)
         return bits, None
 
-    bits, _ = jax.lax.scan(add_digit, jnp.zeros(len(weights), jnp.int32), np.array(place_values, np.int32))
+    bits, _ = jax.lax.scan(add_digit, jnp.zeros(len(weights), jnp.int32), jnp.array(place_values, jnp.int32))
     return bits.view(jnp.float32)
 
 
