@@ -3,12 +3,14 @@
 import errno
 import io
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
 from typing import IO, Any
 
 from google.api_core import exceptions
+from google.api_core.retry import Retry
 from google.auth import exceptions as auth_exceptions
 from google.auth.credentials import AnonymousCredentials
 from google.cloud import storage
@@ -17,7 +19,8 @@ from google.cloud.storage.retry import DEFAULT_RETRY
 from precompile.errors import PrecompileError, first_line
 from precompile.storage import GCS, Denied, GuardedFile, Listed, NoCredentials, ServiceError
 
-RETRY_SECONDS = 15  # no new attempt starts after this
+RETRY_SECONDS = 15  # from a request's first failure
+MIN_TRIES = 3  # a try that stalls uses up those seconds by itself
 CONNECT_SECONDS = 10
 SILENCE_SECONDS = 20  # how long an open connection may send nothing
 NO_GENERATION = 0  # Cloud Storage's number for an object that does not exist
@@ -34,11 +37,11 @@ class GcsFolder:
         blob = self._blob(name)
         with self._reading(name), suppress(exceptions.RequestRangeNotSatisfiable):
             if start == 0 and end is None:
-                data = blob.download_as_bytes(**_request_options())
+                data = blob.download_as_bytes(**_download_options())
                 self._read_generations[name] = blob.generation
                 return data
             last = None if end is None else end - 1  # Google's ranges include their end
-            return blob.download_as_bytes(start=start, end=last, checksum=None, **_request_options())
+            return blob.download_as_bytes(start=start, end=last, checksum=None, **_download_options())
         return b""
 
     def open(self, name: str, buffer_size: int = io.DEFAULT_BUFFER_SIZE) -> io.BufferedReader:
@@ -46,7 +49,7 @@ class GcsFolder:
         blob = self._blob(name)
         with self._reading(name):
             blob.reload(**_request_options())  # fetches its generation, and its size for seeking
-        file = blob.open("rb", chunk_size=buffer_size, **_request_options())
+        file = blob.open("rb", chunk_size=buffer_size, **_download_options())
         return io.BufferedReader(GuardedFile(file, partial(self._reading_generation, name)), buffer_size)
 
     def write(self, name: str, data: bytes) -> None:
@@ -130,7 +133,7 @@ class GcsFolder:
             status = getattr(response, "status_code", None)
             cause = f"HTTP {status}" if status else type(error.cause).__name__
             raise PrecompileError(
-                f"Cloud Storage is unreachable ({cause}): tried {self.location}/{name} for {RETRY_SECONDS} s"
+                f"Cloud Storage is unreachable ({cause}): tried {self.location}/{name} {error.message}"
             ) from error
         except (auth_exceptions.RefreshError, auth_exceptions.DefaultCredentialsError) as error:
             raise NoCredentials(
@@ -159,9 +162,30 @@ class PinnedFolder(GcsFolder):
         return self._reading_generation(name)
 
 
+class _RetryFromFirstFailure(Retry):
+    """Google's deadline runs from a request's start, so it would never retry one that stalls, or a long transfer."""
+
+    def __call__(self, func: Callable[..., Any], on_error: Any = None) -> Callable[..., Any]:
+        """The client calls this for each request, even where one object serves a file's or a listing's many."""
+        failure_times: list[float] = []
+
+        def give_up_or_go_on(error: Exception) -> None:
+            failure_times.append(time.monotonic())
+            num_tries = len(failure_times)
+            if num_tries >= MIN_TRIES and failure_times[-1] - failure_times[0] >= RETRY_SECONDS:
+                raise exceptions.RetryError(f"{num_tries} times", error)
+
+        return super().__call__(func, give_up_or_go_on)
+
+
 def _request_options() -> dict[str, Any]:
-    retry = DEFAULT_RETRY.with_delay(initial=0.5, maximum=4).with_timeout(RETRY_SECONDS)
+    retry = _RetryFromFirstFailure(DEFAULT_RETRY._predicate, initial=0.5, maximum=4, timeout=None)
     return {"timeout": (CONNECT_SECONDS, SILENCE_SECONDS), "retry": retry}
+
+
+def _download_options() -> dict[str, Any]:
+    """By default the client takes a body 8 KiB at a time, in Python, and the reading threads queue for the GIL."""
+    return _request_options() | {"single_shot_download": True}
 
 
 def _client() -> storage.Client:

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import urllib3
 
 from precompile import gcs as gcs_module
 from precompile.bundle import Bundle, Entry
 from precompile.errors import PrecompileError
+from precompile.storage import open_folder, pin_folder
 from tests.models.test_checkpoints import doubled
 from tests.precompile.test_build import DOUBLE, X, load
 from tests.support.asking import flags, imported, run_command
@@ -149,6 +151,70 @@ def test_a_passing_fault_is_retried(gcs):
     config, faults = gcs.put("serve.yaml", "seed: 7"), [503, 429]
     gcs.refuse = lambda *_: faults and faults.pop()
     assert (load_config({"config": config}).seed, faults) == (7, [])
+
+
+DATA = np.random.default_rng(0).bytes(2**20)
+READS = {
+    "whole": lambda folder: folder.read("data"),
+    "range": lambda folder: DATA[:5] + folder.read("data", 5, len(DATA)),
+    "file": lambda folder: folder.open("data", len(DATA)).read(len(DATA)),
+}
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """As with the real figures, one silence outlasts the time for retries."""
+    monkeypatch.setattr(gcs_module, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(gcs_module, "RETRY_SECONDS", 0.1)
+
+
+@pytest.mark.parametrize(
+    ("how", "faults"),
+    [("range", ["silent", "stalled"]), ("range", ["cut"]), ("whole", ["stalled"]), ("file", ["stalled"])],
+)
+def test_a_read_that_stalls_or_breaks_is_retried(how, faults, gcs, impatient):
+    gcs.put("model/data", DATA)
+    folder, left = pin_folder("gs://bucket/model"), list(faults)
+    gcs.spoil = lambda method, path: "alt=media" in path and left and left.pop()
+    assert READS[how](folder) == DATA and not left
+
+
+def test_a_listing_and_a_write_that_stall_are_retried(gcs, impatient):
+    folder, faults = open_folder("gs://bucket/model"), {"POST": "silent", "GET": "stalled"}
+    gcs.spoil = lambda method, path: "/o?" in path and faults.pop(method, None)
+    folder.write("data", b"four")
+    assert (folder.list()["data"].size, faults) == (4, {})
+
+
+def test_each_of_a_files_requests_has_its_own_tries(gcs, impatient):
+    gcs.put("model/data", DATA)
+    file, faults = open_folder("gs://bucket/model").open("data", len(DATA) // 4), [None, "stalled"] * 3
+    gcs.spoil = lambda method, path: "alt=media" in path and faults and faults.pop()
+    assert b"".join(iter(lambda: file.read(2**16), b"")) == DATA and not faults
+
+
+def test_a_read_that_always_stalls_is_given_up(gcs, impatient):
+    gcs.put("model/data", DATA)
+    gcs.spoil = lambda *_: "stalled"
+    with pytest.raises(
+        PrecompileError, match=r"unreachable \(ReadTimeoutError\): tried gs://bucket/model/data 3 times"
+    ):
+        open_folder("gs://bucket/model").read("data")
+
+
+@pytest.mark.parametrize("how", READS)
+def test_a_body_is_taken_in_one_piece(how, gcs, monkeypatch):
+    gcs.put("model/data", DATA)
+    sizes, read = [], urllib3.HTTPResponse.read
+
+    def measured_read(*args, **options):
+        piece = read(*args, **options)
+        sizes.append(len(piece))
+        return piece
+
+    monkeypatch.setattr(urllib3.HTTPResponse, "read", measured_read)
+    assert READS[how](open_folder("gs://bucket/model")) == DATA
+    assert max(sizes) >= len(DATA) - 5
 
 
 @pytest.mark.features

@@ -23,6 +23,7 @@ class Service(ThreadingHTTPServer):
         self.emulator_url = f"http://127.0.0.1:{emulator_port}"
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.refuse = lambda method, path: None  # or a status
+        self.spoil = lambda method, path: None  # or "silent" for no answer, "stalled" or "cut" for half of one
         self.requests = []  # the method, the path and the bytes answered
         self.one_at_a_time = threading.Lock()  # as the emulator takes them
         endpoint = {"api_endpoint": self.emulator_url}
@@ -64,11 +65,18 @@ class Gate(BaseHTTPRequestHandler):
             # An object's download link must lead through the gate too.
             answer = answer.replace(f"{self.server.emulator_url}/".encode(), f"{self.server.url}/".encode())
         self.server.requests.append((self.command, self.path, len(answer)))
+        fault = self.server.spoil(self.command, self.path)
+        if fault != "silent":
+            self.answer(status, headers, answer, len(answer) // 2 if fault else len(answer))
+        if fault in ("silent", "stalled"):
+            self.rfile.read()  # until the client hangs up
+
+    def answer(self, status, headers, answer, num_bytes):
         self.send_response_only(status)
         for name, value in (dict(headers) | {"Content-Length": len(answer)}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(answer)
+        self.wfile.write(answer[:num_bytes])
 
     do_GET = do_POST = do_PUT = do_DELETE = handle_request
 
