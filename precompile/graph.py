@@ -55,7 +55,7 @@ def key_of(graph: Graph, target: Target) -> Key:
         "target": target.name,
         "tensor_parallel_size": len(target.devices),
         "hosts": target.hosts,
-        "device": {"kind": target.devices[0].device_kind, "places": _device_places(target)},
+        "device": {"kind": target.device_kind, "places": _device_places(target)},
         **graph.key,
         "version": {library: version(library) for library in libraries},
         "compile_path": source_digest(Path(__file__).parent),

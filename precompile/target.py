@@ -8,8 +8,9 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -30,6 +31,7 @@ Grid = tuple[int, ...]  # the number of chips along each axis
 
 # The slices of one-core chips, which lie in a plane.
 PLANE_GRIDS = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
+EIGHT_CHIP_GRID = (2, 4)  # one host of eight chips, or two of four
 # Two-core chips lie in three dimensions. These slices are smaller than a cube, and larger ones are whole cubes.
 SUBCUBE_GRIDS = ((1, 1, 1), (2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
 CUBE_SIDE = 4
@@ -68,6 +70,8 @@ CHIPS = {
         Chip("tpu7x", "TPU7x", int(94.75 * GIB), 3.7e12, 1153e12, 2**19, num_cores=2, num_devices=2),
     )
 }
+# JAX's other names for these chips.
+KIND_ALIASES = {"TPU v5e": "TPU v5 lite", "TPU v5p": "TPU v5", "TPU v6e": "TPU v6 lite"}
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class Accelerator:
 
     chip: Chip
     grid: Grid
+    split: bool = False  # whether eight chips that could be one host's are two hosts'
 
     @property
     def name(self) -> str:
@@ -94,7 +99,7 @@ class Accelerator:
         """The chips of one host."""
         if self.num_chips <= 2:
             return PROCESS_GRIDS[self.num_chips]
-        if self.grid == (2, 4):
+        if self.grid == EIGHT_CHIP_GRID and not self.split:
             return (2, 4, 1)
         return (2, 2, 1)
 
@@ -127,6 +132,11 @@ class Target:
     @property
     def platform(self) -> str:
         return self.devices[0].platform
+
+    @property
+    def device_kind(self) -> str:
+        """The same for all of a chip's names."""
+        return self.chip.kind if self.chip else self.devices[0].device_kind
 
     @property
     def hosts(self) -> int:
@@ -165,15 +175,17 @@ def attached(tp_size: int | None = None) -> Target:
         raise PrecompileError(f"{problem}: {first_line(error)}") from error
 
 
-def named(name: str, tp_size: int | None = None, num_chips: int | None = None) -> Target:
+def named(
+    name: str, tp_size: int | None = None, num_chips: int | None = None, *, num_hosts: int | None = None
+) -> Target:
     """A target to compile for, which need not be attached. After this the process can run nothing on a TPU."""
-    wanted = None if name == "cpu" else accelerator(name)
+    wanted = None if name == "cpu" else slice_or_part(name, num_chips, num_hosts)
     jax.config.update("jax_platforms", "cpu")
     if wanted is None:
         _set_num_cpu_devices(tp_size)
         return _select_devices(jax.devices(), tp_size)
     require_extra("tpu", f"compiling for {name}")
-    return _select_devices(_describe_devices(wanted.part(num_chips) if num_chips else wanted), tp_size)
+    return _select_devices(_describe_devices(wanted), tp_size)
 
 
 def tpu_chips() -> int:
@@ -193,7 +205,8 @@ def tpu_status(target: Target) -> str | None:
     return f"no TPU was found, so the {processor} is used"
 
 
-def accelerator(name: str) -> Accelerator:
+def accelerator(name: str, num_hosts: int | None = None) -> Accelerator:
+    """`num_hosts` chooses among the forms that a slice comes in. The default is the one with the fewest."""
     canonical_name = re.sub(r"^v5litepod-", "v5e-", name.strip().lower())
     generation = canonical_name.partition("-")[0]
     if generation not in CHIPS:
@@ -205,7 +218,22 @@ def accelerator(name: str) -> Accelerator:
         if len(offered) > 8:
             sizes += " and larger"
         raise BadTarget(f"unknown target {name!r}; {generation} comes as {sizes}")
-    return offered[canonical_name]
+    return _on_hosts(offered[canonical_name], num_hosts)
+
+
+def slice_or_part(name: str, num_chips: int | None, num_hosts: int | None) -> Accelerator:
+    """The whole slice or, for a replica, so many chips of one of its hosts."""
+    return accelerator(name).part(num_chips) if num_chips else accelerator(name, num_hosts)
+
+
+def _on_hosts(offer: Accelerator, num_hosts: int | None) -> Accelerator:
+    forms = {form.hosts: form for form in (replace(offer, split=True), offer)}
+    if num_hosts is None:
+        return offer
+    if num_hosts not in forms:
+        choices = " or ".join(map(str, sorted(forms)))
+        raise BadTarget(f"--num-hosts is {num_hosts}, but {offer.name} has {choices}")
+    return forms[num_hosts]
 
 
 def slices_of(chip: Chip) -> list[Accelerator]:
@@ -288,14 +316,29 @@ def _select_devices(devices: Sequence[Any], tp_size: int | None) -> Target:
         device = default_device if default_device in devices else first
         return Target(chip.slice_name(1) if chip else name, (device,), chip)
     if chip:
-        in_link_order = mesh_utils.create_device_mesh((len(devices),), devices)  # neighbours here share a link
-        return Target(name, tuple(in_link_order[:tp_size]), chip)
+        return Target(name, _in_link_order(devices, chip)[:tp_size], chip)
     return Target(name, _equal_shares(devices, tp_size), chip=None)
 
 
+def _in_link_order(devices: Sequence[Any], chip: Chip) -> tuple[Any, ...]:
+    """Neighbours in the result share a link.
+
+    JAX's order depends on which of a chip's names the devices have, and a bundle is tied to the order. So JAX is
+    shown one name.
+    """
+    places = [
+        SimpleNamespace(
+            device=device, platform="tpu", device_kind=chip.kind, coords=device.coords, core_on_chip=device.core_on_chip
+        )
+        for device in devices
+    ]
+    return tuple(place.device for place in mesh_utils.create_device_mesh((len(places),), places))
+
+
 def _chip_of(device: Any) -> Chip | None:
+    kind = KIND_ALIASES.get(device.device_kind, device.device_kind)
     for chip in CHIPS.values():
-        if chip.kind == device.device_kind:
+        if chip.kind == kind:
             return chip
     if device.platform == "tpu":
         raise PrecompileError(f"{device.device_kind} is not supported; {', '.join(CHIPS)} are")

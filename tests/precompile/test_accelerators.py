@@ -50,6 +50,24 @@ def test_the_table_fixes_devices_and_hosts():
     assert {name: (accelerator(name).devices, accelerator(name).hosts) for name in TARGETS} == TARGETS
 
 
+@pytest.mark.parametrize("name", ["v5e-8", "v6e-8"])
+def test_eight_chips_are_one_host_or_two(name):
+    assert [accelerator(name, hosts).host_grid for hosts in (None, 1, 2)] == [(2, 4, 1), (2, 4, 1), (2, 2, 1)]
+    assert (accelerator(name, 2).name, accelerator(name, 2).devices, accelerator(name, 2).hosts) == (name, 8, 2)
+
+
+@pytest.mark.parametrize(("name", "hosts", "has"), [("v6e-8", 4, "1 or 2"), ("v5e-4", 2, "1"), ("v4-16", 1, "2")])
+def test_a_number_of_hosts_that_a_slice_never_has_is_refused(name, hosts, has):
+    with pytest.raises(ValueError, match=f"--num-hosts is {hosts}, but {name} has {has}$"):
+        accelerator(name, hosts)
+
+
+@pytest.mark.libtpu
+def test_libtpu_describes_eight_chips_on_two_hosts():
+    program = "from precompile.target import named; print(named('v6e-8', num_hosts=2).hosts)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["2"]
+
+
 @pytest.mark.libtpu
 def test_libtpu_describes_the_same():
     done = subprocess.run([sys.executable, "-c", DESCRIBE, *TARGETS], capture_output=True, text=True)

@@ -33,9 +33,8 @@ def run(arguments: Namespace, config: Config) -> int:
         # Unlike a TPU slice, several CPU hosts cannot be described from a table. They must really be there.
         os.environ["JAX_PLATFORMS"] = "cpu"
     elif arguments.target:
-        target = named(arguments.target, config.tensor_parallel_size, replica_chips_on(arguments.target, config))
-        if config.num_hosts not in (None, target.hosts):
-            raise OptionError(f"--num-hosts is {config.num_hosts}, but {target.name} has {target.hosts}")
+        num_chips = replica_chips_on(arguments.target, config)
+        target = named(arguments.target, config.tensor_parallel_size, num_chips, num_hosts=config.num_hosts)
         return _precompile(config, target, as_json=arguments.json)
     with on_every_host(config, follow=False):
         return _precompile(config, target=None, as_json=arguments.json)
