@@ -28,8 +28,9 @@ from tqdm import tqdm
 from precompile.bundle import Bundle, DamagedEntry, Entry
 from precompile.cost import step_seconds, work_of
 from precompile.errors import PrecompileError, first_line
-from precompile.graph import Graph, compiler_flags, digest, key_of
+from precompile.graph import Graph, key_of
 from precompile.link import call_torch
+from precompile.program import program_digest
 from precompile.target import Target
 from precompile.tracing import LoweringJob, LoweringProcess, TorchModule
 
@@ -261,7 +262,7 @@ def compile_graph(graph: Graph, target: Target, lowered: Lowered) -> tuple[Compi
         "flops": None,
         "weight_bytes": None,
         "roofline_seconds": None,
-        "program": digest(f"{lowered.as_text()}{compiler_flags(target)}"),
+        "program": program_digest(lowered, target),
     }
     if target.chip and work:
         facts["estimated_step_seconds"] = step_seconds(executable, target.chip)
