@@ -27,7 +27,7 @@ from tpu_mm.distributed.transport import Publisher, Subscriber
 from tpu_mm.engine.config import EngineConfig
 from tpu_mm.scheduling.output import EncoderInput, SchedulerOutput
 
-LOOPBACK = Network(Membership(num_hosts=2, host_id=0, coordinator="127.0.0.1:0"), ip_address("127.0.0.1"))
+LOOPBACK = Network(Membership(num_hosts=2, host_id=0, coordinator="127.0.0.1:8476"), ip_address("127.0.0.1"))
 IMAGE_COUNTS = (1, 4, 16, 64)
 NUM_REQUESTS = 128
 NUM_REPEATS = 15

@@ -1,5 +1,6 @@
 """Where host 0 listens, and who gets its steps. Every address is on loopback, or in a namespace of the test's own."""
 
+import socket
 import time
 from ipaddress import ip_address
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 import zmq
 from jax._src.clusters import cloud_tpu_cluster
 
-from tests.support.processes import listening, private_network
+from tests.support.processes import free_coordinator, listening, private_network
 from tpu_mm.config.sources import load_config
 from tpu_mm.distributed.cluster import Keys, Network, find_membership, find_network
 from tpu_mm.distributed.transport import Publisher, Subscriber
@@ -40,14 +41,15 @@ def assert_only_the_member_gets_steps(driver, member, outsiders):
 
 
 def test_with_a_secret_only_its_holders_get_steps():
-    member = by_hand(1, host_secret=SECRET)
+    at = free_coordinator()
+    member = by_hand(1, at, host_secret=SECRET)
     other_key = Keys.from_secret(SECRET)._replace(follower=zmq.curve_keypair()[1])
     outsiders = [
-        by_hand(1),
-        by_hand(1, host_secret=OTHER_SECRET),
+        by_hand(1, at),
+        by_hand(1, at, host_secret=OTHER_SECRET),
         Network(member.membership, member.coordinator, other_key),
     ]
-    assert_only_the_member_gets_steps(by_hand(0, host_secret=SECRET), member, outsiders)
+    assert_only_the_member_gets_steps(by_hand(0, at, host_secret=SECRET), member, outsiders)
 
 
 def test_on_a_slice_only_its_workers_get_steps(monkeypatch):
@@ -56,11 +58,43 @@ def test_on_a_slice_only_its_workers_get_steps(monkeypatch):
     monkeypatch.delenv("JAX_PLATFORMS")
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "127.0.0.2,127.0.0.3")
     monkeypatch.setenv("TPU_WORKER_ID", "0")
-    driver = network()
+    at = free_coordinator().replace("127.0.0.1", "127.0.0.2")
+    driver = network(coordinator=at)
     monkeypatch.setenv("TPU_WORKER_ID", "1")
-    member = network()
+    member = network(coordinator=at)
     outsider = Network(member.membership, member.coordinator, source=ip_address("127.0.0.4"))
     assert_only_the_member_gets_steps(driver, member, [outsider])
+
+
+def test_the_other_ports_follow_the_coordinators():
+    driver = by_hand(0, free_coordinator())
+    first = driver.membership.port
+    assert (Publisher(driver).port, driver.free_service_port()) == (first + 1, first + 2)
+    with pytest.raises(OptionError, match="also needs the next 2 ports; choose a port up to 65533"):
+        by_hand(0, "127.0.0.1:65534")
+
+
+@pytest.mark.parametrize(("offset", "use"), [(1, Publisher), (2, Network.free_service_port)])
+def test_one_of_the_other_ports_in_use_is_named(offset, use):
+    driver = by_hand(0, free_coordinator())
+    first = driver.membership.port
+    message = f"port {first + offset}: Address already in use; .* ports {first} to {first + 2}"
+    # As gRPC listens, which lets a second server share the port.
+    with (
+        socket.create_server(("127.0.0.1", first + offset), reuse_port=True),
+        pytest.raises(OptionError, match=message),
+    ):
+        use(driver)
+
+
+def test_a_follower_of_an_earlier_run_does_not_join_the_next_broadcast():
+    at = free_coordinator()
+    earlier_run = by_hand(0, at)
+    publisher = Publisher(earlier_run)
+    leftover = Subscriber(by_hand(1, at), publisher.port)
+    assert publisher.accept(PATIENCE)
+    earlier_run._context.destroy()
+    assert not Publisher(by_hand(0, at)).accept(1) and not leftover._socket.closed
 
 
 @pytest.mark.parametrize(

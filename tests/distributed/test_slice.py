@@ -94,6 +94,7 @@ def test_off_loopback_hosts_with_a_secret_answer_and_listen_only_on_its_address(
         driver.says("stepping\n")
         assert_answers(driver, expected)
         assert {address for host in (driver, follower) for address, _ in listening(host.process)} == {"10.9.0.2"}
+        assert {8476, 8477, 8478} < {port for _, port in listening(driver.process)}, "the rest are gloo's"
         assert "sesame" not in driver.err + follower.err
 
 

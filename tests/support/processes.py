@@ -1,13 +1,14 @@
 """Real processes that stand for a slice's hosts, on loopback."""
 
 import os
+import random
 import re
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -20,6 +21,16 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def free_coordinator():
+    """An address with three free ports in a row. They lie below those that the system hands out to connections."""
+    while True:
+        first = random.SystemRandom().randrange(20_000, 30_000)
+        with suppress(OSError), ExitStack() as probes:
+            for port in range(first, first + 3):
+                probes.enter_context(socket.create_server(("127.0.0.1", port)))
+            return f"127.0.0.1:{first}"
 
 
 class Host:
@@ -63,7 +74,7 @@ class Hosts:
     """Starts processes that share a coordinator."""
 
     def __init__(self, folder):
-        self.coordinator, self.started, self._folder = f"127.0.0.1:{free_port()}", [], folder
+        self.coordinator, self.started, self._folder = free_coordinator(), [], folder
         self.prefix = []  # of each one's command
 
     def one(self, number, count, *words, **variables):

@@ -20,6 +20,10 @@ from tpu_mm.config.options import Config, flag
 from tpu_mm.errors import HostError, OptionError
 
 DEFAULT_PORT = 8476  # on a slice's worker 0
+# Host 0's other ports follow the coordinator's, so that a firewall can name them.
+BROADCAST_OFFSET = 1
+SERVICE_OFFSET = 2
+MAX_PORT = 2**16 - 1 - SERVICE_OFFSET
 MIN_SECRET_LENGTH = 16  # whoever records a handshake can try guesses against it
 LOOKUP_INTERVAL_SECONDS = 0.5
 
@@ -45,7 +49,17 @@ class Membership(NamedTuple):
 
     @property
     def port(self) -> int:
+        """The control link's."""
         return int(self.coordinator.rpartition(":")[2])
+
+    @property
+    def broadcast_port(self) -> int:
+        return self.port + BROADCAST_OFFSET
+
+    @property
+    def service_port(self) -> int:
+        """That of JAX's coordination service."""
+        return self.port + SERVICE_OFFSET
 
 
 class SliceWorkers(NamedTuple):
@@ -113,15 +127,30 @@ class Network:
         link.hwm = 0  # never drop a message. Each side waits for the other long before memory matters
         return link
 
-    def listen(self, link: zmq.Socket, port: int = 0) -> int:
-        """Returns the port, which the system picks if it is 0."""
+    def listen(self, link: zmq.Socket, port: int) -> None:
         for address in self._allowed_addresses:
             link.setsockopt_string(zmq.TCP_ACCEPT_FILTER, str(address))
         if self._keys:
             link.curve_server = True
             link.curve_secretkey = self._keys.driver
         link.bind(f"tcp://{endpoint(self.coordinator, port)}")
-        return int(link.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def free_service_port(self) -> int:
+        """On host 0. JAX would crash on a port that is taken, or would share it with another program's service."""
+        port = self.membership.service_port
+        try:
+            socket.create_server((str(self.coordinator), port), family=self.family).close()
+        except OSError as error:
+            raise self.port_error(port, error.errno) from error
+        return port
+
+    def port_error(self, port: int, error_number: int | None) -> OptionError:
+        """For one of the ports that follow the coordinator's."""
+        membership = self.membership
+        return OptionError(
+            f"cannot use port {port}: {os.strerror(error_number or 0)}; with --coordinator {membership.coordinator}, "
+            f"host 0 listens on ports {membership.port} to {membership.service_port}"
+        )
 
     def connect(self, link: zmq.Socket, port: int) -> None:
         if self._keys:
@@ -201,6 +230,11 @@ def find_network(membership: Membership, config: Config) -> Network:
     if secret is not None and len(secret.strip()) < MIN_SECRET_LENGTH:
         raise OptionError(
             f"--host-secret needs {MIN_SECRET_LENGTH} characters or more; `openssl rand -hex 16` makes one"
+        )
+    if membership.port > MAX_PORT:
+        raise OptionError(
+            f"--coordinator is {membership.coordinator}, and host 0 also needs the next {SERVICE_OFFSET} ports; "
+            f"choose a port up to {MAX_PORT}"
         )
     deadline = time.monotonic() + config.join_timeout
     coordinator = _resolve(membership.driver_name, deadline)[0]

@@ -1,7 +1,6 @@
 """Joins the hosts' devices into one mesh, through jax.distributed."""
 
 import os
-import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax
 
 from tpu_mm.distributed.cluster import Network, endpoint
+from tpu_mm.distributed.coordination import leave_coordination_service
 from tpu_mm.distributed.group import Group
 
 STDOUT = 1
@@ -23,12 +23,12 @@ STDERR = 2
 def jax_distributed(group: Group) -> Iterator[None]:
     """Run JAX's coordination service around a body that starts the backend and runs one collective.
 
-    After that the devices no longer need the service. It is shut down even if the program started it, because its
+    After that the devices no longer need the service. The hosts leave it even if the program started it, because its
     clients abort their process, and name no host, when the process that runs it exits.
     """
     membership = group.membership
     network = group.network
-    port = group.broadcast(_free_port(network) if membership.is_driver else None)
+    port = group.broadcast(network.free_service_port() if membership.is_driver else None)
     if not jax.distributed.is_initialized():
         address = endpoint(network.coordinator, port)
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
@@ -45,7 +45,7 @@ def jax_distributed(group: Group) -> Iterator[None]:
         xla_bridge.register_backend_factory("cpu", partial(_cpu_client, network), priority=0, fail_quietly=False)
     with _stdout_to_stderr():
         yield
-    group.call(jax.distributed.shutdown)
+    group.call(leave_coordination_service)
 
 
 def _cpu_client(network: Network) -> Any:
@@ -66,9 +66,3 @@ def _stdout_to_stderr() -> Iterator[None]:
     finally:
         os.dup2(saved_stdout, STDOUT)
         os.close(saved_stdout)
-
-
-def _free_port(network: Network) -> int:
-    with socket.socket(network.family) as probe:
-        probe.bind((str(network.coordinator), 0))
-        return probe.getsockname()[1]

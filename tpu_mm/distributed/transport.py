@@ -19,6 +19,7 @@ from tpu_mm.errors import OptionError
 TICK_SECONDS = 0.5
 TICK_MS = int(TICK_SECONDS * 1000)
 MAX_TIMEOUT_MS = 2**31 - 1  # ZeroMQ's options are C ints
+NEVER = -1  # as an interval
 DRIVER = b""  # a follower's only peer
 SUBSCRIBE_TO_ALL = b"\1"  # what an XPUB socket receives from a subscriber that names no topic
 
@@ -116,7 +117,11 @@ class Publisher:
     def __init__(self, network: Network) -> None:
         self._socket = network.open(zmq.XPUB)
         self._socket.xpub_manual = True  # a subscriber gets nothing until it has been accepted
-        self.port = network.listen(self._socket)
+        self.port = network.membership.broadcast_port
+        try:
+            network.listen(self._socket, self.port)
+        except zmq.ZMQError as error:
+            raise network.port_error(self.port, error.errno) from error
 
     def accept(self, seconds: float) -> bool:
         """Let in one subscriber. Returns whether one asked in time."""
@@ -136,6 +141,7 @@ class Subscriber:
 
     def __init__(self, network: Network, port: int) -> None:
         self._socket = network.open(zmq.SUB)
+        self._socket.reconnect_ivl = NEVER  # or it would take a follower's place in the next run on this port
         self._socket.subscribe(b"")
         network.connect(self._socket, port)
 
