@@ -31,4 +31,4 @@ def _kernel_digest(body: str) -> str:
         tpu.register_dialect(context)
         context.allow_unregistered_dialects = True  # a serialised kernel's operations belong to no dialect
         kernel = ir.Module.parse(base64.b64decode(body))
-        return digest(kernel.operation.get_asm(enable_debug_info=False))
+        return digest(str(kernel))
