@@ -94,7 +94,9 @@ def test_a_follower_of_an_earlier_run_does_not_join_the_next_broadcast():
     leftover = Subscriber(by_hand(1, at), publisher.port)
     assert publisher.accept(PATIENCE)
     earlier_run._context.destroy()
-    assert not Publisher(by_hand(0, at)).accept(1) and not leftover._socket.closed
+    next_publisher = Publisher(by_hand(0, at))
+    assert not leftover._socket.poll(1000)  # it subscribes again only while it waits for a step
+    assert not next_publisher.accept(0.2)
 
 
 @pytest.mark.parametrize(

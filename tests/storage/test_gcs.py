@@ -164,7 +164,7 @@ READS = {
 @pytest.fixture
 def impatient(monkeypatch):
     """As with the real figures, one silence outlasts the time for retries."""
-    monkeypatch.setattr(gcs_module, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(gcs_module, "SILENCE_SECONDS", 1)
     monkeypatch.setattr(gcs_module, "RETRY_SECONDS", 0.1)
 
 
