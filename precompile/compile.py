@@ -107,6 +107,15 @@ class Builder:
         reports = outcomes | self._compile(missed_graphs, self._store_and_report, MAX_THREADS_AHEAD_OF_TIME)
         return list(reports.values())
 
+    def compile_afresh(self, graphs: Sequence[Graph]) -> dict[str, Compiled]:
+        """Executables that no bundle can hold, because they call back into Python."""
+        with _without_jax_cache(), closing(LoweringProcess()) as lowering:
+
+            def compile_one(graph: Graph) -> Compiled:
+                return lower_graph(graph, self.target, lowering).compile(dict(graph.compiler_options))
+
+            return _map_graphs(compile_one, graphs, MAX_THREADS, verb="compiled")
+
     def holds(self, graph: Graph) -> bool:
         """Whether the bundle has a build of the graph for this target."""
         return isinstance(self._find(graph), Entry)

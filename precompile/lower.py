@@ -51,12 +51,12 @@ def lower(job: LoweringJob) -> TorchModule:
         if tensor_id in input_indices:
             sources.append(input_indices[tensor_id])
         else:
-            sources.append(Constant(tensor.cpu().tolist(), _shape_of(tensor)))
+            sources.append(Constant(tensor.cpu().tolist(), Shape.of(tensor)))
 
     return TorchModule(
         bytecode=xla_model.get_stablehlo_bytecode(results),
         sources=sources,
-        leaves=[_shape_of(result) for result in results],
+        leaves=[Shape.of(result) for result in results],
         results=result_tree.unflatten(range(len(results))),
     )
 
@@ -71,10 +71,6 @@ def _emit_marker(
     dtypes = [dtype for _, dtype in results]
     values = stablehlo_custom_call(list(operands), name, shapes, dtypes, backend_config=attributes)
     return [values] if len(results) == 1 else values
-
-
-def _shape_of(tensor: torch.Tensor) -> Shape:
-    return Shape(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
 
 def _preload_libpython() -> None:

@@ -9,7 +9,7 @@ import torch
 ResultSpec = tuple[Sequence[int], torch.dtype]  # a shape and a dtype
 
 emit: Callable[[str, Sequence[torch.Tensor], Sequence[ResultSpec], str], list[torch.Tensor]] | None = None
-"""Writes a marker into the module that is being traced. Only the lowering process sets it."""
+"""Writes a marker into the module that is being traced. The lowering process sets it, and `marker_calls`."""
 
 
 def mark(

@@ -25,6 +25,10 @@ class Shape(NamedTuple):
     dims: tuple[int, ...]
     dtype: str
 
+    @classmethod
+    def of(cls, tensor: Any) -> "Shape":
+        return cls(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+
 
 class LoweringJob(NamedTuple):
     function: Callable[..., Any]

@@ -3,12 +3,15 @@
 import json
 import os
 import sys
+from dataclasses import replace
 
 import jax
 
 from precompile.storage import HeldFolder
 from tests.support.asking import chosen_logprobs, greedy, questions
+from tests.support.pallas_on_cpu import backend_with
 from tpu_mm import LLM
+from tpu_mm.kernels import backend
 
 if address := os.environ.get("PERMUTED_AT"):  # as on a TPU, where JAX's process 0 need not be worker 0
     index = 1 - int(os.environ["TPU_MM_HOST_ID"])
@@ -16,6 +19,9 @@ if address := os.environ.get("PERMUTED_AT"):  # as on a TPU, where JAX's process
     jax.distributed.initialize(
         address, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
+
+if kernels := os.environ.get("KERNELS"):  # the hosts must agree on their name
+    backend.CPU = replace(backend.CPU, attention=replace(backend_with(kernels).attention, name="pallas"))
 
 
 def counted_read(folder, name, *span, read=HeldFolder.read):

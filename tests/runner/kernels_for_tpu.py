@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from precompile.target import named
 from tpu_mm.kernels.attention_metadata import AttentionMetadata
-from tpu_mm.kernels.attention_pallas import flash_attention
 from tpu_mm.kernels.backend import TPU
 from tpu_mm.kernels.paged_attention import paged_attention
 from tpu_mm.layers.linear import Heads
@@ -39,14 +38,16 @@ def paged(query, kv, dim, tp_size, dtype, spans=False):
 
     def attend(q, k, v, pages, *fields):
         metadata = AttentionMetadata(*fields)
-        return paged_attention(q, k, v, pages, metadata, kernel=TPU.paged_kernel, scale=0.1, window=None, soft_cap=None)
+        return paged_attention(
+            q, k, v, pages, metadata, kernel=TPU.attention.paged, scale=0.1, window=None, soft_cap=None
+        )
 
     return attend, shapes
 
 
 def flash(tiles, patches, heads, dim, segments, dtype):
     shapes = [((tiles, patches, heads, dim), dtype)] * 3 + [((patches,), jnp.int32)] * segments
-    return partial(flash_attention, scale=0.1), shapes
+    return partial(TPU.attention.tower, scale=0.1), shapes
 
 
 def is_sound(target, function, shapes):

@@ -28,6 +28,8 @@ MEMORY_LABELS = {
 
 
 def run(arguments: Namespace, config: Config) -> int:
+    if config.kernels == "interpret":
+        raise OptionError("--kernels interpret keeps no bundle, so there is nothing to precompile")
     several_hosts = (config.num_hosts or 1) > 1
     if arguments.target == "cpu" and several_hosts:
         # Unlike a TPU slice, several CPU hosts cannot be described from a table. They must really be there.

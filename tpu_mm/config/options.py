@@ -22,6 +22,7 @@ from tpu_mm.config.values import (
     CountFrom2,
     Dtype,
     Gibibytes,
+    KernelChoice,
     Keys,
     LocalPath,
     Location,
@@ -218,6 +219,11 @@ class Config:
         "the sizes double up to this number and then rise by it; with 0 they keep doubling",
     )
     check_recompilation: Switch = option(False, "raise an error, not a warning, if anything compiles after warm-up")
+    kernels: KernelChoice = option(
+        "auto",
+        "the attention kernels: auto is Pallas on a TPU if they pass a check there, xla is plain XLA on any device, "
+        "and interpret runs the TPU's kernels slowly on the CPU, for checking",
+    )
 
     tensor_parallel_size: CountFrom1 | None = option(
         None, "the number of devices that the model is split over; by default all of a TPU slice, or one CPU device"

@@ -95,6 +95,10 @@ def _check_combinations(config: Config) -> None:
         raise OptionError(f"--host-id is {config.host_id}, which must be less than --num-hosts ({config.num_hosts})")
     if config.data_parallel_size > 1 and (config.num_hosts or 1) > 1:
         raise several_hosts_error(f"--num-hosts is {config.num_hosts}")
+    if config.kernels == "interpret" and config.require_bundle:
+        raise OptionError("--kernels interpret keeps no bundle, so it cannot go with --require-bundle")
+    if config.kernels == "interpret" and (config.num_hosts or 1) > 1:
+        raise OptionError(f"--kernels interpret runs on one host, but --num-hosts is {config.num_hosts}")
     if config.bucket_padding_gap % 16:
         raise OptionError(f"VLLM_TPU_BUCKET_PADDING_GAP is {config.bucket_padding_gap}, which must be a multiple of 16")
 

@@ -167,6 +167,7 @@ Dtype = Annotated[
     must_be("auto, float32 or bfloat16; for 8 bits, see --quantization and --kv-cache-dtype"),
 ]
 Quantization = Annotated[Literal["int8"], _WORD, Refusal("is not supported: int8 is")]
+KernelChoice = Annotated[Literal["auto", "xla", "interpret"], _WORD, must_be("auto, xla or interpret")]
 CacheDtype = Annotated[
     Literal["auto", "fp8"], _WORD, Refusal("is not supported: fp8 is, and auto, which follows the dtype")
 ]

@@ -1,1 +1,1 @@
-"""The step loop, and the LLM class around it."""
+"""The way from a prompt to its outputs: the input processor, the engine core, `LLM` and `AsyncLLM`."""

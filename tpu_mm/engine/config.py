@@ -7,14 +7,14 @@ from dataclasses import replace
 from precompile.bundle import Bundle
 from precompile.compile import Builder
 from precompile.graph import Graph
-from precompile.target import Target, attached, tpu_status
+from precompile.target import Target, attached, named, tpu_status
 from tpu_mm.config.options import Config, flag
 from tpu_mm.distributed.group import Group
 from tpu_mm.engine.input_config import InputConfig
 from tpu_mm.errors import OptionError
 from tpu_mm.inputs.multimodal import MultiModalProcessor
 from tpu_mm.inputs.prompt_budget import budget_for_video, largest_image
-from tpu_mm.kernels.backend import backend_for
+from tpu_mm.kernels.backend import XLA_KERNELS, backend_for
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.models.encoder_inputs.base import MediaBudget
 from tpu_mm.models.registry import ModelDefinition
@@ -33,8 +33,8 @@ class EngineConfig(InputConfig):
     def __init__(self, config: Config, target: Target | None = None) -> None:
         show_logs()
         self.config = config
-        self.target = target or attached(config.tensor_parallel_size)
-        self.backend = backend_for(self.target)
+        self.target = target or _local_target(config)
+        self.backend = backend_for(self.target, config.kernels)
         self.device_waits_for_host = self.backend.waits_for_host
         self.checkpoint = Checkpoint(config.model, config.revision, config.download_dir)
         self.model_definition = ModelDefinition(self.checkpoint.family, self.checkpoint.config)
@@ -63,6 +63,11 @@ class EngineConfig(InputConfig):
         )
         return graph_list.all()
 
+    def use_xla_kernels(self) -> None:
+        """For the graphs that are listed from now on. No shape changes."""
+        self.backend = replace(self.backend, attention=XLA_KERNELS)
+        self.layout.backend = self.backend
+
     def builder(self, group: Group | None = None) -> Builder:
         """What loads the graphs from the bundle, or compiles them."""
         bundle = Bundle(self.config.bundle_location)
@@ -81,6 +86,8 @@ class EngineConfig(InputConfig):
             "kv-pages": shapes.num_kv_pages,
             "tensor-parallel-size": self.layout.tp_size,
         }
+        if self.config.kernels != "auto":
+            summary["kernels"] = self.config.kernels
         if self.layout.int8:
             summary["quantization"] = "int8"
         if shapes.fp8:
@@ -174,6 +181,16 @@ def create_engine_config(config: Config) -> EngineConfig:
         return engine_config
     log.warning("the bundle is for %s, so only one device of %s is used", on_one_device.target.name, target.name)
     return on_one_device
+
+
+def _local_target(config: Config) -> Target:
+    """The interpreter runs on the CPU, even beside a TPU."""
+    if config.kernels != "interpret":
+        return attached(config.tensor_parallel_size)
+    target = named("cpu", config.tensor_parallel_size)
+    if target.platform != "cpu" or target.hosts > 1:
+        raise OptionError(f"--kernels interpret runs on one host's CPU, but this process already uses {target.name}")
+    return target
 
 
 def _is_in_bundle(engine_config: EngineConfig) -> bool:

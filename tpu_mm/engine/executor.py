@@ -26,7 +26,9 @@ from tpu_mm.distributed.driver import Driver
 from tpu_mm.distributed.group import Group, agree
 from tpu_mm.distributed.transport import Publisher, Subscriber
 from tpu_mm.engine.config import EngineConfig
+from tpu_mm.engine.kernel_check import check_kernels
 from tpu_mm.errors import HostError, OptionError
+from tpu_mm.kernels.interpreter import run_alone
 from tpu_mm.loader.tensor_files import TensorFile, checksums, digests
 from tpu_mm.loader.weights import Weights
 from tpu_mm.runner.graphs import CONNECT, connect_graph
@@ -229,12 +231,17 @@ def start_runner(engine_config: EngineConfig, group: Group | None = None) -> Mod
     if group:
         agree_on_weights(files, group)
     weights = Weights(engine_config.model, files)
+    check_kernels(engine_config, group)  # while the devices' memory is free
     with out_of_memory_explained():
         device_weights = place_weights(weights, layout, dtype=shapes.dtype, target=target)
 
     graphs = engine_config.graphs()
-    executables: dict[str, Any] = engine_config.builder(group).load(graphs)
+    builder = engine_config.builder(group)
+    is_interpreted = engine_config.backend.attention.runs_on_host
+    executables: dict[str, Any] = builder.compile_afresh(graphs) if is_interpreted else builder.load(graphs)
     weight_names = {graph.name: weights_of(executables[graph.name]) for graph in graphs if graph.weighted}
+    if is_interpreted:
+        executables = {name: partial(run_alone, executable) for name, executable in executables.items()}
     if group:
         executables = {name: group.progress.counted(executable) for name, executable in executables.items()}
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_mm.kernels.page_types import from_stored, round_up
+from tpu_mm.kernels.page_types import from_stored, has_token_rows, round_up
 
 MASKED_SCORE = -1e30  # finite, so that a query with no visible key yet makes no NaN
 PREFILL_TILE = 64  # queries of one prefill that attend together
@@ -93,7 +93,7 @@ def blockwise_attention(
 
 def ragged_paged_attention(
     q: jax.Array,  # [tokens, heads, dim]
-    pages: jax.Array,  # [pages, page size, 2 * kv heads, dim], keys and values alternating
+    pages: jax.Array,  # [pages, page size, 2 * kv heads, dim], keys and values alternating; or in token rows
     kv_lens: jax.Array,  # [requests] context, this step's tokens included
     page_indices: jax.Array,  # [requests, pages for each request]
     cu_q_lens: jax.Array,  # [requests + 1] where each request's tokens start in q
@@ -219,7 +219,7 @@ class _PagedStep:
         """[requests, rows, heads, dim], for one group."""
         num_requests, num_rows = group.token_indices.shape
         _, num_heads, head_dim = self.q.shape
-        num_kv_heads = self.pages.shape[2] // 2
+        num_kv_heads = math.prod(self.pages.shape[2:]) // (2 * head_dim)
         heads_per_kv = num_heads // num_kv_heads
         # The heads that share a KV head become more queries of it.
         queries = _take(self.q, group.token_indices)
@@ -228,7 +228,12 @@ class _PagedStep:
 
         def read_heads(page_numbers: jax.Array, heads: np.ndarray) -> jax.Array:
             """Head by head, straight into the order that the products take. Whole pages would be copied twice."""
-            stored = _take(self.pages, (page_numbers[:, None], slice(None), heads))
+            if has_token_rows(self.pages.shape[1:]):  # on a TPU, cutting every page into heads would copy the cache
+                rows = _take(self.pages, page_numbers)
+                by_head = rows.reshape(num_requests, self.keys_per_block, -1, head_dim)
+                stored = by_head[:, :, heads[0, 0] :: 2].swapaxes(1, 2)
+            else:
+                stored = _take(self.pages, (page_numbers[:, None], slice(None), heads))
             return from_stored(stored, self.q.dtype).reshape(num_requests, num_kv_heads, self.keys_per_block, head_dim)
 
         def read_block(index: jax.Array) -> KVBlock:
@@ -279,9 +284,15 @@ def _unsigned(indices: jax.Array) -> jax.Array:
 
 
 def tower_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None = None, *, scale: float
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segments: jax.Array | None = None,
+    *,
+    scale: float,
+    window: int | None = None,
 ) -> jax.Array:
-    """The XLA twin of `flash_attention`."""
+    """The XLA twin of `tower_attention_pallas`. It skips blocks by the segments alone, so it needs no `window`."""
     if segments is None:
         return tile_attention(q, k, v, scale=scale)
     return packed_attention(q, k, v, segments, scale=scale)
@@ -316,20 +327,26 @@ def packed_attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Arr
         operand.reshape(-1, block_size, num_heads, head_dim).swapaxes(1, 2) for operand in (q, k, v)
     )
     segments = segments.reshape(-1, block_size)
-    min_segment = segments.min(1)
-    max_segment = segments.max(1)
+    first_blocks, end_blocks = own_blocks(segments)
 
     def attend_block(query_block: jax.Array) -> jax.Array:
         def read_block(index: jax.Array) -> KVBlock:
             return KVBlock(keys[index], values[index], visible=segments[query_block][:, None] == segments[index])
 
-        shares_a_segment = (min_segment <= max_segment[query_block]) & (max_segment >= min_segment[query_block])
         return blockwise_attention(
             queries[query_block],
             read_block,
-            first_block=shares_a_segment.argmax(),
-            end_block=len(shares_a_segment) - shares_a_segment[::-1].argmax(),
+            first_block=first_blocks[query_block],
+            end_block=end_blocks[query_block],
             scale=scale,
         )
 
     return jax.lax.map(attend_block, jnp.arange(len(queries))).swapaxes(1, 2).reshape(q.shape)
+
+
+def own_blocks(segments: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each of [blocks, patches]: the first block that shares a segment with it, and the one after the last."""
+    min_segment = segments.min(1)
+    max_segment = segments.max(1)
+    shares_a_segment = (min_segment <= max_segment[:, None]) & (max_segment >= min_segment[:, None])
+    return shares_a_segment.argmax(1), len(segments) - shares_a_segment[:, ::-1].argmax(1)

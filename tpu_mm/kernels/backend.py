@@ -12,11 +12,12 @@ from jax.sharding import Mesh, PartitionSpec
 from precompile.graph import Kernels
 from precompile.target import AXIS, Target
 from tpu_mm.kernels.attention_metadata import AttentionMetadata
-from tpu_mm.kernels.attention_pallas import flash_attention
 from tpu_mm.kernels.attention_xla import tower_attention
+from tpu_mm.kernels.interpreter import interpreted
 from tpu_mm.kernels.linear import LinearKernel, cpu_matmul, linear, tpu_matmul
 from tpu_mm.kernels.page_types import PAGE_AXES, PageLayout, PallasPageLayout
 from tpu_mm.kernels.paged_attention import PagedKernel, attend_pallas, attend_xla, paged_attention
+from tpu_mm.kernels.tower_pallas import tower_attention_pallas
 
 LogicalAxes = Sequence[str | None]  # a name for each of an array's first axes
 
@@ -57,13 +58,32 @@ class CompilerOptions:
 
 
 @dataclass(frozen=True)
+class AttentionKernels:
+    name: str  # in the graphs' keys
+    paged: PagedKernel
+    tower: Callable[..., jax.Array]
+    needs_check: bool = False  # whether each must agree with its XLA twin on the device before an engine uses it
+    runs_on_host: bool = False  # whether the graphs call Python, so that they can be neither stored nor queued
+
+
+def pallas_kernels(chip: str) -> AttentionKernels:
+    return AttentionKernels("pallas", partial(attend_pallas, chip=chip), tower_attention_pallas, needs_check=True)
+
+
+def interpreted_kernels(pallas: AttentionKernels) -> AttentionKernels:
+    return AttentionKernels("interpret", interpreted(pallas.paged), interpreted(pallas.tower), runs_on_host=True)
+
+
+XLA_KERNELS = AttentionKernels("xla", attend_xla, tower_attention)
+
+
+@dataclass(frozen=True)
 class Backend:
     """Code outside this module reads these fields, and does not ask what kind of device it has."""
 
     defaults: Defaults
     page_layout: PageLayout
-    paged_kernel: PagedKernel
-    tower_kernel: Callable[..., jax.Array]
+    attention: AttentionKernels
     linear_kernel: LinearKernel
     fuses_linears: bool  # whether the matrices of a module's `packed_modules` are worth holding as one
     needs_warm_up: bool  # whether each graph must run once before serving, to load it and to show that it fits
@@ -77,8 +97,8 @@ class Backend:
     def kernels(self, mesh: Mesh) -> Kernels:
         """The function that the linker puts in place of each of the models' markers."""
         return {
-            "paged_attention": partial(_sharded_paged_attention, mesh, self.paged_kernel),
-            "tower_attention": partial(_sharded_tower_attention, mesh, self.tower_kernel),
+            "paged_attention": partial(_sharded_paged_attention, mesh, self.attention.paged),
+            "tower_attention": partial(_sharded_tower_attention, mesh, self.attention.tower),
             "linear": partial(_sharded_linear, mesh, self.linear_kernel),
             "barrier": jax.lax.optimization_barrier,
         }
@@ -98,8 +118,7 @@ CPU = Backend(
         step_cost=16,
     ),
     page_layout=PageLayout(),
-    paged_kernel=attend_xla,
-    tower_kernel=tower_attention,
+    attention=XLA_KERNELS,
     linear_kernel=cpu_matmul,
     fuses_linears=True,  # a CPU's threads meet after each product, which costs a small model's decode up to a tenth
     needs_warm_up=False,
@@ -121,13 +140,26 @@ TPU = Backend(
         step_cost=256,
     ),
     page_layout=PallasPageLayout(),
-    paged_kernel=attend_pallas,
-    tower_kernel=flash_attention,
+    attention=pallas_kernels("v6e"),  # `backend_for` tunes them for the target's chip
     linear_kernel=tpu_matmul,
     fuses_linears=False,
     needs_warm_up=True,
     waits_for_host=True,
     sampler_radix=20,  # the smallest that takes 7 passes
+)
+
+# The TPU's layouts and kernels on the CPU. It has few graphs, since it compiles them at every start.
+INTERPRETER = replace(
+    TPU,
+    defaults=replace(
+        CPU.defaults,
+        page_size=TPU.defaults.page_size,
+        small_token_buckets=TPU.defaults.small_token_buckets,
+        small_request_buckets=TPU.defaults.small_request_buckets,
+    ),
+    attention=interpreted_kernels(TPU.attention),
+    needs_warm_up=False,
+    waits_for_host=False,
 )
 
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # XLA would use half of an AVX-512 register
@@ -139,9 +171,18 @@ COMPILER_OPTIONS = {
 }
 
 
-def backend_for(target: Target) -> Backend:
-    """Any device that is not a TPU gets the CPU's kernels and defaults, since those are plain XLA."""
-    backend = replace(TPU, device_memory=target.chip.memory) if target.chip else CPU
+def backend_for(target: Target, kernels: str = "auto") -> Backend:
+    """Any device that is not a TPU gets the CPU's kernels and defaults, since those are plain XLA.
+
+    A TPU has the same layouts and sizes with either kind of kernel, so an engine can change kinds as it starts.
+    """
+    if kernels == "interpret":
+        backend = INTERPRETER
+    elif target.chip:
+        attention = XLA_KERNELS if kernels == "xla" else pallas_kernels(target.chip.name)
+        backend = replace(TPU, attention=attention, device_memory=target.chip.memory)
+    else:
+        backend = CPU
     return replace(
         backend,
         uses_host_memory=target.platform == "cpu",
@@ -190,8 +231,7 @@ def _sharded_tower_attention(
     k: jax.Array,
     v: jax.Array,
     segments: jax.Array | None = None,  # if several units' patches are packed together
-    *,
-    scale: float,
+    **options: Any,
 ) -> jax.Array:
     if segments is not None:
         # A mask does not stop NaN, and the other segments may be other requests' media. So only the patch's own
@@ -204,7 +244,7 @@ def _sharded_tower_attention(
     kv_spec = partition_spec((None, None, "kv_heads"))
     attend = _per_device(
         mesh,
-        partial(kernel, scale=scale),
+        partial(kernel, **options),
         in_specs=(query_spec, kv_spec, kv_spec, PartitionSpec()),
         out_specs=query_spec,
     )

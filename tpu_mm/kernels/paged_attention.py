@@ -6,16 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention as pallas_attention
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as stock
 
 from tpu_mm.kernels.attention_metadata import AttentionMetadata
-from tpu_mm.kernels.attention_pallas import Lookahead, row_attention
 from tpu_mm.kernels.attention_xla import precision_for, ragged_paged_attention
+from tpu_mm.kernels.block_sizes import Workload, tuned_blocks
 from tpu_mm.kernels.page_types import FP8, from_stored, has_token_rows, to_stored
-
-QUERY_BLOCK = 32  # tokens that JAX's Pallas kernel takes at a time
-KV_BLOCK_BYTES = 2**20  # a Pallas kernel holds two blocks of pages in VMEM, beside their float32 copies
-MAX_PAGES_PER_BLOCK = 16
+from tpu_mm.kernels.row_attention import Lookahead, row_attention
 
 PagedKernel = Callable[..., jax.Array]  # `attend_xla` or `attend_pallas`
 
@@ -56,7 +53,8 @@ def _move_non_finite_to_keys(k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax
     A masked value is still multiplied by its weight of 0, and 0 times NaN is NaN. It would reach other requests in the
     same block of queries, and the page's next owner, so it becomes 0. A masked key's score is thrown away, so the key
     can carry the NaN instead. Whoever depends on the token then gets NaN logits and ends with an error, where a zero
-    in both would give a wrong answer in silence.
+    in both would give a wrong answer in silence. JAX's kernel adds its mask to the score, so there the NaN also reaches
+    the request's earlier tokens of the same step.
     """
     is_finite = jnp.isfinite(k) & jnp.isfinite(v)
     return jnp.where(is_finite, k, jnp.nan), jnp.where(is_finite, v, 0)
@@ -67,44 +65,84 @@ def attend_xla(
 ) -> jax.Array:
     """On any device. It reads this step's keys and values from the pages, so it has no use for `new_kv`."""
     return ragged_paged_attention(
-        q,
-        pages,
-        kv_lens=metadata.seq_lens,
-        page_indices=metadata.page_table,
-        cu_q_lens=metadata.query_start_loc,
-        num_seqs=metadata.num_seqs,
-        bidirectional_ends=metadata.bidirectional_ends,
-        **options,
+        q, pages, **_ragged_batch(metadata), bidirectional_ends=metadata.bidirectional_ends, **options
     )
 
 
 def attend_pallas(
-    q: jax.Array, pages: jax.Array, metadata: AttentionMetadata, *, new_kv: jax.Array, **options: Any
+    q: jax.Array, pages: jax.Array, metadata: AttentionMetadata, *, new_kv: jax.Array, chip: str, **options: Any
 ) -> jax.Array:
     """On a TPU: with JAX's kernel, or with ours if the pages are laid out for that."""
-    # JAX's own table of block sizes asks the attached device, and there may be none.
-    page_bytes = pages.size // len(pages) * q.dtype.itemsize  # once the kernel has widened it
-    pages_per_block = min(KV_BLOCK_BYTES // page_bytes, metadata.page_table.shape[1], MAX_PAGES_PER_BLOCK)
-    options["num_kv_pages_per_block"] = max(pages_per_block, 1)
-
-    kernel: Callable[..., jax.Array]
-    if has_token_rows(pages.shape[1:]):
-        kernel = row_attention
-        if metadata.bidirectional_ends is not None:
-            options["lookahead"] = Lookahead(from_stored(new_kv, q.dtype), metadata.bidirectional_ends)
-    else:
-        kernel = pallas_attention
-        options["num_queries_per_block"] = min(QUERY_BLOCK, len(q))
-        if pages.dtype == FP8:  # it widens the cache's values only if it is given scales
-            options.update(k_scale=1.0, v_scale=1.0)
-
+    kernel = _attend_token_rows if has_token_rows(pages.shape[1:]) else _attend_stock
     with jax.default_matmul_precision(precision_for(q.dtype)):
-        return kernel(
-            q,
-            pages,
-            kv_lens=metadata.seq_lens,
-            page_indices=metadata.page_table,
-            cu_q_lens=metadata.query_start_loc,
-            num_seqs=metadata.num_seqs,
-            **options,
-        )
+        return kernel(q, pages, metadata, new_kv, chip, options)
+
+
+def _attend_stock(
+    q: jax.Array, pages: jax.Array, metadata: AttentionMetadata, _: jax.Array, chip: str, options: dict[str, Any]
+) -> jax.Array:
+    num_query_heads, num_combined_heads = stock.get_min_heads_per_blk(q.shape[1], pages.shape[2], q.dtype, pages.dtype)
+    workload = _workload(q, pages, metadata, num_query_heads, num_kv_heads=num_combined_heads // 2)
+    blocks = tuned_blocks(chip, workload, q.dtype.itemsize)
+    scale = 1.0 if pages.dtype == FP8 else None  # it widens the cache's values only if it is given scales
+    output = stock.ragged_paged_attention(
+        q,
+        pages,
+        **_ragged_batch(metadata),
+        k_scale=scale,
+        v_scale=scale,
+        num_kv_pages_per_block=blocks.num_kv_pages,
+        num_queries_per_block=blocks.num_queries,
+        vmem_limit_bytes=blocks.vmem_limit_bytes,
+        **options,
+    )
+    # It leaves in a padding token's row whatever its memory held.
+    is_live = jnp.arange(len(q)) < metadata.query_start_loc[metadata.num_seqs[0]]
+    return jnp.where(is_live[:, None, None], output, 0)
+
+
+def _attend_token_rows(
+    q: jax.Array, pages: jax.Array, metadata: AttentionMetadata, new_kv: jax.Array, chip: str, options: dict[str, Any]
+) -> jax.Array:
+    _, num_heads, head_dim = q.shape
+    workload = _workload(q, pages, metadata, num_heads, num_kv_heads=pages.shape[2] // (2 * head_dim))
+    if window := options["sliding_window"]:  # this kernel skips the blocks behind the window
+        workload = workload._replace(max_model_len=min(workload.max_model_len, window))
+    blocks = tuned_blocks(chip, workload, q.dtype.itemsize)
+    lookahead = None
+    if metadata.bidirectional_ends is not None:
+        lookahead = Lookahead(from_stored(new_kv, q.dtype), metadata.bidirectional_ends)
+    return row_attention(
+        q,
+        pages,
+        **_ragged_batch(metadata),
+        num_kv_pages_per_block=blocks.num_kv_pages,
+        vmem_limit_bytes=blocks.vmem_limit_bytes,
+        lookahead=lookahead,
+        **options,
+    )
+
+
+def _workload(
+    q: jax.Array, pages: jax.Array, metadata: AttentionMetadata, num_query_heads: int, *, num_kv_heads: int
+) -> Workload:
+    num_tokens, _, head_dim = q.shape
+    page_size = pages.shape[1]
+    return Workload(
+        num_query_heads=num_query_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        page_size=page_size,
+        num_tokens=num_tokens,
+        max_model_len=page_size * metadata.page_table.shape[1],
+    )
+
+
+def _ragged_batch(metadata: AttentionMetadata) -> dict[str, Any]:
+    """Under the names that JAX's kernel gives them, which ours take too."""
+    return {
+        "kv_lens": metadata.seq_lens,
+        "page_indices": metadata.page_table,
+        "cu_q_lens": metadata.query_start_loc,
+        "num_seqs": metadata.num_seqs,
+    }

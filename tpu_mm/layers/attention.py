@@ -111,14 +111,17 @@ def within_tiles(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     return output
 
 
-def within_segments(segment_ids: Tensor, subsegments: Tensor | None = None) -> Attend:
-    """Each patch attends to the patches of its own segment or, if given, of its own subsegment, such as a window."""
+def within_segments(segment_ids: Tensor, subsegments: Tensor | None = None, window: int | None = None) -> Attend:
+    """Each patch attends to the patches of its own segment or, if given, of its own subsegment.
+
+    Where the subsegments are windows, `window` is the most patches in one.
+    """
     if subsegments is not None:
         # The kernels skip blocks only if the ids are sorted. They count down to the padding's 0, and so do these.
         segment_ids = segment_ids * MAX_SUBSEGMENTS - subsegments
 
     def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        (output,) = mark("tower_attention", [q, k, v, segment_ids], [(q.shape, q.dtype)], scale=scale)
+        (output,) = mark("tower_attention", [q, k, v, segment_ids], [(q.shape, q.dtype)], scale=scale, window=window)
         return output
 
     return attend

@@ -200,6 +200,7 @@ class GraphList:
             "transformers": version("transformers"),
             "quantization": "int8" if layout.int8 else None,
         }
+        self._kernels_key = {"kernels": self._backend.attention.name}
         self._slots_key = {"max_num_seqs": shapes.max_num_seqs}
         self._encoder_cache_key = {"encoder_cache_size": shapes.encoder_cache_size}
         self._state_key = {
@@ -240,7 +241,7 @@ class GraphList:
                 packing.padding,
                 page_table,
             ],
-            key={"max_model_len_in_pages": self._shapes.max_pages_per_request} | self._state_key,
+            key={"max_model_len_in_pages": self._shapes.max_pages_per_request} | self._state_key | self._kernels_key,
             compiler_options=self._backend.compiler_options.decoder,
             results=(REPLICATED, PAGE_SPEC),
         )
@@ -254,7 +255,7 @@ class GraphList:
             encode_name(encoder, num_embeds),
             partial(encode, inputs=inputs),
             args=[self._state.encoder_cache, kwargs, cache_rows],
-            key={"uint8_pixels": isinstance(inputs, RawPixels)} | self._encoder_cache_key,
+            key={"uint8_pixels": isinstance(inputs, RawPixels)} | self._encoder_cache_key | self._kernels_key,
             compiler_options=self._backend.compiler_options.encoder,
         )
 

@@ -106,7 +106,7 @@ def choose_shapes(
     config: Config, model: Model, target: Target, *, encoder_buckets: BucketsByEncoder, max_image_embeds: int = 0
 ) -> Shapes:
     """Or else refuse, and name the options that would make the model fit."""
-    backend = backend_for(target)
+    backend = backend_for(target, config.kernels)
     planner = ShapePlanner(
         config=config,
         model=model,

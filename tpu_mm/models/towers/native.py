@@ -40,6 +40,7 @@ class NativeTower(nn.Module):
         num_layers = vision.num_hidden_layers
         self.rotary = _rotary_2d(layer_config.heads.dim, vision.rope_parameters["rope_theta"], interleaved_rope)
         self.is_windowed = [bool(patches.window) and index not in full_attention_layers for index in range(num_layers)]
+        self.window_patches = patches.num_patches(patches.window**2) if patches.window else None
         self.patch_embedding = Linear(patches.patch_shape, width, bias=patch_bias)
         self.patch_norm = layer_config.make_norm() if patch_norm else nn.Identity()
         self.position_embedding = Embedding(patches.table.side**2, width) if patches.table else None
@@ -54,9 +55,9 @@ class NativeTower(nn.Module):
             row_weights, column_weights = kwargs["table_weights"].unbind(1)
             weights = (row_weights[:, :, None] * column_weights[:, None, :]).flatten(1)  # [patches, table entries]
             hidden = hidden + (weights @ self.position_embedding.weight.float()).to(hidden.dtype)
-        segment_ids = kwargs[SEGMENT_IDS]
-        window_ids = kwargs.get(SUBSEGMENTS)
-        attends = [within_segments(segment_ids, window_ids if windowed else None) for windowed in self.is_windowed]
+        within_images = within_segments(kwargs[SEGMENT_IDS])
+        within_windows = within_segments(kwargs[SEGMENT_IDS], kwargs.get(SUBSEGMENTS), self.window_patches)
+        attends = [within_windows if windowed else within_images for windowed in self.is_windowed]
         states = self.encoder(hidden[None], attends, self.rotary.angles(kwargs["patch_positions"].T))
         return [state[0] for state in states]
 

@@ -1,4 +1,4 @@
-"""Attention in Pallas, for TPUs: over KV pages, and in towers.
+"""Our own Pallas kernel for attention over KV pages.
 
 `row_attention` takes the models that JAX's paged kernel cannot: those with wide heads or bidirectional spans. A token's
 keys and values lie side by side in one row of its page, so a head is a slice of whole lanes. A span runs in one step,
@@ -13,18 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas.ops.tpu.flash_attention import BlockSizes, SegmentIds
-from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention as pallas_attention
 
-from tpu_mm.kernels.attention_xla import MASKED_SCORE, precision_for
-from tpu_mm.kernels.page_types import LANES, round_up
+from tpu_mm.kernels.attention_xla import MASKED_SCORE
 
 QUERY_BLOCK = 16  # tokens that attend together
 LOOKAHEAD_BLOCK = 128  # tokens of the step that are read at a time
 IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
-
-MAX_PATCH_BLOCK = 640  # CLIP's 577 patches make one block, whose float32 scores fit VMEM
-PADDING_SEGMENT = -1  # a segment of its own, so that no patch attends to it
 
 
 class Lookahead(NamedTuple):
@@ -77,6 +71,7 @@ def row_attention(
     sliding_window: int | None,
     soft_cap: float | None,
     num_kv_pages_per_block: int,
+    vmem_limit_bytes: int | None = None,
     lookahead: Lookahead | None = None,
 ) -> jax.Array:
     """The arguments are named as in JAX's `ragged_paged_attention`."""
@@ -127,7 +122,13 @@ def row_attention(
         scratch_shapes=list(scratch.values()),
     )
     output_shape = jax.ShapeDtypeStruct(queries.shape, q.dtype)
-    call = pl.pallas_call(kernel, output_shape, grid_spec=grid_spec, name="row_ragged_paged_attention")
+    call = pl.pallas_call(
+        kernel,
+        output_shape,
+        grid_spec=grid_spec,
+        compiler_params=pltpu.CompilerParams(vmem_limit_bytes=vmem_limit_bytes),
+        name="row_ragged_paged_attention",
+    )
     arrays = [operand.array for operand in inputs.values()]
     output = call(*scalars.values(), *arrays)
     output = output.reshape(num_kv_heads, -1, heads_per_kv, head_dim).swapaxes(0, 1)
@@ -258,33 +259,3 @@ class _QueryBlock:
 
 def _iota(shape: tuple[int, int], axis: int) -> jax.Array:
     return jax.lax.broadcasted_iota(jnp.int32, shape, axis)
-
-
-def flash_attention(
-    q: jax.Array,  # [tiles, patches, heads, dim]
-    k: jax.Array,
-    v: jax.Array,
-    segments: jax.Array | None = None,  # [patches]; without them, a patch attends to its whole tile
-    *,
-    scale: float,
-) -> jax.Array:
-    """JAX's kernel. It wants a block of patches, and a head wider than the lanes, in multiples of the lanes."""
-    num_tiles, num_patches, _, head_dim = q.shape
-    num_blocks = pl.cdiv(num_patches, MAX_PATCH_BLOCK)
-    block_size = round_up(pl.cdiv(num_patches, num_blocks), LANES)
-    patch_padding = num_blocks * block_size - num_patches
-    head_padding = -head_dim % LANES if head_dim > LANES else 0
-    padding = ((0, 0), (0, 0), (0, patch_padding), (0, head_padding))
-    q, k, v = (jnp.pad(operand.swapaxes(1, 2), padding) for operand in (q, k, v))
-
-    if segments is None and patch_padding:
-        segments = jnp.zeros(num_patches, jnp.int32)
-    segment_ids = None
-    if segments is not None:
-        segments = jnp.pad(segments, (0, patch_padding), constant_values=PADDING_SEGMENT)
-        segments = jnp.tile(segments, (num_tiles, 1))
-        segment_ids = SegmentIds(q=segments, kv=segments)
-    block_sizes = BlockSizes(block_q=block_size, block_k_major=block_size, block_k=block_size, block_b=1)
-    with jax.default_matmul_precision(precision_for(q.dtype)):
-        output = pallas_attention(q, k, v, segment_ids=segment_ids, sm_scale=scale, block_sizes=block_sizes)
-    return output[:, :, :num_patches, :head_dim].swapaxes(1, 2)

@@ -1,0 +1,135 @@
+"""Before an engine trusts the Pallas kernels, it compares each with its XLA twin on its own device.
+
+Only a device shows whether its compiler takes a kernel, and whether the result is right. The verdict is kept.
+"""
+
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+
+from precompile.bundle import Bundle, DamagedEntry, Entry
+from precompile.compile import MAX_THREADS
+from precompile.errors import PrecompileError, first_line
+from precompile.graph import Key, digest, key_of
+from precompile.marker_calls import MarkerCall, marker_calls
+from precompile.tracing import Shape
+from tpu_mm.config.options import cache_folder
+from tpu_mm.distributed.group import Group
+from tpu_mm.engine.config import EngineConfig
+from tpu_mm.kernels.attention_metadata import AttentionMetadata
+from tpu_mm.kernels.twins import Case, PagedCase, TowerCase, Twins
+
+log = logging.getLogger(__name__)
+
+VERDICT = "kernel-check"  # the name of its entry in a bundle
+
+
+def check_kernels(engine_config: EngineConfig, group: Group | None) -> None:
+    """If a kernel fails on any host, every host's `engine_config` changes to the XLA kernels."""
+    if not engine_config.backend.attention.needs_check:
+        return
+    own_problem = _kept_or_new_verdict(engine_config)
+    problems = group.gather(own_problem) if group else [own_problem]
+    for host, problem in enumerate(problems):
+        if problem is None:
+            continue
+        where = f"on host {host}, " if group else ""
+        failure = f"a Pallas kernel failed its check: {where}{problem}"
+        if engine_config.config.require_bundle:
+            raise PrecompileError(
+                f"{failure}. --require-bundle forbids compiling other graphs, "
+                "so build the bundle with --kernels xla, and start with that flag too"
+            )
+        log.warning("%s. The engine runs as with --kernels xla, which is slower", failure)
+        engine_config.use_xla_kernels()
+        return
+
+
+def kernel_cases(engine_config: EngineConfig) -> list[Case]:
+    """Every distinct call of an attention kernel in the engine's graphs."""
+    tp_size = engine_config.layout.tp_size
+    cases: list[Case] = []
+    for graph in engine_config.graphs():
+        for call in marker_calls(graph):
+            if call.name == "paged_attention":
+                cases.append(_paged_case(call, tp_size))
+            elif call.name == "tower_attention":
+                cases.append(_tower_case(call, tp_size))
+    return list(dict.fromkeys(cases))
+
+
+def _kept_or_new_verdict(engine_config: EngineConfig) -> str | None:
+    """The problem, if there is one. It is kept in the bundle or, if that is read-only, in this machine's cache."""
+    key = _verdict_key(engine_config)
+    bundles = [Bundle(engine_config.config.bundle_location), Bundle(str(cache_folder()))]
+    for bundle in bundles:
+        try:
+            entry = bundle.read(VERDICT, key)
+        except DamagedEntry as error:
+            log.warning("%s", error)
+            continue
+        if entry and (problem := entry.facts["problem"]):
+            return f"{problem} (to check again, delete {bundle.location}/{VERDICT})"
+        if entry:
+            return None
+
+    problem = _first_problem(engine_config)
+    for bundle in bundles:
+        try:
+            bundle.write(VERDICT, key, Entry({"problem": problem}, payload=b""))
+            break
+        except PrecompileError as error:
+            log.info("%s", error)
+    return problem
+
+
+def _verdict_key(engine_config: EngineConfig) -> Key:
+    """The graphs' keys hold all that changes a kernel: its shapes, its source, the chip and the compiler."""
+    keys = {graph.name: key_of(graph, engine_config.target) for graph in engine_config.graphs()}
+    return {"graphs": digest(json.dumps(keys, sort_keys=True))}
+
+
+def _first_problem(engine_config: EngineConfig) -> str | None:
+    """Kernels compile side by side, and run in turn so that the device holds one case at a time."""
+    cases = kernel_cases(engine_config)
+    log.info("checking the Pallas kernels against their XLA twins, at %d shapes. This happens once", len(cases))
+    device = next(device for device in engine_config.target.devices if device in jax.local_devices())
+    compile_twins = partial(Twins, kernels=engine_config.backend.attention, device=device)
+    threads = ThreadPoolExecutor(MAX_THREADS)
+    try:
+        for twins in threads.map(compile_twins, cases):
+            if problem := twins.compare().problem:
+                return problem
+    except jax.errors.JaxRuntimeError as error:
+        raise PrecompileError(f"cannot check the kernels, as an XLA twin fails: {first_line(error)}") from error
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+    return None
+
+
+def _paged_case(call: MarkerCall, tp_size: int) -> PagedCase:
+    q, k, _, pages, *fields = call.operands
+    metadata = AttentionMetadata(*fields)
+    return PagedCase(
+        q=_one_devices_share(q, axis=1, tp_size=tp_size),
+        num_kv_heads=k.dims[1] // tp_size,
+        page=_one_devices_share(Shape(pages.dims[1:], pages.dtype), axis=1, tp_size=tp_size),
+        page_table_shape=metadata.page_table.dims,
+        bidirectional=metadata.bidirectional_ends is not None,
+        **call.attributes,
+    )
+
+
+def _tower_case(call: MarkerCall, tp_size: int) -> TowerCase:
+    q, _, _, *segments = call.operands
+    return TowerCase(q=_one_devices_share(q, axis=2, tp_size=tp_size), has_segments=bool(segments), **call.attributes)
+
+
+def _one_devices_share(shape: Shape, *, axis: int, tp_size: int) -> Shape:
+    """The devices split the heads, which lie along `axis`."""
+    dims = list(shape.dims)
+    dims[axis] //= tp_size
+    return Shape(tuple(dims), shape.dtype)
