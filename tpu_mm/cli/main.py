@@ -313,6 +313,10 @@ COMMANDS = {
         help="check that the model's logprobs on this device match those of transformers on the CPU",
         add_flags=_add_check_flags,
     ),
+    "doctor": Subcommand(
+        help="check this machine, its libraries and the kernels, with no model; attach the report to a bug report",
+        add_flags=_add_json_flag,
+    ),
     "bench": Subcommand(
         help="measure the engine's speed, and compare it with transformers'", add_flags=_add_bench_flags
     ),
