@@ -3,10 +3,13 @@
 import asyncio
 import os
 import signal
+from contextlib import closing
 
 import pytest
+from PIL import Image
 
 from tests.support.asking import PHOTOS, assert_same, greedy, photo
+from tests.support.media_files import image_file
 from tests.support.processes import descendants, is_alive
 from tests.support.servers import FEW_OPTIONS, until
 from tpu_mm import (
@@ -18,6 +21,7 @@ from tpu_mm import (
     RequestOutputKind,
     StructuredOutputsParams,
 )
+from tpu_mm.engine.input_pool import InputPool, Work
 
 LONG = greedy(2000)
 
@@ -108,6 +112,54 @@ def test_a_cancelled_task_frees_its_pages(engine):
     asyncio.run(run())
     assert_idle(engine)
     assert engine.core.stats.steps.num_steps - before < 2000
+
+
+def test_a_small_file_of_many_pixels_moves_among_the_large_media(engine, monkeypatch):
+    kinds, submit = [], InputPool.submit
+    monkeypatch.setattr(InputPool, "submit", lambda pool, kind, work: kinds.append(kind) or submit(pool, kind, work))
+    for size, expected in [(99, [Work.MEDIA]), (8200, [Work.MEDIA, Work.LARGE_MEDIA])]:
+        kinds.clear()
+        prompt = {"prompt": "<image>", "multi_modal_data": {"image": image_file(Image.new("L", (size, size)), "PNG")}}
+        assert outputs_of(engine, prompt, greedy(2))[-1].finished
+        assert [kind for kind in kinds if kind.makes_media] == expected
+    assert_idle(engine)
+
+
+def test_options_are_read_when_a_request_starts(engine):
+    async def length(params):
+        return len([output async for output in engine.generate("Hi", params, "r")][-1].outputs[0].token_ids)
+
+    async def run():
+        params, tasks = greedy(), []
+        for params.max_tokens in (3, 6, 9):
+            tasks.append(asyncio.create_task(length(params)))
+            await asyncio.sleep(0)
+        return await asyncio.gather(*tasks)
+
+    assert asyncio.run(run()) == [3, 6, 9]
+
+
+def test_a_request_goes_on_when_its_event_loop_comes_back(engine):
+    async def rest(outputs):
+        return [output async for output in outputs]
+
+    with closing(asyncio.new_event_loop()) as event_loop:
+        outputs = engine.generate("Hi", greedy(1000), "r")
+        assert not event_loop.run_until_complete(anext(outputs)).finished
+        outputs_of(engine, "Ho", greedy(1))
+        assert event_loop.run_until_complete(asyncio.wait_for(rest(outputs), 60))[-1].finished
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_gets_an_error(engine):
+    if not (pid := os.fork()):
+        try:
+            asyncio.run(asyncio.wait_for(anext(engine.generate("Hi", greedy(), "r")), 20))
+        except EngineDeadError as error:
+            os._exit(0 if "spawn" in str(error) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitpid(pid, 0)[1] == 0
 
 
 def test_what_is_not_honoured_is_refused_by_name(engine):

@@ -87,6 +87,7 @@ class Simulation:
 
     def step(self):
         earlier = len(self.in_flight)
+        self.scheduler.park([name for name in self.scheduler.deferred_ids if self.chance()])
         resumed = [name for name in self.scheduler.deferred_ids if not self.chance()]
         media = MediaShare.NONE if self.chance() else MediaShare.ONE_UNIT if self.chance() else MediaShare.FULL
         if step := self.scheduler.schedule(resumed, media):
@@ -104,7 +105,7 @@ class Simulation:
 
     def drain(self):
         for _ in range(3000):
-            if not (self.scheduler.running or self.scheduler.waiting or self.in_flight):
+            if not (self.scheduler.num_unfinished or self.in_flight):
                 return
             self.step()
         pytest.fail("the scheduler makes no progress")

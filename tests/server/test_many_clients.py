@@ -20,8 +20,6 @@ from tests.support.servers import FAULTY, SPINNING_SCHEMA, part, says, serving, 
 
 HELLO = says("Hello")
 SECRET = "sauerkraut"
-# The first bitmask is quick, and a later one spins.
-SPINS_LATER = {"type": "array", "prefixItems": [{"const": "a long way in"}, SPINNING_SCHEMA], "minItems": 2}
 
 
 @pytest.fixture(scope="module")
@@ -78,17 +76,43 @@ def test_only_the_engines_process_runs_jax(server):
 
 
 def test_schemas_that_spin_cost_only_their_own_requests(server, threads):
-    schemas = [SPINNING_SCHEMA, SPINNING_SCHEMA, SPINNING_SCHEMA | {"title": "other"}, SPINS_LATER]
+    schemas = [SPINNING_SCHEMA, SPINNING_SCHEMA, SPINNING_SCHEMA | {"title": "other"}]
     spinning = [
         threads.submit(post, server, {"structured_outputs": {"json": one}, "max_tokens": 99}) for one in schemas
     ]
-    until(lambda: len(server.processes("grammar worker")) >= len(schemas))
+    until(lambda: len(server.processes("grammar worker")) >= 2)
+    assert until(lambda: server.metrics()["vllm:num_requests_waiting"] == len(schemas))
     workers = server.processes("grammar worker")
     good = post(server, {"structured_outputs": {"regex": "[a-c]"}})
     assert (good.status, server.request("/health").status) == (200, 200)
     for response in (future.result() for future in spinning):
         assert response.status == 400 and "over 4 s" in response.json()["error"]["message"]
     until(lambda: not any(map(is_alive, workers)))
+    server.assert_idle()
+
+
+def test_a_crowd_with_one_spinning_schema_takes_one_worker(server, threads):
+    idle = set(server.processes("grammar worker"))
+    body = {"structured_outputs": {"json": SPINNING_SCHEMA | {"title": "crowd"}}}
+    crowd = [threads.submit(post, server, body) for _ in range(16)]
+    seen = set()
+    while not all(future.done() for future in crowd):
+        seen |= set(server.processes("grammar worker")) - idle
+        time.sleep(0.1)
+    assert len(seen) == 1 and {future.result().status for future in crowd} == {400}
+
+
+def test_answers_that_wait_for_a_mask_give_up_their_slots_and_have_a_deadline(server, threads):
+    body = {"structured_outputs": {"regex": "[0-9]{999}"}, "max_tokens": 80}
+    stuck = [threads.submit(post, server, body) for _ in range(16)]
+    until(lambda: server.metrics()["vllm:num_requests_running"] == 16)
+    workers = server.processes("grammar worker")
+    for pid in workers:
+        os.kill(pid, signal.SIGSTOP)
+    assert post(server, {}).status == 200 and not any(future.done() for future in stuck)
+    failures = [response.json() for future in stuck if (response := future.result()).status != 200]
+    thaw(workers)
+    assert failures and all("over 4 s for one token" in failure["error"]["message"] for failure in failures)
     server.assert_idle()
 
 
@@ -175,6 +199,8 @@ def test_a_short_request_does_not_wait_for_256_answers_and_too_many_answers_refu
     [
         ({"messages": says(SECRET)}, 200, None),
         ({"temperature": SECRET}, 400, "the field temperature"),
+        ({SECRET: 1}, 400, "a field is unknown"),
+        ({"messages": [{"role": "user", "content": "Hi", SECRET: 1}]}, 400, "a field is unknown or"),
         ({"model": SECRET}, 404, "the field model"),
         ({"messages": says(SECRET * 2000)}, 400, "too long"),
         ({"messages": says(part("image", f"https://{SECRET}:port/"))}, 400, "a file cannot be fetched or read"),

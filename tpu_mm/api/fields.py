@@ -87,10 +87,8 @@ class RequestModel(BaseModel):
             first = error.errors(include_url=False, include_input=False)[0]
         path = [str(name)[:MAX_NAME_CHARS] for name in first["loc"]]
         if first["type"] == "extra_forbidden":
-            problem = _unknown(path[-1], known=cls._model_at(path[:-1])._json_names())
-        else:
-            problem = PROBLEMS.get(first["type"], f"is not valid: {first['msg']}")
-        raise field_error(".".join(path), problem)
+            raise _unknown_field(".".join(path), path[-1], known=cls._model_at(path[:-1])._json_names())
+        raise field_error(".".join(path), PROBLEMS.get(first["type"], f"is not valid: {first['msg']}"))
 
     @model_validator(mode="before")
     @classmethod
@@ -124,7 +122,7 @@ def refuse_unknown_fields(fields: Mapping[str, Any], known: Sequence[str], prefi
     name = _first_unknown(fields, known)
     if name is not None:
         name = name[:MAX_NAME_CHARS]
-        raise field_error(prefix + name, _unknown(name, known))
+        raise _unknown_field(prefix + name, name, known)
 
 
 def field_error(path: str, problem: str) -> ApiError:
@@ -139,10 +137,10 @@ def _first_unknown(fields: Mapping[str, Any], known: Collection[str]) -> str | N
     return None
 
 
-def _unknown(name: str, known: Iterable[str]) -> str:
+def _unknown_field(path: str, name: str, known: Iterable[str]) -> ApiError:
+    """The name is the client's own text, so the log gets it only if it is one of OpenAI's or vLLM's."""
     problem = "is unknown or not supported"
-    if name.startswith("guided_"):
-        return f"{problem}; use structured_outputs"
-    if name in NEUTRAL_VALUES:
-        return problem
-    return problem + suggest(name, known)
+    if name in NEUTRAL_VALUES and not name.startswith("guided_"):
+        return field_error(path, problem)
+    problem += "; use structured_outputs" if name.startswith("guided_") else suggest(name, known)
+    return ApiError(400, f"the field {path} {problem}", param=path, summary="a field is unknown or not supported")

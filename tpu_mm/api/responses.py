@@ -60,18 +60,22 @@ class ResponseBuilder:
         self._text_offsets: dict[int, int] = {}  # for each choice that has begun, where its next token's text starts
 
     def full_response(self, deltas: Iterable[CompletionDelta]) -> Json:
+        choices = list(self.whole_choices(deltas))
+        return self.envelope() | {"choices": choices}
+
+    def whole_choices(self, deltas: Iterable[CompletionDelta]) -> Iterator[Json]:
         deltas_by_choice: dict[int, list[CompletionDelta]] = {}
         for delta in deltas:
             deltas_by_choice.setdefault(delta.index, []).append(delta)
-        choices = []
         for index in sorted(deltas_by_choice):
             choice = self._choice(join_deltas(deltas_by_choice[index]))
             if self._is_chat:
                 choice["message"] = {"role": "assistant", "content": choice.pop("text"), "refusal": None}
-            choices.append(choice)
+            yield choice
 
-        kind = "chat.completion" if self._is_chat else "text_completion"
-        response = self._header | {"object": kind, "choices": choices}
+    def envelope(self) -> Json:
+        """A whole response, less its choices. Those must be made first, since they count its tokens."""
+        response = self._header | {"object": "chat.completion" if self._is_chat else "text_completion"}
         self._add_chat_prompt_token_ids(response)
         response["usage"] = self._usage()
         return response

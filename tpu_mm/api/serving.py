@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -146,9 +146,9 @@ class OpenAIServing:
             encode = partial(preprocessor.tokenize, prompt, request.add_special_tokens)
         kind = await self._fetcher.fetch(prompt, body_size=body_size, read=read, on_download=on_download)
         if kind.makes_media:
-            job = self.input_processor.pool.submit(kind, partial(self.input_processor.prepare, prompt, cache_salt))
-            with closing(job), readable_errors():
-                token_ids = (await job.wait()).token_ids
+            prepare = partial(self.input_processor.prepare, prompt, cache_salt)
+            with readable_errors():
+                token_ids = (await self.input_processor.run_job(kind, prepare)).token_ids
         else:
             token_ids = await self.input_processor.run(encode, kind)
 

@@ -71,25 +71,29 @@ class Worker:
         """Yields results as they finish, and at least an empty list each tick. Several threads may call it at once."""
         rows = iter(rows)
         finished: queue.SimpleQueue[Future[RowResult]] = queue.SimpleQueue()
-        num_open = 0
-        while True:
-            for row in itertools.islice(rows, self._max_open_rows - num_open):
-                future = asyncio.run_coroutine_threadsafe(self._answer_row(row), self._event_loop)
-                future.add_done_callback(finished.put)
-                num_open += 1
-            if num_open == 0:
-                return
+        open_rows: set[Future[RowResult]] = set()
+        try:
+            while True:
+                for row in itertools.islice(rows, self._max_open_rows - len(open_rows)):
+                    future = asyncio.run_coroutine_threadsafe(self._answer_row(row), self._event_loop)
+                    future.add_done_callback(finished.put)
+                    open_rows.add(future)
+                if not open_rows:
+                    return
 
-            results = []
-            for future in _take_all(finished):
-                num_open -= 1
-                if error := future.exception():
-                    self._fail(error)
-                else:
-                    results.append(future.result())
-            yield results
-            if self._failure:
-                raise self._failure
+                results = []
+                for future in _take_all(finished):
+                    open_rows.remove(future)
+                    if error := future.exception():
+                        self._fail(error)
+                    else:
+                        results.append(future.result())
+                yield results
+                if self._failure:
+                    raise self._failure
+        finally:
+            for future in open_rows:  # or asyncio would report each at exit, after the job's own error
+                future.cancel()
 
     def _fail(self, error: BaseException) -> None:
         if self._failure is None:

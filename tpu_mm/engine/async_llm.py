@@ -8,6 +8,7 @@ import asyncio
 import copy
 import itertools
 import logging
+import os
 import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
@@ -39,6 +40,9 @@ REST_RATIO = 3  # a rest's length, as a multiple of the turn's
 MAX_REST_SECONDS = 0.1
 
 FAIR_START = Start(fair=True)
+FORKED = (
+    'AsyncLLM cannot be used in a forked process; use multiprocessing\'s "spawn" method, and create it in the child'
+)
 
 
 class AsyncEngineArgs(SimpleNamespace):
@@ -94,6 +98,7 @@ class AsyncLLM:
         self._event_loop: asyncio.AbstractEventLoop | None = None
         self._turn_is_due = False  # whether the event loop has a call of `_take_turn` ahead of it
         self._own_failure: BaseException | None = None
+        self._pid = os.getpid()
 
         if core.is_process:
             self.input_config.grammars.start_workers()
@@ -118,6 +123,8 @@ class AsyncLLM:
     @property
     def failure(self) -> str | None:
         """Why the engine takes no more requests, if it takes none."""
+        if os.getpid() != self._pid:
+            return FORKED
         error = self.core.failure or self._own_failure
         return first_line(error) if error else self.input_processor.failure
 
@@ -150,6 +157,8 @@ class AsyncLLM:
         self._raise_if_dead()
         if isinstance(prompt, list):
             prompt = {"prompt_token_ids": prompt}
+        sampling_params = copy.copy(sampling_params)  # the caller may go on to change its own, for its next request
+        prompt = copy.copy(prompt) if isinstance(prompt, dict) else prompt
         adding = asyncio.ensure_future(self._process_and_add(prompt, sampling_params))
         abort = partial(_abort_added, adding)
         self._aborters.setdefault(request_id, []).append(abort)
@@ -223,6 +232,8 @@ class AsyncLLM:
             return
         if self._event_loop and self._event_loop.is_running():
             raise RuntimeError("this AsyncLLM is in use on another event loop")
+        if self._event_loop and not self._event_loop.is_closed() and self._open_prompts:
+            self._event_loop.call_soon(self._bind_event_loop)  # if it runs again, its requests go on
         self._event_loop = event_loop
         self._turn_is_due = True
         event_loop.call_soon(self._take_turn)

@@ -53,7 +53,7 @@ class EngineCore:
 
     @property
     def has_unfinished_requests(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self.in_flight)
+        return bool(self.scheduler.num_unfinished or self.in_flight)
 
     def add_prompt(self, prompt: NewPrompt) -> None:
         for request in prompt.answers:
@@ -106,7 +106,7 @@ class EngineCore:
         scheduler = self.scheduler
         return EngineStats(
             num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting),
+            num_waiting=scheduler.num_unfinished - len(scheduler.running),
             kv_cache_usage=1 - scheduler.kv_cache_manager.num_free_pages / scheduler.limits.num_kv_pages,
             num_preemptions=scheduler.num_preemptions,
             num_compiles=self.guard.count,
@@ -142,7 +142,10 @@ class EngineCore:
         return True
 
     def _schedule(self) -> SchedulerOutput | None:
-        resumed_ids = self.structured_output.ready_among(self.scheduler.deferred_ids)
+        deferred_ids = self.scheduler.deferred_ids
+        if stalled_ids := self.structured_output.stalled_among(deferred_ids):
+            self.scheduler.park(stalled_ids)
+        resumed_ids = self.structured_output.ready_among(deferred_ids)
         media = self._pacer.next_share(self.scheduler, self.in_flight) if self._pacer else MediaShare.FULL
         scheduler_output = self.scheduler.schedule(resumed_ids, media)
         self.structured_output.start_requests(self.scheduler.started)

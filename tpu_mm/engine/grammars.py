@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 from llguidance import LLTokenizer
 
 from tpu_mm.engine import grammar_worker
@@ -22,6 +22,7 @@ from tpu_mm.process import Priority
 from tpu_mm.sampling_params import StructuredOutputsParams
 
 MAX_CACHED_GRAMMARS = 256
+FAULT_SECONDS = 1  # a fault is kept for the requests that waited for it. A timeout may not recur, so no longer
 REFUSAL = "the schema, regex or choice for structured output cannot be used"
 
 
@@ -44,6 +45,7 @@ class Grammars:
         self._lock = threading.Lock()
         self._workers: WorkerFactory | None = None
         self._first_bitmasks: LRUCache[bytes, np.ndarray] = LRUCache(MAX_CACHED_GRAMMARS)
+        self._faults: TTLCache[bytes, str] = TTLCache(MAX_CACHED_GRAMMARS, ttl=FAULT_SECONDS)
 
     @cached_property
     def tokenizer(self) -> LLTokenizer:
@@ -74,32 +76,37 @@ class Grammars:
         if self._workers:
             self._workers.close()
 
+    def is_known(self, key: bytes) -> bool:
+        """Whether `check` would need no worker."""
+        with self._lock:
+            return key in self._first_bitmasks or key in self._faults
+
     def check(self, params: StructuredOutputsParams, cache_salt: str = "", job: Job | None = None) -> Grammar:
-        try:
-            if not isinstance(params.json, str | None):
-                params = replace(params, json=json.dumps(dict(params.json)))
-            key = hashlib.sha256(json.dumps([cache_salt, vars(params)]).encode()).digest()
-        except (TypeError, ValueError, RecursionError) as error:
-            raise GrammarError(f"{REFUSAL}: {str(error)[:300]}") from error
+        key, params = keyed(params, cache_salt)
         with self._lock:
             first_bitmask = self._first_bitmasks.get(key)
-        if first_bitmask is None:
-            first_bitmask = self._compile(params, job)
-            with self._lock:
-                self._first_bitmasks[key] = first_bitmask
-        return Grammar(key, params, first_bitmask)
+            fault = self._faults.get(key)
+        if first_bitmask is not None:
+            return Grammar(key, params, first_bitmask)
+        if fault:
+            raise GrammarError(f"{REFUSAL}: {fault}")
 
-    def _compile(self, params: StructuredOutputsParams, job: Job | None) -> np.ndarray:
+        compiled = self._compile(params, job)
+        with self._lock:
+            if compiled.fault:
+                self._faults[key] = compiled.fault
+                raise GrammarError(f"{REFUSAL}: {compiled.fault}")
+            self._first_bitmasks[key] = as_bitmask(compiled.bitmask)
+            return Grammar(key, params, self._first_bitmasks[key])
+
+    def _compile(self, params: StructuredOutputsParams, job: Job | None) -> Compiled:
         worker = self.workers.start_worker(Priority.LOW)
         with closing(worker), job.interruptible(worker.kill) if job else nullcontext():
             try:
                 worker.send(params)
-                compiled: Compiled = worker.receive()
+                return worker.receive()
             except TimeoutError:
-                compiled = Compiled(fault=f"it took over {self.deadline_seconds} s (--grammar-timeout); simplify it")
-        if compiled.fault:
-            raise GrammarError(f"{REFUSAL}: {compiled.fault}")
-        return as_bitmask(compiled.bitmask)
+                return Compiled(fault=f"it took over {self.deadline_seconds} s (--grammar-timeout); simplify it")
 
     @cached_property
     def _tokenizer_spec(self) -> TokenizerSpec:
@@ -114,6 +121,16 @@ class Grammars:
             vocab_size=max(self._vocab_size, len(tokenizer)),
             eos_token_ids=sorted(self._checkpoint.eos_token_ids),
         )
+
+
+def keyed(params: StructuredOutputsParams, cache_salt: str) -> tuple[bytes, StructuredOutputsParams]:
+    """A `Grammar`'s key and params."""
+    try:
+        if not isinstance(params.json, str | None):
+            params = replace(params, json=json.dumps(dict(params.json)))
+        return hashlib.sha256(json.dumps([cache_salt, vars(params)]).encode()).digest(), params
+    except (TypeError, ValueError, RecursionError) as error:
+        raise GrammarError(f"{REFUSAL}: {str(error)[:300]}") from error
 
 
 def as_bitmask(data: bytes) -> np.ndarray:

@@ -46,7 +46,8 @@ class Work(Enum):
 class Job(Generic[T]):
     """A piece of one request's work. Whoever submits a job that makes media must close it."""
 
-    def __init__(self, pool: "InputPool", work: "Callable[[Job[T]], T]") -> None:
+    def __init__(self, pool: "InputPool", kind: Work, work: "Callable[[Job[T]], T]") -> None:
+        self.kind = kind
         self.future: Future[T] = Future()
         self.work: Callable[[Job[T]], T] | None = work
         self._pool = pool
@@ -117,7 +118,7 @@ class InputPool:
         return self.held_bytes < MAX_WAITING_MEDIA_BYTES
 
     def submit(self, kind: Work, work: Callable[[Job[T]], T]) -> Job[T]:
-        job = Job(self, work)
+        job = Job(self, kind, work)
         with self.lock:
             self._queues[kind].append(job)
             self._start_jobs(kind)

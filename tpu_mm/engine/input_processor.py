@@ -1,5 +1,6 @@
 """Validates and preprocesses every request, so that the engine's core never sees a bad one."""
 
+import asyncio
 import math
 import os
 import random
@@ -9,20 +10,21 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from PIL import ImageFile
 
 from tpu_mm.engine.bans import Bans
-from tpu_mm.engine.grammars import Grammar
+from tpu_mm.engine.grammars import Grammar, keyed
 from tpu_mm.engine.input_config import InputConfig
 from tpu_mm.engine.input_pool import InputPool, Job, Work
-from tpu_mm.engine.media_workers import MediaWorkers
+from tpu_mm.engine.media_workers import MediaIsLarge, MediaWorkers
 from tpu_mm.engine.messages import NewPrompt
 from tpu_mm.engine.structured_output import Constraint
 from tpu_mm.errors import RequestError, readable_errors
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.request import EngineCoreRequest, Prompt, TokenArrays
-from tpu_mm.sampling_params import PoolingParams, SamplingParams
+from tpu_mm.sampling_params import PoolingParams, SamplingParams, StructuredOutputsParams
 
 T = TypeVar("T")
 
@@ -59,6 +61,8 @@ class InputProcessor:
 
     def __init__(self, input_config: InputConfig, use_media_workers: bool = False) -> None:
         self.pool = InputPool()
+        self.num_waiting_prompts = 0  # in `process_async`
+        self._grammar_turns: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._input_config = input_config
         self._seeds = random.Random(input_config.config.seed)
         self.media_workers: MediaWorkers | None = None
@@ -88,11 +92,32 @@ class InputProcessor:
                     requests.append(self.process(prompt, checked, cache_salt, job if kind.makes_media else None))
             return requests
 
-        has_grammar = getattr(params, "structured_outputs", None)
+        self.num_waiting_prompts += len(prompts)
+        try:
+            with readable_errors():
+                checked = await self._check_params_async(params, cache_salt)
+                return await self.run_job(kind, process_all)
+        finally:
+            self.num_waiting_prompts -= len(prompts)
+
+    async def run_job(self, kind: Work, work: Callable[[Job], T]) -> T:
+        """Small files may hold many pixels or samples. Such a job starts again, among the large ones."""
+        try:
+            return await self.pool.submit(kind, work).wait()
+        except MediaIsLarge:
+            return await self.pool.submit(Work.LARGE_MEDIA, work).wait()
+
+    async def _check_params_async(self, params: SamplingParams, cache_salt: str) -> CheckedParams:
+        """Of the requests with one new grammar, only the first takes a thread to compile it."""
         check = partial(self.check_params, params, cache_salt)
-        with readable_errors():
-            checked = await self.pool.submit(Work.GRAMMAR if has_grammar else Work.TEXT, check).wait()
-            return await self.pool.submit(kind, process_all).wait()
+        structured_outputs = getattr(params, "structured_outputs", None)
+        if not isinstance(structured_outputs, StructuredOutputsParams):
+            return await self.pool.submit(Work.TEXT, check).wait()
+        key, _ = await self.run(partial(keyed, structured_outputs, cache_salt))
+        async with self._grammar_turns.setdefault(key, asyncio.Lock()):
+            if not self._input_config.grammars.is_known(key):
+                return await self.pool.submit(Work.GRAMMAR, check).wait()
+        return await self.pool.submit(Work.TEXT, check).wait()
 
     def kind_of(self, prompt: Any) -> Work:
         """For a prompt that a program has passed. One that is malformed counts as text, and is refused there."""

@@ -4,6 +4,8 @@ The cache of processed media stays in the parent. For each item, a worker first 
 item's arrays cross once, from the worker that makes it.
 """
 
+import math
+import os
 import queue
 from dataclasses import replace
 from functools import partial
@@ -11,12 +13,18 @@ from typing import Any, NamedTuple
 
 from tpu_mm.engine.channel import Channel
 from tpu_mm.engine.input_config import InputConfig
-from tpu_mm.engine.input_pool import Job
+from tpu_mm.engine.input_pool import Job, Work
 from tpu_mm.engine.workers import Serve, Worker, WorkerFactory, log_bug
 from tpu_mm.errors import MediaError, UserError, WorkerCrashed, readable_errors
-from tpu_mm.inputs.base import MakeItem
+from tpu_mm.inputs.base import MakeItem, decode_listener
 from tpu_mm.process import Priority
 from tpu_mm.request import EncoderUnit, MultiModalItem, Placeholder, Prompt
+
+MAX_SMALL_DECODE = 2**26  # pixels and audio samples that a job of small media may decode: five phone photos
+
+
+class MediaIsLarge(Exception):
+    """A job of small media has passed `MAX_SMALL_DECODE`. The items that it has finished are in the cache."""
 
 
 class ItemWanted(NamedTuple):
@@ -45,7 +53,7 @@ class MediaWorkers:
         is_reusable = False
         try:
             with job.interruptible(worker.kill):
-                prepared = self._converse(worker, prompt, cache_salt)
+                prepared = self._converse(worker, prompt, cache_salt, is_small=job.kind is Work.MEDIA)
             is_reusable = True
             return prepared
         except UserError:
@@ -69,7 +77,7 @@ class MediaWorkers:
                 return worker
             worker.close()
 
-    def _converse(self, worker: Worker, prompt: Any, cache_salt: str) -> Prompt:
+    def _converse(self, worker: Worker, prompt: Any, cache_salt: str, *, is_small: bool) -> Prompt:
         items: dict[bytes, MultiModalItem] = {}
         made_keys = set()
 
@@ -78,7 +86,7 @@ class MediaWorkers:
             worker.send(None)
             return _receive(worker)
 
-        worker.send((prompt, cache_salt))
+        worker.send((prompt, cache_salt, is_small))
         while isinstance(message := _receive(worker), ItemWanted):
             made_keys.clear()
             items[message.key] = self._cache.get(message.key, have_it_made)
@@ -126,7 +134,22 @@ def serve(input_config: InputConfig, channel: Channel) -> None:
 
     input_config.mm_processor.cache.get = get_item  # type: ignore[assignment]
     while True:
-        channel.send(_prepare(input_config, *channel.receive()))
+        prompt, cache_salt, is_small = channel.receive()
+        decode_listener.set(DecodeBudget(channel, MAX_SMALL_DECODE if is_small else math.inf).spend)
+        channel.send(_prepare(input_config, prompt, cache_salt))
+
+
+class DecodeBudget:
+    def __init__(self, channel: Channel, num_values: float) -> None:
+        self._channel = channel
+        self._num_left = num_values
+
+    def spend(self, num_values: int) -> None:
+        """Past the budget, the worker tells its parent and ends. A decoder could take an exception for damage."""
+        self._num_left -= num_values
+        if self._num_left < 0:
+            self._channel.send(MediaIsLarge())
+            os._exit(0)
 
 
 def _prepare(input_config: InputConfig, prompt: Any, cache_salt: str) -> Prompt | Exception:

@@ -31,6 +31,7 @@ MAX_IDLE_WORKERS = 4  # they keep their compiled grammars for later requests
 MIN_WAIT_SECONDS = 1e-3
 MAX_SHARE_OF_A_STEP = 0.25
 POLL_SECONDS = 1e-3  # for the device. A bitmask ends the wait at once
+STALL_SECONDS = 0.5  # a request whose bitmask is later than this may lose its slot, and is then computed again
 
 
 class Constraint(NamedTuple):
@@ -51,6 +52,7 @@ class ConstrainedAnswer:
     def __init__(self, request_id: str, constraint: Constraint) -> None:
         self.request_id = request_id
         self.token_ids: list[int] = []
+        self.last_token_time = 0.0
         self.bans = constraint.bans.copy() if constraint.bans else None
         self.group: GrammarGroup | None = None
         self.known = KnownBitmask(0, constraint.grammar.first_bitmask) if constraint.grammar else None
@@ -220,11 +222,13 @@ class StructuredOutputManager:
         if not self._answers:
             return
         groups = set()
+        now = time.monotonic()
         for request_id, token_id in zip(tokens.request_ids, tokens.token_ids):
             answer = self._answers.get(request_id) if request_id else None
             if answer is None or request_id in tokens.finish_reasons:
                 continue
             answer.token_ids.append(token_id)
+            answer.last_token_time = now
             if answer.bans:
                 answer.bans.accept(token_id)
             if answer.group:
@@ -243,6 +247,11 @@ class StructuredOutputManager:
 
     def ready_among(self, request_ids: Iterable[str]) -> list[str]:
         return [request_id for request_id in request_ids if self._answers[request_id].is_ready]
+
+    def stalled_among(self, request_ids: Iterable[str]) -> list[str]:
+        long_ago = time.monotonic() - STALL_SECONDS
+        answers = [self._answers[request_id] for request_id in request_ids]
+        return [answer.request_id for answer in answers if not answer.is_ready and answer.last_token_time < long_ago]
 
     def bitmasks(self, constrained: Mapping[int, str], device_done: Callable[[], bool]) -> dict[int, np.ndarray | None]:
         """Each constrained row's bitmask, or None if it is not known in time."""

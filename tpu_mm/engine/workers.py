@@ -19,8 +19,8 @@ import tempfile
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -35,6 +35,7 @@ Serve = Callable[[Channel], None]  # a worker's whole life
 
 MAX_LOAD_SECONDS = 600
 MAX_FORK_SECONDS = 30
+PARENT_POLL_SECONDS = 0.5
 # To the template: a worker's number and its priority. With a socket it starts that worker, and without one it kills it.
 ORDER = struct.Struct("qq")
 # A fork has only the thread that made it, so the template must start no other. It must never open a TPU either.
@@ -206,7 +207,8 @@ def _run_template(orders: socket.socket, load_descriptor: int) -> NoReturn:
         name_this_process(f"{name} parent")
         gc.disable()
         try:
-            serve = pickle.load(file)()
+            with _ending_with_parent(orders):
+                serve = pickle.load(file)()
         except Exception as error:
             serve = first_line(error)
     gc.freeze()  # or a collection would copy every page that a worker shares with the template
@@ -230,6 +232,24 @@ def _run_template(orders: socket.socket, load_descriptor: int) -> NoReturn:
                 os.waitpid(pid, 0)
     os.killpg(0, signal.SIGKILL)  # the parent has ended
     sys.exit()
+
+
+@contextmanager
+def _ending_with_parent(orders: socket.socket) -> Iterator[None]:
+    """Loading reads no order, so it would not notice that the parent has gone. A timer looks, as no thread may."""
+    poll = select.poll()
+    poll.register(orders, select.POLLHUP)
+
+    def look(*_: object) -> None:
+        if poll.poll(0):
+            os._exit(0)
+
+    signal.signal(signal.SIGALRM, look)
+    signal.setitimer(signal.ITIMER_REAL, PARENT_POLL_SECONDS, PARENT_POLL_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _run_worker(name: str, serve: Serve | str, channel: Channel, priority: Priority) -> NoReturn:

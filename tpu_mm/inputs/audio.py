@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import soxr
 
-from tpu_mm.inputs.base import DEFAULT_LIMITS, MediaLimits, ModalityProcessor
+from tpu_mm.inputs.base import DEFAULT_LIMITS, MediaLimits, ModalityProcessor, decode_listener
 from tpu_mm.inputs.channels import BLOCK_SAMPLES, mix_down
 from tpu_mm.inputs.containers import CLOCK_JUMP_SECONDS, DAMAGED, File, may_restart_clock, opened, reading, split_joined
 from tpu_mm.inputs.fetch import MAX_CHANNELS, MAX_SAMPLING_RATE
@@ -237,6 +237,7 @@ def _within_limits(frames: Iterable[_Frame], limits: MediaLimits) -> Iterator[_F
         limits.check_seconds(seconds)
         if num_samples > MAX_SAMPLES:
             raise ValueError(f"it has over {MAX_SAMPLES} samples")
+        decode_listener.get()(frame.num_samples)
         yield frame
 
 

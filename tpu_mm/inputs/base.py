@@ -8,6 +8,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -40,6 +41,9 @@ RESERVED_OPTIONS = {
 
 MakeItem = Callable[[bytes], MultiModalItem]  # takes the item's key, and is called on a cache miss
 
+# It is told how many pixels or audio samples are about to be decoded.
+decode_listener: ContextVar[Callable[[int], None]] = ContextVar("decode_listener", default=lambda count: None)
+
 
 @dataclass(frozen=True)
 class MediaLimits:
@@ -66,6 +70,7 @@ class MediaLimits:
     def check_size(self, width: int, height: int) -> None:
         if width * height > self.max_pixels:
             raise self.size_error(f"{width}x{height}")
+        decode_listener.get()(width * height)
 
     def size_error(self, size: str) -> ValueError:
         return ValueError(f"it is {size}, over the limit of {self.max_pixels:,} pixels (--max-image-pixels)")

@@ -72,6 +72,7 @@ class Scheduler:
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         self._in_flight: deque[list[Request | None]] = deque()  # `sampled_requests` of each step that has not come back
         self._deferred: dict[str, Request] = {}  # these have run their last token, and wait for a bitmask to sample
+        self._parked: dict[str, Request] = {}  # deferred, and preempted. They queue again when their bitmask comes
 
     def add_request(self, core_request: EngineCoreRequest) -> None:
         self.limits.check(core_request.prompt, core_request.max_tokens)
@@ -85,14 +86,18 @@ class Scheduler:
         if request is None:
             return
         request.is_finished = True
-        if request.slot is None:
-            self.waiting.remove(request)
-        else:
+        if request.slot is not None:
             self._free_request(request)
+        elif not self._parked.pop(request_id, None):
+            self.waiting.remove(request)
 
     @property
-    def deferred_ids(self) -> Iterable[str]:
-        return self._deferred.keys()
+    def num_unfinished(self) -> int:
+        return len(self._requests)
+
+    @property
+    def deferred_ids(self) -> list[str]:
+        return [*self._deferred, *self._parked]
 
     @property
     def has_text_to_run(self) -> bool:
@@ -135,6 +140,18 @@ class Scheduler:
             request.num_output_placeholders -= 1
             request.fast_decode_until = 0
             self._deferred[request.request_id] = request
+
+    def park(self, stalled_ids: Iterable[str]) -> None:
+        """These deferred requests' bitmasks are long overdue. One gives up its place, if a waiting request needs it."""
+        next_requests = filter(None, map(self.waiting.peek, self.waiting.lanes))
+        if all(map(self._can_start, next_requests)):
+            return
+        for request_id in stalled_ids:
+            if request := self._deferred.get(request_id):
+                self._free_request(request)
+                self._parked[request_id] = request
+                self.num_preemptions += 1
+                return
 
     def update_from_output(self, sampled_token_ids: Sequence[Sequence[int]]) -> StepTokens:
         """Take the tokens of the oldest step in flight, request by request, and finish the requests that they end.
@@ -227,6 +244,8 @@ class Scheduler:
                 assert request.slot is not None
                 step.output.resumed_slots.append(request.slot)
                 self._schedule_sampling(request, step)
+            elif request := self._parked.pop(request_id, None):
+                self.waiting.add(request, first=True)
 
     def _start_next(self, lane: Lane, step: StepBudget) -> Request | None:
         request = self.waiting.peek(lane)

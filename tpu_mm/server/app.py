@@ -20,17 +20,22 @@ from tpu_mm.api.protocol import (
     TokenizeChatRequest,
     TokenizeCompletionRequest,
 )
+from tpu_mm.api.responses import ResponseBuilder
 from tpu_mm.api.serving import Completion, OpenAIServing, served_model_names
 from tpu_mm.engine.async_llm import AsyncLLM
+from tpu_mm.engine.input_pool import Work
 from tpu_mm.errors import EngineDeadError, UserError, WorkerCrashed
 from tpu_mm.inputs.fetch import read_url
-from tpu_mm.server.http_server import RequestContext, json_response, stream_event
+from tpu_mm.outputs import CompletionDelta
+from tpu_mm.server.http_server import RequestContext, json_bytes, json_response, stream_event
 from tpu_mm.server.metrics import Metrics, StatsLine
 from tpu_mm.server.state import ServedApp, ServerState
 
 # Below these, the work takes less time than waking a thread for it.
 SMALL_BODY_BYTES = 2**16
-FEW_DELTAS = 256
+FEW_VALUES = 256  # tokens and logprobs in a response
+
+MANY_VALUES = 2**15  # from here on a response takes a good part of a second, and must not hold up short prompts
 
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -83,11 +88,11 @@ def make_routes(serving: OpenAIServing, metrics: Metrics, read: UrlReader) -> Fa
             return StreamingResponse(events, headers=STREAM_HEADERS, media_type="text/event-stream")
 
         deltas = [delta async for delta in completion.deltas()]
-
-        def respond() -> Response:
-            return json_response(completion.builder.full_response(deltas))
-
-        return respond() if len(deltas) < FEW_DELTAS else await serving.input_processor.run(respond)
+        respond = partial(_whole_response, completion.builder, deltas)
+        num_values = sum(len(delta.token_ids) + sum(map(len, delta.logprobs or ())) for delta in deltas)
+        if num_values < FEW_VALUES:
+            return respond()
+        return await serving.input_processor.run(respond, Work.TEXT if num_values < MANY_VALUES else Work.LONG_TEXT)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http_request: Request) -> Response:
@@ -138,6 +143,13 @@ def make_routes(serving: OpenAIServing, metrics: Metrics, read: UrlReader) -> Fa
         app.add_exception_handler(error_type, _error_response)
     app.add_exception_handler(Exception, _error_response)  # this one is raised again, and the middleware logs it
     return app
+
+
+def _whole_response(builder: ResponseBuilder, deltas: list[CompletionDelta]) -> Response:
+    """A choice at a time: JSON's encoder holds Python's lock throughout, and a response may have a million logprobs."""
+    choices = b",".join(map(json_bytes, builder.whole_choices(deltas)))
+    envelope = json_bytes(builder.envelope()).removesuffix(b"}")
+    return Response(b'%s,"choices":[%s]}' % (envelope, choices), media_type="application/json")
 
 
 async def _error_response(http_request: Request, error: Exception) -> Response:

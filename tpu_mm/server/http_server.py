@@ -10,8 +10,8 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -32,8 +32,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_HELD_BYTES = 2**32  # of all open requests' bodies and downloads
+SMALL_REQUEST_BYTES = 2**16  # no more than a connection's buffers hold, so such a request is never refused for it
+SLOW_BODY_SECONDS = 10  # a body that has been coming for longer gives way when the server holds too much
 MAX_EXTRA_ANSWERS = 4096  # of all open requests, beyond the first of each
 MAX_SILENT_SECONDS = 60  # in the middle of a body
+GAVE_WAY = "came too slowly, and the server needed its memory for others"
 BACKLOG = 2048
 KEEP_ALIVE_SECONDS = 620  # longer than Google's load balancer keeps a connection, so that the balancer closes first
 HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
@@ -64,6 +67,7 @@ class RequestContext:
         self._state = state
         self._held_bytes = 0
         self._num_extra_answers = 0
+        self._body_timeout: asyncio.Timeout | None = None
 
     def close(self) -> None:
         self._state.held_bytes -= self._held_bytes
@@ -74,9 +78,45 @@ class RequestContext:
         """Counts a part of its body, or a download, against the server's limit. A request that is alone may pass it."""
         self._held_bytes += num_bytes
         self._state.held_bytes += num_bytes
+        if self._state.held_bytes <= MAX_HELD_BYTES or self._held_bytes <= SMALL_REQUEST_BYTES:
+            return
+        for other in list(self._state.arriving):
+            is_slow = other.arrival_time < time.monotonic() - SLOW_BODY_SECONDS
+            if other is not self and is_slow and self._state.held_bytes > MAX_HELD_BYTES:
+                other._give_way()
         is_alone = self._state.held_bytes == self._held_bytes
         if self._state.held_bytes > MAX_HELD_BYTES and not is_alone:
             raise ApiError(429, "the server holds too much media; try again")
+
+    @asynccontextmanager
+    async def reading_body(self) -> AsyncIterator[None]:
+        """The block ends in a 408 if the body falls silent, or must give way."""
+        try:
+            async with asyncio.timeout(MAX_SILENT_SECONDS) as self._body_timeout:
+                self._state.arriving[self] = None
+                yield
+        except TimeoutError:
+            cause = f"stopped coming for {MAX_SILENT_SECONDS} s" if self in self._state.arriving else GAVE_WAY
+            raise ApiError(408, f"the body {cause}") from None
+        finally:
+            self._state.arriving.pop(self, None)
+
+    def add_to_body(self, part: bytes) -> None:
+        assert self._body_timeout
+        if self not in self._state.arriving:  # it gave way as this part came
+            raise TimeoutError
+        self._body_timeout.reschedule(asyncio.get_running_loop().time() + MAX_SILENT_SECONDS)
+        self.body += part
+        self.body_size = len(self.body)
+        self.hold(len(part))
+
+    def _give_way(self) -> None:
+        assert self._body_timeout
+        del self._state.arriving[self]
+        self._state.held_bytes -= self._held_bytes
+        self._held_bytes = 0
+        if not self._body_timeout.expired():
+            self._body_timeout.reschedule(0)
 
     def count_answers(self, num_answers: int) -> None:
         """Requests for many answers have a limit of their own, so they cannot get a request for one refused."""
@@ -201,19 +241,15 @@ class AdmissionMiddleware:
         """Reads it into the request's context. Returns False if the client has gone."""
         context: RequestContext = scope["context"]
         self._check_body_size(int(Headers(scope=scope).get("content-length", 0)))
-        while True:
-            try:
-                message = await asyncio.wait_for(receive(), MAX_SILENT_SECONDS)
-            except TimeoutError:
-                raise ApiError(408, f"the body stopped coming for {MAX_SILENT_SECONDS} s") from None
-            if message["type"] == "http.disconnect":
-                return False
-            context.body += message["body"]
-            context.body_size = len(context.body)
-            context.hold(len(message["body"]))
-            self._check_body_size(context.body_size)
-            if not message["more_body"]:
-                return True
+        async with context.reading_body():
+            while True:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    return False
+                context.add_to_body(message["body"])
+                self._check_body_size(context.body_size)
+                if not message["more_body"]:
+                    return True
 
     def _check_body_size(self, num_bytes: int) -> None:
         max_bytes = self._config.max_body_bytes
@@ -238,6 +274,7 @@ def listen(state: ServerState, config: Config, bound: socket.socket) -> None:
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # a connection is a file, and the usual limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
+    _adopt_uvicorns_log()
     access = Access(config, address=bound.getsockname()[0])
     uvicorn_config = uvicorn.Config(
         AdmissionMiddleware(state, config, access),
@@ -256,15 +293,22 @@ def listen(state: ServerState, config: Config, bound: socket.socket) -> None:
     threading.Thread(target=event_loop.run_until_complete, args=[serve()], name="tpu-mm http", daemon=True).start()
 
 
+def _adopt_uvicorns_log() -> None:
+    """Its warnings get our lines' form. A client's offer of an upgrade needs none, nor the advice to install more."""
+    uvicorn_log = logging.getLogger("uvicorn.error")
+    uvicorn_log.parent = log
+    uvicorn_log.setLevel(logging.WARNING)
+    uvicorn_log.addFilter(lambda record: record.funcName != "_unsupported_upgrade_warning")
+
+
 def json_response(value: Any, status: int = 200) -> Response:
+    headers = HEADERS_BY_STATUS.get(status)
+    return Response(json_bytes(value), status_code=status, headers=headers, media_type="application/json")
+
+
+def json_bytes(value: Any) -> bytes:
     """A lone surrogate, which a client can send, goes back as the escape that it came as."""
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    return Response(
-        text.encode(errors="backslashreplace"),
-        status_code=status,
-        headers=HEADERS_BY_STATUS.get(status),
-        media_type="application/json",
-    )
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
 
 
 def stream_event(value: Any) -> bytes:

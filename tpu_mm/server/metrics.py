@@ -67,6 +67,7 @@ class EngineMetrics:
         self.index = index
         self.core = async_llm.core.engines[index]
         self._input_config = async_llm.input_config
+        self._input_processor = async_llm.input_processor
         self._labels = {"model_name": model_name, "engine": str(index)}
         self._histograms: list[prometheus.Histogram] = []
         self.num_prompt_tokens = 0
@@ -92,6 +93,11 @@ class EngineMetrics:
             "vllm:request_max_num_generation_tokens", "Tokens in the longest answer to a finished request."
         )
         self._step_tokens = self._histogram("vllm:iteration_tokens_total", "Tokens in a step.", STEP_TOKENS_BUCKETS)
+
+    @property
+    def num_waiting(self) -> int:
+        """Prompts whose media or grammar is being prepared have no replica yet, and count with the first."""
+        return self.core.stats.num_waiting + (self._input_processor.num_waiting_prompts if self.index == 0 else 0)
 
     def watch(self, stats: RequestStats) -> Callable[[CompletionDelta], None]:
         """Returns the function that records a new request's deltas."""
@@ -150,7 +156,9 @@ class EngineMetrics:
         stats = self.core.stats
         counter = self._counter
         yield self._gauge("vllm:num_requests_running", "Answers that have a slot.", stats.num_running)
-        yield self._gauge("vllm:num_requests_waiting", "Answers that wait for a slot.", stats.num_waiting)
+        yield self._gauge(
+            "vllm:num_requests_waiting", "Answers that wait for a slot, or their inputs.", self.num_waiting
+        )
         yield counter("vllm:prompt_tokens", "Prompt tokens of the answers that have begun.", self.num_prompt_tokens)
         yield counter("vllm:generation_tokens", "Tokens generated.", self.num_generated_tokens)
         yield counter("vllm:num_preemptions", "Answers that lost their place to others.", stats.num_preemptions)
@@ -251,7 +259,8 @@ class StatsLine:
     def log(self) -> None:
         stats = self._metrics.core.stats
         seconds = time.monotonic() - self._last_time
-        if stats.num_running or stats.steps.num_steps > self._last_stats.steps.num_steps:
+        num_waiting = self._metrics.num_waiting
+        if stats.num_running or num_waiting or stats.steps.num_steps > self._last_stats.steps.num_steps:
             log.info(
                 "%sprompt throughput %.1f tokens/s, generation throughput %.1f tokens/s, %d running, %d waiting, "
                 "KV cache usage %.1f%%, prefix cache hit rate %.1f%%",
@@ -259,7 +268,7 @@ class StatsLine:
                 (self._metrics.num_prompt_tokens - self._last_num_prompt_tokens) / seconds,
                 (self._metrics.num_generated_tokens - self._last_num_generated_tokens) / seconds,
                 stats.num_running,
-                stats.num_waiting,
+                num_waiting,
                 100 * stats.kv_cache_usage,
                 100 * stats.prefix_cache.hits / max(stats.prefix_cache.queries, 1),
             )

@@ -16,6 +16,7 @@ from tpu_mm.errors import HostError
 
 if TYPE_CHECKING:
     from tpu_mm.engine.async_llm import AsyncLLM
+    from tpu_mm.server.http_server import RequestContext
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class ServerState:
         self.num_open_requests = 0  # those that have a place in the queue
         self.num_extra_answers = 0
         self.held_bytes = 0  # of the open requests' bodies and downloads
+        self.arriving: dict[RequestContext, None] = {}  # the requests whose body is still coming, the oldest first
         self.ended = asyncio.Event()  # requests that are still open fail when it is set
         self._config = config
         self._failure: str | None = None
