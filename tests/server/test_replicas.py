@@ -62,6 +62,7 @@ def test_a_dead_replica_ends_the_server_and_fails_every_open_request(start):
     with start() as server, ThreadPoolExecutor(1) as threads:
         stream, whole = ask(server, stream=True), threads.submit(ask, server)
         running(server, 2)
+        server.host.says("replica 1: prompt throughput")
         engines = server.processes("tpu-mm engine")
         os.kill(max(engines), signal.SIGKILL)
         with pytest.raises(openai.APIError, match=r"replica \d: the engine's process was killed by SIGKILL"):
