@@ -235,7 +235,9 @@ class Config:
         None, "the number of hosts that run this command together; found automatically on a TPU slice"
     )
     host_id: Count | None = option(None, "this host's number when there are several, from 0; host 0 takes the requests")
-    coordinator: Address | None = option(None, "the HOST:PORT at which host 0 listens for the other hosts")
+    coordinator: Address | None = option(
+        None, "the HOST:PORT at which host 0 listens for the other hosts; it uses the next two ports too"
+    )
     host_secret: Text | None = option(
         None,
         "a secret that all the hosts share; required unless they meet on loopback or are one TPU slice",
