@@ -212,9 +212,9 @@ class MultiModalProcessor:
         return buckets
 
     def _try_engine_options(self) -> None:
-        """So that a bad option fails at start, and not in the first request."""
+        """So that a bad option fails at start, and not in the first request. Compiling needs no tokenizer."""
         for modality, processor in self.processors.items():
-            if self.engine_options[modality]:
+            if self.engine_options[modality] and processor.checkpoint.has_tokenizer():
                 processor.make_item(processor.dummy_source(), f"a trial {modality}", self.engine_options[modality])
 
 

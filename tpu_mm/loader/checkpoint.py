@@ -82,6 +82,12 @@ class Checkpoint:
             raise CheckpointError(f"{self.name} has no tokenizer: tokenizer.json is missing")
         return tokenizer
 
+    def has_tokenizer(self) -> bool:
+        try:
+            return self.tokenizer is not None
+        except CheckpointError:
+            return False
+
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
         """They include any stop string that is a special token, since the output's text leaves special tokens out."""
