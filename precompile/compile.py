@@ -31,8 +31,9 @@ from precompile.errors import PrecompileError, first_line
 from precompile.graph import Graph, key_of
 from precompile.link import call_torch
 from precompile.program import program_digest
-from precompile.target import Target
+from precompile.target import Chip, Target
 from precompile.tracing import LoweringJob, LoweringProcess, TorchModule
+from precompile.work import Work
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -49,18 +50,22 @@ COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 @dataclass(frozen=True)
 class Report:
-    """What the compiler measured about one graph."""
+    """What is known about one graph."""
 
     graph: str
     compiled: bool  # by this run, and not found in the bundle
-    compile_seconds: float
-    temporary_bytes: int
-    code_bytes: int
-    # For a TPU only:
-    estimated_step_seconds: float | None
-    flops: int | None
-    weight_bytes: int | None
-    roofline_seconds: float | None
+    # From the compiler:
+    compile_seconds: float | None = None
+    temporary_bytes: int | None = None
+    code_bytes: int | None = None
+    estimated_step_seconds: float | None = None  # for a TPU only
+    # From the lowered graph, for a TPU only:
+    flops: int | None = None  # with attention's
+    attention_flops: int | None = None
+    weight_bytes: int | None = None
+    kv_bytes: int | None = None
+    loop_bytes: int | None = None
+    roofline_seconds: float | None = None
 
 
 class Miss(NamedTuple):
@@ -219,6 +224,19 @@ class Builder:
                     log.log(level, "%s", message)
 
 
+def plan_graphs(graphs: Sequence[Graph], target: Target, lowering: LoweringProcess) -> list[Report]:
+    """The reports as far as they go with no compiler and no bundle."""
+    chip = target.chip
+    if not chip:
+        return [Report(graph.name, compiled=False) for graph in graphs]
+
+    def plan_one(graph: Graph) -> Report:
+        work = work_of(lower_graph(graph, target, lowering), graph.kernel_work)
+        return Report(graph.name, compiled=False, **_work_facts(work, chip))
+
+    return list(_map_graphs(plan_one, graphs, MAX_THREADS_AHEAD_OF_TIME, verb="lowered").values())
+
+
 def lower_graph(graph: Graph, target: Target, lowering: LoweringProcess) -> Lowered:
     """Trace the graph, with its PyTorch functions linked in, to the StableHLO that the compiler takes."""
     modules: deque[TorchModule] = deque()
@@ -256,7 +274,7 @@ def lower_graph(graph: Graph, target: Target, lowering: LoweringProcess) -> Lowe
 
 def compile_graph(graph: Graph, target: Target, lowered: Lowered) -> tuple[Compiled, Entry]:
     """Returns the executable, and the entry that stores it in a bundle."""
-    work = work_of(lowered) if target.chip else None
+    work = work_of(lowered, graph.kernel_work) if target.chip else None
     start = time.perf_counter()
     try:
         executable = lowered.compile(dict(graph.compiler_options))
@@ -267,17 +285,11 @@ def compile_graph(graph: Graph, target: Target, lowered: Lowered) -> tuple[Compi
         "compile_seconds": round(time.perf_counter() - start, 2),
         "temporary_bytes": memory.temp_size_in_bytes,
         "code_bytes": memory.generated_code_size_in_bytes,
-        "estimated_step_seconds": None,
-        "flops": None,
-        "weight_bytes": None,
-        "roofline_seconds": None,
         "program": program_digest(lowered, target),
     }
     if target.chip and work:
-        facts["estimated_step_seconds"] = step_seconds(executable, target.chip)
-        facts["flops"] = work.flops
-        facts["weight_bytes"] = work.weight_bytes
-        facts["roofline_seconds"] = work.roofline_seconds(target.chip)
+        facts["estimated_step_seconds"] = step_seconds(executable, work, target.chip)
+        facts |= _work_facts(work, target.chip)
     payload = pickle.dumps(serialize_executable.serialize(executable))
     return executable, Entry(facts, payload)
 
@@ -321,6 +333,17 @@ def _used_weights(weights: dict[str, Any], traced: Traced) -> dict[str, Any]:
     for equation in jaxpr.eqns:
         operand_ids.update(map(id, equation.invars))
     return {name: weights[name] for name, variable in zip(sorted(weights), jaxpr.invars) if id(variable) in operand_ids}
+
+
+def _work_facts(work: Work, chip: Chip) -> dict[str, Any]:
+    return {
+        "flops": work.flops,
+        "attention_flops": work.attention_flops,
+        "weight_bytes": work.weight_bytes,
+        "kv_bytes": work.kv_bytes,
+        "loop_bytes": work.loop_bytes,
+        "roofline_seconds": work.roofline_seconds(chip),
+    }
 
 
 def _report(graph: Graph, entry: Entry, compiled: bool) -> Report:

@@ -15,6 +15,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from precompile.target import HOST_DEVICE_COUNT_FLAG, LAUNCH_BARRIER_FLAG, Target
+from precompile.work import KernelWork
 
 Kernels = Mapping[str, Callable[..., Any]]
 """A JAX function for each marker's name. It takes the marker's operands, and its attributes by keyword."""
@@ -40,6 +41,7 @@ class Graph:
     donate: tuple[int, ...] = ()  # the indices of the args that are updated in place
     results: Any = field(default_factory=PartitionSpec)  # how the results are sharded: a prefix of their pytree
     kernels: Kernels = field(default_factory=dict)
+    kernel_work: KernelWork = field(default_factory=dict)  # other kernels are counted by their operations
     compiler_options: Mapping[str, Any] = field(default_factory=dict)
     # Whether the first of `args` is a dict of weights. The executable then takes only the weights that it reads,
     # because every argument slows a call.

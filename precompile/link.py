@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,12 +29,27 @@ FP8 = "float8_e4m3fn"
 FP8_STAND_IN = "uint8"
 MATMUL_OPS = ("stablehlo.dot_general", "stablehlo.convolution")
 HIGHEST_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
+MARKER_ATTRIBUTE = "precompile.marker"  # on the call of a kernel: the marker that it has replaced, as JSON
 
 # The JAX primitive that stands for a call of a PyTorch module. Its `splice` parameter does the work.
 _torch_module_p = Primitive("torch_module")
 _torch_module_p.multiple_results = True
 _torch_module_p.def_abstract_eval(lambda *_, splice: splice.result_avals)
 mlir.register_lowering(_torch_module_p, lambda ctx, *operands, splice: splice.lower(ctx, operands))
+
+
+class Marker(NamedTuple):
+    name: str
+    operands: list[Shape]
+    attributes: dict[str, Any]
+
+
+def marker_of(call: Any) -> Marker | None:
+    """What the model asked for, if this operation of a lowered graph calls a kernel."""
+    if MARKER_ATTRIBUTE not in call.attributes:
+        return None
+    name, operands, attributes = json.loads(_string_attribute(call, MARKER_ATTRIBUTE))
+    return Marker(name, [Shape(tuple(dims), dtype) for dims, dtype in operands], attributes)
 
 
 def call_torch(
@@ -111,6 +126,7 @@ def _replace_marker(ctx: mlir.LoweringRuleContext, marker: Any, kernel: Callable
         kernel_ctx = ctx.replace(primitive=None, avals_in=avals, avals_out=None)
         lower_kernel = mlir.lower_fun(kernel, multiple_results=returns_tuple)
         values = lower_kernel(kernel_ctx, *marker.operands)
+    _record_marker(marker, avals, call=values[0].owner)
     if returns_tuple:
         readers = [use.owner for use in marker.result.uses]  # each takes one element of the tuple
         for reader in readers:
@@ -120,6 +136,14 @@ def _replace_marker(ctx: mlir.LoweringRuleContext, marker: Any, kernel: Callable
     else:
         marker.result.replace_all_uses_with(values[0])
     marker.erase()
+
+
+def _record_marker(marker: Any, avals: Sequence[jax.core.ShapedArray], call: Any) -> None:
+    """A kernel is jitted, so one call gives all its results."""
+    attributes = json.loads(_string_attribute(marker, "backend_config"))
+    operands = [Shape(aval.shape, aval.dtype.name) for aval in avals]
+    record = Marker(_string_attribute(marker, "call_target_name"), operands, attributes)
+    call.attributes[MARKER_ATTRIBUTE] = ir.StringAttr.get(json.dumps(record))
 
 
 def _constant(constant: Constant) -> Any:

@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,29 +11,20 @@ import torch
 
 from precompile import marker
 from precompile.graph import Graph
+from precompile.link import Marker
 from precompile.tracing import Shape
 
 _lock = threading.Lock()  # `marker.emit` is global
 
 
-class MarkerCall(NamedTuple):
-    name: str
-    operands: tuple[Shape, ...]  # whole, before they are split over the devices
-    attributes_json: str
-
-    @property
-    def attributes(self) -> dict[str, Any]:
-        return json.loads(self.attributes_json)
-
-
-def marker_calls(graph: Graph) -> list[MarkerCall]:
-    """Each distinct call once. The graph's PyTorch functions run on the meta device, which holds only shapes."""
-    calls: list[MarkerCall] = []
+def marker_calls(graph: Graph) -> list[Marker]:
+    """The graph's PyTorch functions run on the meta device, which holds only shapes."""
+    calls: list[Marker] = []
 
     def record(
         name: str, operands: Sequence[torch.Tensor], results: Sequence[marker.ResultSpec], attributes: str
     ) -> list[torch.Tensor]:
-        calls.append(MarkerCall(name, tuple(map(Shape.of, operands)), attributes))
+        calls.append(Marker(name, list(map(Shape.of, operands)), json.loads(attributes)))
         return [torch.empty(tuple(shape), dtype=dtype, device="meta") for shape, dtype in results]
 
     with _lock, torch.no_grad():
@@ -42,7 +33,7 @@ def marker_calls(graph: Graph) -> list[MarkerCall]:
             jax.eval_shape(lambda *args: graph.function(_call_on_meta_device, *args), *graph.args)
         finally:
             marker.emit = None
-    return list(dict.fromkeys(calls))
+    return calls
 
 
 def _call_on_meta_device(function: Callable[..., Any], *args: Any) -> Any:

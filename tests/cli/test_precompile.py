@@ -14,14 +14,14 @@ import pytest
 
 from tests.support.asking import flags, run_command
 from tests.support.fixtures import SMALL
+from tpu_mm.cli.main import run
 from tpu_mm.models.registry import FAMILIES
 
 ROOT = Path(__file__).parents[2]
 COMMAND = sys.executable, "-m", "tpu_mm", "precompile"
 FEW_BUCKETS = SMALL | {"max_num_batched_tokens": 16}
 GIB = 2**30
-
-pytestmark = pytest.mark.libtpu
+ONLY_CONFIGS = shutil.ignore_patterns("*.safetensors", "tokenizer*", "*.jinja")
 
 
 def report_of(*options):
@@ -40,9 +40,9 @@ def resident_bytes(pid):
     return own + sum(map(resident_bytes, children))
 
 
+@pytest.mark.libtpu
 def test_an_interrupted_run_for_a_slice_resumes_and_reports(checkpoint_of, tmp_path):
-    only_configs = shutil.ignore_patterns("*.safetensors", "tokenizer*", "*.jinja")
-    model, bundle = shutil.copytree(checkpoint_of("Qwen2VL"), tmp_path / "model", ignore=only_configs), tmp_path / "b"
+    model, bundle = shutil.copytree(checkpoint_of("Qwen2VL"), tmp_path / "model", ignore=ONLY_CONFIGS), tmp_path / "b"
     options = ["--target", "v5litepod-16", *flags(FEW_BUCKETS | {"model": model, "bundle_dir": bundle})]
     with subprocess.Popen([*COMMAND, *options], stderr=subprocess.PIPE, text=True) as first:
         while first.poll() is None and not list(bundle.glob("*/*.graph")):
@@ -63,28 +63,71 @@ def test_an_interrupted_run_for_a_slice_resumes_and_reports(checkpoint_of, tmp_p
 
     table = run_command("precompile", *options, "--require-bundle").stdout
     assert re.search(r"compile, s +temporaries, MiB \(estimate\) +step, ms \(estimate\)", table)
-    assert re.search(r"decode-16 +in bundle( +[\d.]+){6}\n", table) and re.search(r"memory +15.75 +100%", table)
+    assert re.search(r"decode-16 +in bundle( +[\d.]+){5}( +[\d.-]+){4}\n", table) and re.search(
+        r"memory +15.75 +100%", table
+    )
 
 
-def test_a_model_that_does_not_fit_is_refused_before_any_compile(tmp_path):
+@pytest.mark.parametrize("mode", [pytest.param([], marks=pytest.mark.libtpu), ["--plan-only"]], ids=["compile", "plan"])
+def test_a_model_that_does_not_fit_is_refused_before_any_compile(mode, tmp_path):
     model = ROOT / "configs/models/llama-3.3-70b"
-    done = run_command("precompile", "--model", model, "--target=v5e-8", "--bundle-dir", tmp_path)
+    done = run_command("precompile", "--model", model, "--target=v5e-8", "--bundle-dir", tmp_path, *mode)
     assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
-    assert re.search(r"not fit v5e-8: .* has 15.75 \(weights 16.\d\d, .* fit with --target v5e-16$", done.stderr)
+    assert re.search(r"not fit v5e-8: .* has 15.75 \(weights 16.\d\d, ", done.stderr)
+    assert done.stderr.endswith("It would fit with --target v5e-16; or --quantization int8\n")
 
 
+@pytest.mark.features
+def test_a_plan_has_a_real_reports_keys_and_needs_no_compiler_weights_or_bundle(checkpoint_of, tmp_path, capsys):
+    def printed(*options):
+        assert run(["precompile", *flags(FEW_BUCKETS), *map(str, options)]) == 0
+        return capsys.readouterr().out
+
+    real = json.loads(
+        printed(
+            "--json",
+            "--target=cpu",
+            "--max-num-batched-tokens=1",
+            "--max-num-seqs=1",
+            "--model",
+            checkpoint_of("Llama"),
+        )
+    )
+    model = shutil.copytree(checkpoint_of("Llama"), tmp_path / "model", ignore=ONLY_CONFIGS)
+    options = "--plan-only", "--target=v5litepod-16", "--model", model, "--bundle-dir", tmp_path / "bundle"
+    plan = json.loads(printed("--json", *options))
+    assert list(tmp_path.iterdir()) == [model]
+    assert list(plan) == list(real) and list(plan["bytes_per_device"]) == list(real["bytes_per_device"])
+    assert [plan[name] for name in ("target", "devices", "hosts", "bundle")] == ["v5e-16", 16, 4, None]
+
+    graphs = {each["graph"]: each for each in plan["graphs"]}
+    assert graphs.keys() > {"decode-16", "sample-8", "connect"}
+    for graph in graphs.values():
+        assert list(graph) == list(real["graphs"][0]) and not graph["compiled"]
+        unknown = [name for name, value in graph.items() if value is None]
+        assert unknown == ["compile_seconds", "temporary_bytes", "code_bytes", "estimated_step_seconds"]
+    assert 0 < graphs["decode-16"]["attention_flops"] < graphs["decode-16"]["flops"]
+    memory = plan["bytes_per_device"]
+    assert memory["code"] and memory["temporaries"]
+    assert memory.pop("capacity") == 15.75 * GIB and memory.pop("total") == sum(memory.values())
+
+    table = printed(*options)
+    assert re.match(r"graph +roofline, ms \(estimate\)", table) and "none is compiled" in table
+
+
+@pytest.mark.libtpu
 @pytest.mark.slow
 def test_every_family_compiles_for_v5e_at_its_published_width(tmp_path):
-    command = [sys.executable, ROOT / "scripts/compile_families.py", "--quick"]
+    command = [sys.executable, "-m", "tests.runner.families_for_tpu", tmp_path]
     variables = {"TPU_MM_BUNDLE_DIR": str(tmp_path), "JAX_EXEC_TIME_OPTIMIZATION_EFFORT": "-1"}  # compiles faster
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | variables)
     assert done.returncode == 0, done.stderr
-    rows = [line.split(" | ")[:3] for line in done.stdout.splitlines()[2:]]
-    assert {family for _, family, _ in rows} == {family.__name__ for family in FAMILIES}
-    assert all(" | ".join(row) in (ROOT / "docs/models.md").read_text() for row in rows)
-    assert len(list(tmp_path.glob("decode-16/*.graph"))) == len(rows)
+    families = done.stdout.split()
+    assert set(families) == {family.__name__ for family in FAMILIES}
+    assert len(list(tmp_path.glob("decode-16/*.graph"))) == len(families)
 
 
+@pytest.mark.libtpu
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "target", "dtype"), [("Llama", "v4-16", "float32"), ("Ultravox", "tpu7x-2", "bfloat16")]
@@ -95,6 +138,7 @@ def test_whole_bundles_compile_for_other_generations(family, target, dtype, chec
     assert report["target"] == target and all(graph["compiled"] for graph in report["graphs"])
 
 
+@pytest.mark.libtpu
 @pytest.mark.slow
 def test_all_80_layers_of_llama_70b_compile_in_under_4_gib(tmp_path):
     """Two decode buckets are as many as compile at a time."""

@@ -2,16 +2,16 @@
 
 import pytest
 
-from benchmarks.roofline import MODELS
+from precompile.described import described
 from precompile.target import attached
-from tests.runner.test_shapes import stand_in
+from scripts.plan_families import CONFIGS
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.config import EngineConfig
 from tpu_mm.runner.memory_plan import plan_memory
 
 
 def engine_config_of(model, target, **options):
-    return EngineConfig(load_config({"model": MODELS / model, **options}), stand_in(target))
+    return EngineConfig(load_config({"model": CONFIGS / model, **options}), described(target))
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_the_defaults_hold_the_largest_published_image(model, target, rows, leng
 
 
 def test_the_cpu_takes_the_published_size_too():
-    engine_config = EngineConfig(load_config({"model": MODELS / "qwen2-vl-2b", "dtype": "bfloat16"}), attached())
+    engine_config = EngineConfig(load_config({"model": CONFIGS / "qwen2-vl-2b", "dtype": "bfloat16"}), attached())
     assert (
         engine_config.summary()["image-size"]["longest_edge"] == 12845056
         and engine_config.shapes.max_model_len == 18432
@@ -58,7 +58,7 @@ def test_the_buckets_follow_the_users_options(options, rows, length):
 
 def test_images_follow_a_default_length_that_memory_has_cut():
     """At 18,432 tokens, the largest image's temporaries would leave nothing for the KV cache."""
-    engine_config = engine_config_of("qwen2-vl-2b", "v5e-1", dtype="float32", max_num_seqs=1024, block_size=256)
+    engine_config = engine_config_of("qwen2-vl-2b", "v5e-1", dtype="float32", max_num_seqs=512, block_size=256)
     length = engine_config.shapes.max_model_len
     assert 8192 < length < 18432 and engine_config.mm_processor.processors["image"].budget.prompt == length
     assert engine_config.shapes.encoder_buckets["image"][-1] < length + 64
@@ -70,5 +70,5 @@ def test_images_follow_a_default_length_that_memory_has_cut():
 
 def test_a_refusal_offers_smaller_images():
     options = {"quantization": "int8", "max_model_len": 65536}
-    with pytest.raises(ValueError, match=r"a size in --mm-processor-kwargs that gives .* at most 8192 tokens"):
+    with pytest.raises(ValueError, match=r"a size in --mm-processor-kwargs that gives .* at most 4096 tokens"):
         engine_config_of("qwen2.5-vl-7b", "v5e-1", **options)

@@ -1,73 +1,150 @@
 """Full-width graphs as they go into the TPU's compiler. Lowering needs no libtpu, and shows nothing of its result."""
 
-import json
-import os
-import subprocess
-import sys
-from contextlib import closing
+import math
+from collections import Counter
 
 import pytest
 
-from benchmarks.roofline import MODELS, described, inspect, own_flops
-from precompile.tracing import LoweringProcess
-from tests.runner.test_shapes import stand_in
-from tests.runner.test_tpu_graphs import LAYERS, shallow
-from tpu_mm.config.sources import load_config
-from tpu_mm.engine.config import EngineConfig
+from precompile.compile import lower_graph
+from precompile.cost import operations, work_of
+from scripts.plan_families import CONFIGS, INT8_AND_FP8, SMALLEST_MODELS
+from tests.support.shallow import NUM_LAYERS, few_layers, planned_for
+from tpu_mm.layers.linear import Linear
+from tpu_mm.loader.checkpoint import Checkpoint
+from tpu_mm.models.registry import FAMILIES
 from tpu_mm.runner.memory_plan import plan_memory
 
-SMALLER = {"quantization": "int8", "kv_cache_dtype": "fp8"}
+COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "collective_permute")
+EVERY_FAMILY = pytest.mark.parametrize("case", SMALLEST_MODELS, ids=lambda case: case.model.partition("/")[2])
 
 
-def engine_config_of(target, **options):
-    return EngineConfig(load_config(options), stand_in(target))
+def one_of_each_kind(graphs, choose):
+    """`choose` is `min` or `max`, and takes the graph with the smallest or the largest bucket."""
+    buckets_by_kind = {}
+    for graph in graphs:
+        kind, _, bucket = graph.name.rpartition("-")
+        if kind:
+            buckets_by_kind.setdefault(kind, {})[int(bucket)] = graph
+        else:
+            yield graph
+    for by_bucket in buckets_by_kind.values():
+        yield by_bucket[choose(by_bucket)]
 
 
-def print_facts(model):
-    """In a process of its own, as `described` needs."""
-    with closing(LoweringProcess()) as lowering:
-        for options in ({}, SMALLER):
-            engine_config = EngineConfig(load_config({"model": model, **options}), described("v5e-4"))
-            graphs = [
-                graph for graph in engine_config.graphs() if graph.name in ("decode-16", "sample-8", "encode-image-576")
-            ]
-            facts = {
-                x.name: inspect(x, engine_config, lowering) | {"own": own_flops(engine_config, x.name)} for x in graphs
-            }
-            print(json.dumps([facts, engine_config.layout.bytes_per_token("bfloat16")]))
+def custom_calls(ops):
+    return Counter(op.attributes["call_target_name"].value for op in ops if op.name == "stablehlo.custom_call")
 
 
 @pytest.mark.slow
-def test_each_weight_is_multiplied_once_and_int8_halves_the_traffic(tmp_path):
-    model = shallow("llava-1.5-7b", tmp_path / "model")["model"]
-    program = f"from tests.runner.test_lowered_for_tpu import print_facts; print_facts({model!r})"
-    variables, traffic = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, []
-    done = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, cwd=MODELS.parents[1], env=variables
-    )
-    assert done.returncode == 0, done.stderr
-    for facts, held in map(json.loads, done.stdout.splitlines()):
-        assert [4 * each["work"][0] / each["own"] for each in facts.values()] == pytest.approx([1, 1, 1], rel=1e-3)
-        assert all(each["sorts"] == 0 and each["largest_upcast"] < 4096 * 4096 / 4 for each in facts.values())
-        assert facts["decode-16"]["collectives"] == 2 * LAYERS
-        traffic.append(facts["decode-16"]["work"][1] + facts["sample-8"]["work"][1])
-        assert traffic[-1] == pytest.approx(held, rel=0.01)
+@pytest.mark.parametrize(
+    ("target", "quantized", "choose"),
+    [("v5e-1", True, min), ("v6e-1", True, max), ("v5e-4", False, max)],
+    ids=["v5e", "v6e", "split"],
+)
+@EVERY_FAMILY
+def test_every_family_lowers_to_mosaics_input(case, target, quantized, choose, tmp_path, lowering_process):
+    options = INT8_AND_FP8 if quantized else {}
+    engine_config = planned_for(target, few_layers(case.folder(), tmp_path), **options)
+    for graph in one_of_each_kind(engine_config.graphs(), choose):
+        lowered = lower_graph(graph, engine_config.target, lowering_process)
+        ops = list(operations(lowered))
+        calls = custom_calls(ops)
+        assert not calls.keys() & graph.kernels.keys(), f"{graph.name} has a marker left"
+        assert "stablehlo.sort" not in {op.name for op in ops}, graph.name
+        if work_of(lowered, graph.kernel_work).attention_flops:
+            assert calls["tpu_custom_call"], graph.name
+        if graph.name.startswith("decode"):
+            (weights, pages, *_), _ = lowered.args_info
+            assert calls["tpu_custom_call"] == NUM_LAYERS
+            assert ("int8" in {weight.dtype.name for weight in weights.values()}) == quantized
+            assert {layer.dtype.name for layer in pages} == {"float8_e4m3fn" if quantized else "bfloat16"}
+
+
+@pytest.mark.slow
+def test_every_family_has_a_published_model_and_a_row_in_the_docs():
+    assert {Checkpoint(str(case.folder()), None, None).family for case in SMALLEST_MODELS} == set(FAMILIES)
+    for page in ("models.md", "benchmarks.md"):
+        text = (CONFIGS.parents[1] / "docs" / page).read_text()
+        assert all("| {Model} | {Target} |".format(**case.columns()) in text for case in SMALLEST_MODELS)
+
+
+@pytest.mark.slow
+@EVERY_FAMILY
+def test_every_familys_plan_fits_at_the_highest_utilization(case):
+    engine_config = planned_for(case.target, case.folder(), gpu_memory_utilization=0.98)
+    plan = plan_memory(engine_config.model, engine_config.layout, engine_config.shapes)
+    assert plan.code and plan.total <= engine_config.target.chip.memory
+
+
+def graph_kind(module_name):
+    """The kind of graph that runs a module."""
+    if "lm_head" in module_name:
+        return "sample"
+    return "decode" if module_name.startswith("decoder.") else "encode"
+
+
+def own_flops(model, graph_name):
+    """Two for each published weight and each row that it multiplies."""
+    kind, *encoder, size = graph_name.split("-")
+    total = 0
+    for name, module in model.named_modules():
+        if not isinstance(module, Linear) or graph_kind(name) != kind:
+            continue
+        num_rows = int(size)
+        if kind == "encode" and (".layers." in name or "patch" in name):  # a tower has more patches than embeddings
+            num_rows = model.graph_inputs(encoder[0]).num_patches(num_rows)
+        total += 2 * num_rows * module.weight.numel()
+    return total
+
+
+def largest_upcast(ops):
+    converted = [op.result.type for op in ops if op.name == "stablehlo.convert"]
+    return max((math.prod(result.shape) for result in converted if str(result.element_type) == "f32"), default=0)
+
+
+@pytest.mark.slow
+def test_each_weight_is_multiplied_once_and_int8_halves_the_traffic(tmp_path, lowering_process):
+    model = few_layers(CONFIGS / "llava-1.5-7b", tmp_path)
+    traffic = []
+    for options in ({}, INT8_AND_FP8):
+        engine_config = planned_for("v5e-4", model, **options)
+        graphs = {graph.name: graph for graph in engine_config.graphs()}
+        weight_bytes = {}
+        for name in ("decode-16", "sample-8", "encode-image-576"):
+            lowered = lower_graph(graphs[name], engine_config.target, lowering_process)
+            ops = list(operations(lowered))
+            work = work_of(lowered, graphs[name].kernel_work)
+            weight_bytes[name] = work.weight_bytes
+            assert 4 * work.product_flops == pytest.approx(own_flops(engine_config.model, name), rel=1e-3)
+            assert largest_upcast(ops) < 4096 * 4096 / 4
+            if name == "decode-16":
+                assert sum(op.name.rpartition(".")[2] in COLLECTIVES for op in ops) == 2 * NUM_LAYERS
+        traffic.append(weight_bytes["decode-16"] + weight_bytes["sample-8"])
+        assert traffic[-1] == pytest.approx(engine_config.layout.bytes_per_token("bfloat16"), rel=0.01)
     assert traffic[0] == 2 * traffic[1]
 
 
 @pytest.mark.parametrize("model", ["llava-1.5-7b", "qwen2.5-vl-7b", "qwen2-audio-7b"])
 def test_a_7b_model_fits_one_v5e_chip_in_int8(model):
     def plan(target, **options):
-        engine_config = engine_config_of(target, model=MODELS / model, max_model_len=4096, **options)
+        engine_config = planned_for(target, CONFIGS / model, max_model_len=4096, **options)
         planned = plan_memory(engine_config.model, engine_config.layout, engine_config.shapes)
         return planned.weights, planned.kv_pages // engine_config.shapes.num_kv_pages
 
     with pytest.raises(ValueError, match=r"does not fit v5e-1.*--quantization int8"):
         plan("v5e-1")
-    (weights, page), (fewer, smaller) = plan("v6e-1"), plan("v5e-1", **SMALLER)
+    (weights, page), (fewer, smaller) = plan("v6e-1"), plan("v5e-1", **INT8_AND_FP8)
     assert fewer < 0.55 * weights and 2 * smaller == page
 
 
 def test_fp8_is_refused_where_padding_would_undo_it():
     with pytest.raises(ValueError, match="fp8 would save nothing here: each device holds 1 of the KV heads"):
-        engine_config_of("v5e-4", model=MODELS / "qwen2.5-vl-7b", kv_cache_dtype="fp8")
+        planned_for("v5e-4", CONFIGS / "qwen2.5-vl-7b", kv_cache_dtype="fp8")
+
+
+def test_the_plan_leaves_room_for_the_code_that_qwen2_vl_was_compiled_to():
+    """The compiler gave 0.73 GiB for v5e, with images of up to 2,048 tokens."""
+    options = {"mm_processor_kwargs": {"max_pixels": 2048 * 28 * 28}, "gpu_memory_utilization": 0.98}
+    engine_config = planned_for("v5e-1", CONFIGS / "qwen2-vl-2b", **options)
+    plan = plan_memory(engine_config.model, engine_config.layout, engine_config.shapes)
+    assert plan.resident + plan.temporaries + 0.73 * 2**30 < engine_config.target.chip.memory

@@ -1,10 +1,10 @@
 import re
-from types import SimpleNamespace
 
 import pytest
 import transformers as hf
 
-from precompile.target import Target, accelerator, attached
+from precompile.described import described
+from precompile.target import attached
 from tpu_mm.config.sources import load_config
 from tpu_mm.kernels.backend import backend_for
 from tpu_mm.models.families.text import LanguageModel
@@ -13,17 +13,12 @@ from tpu_mm.runner.weight_layout import WeightLayout
 from tpu_mm.scheduling.limits import bucket_sizes
 
 
-def stand_in(name):
-    wanted = accelerator(name)
-    return Target(name, (SimpleNamespace(platform="tpu"),) * wanted.devices, wanted.chip)
-
-
 def llama(layers):
     """With Llama-7B's width."""
     return LanguageModel(hf.LlamaConfig(num_hidden_layers=layers, max_position_embeddings=32768))
 
 
-CPU, V5E = attached(), stand_in("v5e-1")
+CPU, V5E = attached(), described("v5e-1")
 
 
 def shapes(target, layers=4, **options):
@@ -110,17 +105,26 @@ def test_each_option_that_a_refusal_offers_makes_the_model_fit(options, offered)
         shapes(V5E, **options)
     remedies = dict(re.findall(r"--([\w-]+) ([\w.-]+)", str(refusal.value).partition("It would fit with")[2]))
     assert list(remedies) == offered
-    assert shapes(stand_in(remedies.pop("target")), **options).max_model_len >= 2048
+    assert shapes(described(remedies.pop("target")), **options).max_model_len >= 2048
     for name, value in remedies.items():
         assert shapes(V5E, **options | {name.replace("-", "_"): value}).max_model_len >= 2048
 
 
 @pytest.mark.parametrize(("name", "share"), [("v5e-4", 0.9), ("v5e-4", 0.5), ("v6e-1", 0.9), ("v4-8", 0.9)])
 def test_the_kv_cache_takes_what_the_plan_leaves(name, share):
-    target = stand_in(name)
+    target = described(name)
     chosen = shapes(target, 32, gpu_memory_utilization=share)
     layout = WeightLayout(llama(32), len(target.devices), backend_for(target))
     plan = plan_memory(llama(32), layout, chosen)
     assert plan.weights == pytest.approx(2 * 6_738_415_616 / layout.tp_size, rel=1e-3)
     assert plan.kv_pages == chosen.num_kv_pages * 32 * 2**19 // layout.tp_size  # a token has 512 KiB
-    assert 0 <= share * target.chip.memory - (plan.total - plan.temporaries) < plan.kv_pages / chosen.num_kv_pages
+    assert 0 <= share * target.chip.memory - plan.resident < plan.kv_pages / chosen.num_kv_pages
+
+
+@pytest.mark.parametrize("share", [0.98, 1.0])
+def test_a_high_utilization_still_leaves_room_for_the_temporaries_and_the_code(share):
+    target = described("v5e-4")
+    chosen = shapes(target, 32, gpu_memory_utilization=share)
+    plan = plan_memory(llama(32), WeightLayout(llama(32), 4, backend_for(target)), chosen)
+    assert plan.code == (8 * 32 + 5 * 8) * 2**20  # decode-16 to decode-2048, and sample-8 to sample-128
+    assert 0 <= target.chip.memory - plan.total < plan.kv_pages / chosen.num_kv_pages

@@ -263,6 +263,11 @@ def _add_precompile_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target", help="the devices to compile for: cpu, or a Cloud TPU type such as v5e-16 (default: this machine's)"
     )
+    parser.add_argument(
+        "--plan-only",
+        action="store_true",
+        help="report the memory plan and the roofline, and compile nothing; with --target this needs no libtpu",
+    )
     _add_json_flag(parser)
 
 

@@ -1,13 +1,19 @@
-"""tpu-mm precompile: compile a model's graphs into the bundle, and report on their cost and memory."""
+"""tpu-mm precompile: compile a model's graphs into the bundle, and report on their cost and memory.
+
+With --plan-only it lowers them and stops there, so the report lacks what only a compiler knows.
+"""
 
 import json
 import os
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict
 
-from precompile.compile import Report
+from precompile.compile import Report, plan_graphs
+from precompile.described import described
 from precompile.target import GIB, Target, named
+from precompile.tracing import LoweringProcess
 from tpu_mm.cli.table import print_table
 from tpu_mm.config.options import Config
 from tpu_mm.distributed.chips import replica_chips_on
@@ -35,28 +41,39 @@ def run(arguments: Namespace, config: Config) -> int:
         # Unlike a TPU slice, several CPU hosts cannot be described from a table. They must really be there.
         os.environ["JAX_PLATFORMS"] = "cpu"
     elif arguments.target:
+        find_target = described if arguments.plan_only else named
         num_chips = replica_chips_on(arguments.target, config)
-        target = named(arguments.target, config.tensor_parallel_size, num_chips, num_hosts=config.num_hosts)
-        return _precompile(config, target, as_json=arguments.json)
+        target = find_target(arguments.target, config.tensor_parallel_size, num_chips, num_hosts=config.num_hosts)
+        return _precompile(config, target, as_json=arguments.json, plan_only=arguments.plan_only)
     with on_every_host(config, follow=False):
-        return _precompile(config, target=None, as_json=arguments.json)
+        return _precompile(config, target=None, as_json=arguments.json, plan_only=arguments.plan_only)
 
 
-def _precompile(config: Config, target: Target | None, as_json: bool) -> int:
+def _precompile(config: Config, target: Target | None, *, as_json: bool, plan_only: bool) -> int:
     """With no target, it compiles for the attached devices."""
     # These import torch, which an error in the target should not wait for.
     from tpu_mm.engine.config import EngineConfig
     from tpu_mm.engine.executor import agree_on_graphs
+    from tpu_mm.engine.kernel_check import check_kernels
     from tpu_mm.runner.memory_plan import REMEDY, account, gib
 
+    is_attached = target is None
     engine_config = EngineConfig(config, target)
     engine_config.announce()
     target = engine_config.target
     hosts = current_hosts()
     if hosts:
         agree_on_graphs(engine_config, hosts.group)
-    builder = engine_config.builder()
-    reports = builder.store(engine_config.graphs())
+    if plan_only:
+        bundle_location = None
+        with closing(LoweringProcess()) as lowering:
+            reports = plan_graphs(engine_config.graphs(), target, lowering)
+    else:
+        if is_attached:
+            check_kernels(engine_config, hosts.group if hosts else None)
+        builder = engine_config.builder()
+        bundle_location = builder.bundle.location
+        reports = builder.store(engine_config.graphs())
     if hosts:
         hosts.finish_together()
 
@@ -65,7 +82,7 @@ def _precompile(config: Config, target: Target | None, as_json: bool) -> int:
         summary = {
             "model": config.model,
             "target": target.name,
-            "bundle": builder.bundle.location,
+            "bundle": bundle_location,
             "devices": len(target.devices),
             "hosts": target.hosts,
             "options": engine_config.summary(),
@@ -78,7 +95,8 @@ def _precompile(config: Config, target: Target | None, as_json: bool) -> int:
         print()
         _print_memory(memory)
         print(f"\ndevices: {len(target.devices)}, hosts: {target.hosts}")
-        print(f"{len(reports)} graphs for {target.name} are in {builder.bundle.location}")
+        outcome = "are planned, and none is compiled" if plan_only else f"are in {bundle_location}"
+        print(f"{len(reports)} graphs for {target.name} {outcome}")
 
     if engine_config.backend.device_memory and memory["total"] > memory["capacity"]:
         raise OptionError(
@@ -89,20 +107,29 @@ def _precompile(config: Config, target: Target | None, as_json: bool) -> int:
 
 
 def _print_graphs(reports: Sequence[Report]) -> None:
-    rows = [
-        {
-            "graph": report.graph,
-            "status": "compiled" if report.compiled else "in bundle",
-            "compile, s": f"{report.compile_seconds:.1f}",
-            "temporaries, MiB (estimate)": f"{report.temporary_bytes / MIB:.1f}",
-            "step, ms (estimate)": _format_figure(report.estimated_step_seconds, scale=1e3),
-            "roofline, ms (estimate)": _format_figure(report.roofline_seconds, scale=1e3),
-            "weights read, MiB": _format_figure(report.weight_bytes, scale=1 / MIB),
-            "GFLOP": _format_figure(report.flops, scale=1e-9),
-        }
-        for report in reports
-    ]
-    print_table(rows)
+    print_table([{"graph": report.graph} | _compiler_columns(report) | _work_columns(report) for report in reports])
+
+
+def _compiler_columns(report: Report) -> dict[str, str]:
+    if report.compile_seconds is None or report.temporary_bytes is None:
+        return {}
+    return {
+        "status": "compiled" if report.compiled else "in bundle",
+        "compile, s": f"{report.compile_seconds:.1f}",
+        "temporaries, MiB (estimate)": f"{report.temporary_bytes / MIB:.1f}",
+        "step, ms (estimate)": _format_figure(report.estimated_step_seconds, scale=1e3),
+    }
+
+
+def _work_columns(report: Report) -> dict[str, str]:
+    return {
+        "roofline, ms (estimate)": _format_figure(report.roofline_seconds, scale=1e3),
+        "weights read, MiB": _format_figure(report.weight_bytes, scale=1 / MIB),
+        "KV read, MiB": _format_figure(report.kv_bytes, scale=1 / MIB),
+        "read in loops, MiB": _format_figure(report.loop_bytes, scale=1 / MIB),
+        "GFLOP": _format_figure(report.flops, scale=1e-9),
+        "in attention": _format_figure(report.attention_flops, scale=1e-9),
+    }
 
 
 def _print_memory(memory: dict[str, int]) -> None:

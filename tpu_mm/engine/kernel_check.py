@@ -14,7 +14,8 @@ from precompile.bundle import Bundle, DamagedEntry, Entry
 from precompile.compile import MAX_THREADS
 from precompile.errors import PrecompileError, first_line
 from precompile.graph import Key, digest, key_of
-from precompile.marker_calls import MarkerCall, marker_calls
+from precompile.link import Marker
+from precompile.marker_calls import marker_calls
 from precompile.tracing import Shape
 from tpu_mm.config.options import cache_folder
 from tpu_mm.distributed.group import Group
@@ -110,7 +111,7 @@ def _first_problem(engine_config: EngineConfig) -> str | None:
     return None
 
 
-def _paged_case(call: MarkerCall, tp_size: int) -> PagedCase:
+def _paged_case(call: Marker, tp_size: int) -> PagedCase:
     q, k, _, pages, *fields = call.operands
     metadata = AttentionMetadata(*fields)
     return PagedCase(
@@ -123,7 +124,7 @@ def _paged_case(call: MarkerCall, tp_size: int) -> PagedCase:
     )
 
 
-def _tower_case(call: MarkerCall, tp_size: int) -> TowerCase:
+def _tower_case(call: Marker, tp_size: int) -> TowerCase:
     q, _, _, *segments = call.operands
     return TowerCase(q=_one_devices_share(q, axis=2, tp_size=tp_size), has_segments=bool(segments), **call.attributes)
 

@@ -27,6 +27,7 @@ from tpu_mm.models.interfaces import Model
 from tpu_mm.models.registry import ModelDefinition
 from tpu_mm.request import TEXT
 from tpu_mm.runner import traces
+from tpu_mm.runner.attention_work import attention_work
 from tpu_mm.runner.input_batch import (
     KEEP,
     ON_DEVICE,
@@ -335,6 +336,7 @@ class GraphList:
             donate=(1,) if updates_state else (),
             results=results,
             kernels=self._backend.kernels(self._target.mesh),
+            kernel_work=attention_work(self._shapes, self._layout.tp_size),
             compiler_options=compiler_options,
             weighted=True,
         )

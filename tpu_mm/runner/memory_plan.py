@@ -34,6 +34,12 @@ TEXT_LENGTH = 2048  # what the default length leaves beside the largest image, f
 LENGTH_STEP = 1024  # between the lengths that are tried when memory does not hold the default
 MAX_SLICES_TRIED = 9  # of a chip's slices, from the smallest, when a refusal looks for one that fits
 
+# Room on a TPU for each graph's code, which stays loaded. Layers share their code, so depth counts for little. For
+# Qwen2-VL-2B's 22 graphs, the most of any model that has been compiled, this allows 0.85 GiB and they took 0.73.
+ENCODE_CODE_BYTES = 96 * 2**20
+DECODE_CODE_BYTES = 32 * 2**20
+SAMPLE_CODE_BYTES = 8 * 2**20
+
 
 class DoesNotFit(OptionError):
     pass
@@ -48,6 +54,7 @@ class MemoryPlan:
     embedding_pool: int  # the encoder cache
     sampler: int
     temporaries: int  # of the graph that needs most
+    code: int  # of all the graphs
 
     @property
     def total(self) -> int:
@@ -55,7 +62,13 @@ class MemoryPlan:
 
     @property
     def resident(self) -> int:
-        return self.total - self.temporaries
+        """The arrays that last from one step to the next."""
+        return self.total - self.headroom
+
+    @property
+    def headroom(self) -> int:
+        """What must stay free of those arrays."""
+        return self.temporaries + self.code
 
 
 def plan_memory(model: Model, layout: WeightLayout, shapes: Shapes) -> MemoryPlan:
@@ -66,17 +79,20 @@ def plan_memory(model: Model, layout: WeightLayout, shapes: Shapes) -> MemoryPla
         embedding_pool=_num_bytes(state.encoder_cache),
         sampler=_num_bytes(state.slot_state),
         temporaries=_estimate_temporaries(model, layout, shapes),
+        code=_estimate_code(model, shapes) if layout.backend.device_memory else 0,
     )
 
 
 def account(
     model: Model, layout: WeightLayout, shapes: Shapes, target: Target, reports: Sequence[Report]
 ) -> dict[str, int]:
-    """The memory plan with the compiler's own figures, its total, and what a device has."""
-    temporaries = max(report.temporary_bytes for report in reports)
-    code = sum(report.code_bytes for report in reports)
-    plan = replace(plan_memory(model, layout, shapes), temporaries=temporaries)
-    return asdict(plan) | {"code": code, "total": plan.total + code, "capacity": _capacity(layout.backend, target)}
+    """The memory plan, its total, and what a device has. A compiler's figures replace the plan's allowances."""
+    plan = plan_memory(model, layout, shapes)
+    temporaries = [report.temporary_bytes for report in reports if report.temporary_bytes is not None]
+    code = [report.code_bytes for report in reports if report.code_bytes is not None]
+    if temporaries:
+        plan = replace(plan, temporaries=max(temporaries), code=sum(code))
+    return asdict(plan) | {"total": plan.total, "capacity": _capacity(layout.backend, target)}
 
 
 @contextmanager
@@ -172,6 +188,9 @@ class ShapePlanner:
         draft = self._draft_shapes(self.wanted_length)
         for accelerator in slices_of(chip)[:MAX_SLICES_TRIED]:
             if accelerator.devices > self.tp_size and replace(self, tp_size=accelerator.devices)._fits():
+                if config.data_parallel_size > 1:
+                    yield f"a lower --data-parallel-size, so that each replica has {accelerator.devices} devices"
+                    break
                 remedy = f"--target {accelerator.name}"
                 if config.tensor_parallel_size:
                     remedy += f" --tensor-parallel-size {accelerator.devices}"
@@ -344,8 +363,8 @@ class ShapePlanner:
             num_fitting = int(DEFAULT_KV_BYTES * config.gpu_memory_utilization) // (bytes_per_page * self.tp_size)
             return override or min(max_useful_pages, max(num_fitting, draft.max_pages_per_request))
 
-        # The temporaries live in the share that the utilisation leaves out, unless they need more.
-        budget = min(int(memory * config.gpu_memory_utilization), memory - plan.temporaries)
+        # The temporaries and the code live in the share that the utilisation leaves out, unless they need more.
+        budget = min(int(memory * config.gpu_memory_utilization), memory - plan.headroom)
         num_fitting = (budget - plan.weights - plan.embedding_pool - plan.sampler) // bytes_per_page
         min_pages = override or (draft.max_pages_per_request if config.max_model_len else 1)
         if num_fitting < min_pages:
@@ -355,8 +374,9 @@ class ShapePlanner:
     def _describe_need(self, shapes: Shapes, memory: int) -> str:
         plan = plan_memory(self.model, self.layout, shapes)
         utilization = self.config.gpu_memory_utilization
-        reserve = max(plan.temporaries, int(memory * (1 - utilization)))
-        reason = "temporaries" if reserve == plan.temporaries else f"--gpu-memory-utilization {utilization} leaves out"
+        reserve = max(plan.headroom, int(memory * (1 - utilization)))
+        left_out = f"--gpu-memory-utilization {utilization} leaves out"
+        reason = "temporaries and code" if reserve == plan.headroom else left_out
         return (
             f"in {shapes.dtype}, a device needs {gib(plan.resident + reserve)} GiB and has {gib(memory)} "
             f"(weights {gib(plan.weights)}, KV pages for {shapes.num_kv_tokens} tokens {gib(plan.kv_pages)}, "
@@ -411,6 +431,19 @@ def _estimate_temporaries(model: Model, layout: WeightLayout, shapes: Shapes) ->
     tower_values = max_patches * values_per_patch
     sampler_values = 8 * shapes.max_num_seqs * model.decoder.vocab_size
     return 4 * max(decoder_values, tower_values, sampler_values)  # in float32
+
+
+def _estimate_code(model: Model, shapes: Shapes) -> int:
+    """An allowance, as for the temporaries. The graphs that run no layer and no sampler are too small to count."""
+    num_tower_graphs = 0
+    for encoder, buckets in shapes.encoder_buckets.items():
+        if model.graph_inputs(encoder).num_patches(buckets[-1]):
+            num_tower_graphs += len(buckets)
+    return (
+        num_tower_graphs * ENCODE_CODE_BYTES
+        + len(shapes.token_buckets) * DECODE_CODE_BYTES
+        + len(shapes.request_buckets) * SAMPLE_CODE_BYTES
+    )
 
 
 def _num_bytes(arrays: Any) -> int:

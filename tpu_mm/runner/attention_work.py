@@ -1,0 +1,77 @@
+"""The work of attention on one device, from what the model asks for. It is the same for every kernel.
+
+A query and a key that it sees cost two products, for the score and for the value: 4 FLOPs for each of a head's values.
+"""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+from jax import ShapeDtypeStruct
+
+from precompile.work import KernelWork, Work
+from tpu_mm.runner.shapes import Shapes
+
+
+class AssumedStep(NamedTuple):
+    """Requests that are all alike. The work of a decode graph depends on its data, so an estimate must choose them."""
+
+    num_requests: int
+    query_len: int
+    seq_len: int  # the context, this step's tokens included
+
+
+def attention_work(shapes: Shapes, tp_size: int) -> KernelWork:
+    return {
+        "paged_attention": partial(_paged_attention_work, shapes, tp_size),
+        "tower_attention": partial(_tower_attention_work, tp_size),
+    }
+
+
+def assumed_step(shapes: Shapes, num_tokens: int) -> AssumedStep:
+    """One token of each request if there are slots for that, or else a prompt's last chunk.
+
+    Either way the context is the longest that the length limit and the KV cache allow.
+    """
+    query_len = 1 if num_tokens <= shapes.max_num_seqs else min(num_tokens, shapes.max_model_len)
+    num_requests = num_tokens // query_len
+    seq_len = min(shapes.max_model_len, shapes.num_kv_tokens // num_requests)
+    return AssumedStep(num_requests, query_len, max(seq_len, query_len))
+
+
+def _paged_attention_work(
+    shapes: Shapes,
+    tp_size: int,
+    q: ShapeDtypeStruct,  # [tokens, heads, dim]
+    k: ShapeDtypeStruct,
+    v: ShapeDtypeStruct,
+    pages: ShapeDtypeStruct,  # [pages, page size, ...]
+    *metadata_fields: ShapeDtypeStruct,
+    window: int | None,
+    **options: Any,
+) -> Work:
+    """A bidirectional span counts as if it were causal."""
+    num_tokens, num_heads, head_dim = q.shape
+    step = assumed_step(shapes, num_tokens)
+    window = window or step.seq_len
+    positions = range(step.seq_len - step.query_len, step.seq_len)
+    num_scores = step.num_requests * sum(min(position + 1, window) for position in positions)
+    num_keys_read = step.num_requests * min(step.seq_len, window + step.query_len - 1)
+    bytes_per_key = math.prod(pages.shape[2:]) * pages.dtype.itemsize  # with its value, and the layout's padding
+    return Work(
+        attention_flops=4 * num_scores * num_heads * head_dim // tp_size,
+        kv_bytes=num_keys_read * bytes_per_key // tp_size,
+    )
+
+
+def _tower_attention_work(
+    tp_size: int,
+    q: ShapeDtypeStruct,  # [tiles, patches, heads, dim]
+    *other_operands: ShapeDtypeStruct,
+    window: int | None = None,  # the most patches in one
+    **options: Any,
+) -> Work:
+    """Packed patches count as one unit that fills the bucket, which is the most that they can cost."""
+    num_tiles, num_patches, num_heads, head_dim = q.shape
+    num_scores = num_tiles * num_patches * min(num_patches, window or num_patches)
+    return Work(attention_flops=4 * num_scores * num_heads * head_dim // tp_size)
