@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.roofline import MODELS
-from tests.runner.test_lowered_for_tpu import engine_config_of
+from scripts.plan_families import CONFIGS
 from tests.support.asking import assert_same, greedy
 from tests.support.fixtures import SMALL
+from tests.support.shallow import planned_for
 from tpu_mm import LLM, SamplingParams
 from tpu_mm.kernels import sampler
 from tpu_mm.request import TokenArrays
@@ -39,7 +39,7 @@ def new_request(slot, prompt=(0,), output=(), **options):
 
 
 def test_gemma_3s_tables_take_under_a_quarter_of_dense_ones():
-    engine_config = engine_config_of("v6e-1", model=MODELS / "gemma-3-4b", max_num_seqs=128, max_model_len=8192)
+    engine_config = planned_for("v6e-1", CONFIGS / "gemma-3-4b", max_num_seqs=128, max_model_len=8192)
     dense_bytes = 128 * engine_config.model.decoder.vocab_size * (4 + 4)  # an int32 count and a float32 bias
     assert dense_bytes >= 256 * 2**20
     assert plan_memory(engine_config.model, engine_config.layout, engine_config.shapes).sampler < dense_bytes / 4

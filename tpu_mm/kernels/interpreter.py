@@ -37,7 +37,7 @@ def interpreted(kernel: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         arrays = {name: value for name, value in keywords.items() if isinstance(value, jax.Array)}
         options = tuple((name, value) for name, value in keywords.items() if name not in arrays)
         result = jax.ShapeDtypeStruct(operands[0].shape, operands[0].dtype)
-        return jax.pure_callback(partial(_interpret, kernel, options), result, *operands, **arrays)
+        return jax.pure_callback(partial(_interpret, kernel, options), result, operands, arrays)
 
     return call_host
 
@@ -51,7 +51,7 @@ def run_alone(executable: Callable[..., Any], *args: Any) -> Any:
 
 
 def _interpret(
-    kernel: Callable[..., jax.Array], options: tuple[tuple[str, Any], ...], *operands: Any, **arrays: Any
+    kernel: Callable[..., jax.Array], options: tuple[tuple[str, Any], ...], operands: Any, arrays: Any
 ) -> np.ndarray:
     operands, arrays = jax.tree.map(np.asarray, (operands, arrays))
     with _lock, _stock_kernel_adapted(), pltpu.force_tpu_interpret_mode(PARAMS):
