@@ -2,7 +2,11 @@
 
 import base64
 import io
+import multiprocessing
+import os
 import tracemalloc
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -24,6 +28,16 @@ FRAMES = film("cat", 9, (96, 64))[0]
 def seen(source, indices=None):
     video = load_video(source, "video 1")
     return video, video.frames(range(video.num_frames) if indices is None else indices)
+
+
+def test_a_process_can_fork_after_another_thread_has_read_a_video():
+    with ThreadPoolExecutor(1) as threads, warnings.catch_warnings(action="ignore"):  # JAX warns of the fork
+        threads.submit(lambda video: list(seen(video)[1]), video_file(FRAMES, 2)).result()
+        child = multiprocessing.get_context("fork").Process(target=os._exit, args=[0])
+        child.start()
+        child.join(30)
+        child.kill()
+    assert child.exitcode == 0
 
 
 def nearest(frames):

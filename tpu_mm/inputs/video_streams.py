@@ -82,7 +82,7 @@ class Display:
 
         A frame of another size keeps its shape, and is fitted into the first one's between black bars.
         """
-        from av.video.reformatter import Interpolation
+        from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
         has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
         interpolation = Interpolation.BILINEAR
@@ -90,13 +90,15 @@ class Display:
             interpolation |= Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
         is_hd = frame.width >= HD_WIDTH or frame.height >= HD_HEIGHT
         is_untagged = frame.colorspace == UNSPECIFIED_MATRIX and not frame.format.is_rgb
-        pixels = frame.to_ndarray(
+        # PyAV's own reformatter would stay with this thread, and a later fork would hang on its threads.
+        converted = VideoReformatter().reformat(
+            frame,
             format="rgba" if has_alpha else "rgb24",
-            src_colorspace="ITU709" if is_hd and is_untagged else None,
+            src_colorspace=Colorspace.ITU709 if is_hd and is_untagged else None,
             interpolation=interpolation,
         )
         # Pillow copies the picture at each step, so those that would change nothing are skipped.
-        picture = Image.fromarray(pixels)
+        picture = Image.fromarray(converted.to_ndarray())
         if picture.size != (self.stored_width, self.stored_height):
             picture = self._fit(picture, stretch)
         if self.crop != (0, 0, picture.width, picture.height):
