@@ -172,5 +172,5 @@ def test_precompile_describes_the_chips_that_a_replica_will_see(name, dp_size, t
     monkeypatch.setattr(target.topologies, "get_topology_desc", describe)
     on_the_device = joining(data_parallel_size=dp_size)
     with pytest.raises(Described) as caught:
-        precompile.run(SimpleNamespace(target=name), load_config({"data_parallel_size": dp_size}))
+        precompile.run(SimpleNamespace(plan_only=False, target=name), load_config({"data_parallel_size": dp_size}))
     assert caught.value.args == (topology, on_the_device["TPU_CHIPS_PER_PROCESS_BOUNDS"])

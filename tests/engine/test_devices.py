@@ -29,6 +29,7 @@ def test_a_one_device_bundle_runs_on_any_device(number, checkpoint_of, llm_of, r
     assert compiles == []
 
 
+@pytest.mark.usefixtures("libtpu_version")
 def test_a_tpu_host_takes_all_its_chips_unless_the_required_bundle_is_for_one(checkpoint_of, tmp_path, monkeypatch):
     def four_chips(tp_size):
         return Target(f"v5e-{tp_size or 4}", tuple(jax.devices()[:tp_size]), CHIPS["v5e"])

@@ -168,6 +168,7 @@ def test_a_reader_never_sees_half_an_entry(tmp_path):
     assert len(list(tmp_path.glob("*/*"))) == 1
 
 
+@pytest.mark.usefixtures("libtpu_version")
 def test_cpu_features_count_only_for_the_cpu():
     class Device:
         platform, device_kind, id, process_index = "tpu", "TPU v5 lite", 0, 0

@@ -12,6 +12,7 @@ from tests.precompile.test_build import DOUBLE
 CPU = Target("cpu", (SimpleNamespace(platform="cpu", device_kind="cpu", process_index=0),), None)
 TPU = Target("v5e-1", (SimpleNamespace(platform="tpu", device_kind="TPU v5 lite", process_index=0),), CHIPS["v5e"])
 BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
+pytestmark = pytest.mark.usefixtures("libtpu_version")
 
 
 @pytest.fixture
