@@ -232,7 +232,10 @@ def _on_hosts(offer: Accelerator, num_hosts: int | None) -> Accelerator:
         return offer
     if num_hosts not in forms:
         choices = " or ".join(map(str, sorted(forms)))
-        raise BadTarget(f"--num-hosts is {num_hosts}, but {offer.name} has {choices}")
+        refusal = f"--num-hosts is {num_hosts}, but {offer.name} has {choices}"
+        if num_hosts == 1:
+            refusal += f"; for one of them alone, name {offer.chip.slice_name(offer.devices // offer.hosts)}"
+        raise BadTarget(refusal)
     return forms[num_hosts]
 
 

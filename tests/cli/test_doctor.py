@@ -8,8 +8,10 @@ import pytest
 from tests.support.chips import on_tpu_vm
 from tests.support.pallas_on_cpu import backend_with
 from tests.support.without_libtpu import MISSING
-from tpu_mm.cli.doctor import device
+from tpu_mm.cli.doctor import child, device
+from tpu_mm.cli.doctor.report import Report
 from tpu_mm.cli.main import run
+from tpu_mm.config.sources import load_config
 
 DOCTOR = [sys.executable, "-m", "tpu_mm", "doctor", "--json"]
 
@@ -27,23 +29,41 @@ def test_on_the_cpu_every_kernel_agrees_and_no_secret_is_shown():
 
 @pytest.mark.features
 @pytest.mark.usefixtures("real_compiles")
-def test_each_problem_comes_with_its_remedy(monkeypatch, capsys, tmp_path):
+def test_a_wrong_kernel_and_an_executable_that_does_not_load_have_remedies(monkeypatch):
     def refuse(entry, target):
         raise RuntimeError("not for this device")
 
     monkeypatch.setattr("tpu_mm.kernels.backend.INTERPRETER", backend_with("wrong decoder"))
     monkeypatch.setattr(device, "INTERPRETER_CASES", device.INTERPRETER_CASES[:1])
     monkeypatch.setattr("precompile.compile.load_executable", refuse)
+    report = Report()
+    list(device.check_device(report, load_config({})))
+    reload, kernel = report.problems
+    assert "differs from its XLA twin" in kernel.problem and "--kernels xla" in kernel.remedy
+    assert "not for this device" in reload.problem and "--bundle-dir" in reload.remedy
+    assert report.executable_reloads is False and not report.kernels[0].agrees
+
+
+def test_the_report_comes_even_if_the_backend_aborts(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_bogus=1")
     (tmp_path / "transformers-4.1.dist-info").mkdir()
     (tmp_path / "transformers-4.1.dist-info/METADATA").write_text("Name: transformers\nVersion: 4.1\n")
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "file").touch()
-    assert run(["doctor", "--bundle-dir", str(tmp_path / "file/bundle")]) == 1
-    _, version, bundle, kernel, reload = capsys.readouterr().out.split("Problem: ")
+    hosts = ["--num-hosts=2", "--host-id=0", "--coordinator=127.0.0.1:9000", "--host-secret=short"]
+    assert run(["doctor", "--bundle-dir", str(tmp_path / "file/bundle"), *hosts]) == 1
+    facts, version, secret, bundle, backend = capsys.readouterr().out.split("Problem: ")
+    assert "--xla_bogus=1" in facts and "not tried" in facts
     assert "4.1 is installed\n Remedy: pip install 'transformers~=" in version
+    assert "--host-secret needs" in secret
     assert "cannot be written" in bundle and "--bundle-dir" in bundle
-    assert "differs from its XLA twin" in kernel and "Remedy: use --kernels xla" in kernel
-    assert "not for this device" in reload and "Remedy: " in reload
+    assert "xla_bogus" in backend and "Remedy: unset JAX_PLATFORMS, XLA_FLAGS" in backend
+
+
+def test_the_report_comes_even_if_the_device_never_answers(monkeypatch):
+    monkeypatch.setattr(child, "DEADLINE_SECONDS", 0.01)
+    (problem,) = child.with_device_checked(Report(), load_config({})).problems
+    assert "took over 0.01 s" in problem.problem
 
 
 @pytest.mark.skipif(not MISSING, reason="libtpu would look for the simulated chips")
@@ -53,4 +73,4 @@ def test_on_a_tpu_vm_without_libtpu_it_says_what_to_install(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, env=variables)
     report = json.loads(done.stdout)
     assert (done.returncode, report["machine"]["tpu_chips"], report["kernels"]) == (1, 4, [])
-    assert report["problems"][-1]["remedy"] == "pip install 'tpu-mm[tpu]'"
+    assert report["problems"][-1]["remedy"].startswith("pip install '.[tpu]'")

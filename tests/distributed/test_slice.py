@@ -109,15 +109,16 @@ def test_what_one_host_cannot_load_all_compile(options, own_bundle, expected, ho
     assert assert_answers(started[0], expected)["process_index"] == 1
 
 
-def test_a_kernel_that_is_wrong_on_one_host_is_used_on_none(options, own_bundle, expected, hosts, tmp_path):
+def test_a_kernel_that_is_wrong_on_one_host_is_used_on_none(options, own_bundle, expected, hosts):
     """The bundle has only the XLA kernels' graphs, so a host that kept its own kernels would compile."""
-    bundles = [own_bundle, shutil.copytree(own_bundle, tmp_path / "second")]
     kernels = ["sound", "wrong decoder"]
-    started = [hosts.one(n, 2, *script(options | {"bundle_dir": bundles[n]}), KERNELS=kernels[n]) for n in (0, 1)]
+    started = [hosts.one(n, 2, *script(options | {"bundle_dir": own_bundle}), KERNELS=kernels[n]) for n in (0, 1)]
     for host in started:
         assert host.exits(0).err.count("failed its check: on host 1, paged attention") == 1
     assert_compiled_nothing(*started)
     assert_answers(started[0], expected)
+    (verdict,) = (own_bundle / "kernel-check").iterdir()
+    assert b"on host 1" in verdict.read_bytes()
 
 
 def test_a_refused_engine_costs_nothing_and_the_next_has_its_own_bundle(options, own_bundle, expected, hosts):

@@ -53,17 +53,19 @@ def test_packed_images_cost_only_their_own_blocks():
     np.testing.assert_array_equal(read, own)
 
 
-@pytest.mark.parametrize("chip", ["v5e", "v6e"])
+@pytest.mark.parametrize(("chip", "tokens", "most"), [("v5e", 512, 4096), ("v6e", 512, 4096), ("v6e", 128, 1024)])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "page"),  # on a device: Qwen2-7B on one and on four, Llama-8B, LLaVA-7B, Gemma 3
     [(28, 4, (8, 128)), (7, 1, (2, 128)), (32, 8, (16, 128)), (32, 32, (64, 128)), (8, 4, (2048,))],
 )
-def test_paged_attention_takes_1024_to_4096_keys_a_block(chip, heads, kv_heads, page):
+def test_paged_attention_takes_1024_to_4096_keys_a_block(chip, tokens, most, heads, kv_heads, page):
     dim = math.prod(page) // (2 * kv_heads)
-    case = PagedCase(Shape((2, heads, dim), "bfloat16"), kv_heads, Shape((32, *page), "bfloat16"), (2, 256), False, 0.1)
+    case = PagedCase(
+        Shape((tokens, heads, dim), "bfloat16"), kv_heads, Shape((32, *page), "bfloat16"), (2, 256), False, 0.1
+    )
     call = only_call(case, chip)
     buffers = call["grid_mapping"].scratch_avals[0]  # [2, pages, page size, ...]
-    assert 1024 <= buffers.shape[1] * buffers.shape[2] <= 4096
+    assert 1024 <= buffers.shape[1] * buffers.shape[2] <= most
     assert 4 * 2 * math.prod(buffers.shape) <= call["compiler_params"].vmem_limit_bytes
 
 

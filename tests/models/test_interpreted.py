@@ -1,5 +1,9 @@
 """Whole models on the TPU's layouts and Pallas kernels, against transformers."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from tests.support.asking import greedy
@@ -33,6 +37,15 @@ def test_matches_transformers_and_keeps_no_bundle(family, tp_size, kernels, chec
     for output, messages in zip(llm.chat(chats, greedy(3)), chats, strict=True):
         reference.assert_matches(output, reference.inputs(messages))
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_fresh_process_with_no_more_cores_than_devices_does_not_deadlock(checkpoint_of):
+    words = "--max-model-len=64", "--max-num-seqs=1", "--max-num-batched-tokens=16", "--max-tokens=2", "-tp=2"
+    command = [sys.executable, "-m", "tpu_mm", "check", "--model", checkpoint_of("Llama"), "--kernels=interpret"]
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+    done = subprocess.run(["taskset", "-c", cores, *command, *words], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,9 @@ def test_eight_chips_are_one_host_or_two(name):
 
 @pytest.mark.parametrize(("name", "hosts", "has"), [("v6e-8", 4, "1 or 2"), ("v5e-4", 2, "1"), ("v4-16", 1, "2")])
 def test_a_number_of_hosts_that_a_slice_never_has_is_refused(name, hosts, has):
-    with pytest.raises(ValueError, match=f"--num-hosts is {hosts}, but {name} has {has}$"):
+    with pytest.raises(
+        ValueError, match=f"--num-hosts is {hosts}, but {name} has {has}(; for one of them alone, name .*)?$"
+    ):
         accelerator(name, hosts)
 
 

@@ -15,6 +15,7 @@ from tpu_mm.errors import OptionError
 from tpu_mm.inputs.multimodal import MultiModalProcessor
 from tpu_mm.inputs.prompt_budget import budget_for_video, largest_image
 from tpu_mm.kernels.backend import XLA_KERNELS, backend_for
+from tpu_mm.kernels.interpreter import reserve_threads
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.models.encoder_inputs.base import MediaBudget
 from tpu_mm.models.registry import ModelDefinition
@@ -187,6 +188,7 @@ def _local_target(config: Config) -> Target:
     """The interpreter runs on the CPU, even beside a TPU."""
     if config.kernels != "interpret":
         return attached(config.tensor_parallel_size)
+    reserve_threads(config.tensor_parallel_size or 1)
     target = named("cpu", config.tensor_parallel_size)
     if target.platform != "cpu" or target.hosts > 1:
         raise OptionError(f"--kernels interpret runs on one host's CPU, but this process already uses {target.name}")

@@ -7,6 +7,7 @@ import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import jax
 
@@ -28,25 +29,39 @@ log = logging.getLogger(__name__)
 VERDICT = "kernel-check"  # the name of its entry in a bundle
 
 
+class KeptVerdict(NamedTuple):
+    problem: str | None
+    folder: str
+
+
 def check_kernels(engine_config: EngineConfig, group: Group | None) -> None:
     """If a kernel fails on any host, every host's `engine_config` changes to the XLA kernels."""
     if not engine_config.backend.attention.needs_check:
         return
-    own_problem = _kept_or_new_verdict(engine_config)
-    problems = group.gather(own_problem) if group else [own_problem]
-    for host, problem in enumerate(problems):
-        if problem is None:
-            continue
-        where = f"on host {host}, " if group else ""
-        failure = f"a Pallas kernel failed its check: {where}{problem}"
-        if engine_config.config.require_bundle:
-            raise PrecompileError(
-                f"{failure}. --require-bundle forbids compiling other graphs, "
-                "so build the bundle with --kernels xla, and start with that flag too"
-            )
-        log.warning("%s. The engine runs as with --kernels xla, which is slower", failure)
-        engine_config.use_xla_kernels()
+    key = _verdict_key(engine_config)
+    # A slice's bundle is often read-only, and then each machine's cache keeps the verdict.
+    bundles = [Bundle(engine_config.config.bundle_location), Bundle(str(cache_folder()))]
+    kept = _kept_verdict(bundles, key)
+    problem = kept.problem if kept else _first_problem(engine_config)
+    if group:
+        if problem and not kept:
+            problem = f"on host {group.membership.host_id}, {problem}"
+        problem = next(filter(None, group.gather(problem)), None)
+    if not kept:  # only now, so that hosts that share a bundle write the same verdict
+        _keep_verdict(bundles, key, problem)
+    if problem is None:
         return
+
+    failure = f"a Pallas kernel failed its check: {problem}"
+    if kept and kept.problem:
+        failure += f" (to check again, delete {kept.folder})"
+    if engine_config.config.require_bundle:
+        raise PrecompileError(
+            f"{failure}. --require-bundle forbids compiling other graphs, "
+            "so build the bundle with --kernels xla, and start with that flag too"
+        )
+    log.warning("%s. The engine runs as with --kernels xla, which is slower", failure)
+    engine_config.use_xla_kernels()
 
 
 def kernel_cases(engine_config: EngineConfig) -> list[Case]:
@@ -62,29 +77,22 @@ def kernel_cases(engine_config: EngineConfig) -> list[Case]:
     return list(dict.fromkeys(cases))
 
 
-def _kept_or_new_verdict(engine_config: EngineConfig) -> str | None:
-    """The problem, if there is one. It is kept in the bundle or, if that is read-only, in this machine's cache."""
-    key = _verdict_key(engine_config)
-    bundles = [Bundle(engine_config.config.bundle_location), Bundle(str(cache_folder()))]
+def _kept_verdict(bundles: list[Bundle], key: Key) -> KeptVerdict | None:
     for bundle in bundles:
         try:
-            entry = bundle.read(VERDICT, key)
+            if entry := bundle.read(VERDICT, key):
+                return KeptVerdict(entry.facts["problem"], folder=f"{bundle.location}/{VERDICT}")
         except DamagedEntry as error:
             log.warning("%s", error)
-            continue
-        if entry and (problem := entry.facts["problem"]):
-            return f"{problem} (to check again, delete {bundle.location}/{VERDICT})"
-        if entry:
-            return None
+    return None
 
-    problem = _first_problem(engine_config)
+
+def _keep_verdict(bundles: list[Bundle], key: Key, problem: str | None) -> None:
     for bundle in bundles:
         try:
-            bundle.write(VERDICT, key, Entry({"problem": problem}, payload=b""))
-            break
+            return bundle.write(VERDICT, key, Entry({"problem": problem}, payload=b""))
         except PrecompileError as error:
             log.info("%s", error)
-    return problem
 
 
 def _verdict_key(engine_config: EngineConfig) -> Key:
@@ -105,7 +113,7 @@ def _first_problem(engine_config: EngineConfig) -> str | None:
             if problem := twins.compare().problem:
                 return problem
     except jax.errors.JaxRuntimeError as error:
-        raise PrecompileError(f"cannot check the kernels, as an XLA twin fails: {first_line(error)}") from error
+        raise PrecompileError(f"cannot check the kernels against their XLA twins: {first_line(error)}") from error
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
     return None

@@ -11,6 +11,10 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention.tuned_block_sizes im
 
 MIB = 2**20
 BLOCKS_IN_VMEM = 8  # a kernel holds two blocks of pages, their float32 copies, and the scores
+# A request loads whole blocks, however short its context. The table has no step as small as one that only decodes,
+# where each token pays for that by itself, so those get the least that it gives a long context.
+MIN_TUNED_TOKENS = 512
+MAX_KEYS_FOR_FEW_TOKENS = 1024
 
 
 class Tuning(NamedTuple):
@@ -54,6 +58,8 @@ def tuned_blocks(chip: str, workload: Workload, itemsize: int) -> PagedBlocks:
 
     token_bytes = 2 * workload.num_kv_heads * workload.head_dim * itemsize
     max_keys = tuning.vmem_limit_bytes // BLOCKS_IN_VMEM // token_bytes
+    if workload.num_tokens < MIN_TUNED_TOKENS:
+        max_keys = min(max_keys, MAX_KEYS_FOR_FEW_TOKENS)
     num_keys = min(num_tuned_pages * nearest.page_size, max_keys, workload.max_model_len)
     return PagedBlocks(
         num_kv_pages=max(num_keys // workload.page_size, 1),

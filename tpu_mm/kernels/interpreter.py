@@ -3,6 +3,7 @@
 Memory that a kernel has not written reads as NaN, and a race between its copies and its loads is an error.
 """
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,10 +15,14 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src import xla_bridge
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as stock
 
+from tpu_mm.errors import OptionError
+
+THREADS_VARIABLE = "PJRT_NPROC"  # the CPU client has this many threads, or one for each device if that is more
 PARAMS = pltpu.InterpretParams(uninitialized_memory="nan", detect_races=True)
 
 _lock = threading.Lock()  # the interpreter's memory is global, so the devices take turns
@@ -25,6 +30,21 @@ _lock = threading.Lock()  # the interpreter's memory is global, so the devices t
 
 class KernelRace(RuntimeError):
     pass
+
+
+def reserve_threads(num_devices: int) -> None:
+    """Call it before JAX starts. A device that calls the host holds a thread of the CPU client, and needs another."""
+    if num_devices == 1:  # its graphs run on the caller's thread
+        return
+    num_needed = 2 * num_devices
+    num_threads = int(os.environ.get(THREADS_VARIABLE) or len(os.sched_getaffinity(0)))
+    if not xla_bridge.backends_are_initialized():
+        os.environ[THREADS_VARIABLE] = str(max(num_threads, num_needed))
+    elif max(num_threads, jax.local_device_count()) < num_needed:
+        raise OptionError(
+            f"--kernels interpret needs {num_needed} threads for {num_devices} devices, and JAX has started with "
+            f"fewer; set {THREADS_VARIABLE}={num_needed} before it does"
+        )
 
 
 def interpreted(kernel: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

@@ -158,6 +158,8 @@ class Twins:
         try:
             output = np.asarray(self._kernel(*on_device)).astype(np.float32)
         except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" in str(error):  # XLA's status code. A full device is no fault of the kernel's
+                raise
             return Comparison(f"{subject} fails: {first_line(error)}")
 
         difference = float(np.abs(case.live_rows(output - expected, operands)).max())

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from tpu_mm.cli.doctor.device import check_device
+from tpu_mm.cli.doctor.child import with_device_checked
 from tpu_mm.cli.doctor.machine import check_bundle, check_hardware, check_versions, settings
 from tpu_mm.cli.doctor.report import KernelReport, Report
 from tpu_mm.cli.table import print_table
@@ -19,7 +19,7 @@ def run(arguments: Namespace, config: Config) -> int:
     check_versions(report)
     check_hardware(report, config)
     check_bundle(report, config)
-    check_device(report, config)
+    report = with_device_checked(report, config)
     if arguments.json:
         print(json.dumps(asdict(report), indent=2))
     else:

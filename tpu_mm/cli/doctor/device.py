@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -65,34 +65,42 @@ INTERPRETER_CASES: Sequence[Case] = (
 )
 
 
-def check_device(report: Report, config: Config) -> None:
-    report.machine |= {"device_kind": None, "devices": None}
+def check_device(report: Report, config: Config) -> Iterator[None]:
+    """It yields each time that it has added to the report."""
+    target = _open_device(report, config)
+    yield
+    if target:
+        _check_reload(report, target)
+        yield
+        yield from _check_kernels(report, target)
+
+
+def _open_device(report: Report, config: Config) -> Target | None:
     try:
         stand_alone(replace(config, data_parallel_size=1))  # or libtpu would wait for the slice's other hosts
         target = attached(1)
     except OptionError as error:
-        report.add_problem(str(error), remedy="correct or unset the TPU_ variables among the settings")
-        return
+        report.add_problem(str(error), remedy="use a supported chip, and correct or unset the TPU_ variables above")
+        return None
     except PrecompileError as error:
         report.add_problem(str(error), remedy=_device_remedy(report))
-        return
+        return None
     report.machine |= {"device_kind": target.devices[0].device_kind, "devices": jax.local_device_count()}
-    _check_kernels(report, target)
-    _check_reload(report, target)
+    return target
 
 
 def _device_remedy(report: Report) -> str:
     if not tpu_chips():
         return "unset JAX_PLATFORMS, to run on the CPU"
     if not report.versions["libtpu"]:
-        return "pip install 'tpu-mm[tpu]'"
+        return "pip install '.[tpu]' in a clone of tpu-mm"
     return (
         "stop any other process that uses the TPU, which sudo lsof /dev/vfio/* /dev/accel* lists; "
         "in a container, give it those devices"
     )
 
 
-def _check_kernels(report: Report, target: Target) -> None:
+def _check_kernels(report: Report, target: Target) -> Iterator[None]:
     is_interpreted = target.chip is None
     if is_interpreted:
         cases = INTERPRETER_CASES
@@ -108,6 +116,7 @@ def _check_kernels(report: Report, target: Target) -> None:
             comparison = future.result().compare(timed_calls=1 if is_interpreted else TIMED_CALLS)
         except jax.errors.JaxRuntimeError as error:
             report.add_problem(f"the XLA twin of {case.name} fails: {first_line(error)}", remedy=REPORT_IT)
+            yield
             continue
         kernel_report = KernelReport(
             name=case.name,
@@ -121,6 +130,7 @@ def _check_kernels(report: Report, target: Target) -> None:
         report.kernels.append(kernel_report)
         if comparison.problem:
             report.add_problem(comparison.problem, remedy=f"use --kernels xla, and {REPORT_IT}")
+        yield
 
 
 def _check_reload(report: Report, target: Target) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,25 @@ from precompile.storage import GCS, open_folder
 from precompile.target import GIB, tpu_chips
 from tpu_mm.cli.doctor.report import Report
 from tpu_mm.config.options import OPTIONS, Config, flag
-from tpu_mm.distributed.cluster import find_membership
+from tpu_mm.distributed.cluster import find_membership, find_network
 from tpu_mm.errors import HostError, OptionError
 
 LIBRARIES = ("tpu-mm", "jax", "jaxlib", "libtpu", "torch", "torch_xla", "transformers", "google-cloud-storage", "ray")
 # Those that choose the devices or change what is compiled. Others may hold secrets.
 VARIABLES = (
     "JAX_PLATFORMS",
+    "JAX_NUM_CPU_DEVICES",
     "XLA_FLAGS",
     "LIBTPU_INIT_ARGS",
     "TPU_LIBRARY_PATH",
     "TPU_ACCELERATOR_TYPE",
     "TPU_WORKER_ID",
+    "TPU_WORKER_HOSTNAMES",
+    "CLOUD_TPU_TASK_ID",
+    "TPU_PROCESS_ADDRESSES",
+    "TPU_PROCESS_PORT",
     "TPU_VISIBLE_CHIPS",
+    "TPU_VISIBLE_DEVICES",
     "TPU_HOST_BOUNDS",
     "TPU_CHIPS_PER_HOST_BOUNDS",
     "TPU_PROCESS_BOUNDS",
@@ -35,6 +41,7 @@ VARIABLES = (
     "TPU_SKIP_MDS_QUERY",
     "HF_HUB_OFFLINE",
 )
+LOOKUP_SECONDS = 3  # for the hosts' names
 HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
 
 
@@ -76,11 +83,15 @@ def check_hardware(report: Report, config: Config) -> None:
         "tpu_chips": num_chips,
         "hosts": None,
         "host_id": None,
+        "device_kind": None,
+        "devices": None,
     }
     try:
         membership = find_membership(config)
+        if membership:
+            find_network(membership, replace(config, join_timeout=LOOKUP_SECONDS))
     except (HostError, OptionError) as error:
-        report.add_problem(str(error), remedy="give those options, or --num-hosts 1 to run on this host alone")
+        report.add_problem(str(error), remedy="mend those options, or give --num-hosts 1 to run on this host alone")
     else:
         report.machine["hosts"] = membership.num_hosts if membership else 1
         report.machine["host_id"] = membership.host_id if membership else 0
