@@ -7,13 +7,15 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.asking import greedy
 from tests.support.fixtures import SMALL, few_quick_graphs
+from tests.support.tiers import slow_unless
 from tpu_mm import LLM
 
 BROKEN_TOKEN = 7
 
 
 @pytest.mark.features
-def test_a_nan_in_a_prompt_ends_that_request_alone(checkpoint_of, tmp_path):
+@pytest.mark.parametrize("kernels", slow_unless(["auto"], ["auto", "interpret"]))
+def test_a_nan_in_a_prompt_ends_that_request_alone(kernels, checkpoint_of, tmp_path):
     folder = shutil.copytree(checkpoint_of("Mistral"), tmp_path / "model")  # its head is not tied to its table
     for file in folder.glob("*.safetensors"):
         tensors = load_file(file)
@@ -22,7 +24,7 @@ def test_a_nan_in_a_prompt_ends_that_request_alone(checkpoint_of, tmp_path):
             tensors["model.embed_tokens.weight"][BROKEN_TOKEN] = float("nan")
             save_file(tensors, file)
     with few_quick_graphs():
-        llm = LLM(folder, **SMALL)
+        llm = LLM(folder, **SMALL, kernels=kernels)
 
     def generate(*prompts):
         params = greedy(4, logit_bias={BROKEN_TOKEN: -100})
@@ -38,3 +40,9 @@ def test_a_nan_in_a_prompt_ends_that_request_alone(checkpoint_of, tmp_path):
     assert min(first.token_ids + second.token_ids, default=0) >= 0
     for completion in [neighbour, *generate(sound, sound, sound, sound)]:  # these take over the broken pages
         assert (completion.token_ids, completion.finish_reason) == (expected.token_ids, "length")
+
+    prefix = list(range(50, 90))  # more than a page
+    (expected,) = generate([*prefix, 10])
+    llm.reset_prefix_cache()
+    lender, borrower = generate([*prefix, BROKEN_TOKEN], [*prefix, 10])
+    assert (lender.finish_reason, borrower.token_ids) == ("error", expected.token_ids)

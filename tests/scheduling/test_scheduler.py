@@ -354,3 +354,17 @@ def test_non_finite_logits_end_that_request_alone_and_its_pages_serve_nobody(pre
         scheduler.add_request(request("again", [prompts[name]], 1))
         assert scheduler.schedule().new_requests[0].num_computed_tokens == num_cached_tokens
         scheduler.update_from_output([[5]])
+
+
+def test_a_request_that_meets_nan_in_borrowed_pages_runs_once_more_on_its_own():
+    scheduler = Scheduler(LIMITS)
+    for name, last in {"broken": 9, "borrower": 8}.items():
+        scheduler.add_request(request(name, [[3, 4, 5, 6, last]], 9))
+    assert [new.num_computed_tokens for new in scheduler.schedule().new_requests] == [0, 4]
+    scheduler.schedule()
+    assert scheduler.update_from_output([[NON_FINITE]] * 2) == (["broken", None], [0, 0], {"broken": "error"})
+    (again,) = scheduler.schedule().new_requests
+    assert (again.num_computed_tokens, again.token_ids.tolist()) == (0, [3, 4, 5, 6, 8])
+    assert scheduler.update_from_output([[NON_FINITE]] * 2).request_ids == [None, None]
+    assert scheduler.update_from_output([[NON_FINITE]]).finish_reasons == {"borrower": "error"}
+    assert scheduler.kv_cache_manager.num_free_pages == LIMITS.num_kv_pages

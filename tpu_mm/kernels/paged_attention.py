@@ -54,7 +54,7 @@ def _move_non_finite_to_keys(k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax
     same block of queries, and the page's next owner, so it becomes 0. A masked key's score is thrown away, so the key
     can carry the NaN instead. Whoever depends on the token then gets NaN logits and ends with an error, where a zero
     in both would give a wrong answer in silence. JAX's kernel adds its mask to the score, so there the NaN also reaches
-    the request's earlier tokens of the same step.
+    the request's earlier tokens of the same step, and the scheduler retries whoever has borrowed their pages.
     """
     is_finite = jnp.isfinite(k) & jnp.isfinite(v)
     return jnp.where(is_finite, k, jnp.nan), jnp.where(is_finite, v, 0)

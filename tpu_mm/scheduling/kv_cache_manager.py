@@ -40,6 +40,7 @@ class KVCacheManager:
             return None
         request.pages = pages
         request.num_cached_pages = len(cached_pages)
+        request.has_borrowed_pages |= bool(cached_pages)
         return len(cached_pages) * self._page_size
 
     def append_page(self, request: Request) -> int | None:
@@ -86,7 +87,7 @@ class KVCacheManager:
 
     def _find_cached_prefix(self, request: Request) -> list[int]:
         """The pages of the longest cached prefix that the request can start from."""
-        if not self._prefix_caching:
+        if not self._prefix_caching or request.skips_prefix_cache:
             return []
         max_pages = (len(request.token_ids) - 1) // self._page_size  # the last token must run, for its logits
         pages = []

@@ -36,6 +36,8 @@ class Request:
         self.pages: list[int] = []
         self.page_hashes: list[bytes] = []  # of its first full pages, computed on demand
         self.num_cached_pages = 0  # how many of `pages` have been offered to the prefix cache
+        self.has_borrowed_pages = False  # whether it has ever started from the prefix cache
+        self.skips_prefix_cache = False
 
     @property
     def num_tokens(self) -> int:

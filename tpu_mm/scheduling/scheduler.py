@@ -170,6 +170,11 @@ class Scheduler:
                     request_ids.append(None)
                     token_ids.append(0)
                     continue
+                if token_id == NON_FINITE and request.has_borrowed_pages and not request.skips_prefix_cache:
+                    self._retry_on_own_pages(request)
+                    request_ids.append(None)
+                    token_ids.append(0)
+                    continue
                 request_ids.append(request.request_id)
                 if token_id == NON_FINITE:
                     token_ids.append(0)
@@ -186,6 +191,17 @@ class Scheduler:
                     finish_reasons[request.request_id] = "length"
                     self.finish_request(request.request_id)
         return StepTokens(request_ids, token_ids, finish_reasons)
+
+    def _retry_on_own_pages(self, request: Request) -> None:
+        """The NaN may be another request's. In JAX's paged kernel, one reaches the tokens before it in its chunk."""
+        request.skips_prefix_cache = True
+        for sampled_requests in self._in_flight:
+            sampled_requests[:] = [None if other is request else other for other in sampled_requests]
+        request.num_output_placeholders = 0
+        if request.slot is not None:
+            self._free_request(request)
+            self.waiting.add(request, first=True)
+        self.kv_cache_manager.evict_prefix(request)
 
     def _make_room(self, lanes: Sequence[Lane], step: StepBudget) -> None:
         """Preempt a request if the policy says that a waiting one should have its place. That one starts next."""
