@@ -30,6 +30,7 @@ from tpu_mm.config.options import Config
 from tpu_mm.distributed.chips import stand_alone
 from tpu_mm.engine.core_client import open_core
 from tpu_mm.errors import EngineDeadError, HostError, OptionError, UserError
+from tpu_mm.process import show_logs
 
 if TYPE_CHECKING:
     from tpu_mm.engine.config import EngineConfig
@@ -117,6 +118,7 @@ class Replica:
     """A Ray Data actor with one engine. Its batches hold the numbers of chunks."""
 
     def __init__(self, config: Config, base: str, contents: Contents, queue: Any) -> None:
+        show_logs()
         self._core = open_core(config)  # only now has Ray assigned this process its chips
         from tpu_mm.batch.worker import Worker
 

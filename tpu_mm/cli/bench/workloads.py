@@ -360,7 +360,9 @@ def _engine_times(engine: LLMEngine, rounds: Rounds, num_tokens: int) -> list[fl
     for questions in rounds:
         ask(engine, questions, num_tokens)
         while engine.has_unfinished_requests:
-            if engine.step():
+            num_earlier_tokens = engine.output_processor.num_generated_tokens
+            engine.step()
+            if engine.output_processor.num_generated_tokens > num_earlier_tokens:
                 times.append(time.perf_counter() - start)
     return times
 
