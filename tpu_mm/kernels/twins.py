@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import SingleDeviceSharding
 
-from precompile.errors import first_line
+from precompile.errors import first_line, is_out_of_memory
 from precompile.tracing import Shape
 from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.kernels.backend import XLA_KERNELS, AttentionKernels
@@ -158,7 +158,7 @@ class Twins:
         try:
             output = np.asarray(self._kernel(*on_device)).astype(np.float32)
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" in str(error):  # XLA's status code. A full device is no fault of the kernel's
+            if is_out_of_memory(error):  # a full device is no fault of the kernel's
                 raise
             return Comparison(f"{subject} fails: {first_line(error)}")
 

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from precompile.compile import Report
-from precompile.errors import first_line
+from precompile.errors import first_line, is_out_of_memory
 from precompile.target import GIB, Chip, Target, slices_of
 from tpu_mm.config.options import Config, flag
 from tpu_mm.errors import OptionError
@@ -100,7 +100,7 @@ def out_of_memory_explained() -> Iterator[None]:
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):  # XLA's status code
+        if not is_out_of_memory(error):
             raise
         raise OptionError(f"the device is out of memory ({first_line(error)}); {REMEDY}") from error
 
