@@ -128,7 +128,9 @@ def _paged_case(call: Marker, tp_size: int) -> PagedCase:
         page=_one_devices_share(Shape(pages.dims[1:], pages.dtype), axis=1, tp_size=tp_size),
         page_table_shape=metadata.page_table.dims,
         bidirectional=metadata.bidirectional_ends is not None,
-        **call.attributes,
+        scale=call.attributes["scale"],
+        window=call.attributes["window"],
+        soft_cap=call.attributes["soft_cap"],
     )
 
 

@@ -14,3 +14,28 @@ class AttentionMetadata(NamedTuple):
     # [tokens] where each token's bidirectional span ends in the batch, or 0. A token also attends to later tokens with
     # the same end. None for a causal model.
     bidirectional_ends: Any = None
+
+
+NO_STATE = -1  # in place of a page: the segment starts from zeros
+
+
+class RecurrentMetadata(NamedTuple):
+    """A step's tokens, cut into segments. A page of a recurrent layer holds one state.
+
+    A segment starts from the state in its source page, and leaves its last state in its target page. The result must
+    be as if the segments ran in order: one may read a page that an earlier one wrote, or write one that it read.
+    """
+
+    segment_start_loc: Any  # [segments + 1] where each segment's tokens start in the batch. Padding has no tokens
+    sources: Any  # [segments] a page, or NO_STATE
+    targets: Any  # [segments]
+    num_segments: Any  # [1] how many are not padding
+    # [1] so many segments come first that have one token, and update in place a page that no other segment uses.
+    num_decodes: Any
+
+
+class StepMetadata(NamedTuple):
+    """For each cache group."""
+
+    attention: dict[int, AttentionMetadata]  # by the group's window, which is 0 for full attention
+    recurrent: RecurrentMetadata | None = None

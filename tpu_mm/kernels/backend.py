@@ -1,6 +1,6 @@
 """All that differs between a TPU and any other device, and how the kernels are split over the devices."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,27 +10,15 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from precompile.graph import Kernels
-from precompile.target import AXIS, Target
+from precompile.target import Target
 from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.kernels.attention_xla import tower_attention
 from tpu_mm.kernels.interpreter import interpreted
 from tpu_mm.kernels.linear import LinearKernel, cpu_matmul, linear, tpu_matmul
 from tpu_mm.kernels.page_types import PAGE_AXES, PageLayout, PallasPageLayout
 from tpu_mm.kernels.paged_attention import PagedKernel, attend_pallas, attend_xla, paged_attention
+from tpu_mm.kernels.sharding import MESH_AXES, LogicalAxes, partition_spec, per_device
 from tpu_mm.kernels.tower_pallas import tower_attention_pallas
-
-LogicalAxes = Sequence[str | None]  # a name for each of an array's first axes
-
-# The mesh axis that each logical axis is split over. An axis with no name, such as the residual stream's width, is
-# whole on every device.
-MESH_AXES: dict[str | None, str | None] = {
-    None: None,
-    "query_heads": AXIS,
-    "kv_heads": AXIS,
-    "hidden": AXIS,  # an MLP's
-    "vocab": AXIS,
-    "features": AXIS,  # the outputs of a product that stands alone, such as a patch embedding
-}
 
 
 @dataclass(frozen=True)
@@ -190,18 +178,6 @@ def backend_for(target: Target, kernels: str = "auto") -> Backend:
     )
 
 
-def partition_spec(axes: LogicalAxes) -> PartitionSpec:
-    mesh_axes = [MESH_AXES[axis] for axis in axes]
-    return PartitionSpec(*mesh_axes)
-
-
-def _per_device(mesh: Mesh, kernel: Callable[..., Any], *, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-    """`kernel`, run by each device on its own shard."""
-    if mesh.size == 1:
-        return kernel
-    return jax.shard_map(kernel, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
-
-
 def _sharded_paged_attention(
     mesh: Mesh,
     kernel: PagedKernel,
@@ -210,18 +186,20 @@ def _sharded_paged_attention(
     v: jax.Array,
     pages: jax.Array,
     *metadata_fields: jax.Array,  # a marker's operands are flat
+    write: bool,
     **options: Any,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, ...]:
     query_spec = partition_spec((None, "query_heads"))
     kv_spec = partition_spec((None, "kv_heads"))
     page_spec = partition_spec(PAGE_AXES)
-    attend = _per_device(
+    attend = per_device(
         mesh,
-        partial(paged_attention, kernel=kernel, **options),
+        partial(paged_attention, kernel=kernel, write=write, **options),
         in_specs=(query_spec, kv_spec, kv_spec, page_spec, PartitionSpec()),
         out_specs=(query_spec, page_spec),
     )
-    return attend(q, k, v, pages, AttentionMetadata(*metadata_fields))
+    output, pages = attend(q, k, v, pages, AttentionMetadata(*metadata_fields))
+    return (output, pages) if write else (output,)
 
 
 def _sharded_tower_attention(
@@ -242,7 +220,7 @@ def _sharded_tower_attention(
         v = jnp.where(is_finite, v, 0)
     query_spec = partition_spec((None, None, "query_heads"))
     kv_spec = partition_spec((None, None, "kv_heads"))
-    attend = _per_device(
+    attend = per_device(
         mesh,
         partial(kernel, **options),
         in_specs=(query_spec, kv_spec, kv_spec, PartitionSpec()),
@@ -274,7 +252,7 @@ def _sharded_linear(
         return output[:, :whole]
 
     weight_spec = partition_spec(axes)
-    multiply = _per_device(
+    multiply = per_device(
         mesh,
         multiply_shard,
         in_specs=(partition_spec((None, input_axis)), weight_spec, weight_spec),

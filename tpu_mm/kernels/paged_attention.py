@@ -28,6 +28,7 @@ def paged_attention(
     scale: float,
     window: int | None,
     soft_cap: float | None,
+    write: bool = True,  # False if an earlier layer has written these keys and values
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the attention's output and the updated pages."""
     num_tokens, num_kv_heads, head_dim = k.shape
@@ -39,8 +40,9 @@ def paged_attention(
     interleaved = jnp.stack([k, v], axis=2).reshape(num_tokens, -1, head_dim)
     new_kv = jnp.pad(interleaved, head_padding).reshape(num_tokens, *token_shape)
     new_kv = to_stored(new_kv, pages.dtype)
-    by_token = pages.reshape(-1, *token_shape)
-    pages = by_token.at[metadata.slot_mapping].set(new_kv, mode="drop").reshape(pages.shape)
+    if write:
+        by_token = pages.reshape(-1, *token_shape)
+        pages = by_token.at[metadata.slot_mapping].set(new_kv, mode="drop").reshape(pages.shape)
 
     q = jnp.pad(q, head_padding)
     output = kernel(q, pages, metadata, new_kv=new_kv, sm_scale=scale, sliding_window=window, soft_cap=soft_cap)

@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from precompile.marker import mark
 from tpu_mm.errors import CheckpointError
-from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.layers.linear import Heads, Linear, fused_linear
 
 ROPE_SCALINGS = ("linear", "dynamic", "llama3", "yarn")
@@ -79,30 +78,6 @@ def _order_of_all_heads(head_order: np.ndarray | None, num_heads: int, head_dim:
     if head_order is None:
         return None
     return np.arange(num_heads * head_dim).reshape(num_heads, head_dim)[:, head_order].ravel()
-
-
-@dataclass
-class KVCache:
-    """Each layer's pages, and where this step's tokens lie in them. Attending replaces a layer's pages."""
-
-    pages: list[Tensor]
-    metadata: AttentionMetadata
-
-    def layer(self, index: int, window: int | None = None, soft_cap: float | None = None) -> Attend:
-        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-            pages = self.pages[index]
-            metadata_fields = [tensor for tensor in self.metadata if tensor is not None]  # only the last may be None
-            output, self.pages[index] = mark(
-                "paged_attention",
-                operands=[q, k, v, pages, *metadata_fields],
-                results=[(q.shape, q.dtype), (pages.shape, pages.dtype)],
-                scale=scale,
-                window=window,
-                soft_cap=soft_cap,
-            )
-            return output
-
-        return attend
 
 
 def within_tiles(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

@@ -17,7 +17,7 @@ from precompile.marker import mark
 ZERO = -1  # an index that stands for a row or a column of zeros
 INT8_MAX = 127
 
-# The logical name of each axis, as in kernels/backend.py. Axes past the end of the tuple have no name.
+# The logical name of each axis, as in kernels/sharding.py. Axes past the end of the tuple have no name.
 Axes = tuple[str | None, ...]
 
 

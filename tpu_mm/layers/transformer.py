@@ -42,6 +42,7 @@ class LayerConfig:
     eps: float
     norm_type: type[Norm] = LayerNorm
     gated: bool = False  # whether the MLP is a `GatedMLP`
+    make_mlp: Callable[[], nn.Module] | None = None  # for one that is neither that nor an `MLP`, such as experts
     biased: str = "qkvo"  # which of attention's projections have a bias
     mlp_bias: bool = True
     # Where attention and the MLP each have their norm. "sum" is after the residual has been added.
@@ -72,6 +73,12 @@ class LayerConfig:
     def make_norm(self) -> Norm:
         return self.norm_type(self.width, self.eps)
 
+    def build_mlp(self) -> nn.Module:
+        if self.make_mlp:
+            return self.make_mlp()
+        mlp_type = GatedMLP if self.gated else MLP
+        return mlp_type(self.width, self.intermediate_size, self.width, act=self.act, bias=self.mlp_bias)
+
 
 class TransformerLayer(nn.Module):
     def __init__(self, config: LayerConfig) -> None:
@@ -89,8 +96,7 @@ class TransformerLayer(nn.Module):
             head_order=config.head_order,
             scale=config.scale,
         )
-        mlp_type = GatedMLP if config.gated else MLP
-        self.mlp = mlp_type(config.width, config.intermediate_size, config.width, act=config.act, bias=config.mlp_bias)
+        self.mlp = config.build_mlp()
 
     def forward(self, hidden: Tensor, angles: Angles | None, attend: Attend) -> Tensor:
         return self.feed_forward(self.attention(hidden, angles, attend))

@@ -1,16 +1,20 @@
 """The decoder that every family uses: an embedding table, layers over the KV cache, and a head."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tpu_mm.layers.attention import KVCache, scaled_length
+from tpu_mm.errors import CheckpointError
+from tpu_mm.layers.attention import scaled_length
+from tpu_mm.layers.kv_cache import KVCache
 from tpu_mm.layers.linear import Embedding, Linear, linear
 from tpu_mm.layers.transformer import TransformerLayer
-from tpu_mm.models.decoder_configs import RopeAxes, decoder_config_of
+from tpu_mm.models import decoders
+from tpu_mm.models.decoders.base import DecoderConfig, RopeAxes
+from tpu_mm.models.discovery import modules_in
 from tpu_mm.request import Prompt
 
 VOCAB_PARALLEL = ("vocab", None)
@@ -25,6 +29,7 @@ class Decoder(nn.Module):
         layer_config = self.config.layer
         num_extra_tokens = self.config.num_extra_tokens
         self.heads = layer_config.heads
+        self.cache_specs = self.config.cache_specs
         self.width = self.config.embedding_width or layer_config.width
         self.vocab_size = config.vocab_size
         self.input_vocab_size = self.vocab_size + num_extra_tokens
@@ -37,7 +42,8 @@ class Decoder(nn.Module):
         if self.config.position_offset is not None:
             self.embed_positions = Embedding(self.config.position_offset + self.max_length, layer_config.width)
         self.project_in = _projection(self.width, layer_config.width)
-        self.layers = nn.ModuleList(TransformerLayer(layer_config) for _ in self.config.sliding_windows)
+        make_layer = self.config.make_layer or (lambda _: TransformerLayer(layer_config))
+        self.layers = nn.ModuleList(map(make_layer, range(len(self.cache_specs))))
         self.norm = layer_config.make_norm() if self.config.final_norm else nn.Identity()
         self.project_out = _projection(layer_config.width, self.width)
         self.lm_head = None if tied else Linear(self.width, self.vocab_size, bias=False, axes=VOCAB_PARALLEL)
@@ -54,8 +60,14 @@ class Decoder(nn.Module):
         factor = torch.tensor(self.width**0.5).to(embeds.dtype).item()  # rounded to the dtype, as it was in training
         return embeds * factor
 
-    def forward(self, hidden: Tensor, positions: Tensor, kv: KVCache, additions: Sequence[Tensor] = ()) -> Tensor:
-        """`additions` are added to the outputs of the first layers, one to each."""
+    def forward(
+        self,
+        hidden: Tensor,
+        positions: Tensor,
+        kv: KVCache,
+        additions: Sequence[Tensor] = (),  # to the outputs of the first layers, one to each
+        layer_inputs: Sequence[Mapping[str, Tensor]] = (),  # further arguments for each layer
+    ) -> Tensor:
         config = self.config
         hidden = self.project_in(hidden)
         if self.embed_positions and config.position_offset is not None:
@@ -63,9 +75,10 @@ class Decoder(nn.Module):
         # Layers that share a rotary embedding share its angles.
         angles_of = {rotary: rotary.angles(positions) for rotary in dict.fromkeys(config.rotaries)}
         for index, layer in enumerate(self.layers):
-            attend = kv.layer(index, config.sliding_windows[index], config.soft_cap)
+            cache = kv.layer(index, config.soft_cap)
             angles = angles_of[config.rotaries[index]] if config.rotaries else None
-            hidden = layer(hidden, angles, attend)
+            inputs = layer_inputs[index] if layer_inputs else {}
+            hidden = layer(hidden, angles, cache, **inputs)
             if index < len(additions):
                 hidden = hidden + additions[index]
         return self.project_out(self.norm(hidden))
@@ -93,6 +106,16 @@ class Decoder(nn.Module):
         positions = prompt.positions.copy()
         positions[-1] = length - 1
         return replace(prompt, positions=positions, rope_length=length)
+
+
+def decoder_config_of(config: Any, axes: RopeAxes) -> DecoderConfig:
+    by_model_type = {}
+    for module in modules_in(decoders):
+        by_model_type.update(getattr(module, "BY_MODEL_TYPE", {}))
+    model_type = type(config).model_type  # the class's, since config.json may override the instance's
+    if model_type not in by_model_type:
+        raise CheckpointError(f"the decoder {model_type} is not supported; {', '.join(by_model_type)} are")
+    return by_model_type[model_type](config, axes)
 
 
 def _projection(inputs: int, outputs: int) -> nn.Module:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from tpu_mm.layers.attention import KVCache
+from tpu_mm.layers.kv_cache import KVCache
 from tpu_mm.models.decoder import Decoder
 from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, EncoderBuckets, EncoderLayout, PrecomputedEmbeddings
 from tpu_mm.models.names import DECODER, Names

@@ -6,53 +6,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from tpu_mm.errors import CheckpointError
-from tpu_mm.models.families.blip2 import Blip2
-from tpu_mm.models.families.chameleon import Chameleon
-from tpu_mm.models.families.fuyu import Fuyu
-from tpu_mm.models.families.gemma3 import Gemma3
-from tpu_mm.models.families.glm4v import Glm4v
-from tpu_mm.models.families.idefics3 import Idefics3
-from tpu_mm.models.families.internvl import InternVL
-from tpu_mm.models.families.llava import Llava
-from tpu_mm.models.families.llava_next import LlavaNext
-from tpu_mm.models.families.llava_onevision import LlavaOnevision
-from tpu_mm.models.families.molmo2 import Molmo2
-from tpu_mm.models.families.paligemma import PaliGemma
-from tpu_mm.models.families.pixtral import Pixtral
-from tpu_mm.models.families.qwen2_5_vl import Qwen25VL
-from tpu_mm.models.families.qwen2_audio import Qwen2Audio
-from tpu_mm.models.families.qwen2_vl import Qwen2VL
-from tpu_mm.models.families.qwen3_vl import Qwen3VL
-from tpu_mm.models.families.text import Classifier, LanguageModel
-from tpu_mm.models.families.ultravox import Ultravox
+from tpu_mm.models import families
+from tpu_mm.models.discovery import modules_in
 from tpu_mm.models.interfaces import Model
 
 ENTRY_POINTS = "tpu_mm.families"  # each entry point is named for an architecture
-FAMILIES: tuple[type[Model], ...] = (
-    Blip2,
-    Chameleon,
-    Classifier,
-    Fuyu,
-    Gemma3,
-    Glm4v,
-    Idefics3,
-    InternVL,
-    LanguageModel,
-    Llava,
-    LlavaNext,
-    LlavaOnevision,
-    Molmo2,
-    PaliGemma,
-    Pixtral,
-    Qwen25VL,
-    Qwen2Audio,
-    Qwen2VL,
-    Qwen3VL,
-    Ultravox,
-)
+
+
+def _families_in(module: ModuleType) -> list[type[Model]]:
+    """The models that name their own architectures."""
+    models = [value for value in vars(module).values() if isinstance(value, type) and issubclass(value, Model)]
+    return [model for model in models if "architectures" in vars(model)]
+
+
+FAMILIES = tuple(family for module in modules_in(families) for family in _families_in(module))
 
 
 class UnsupportedModel(NamedTuple):
@@ -123,9 +94,9 @@ def family_of(name: str, config: Mapping[str, Any]) -> type[Model]:
     if entry_points:
         return _load_entry_point(list(entry_points))
 
-    _refuse_architecture(name, architecture, config)
     family = _built_in_family(architecture, config)
     if family is None:
+        _refuse_architecture(name, architecture, config)
         own_code = ", and tpu-mm never runs a checkpoint's own code" if config.get("auto_map") else ""
         raise CheckpointError(
             f"{name} has the architecture {architecture}, which is not supported{own_code}; "

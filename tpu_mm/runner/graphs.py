@@ -17,10 +17,10 @@ from jax.sharding import PartitionSpec
 from precompile.graph import Graph, TorchCall, source_digest, version
 from precompile.target import AXIS, Target
 from tpu_mm.kernels import sampler
-from tpu_mm.kernels.attention_metadata import AttentionMetadata
-from tpu_mm.kernels.backend import partition_spec
+from tpu_mm.kernels.attention_metadata import AttentionMetadata, StepMetadata
 from tpu_mm.kernels.page_types import PAGE_AXES
 from tpu_mm.kernels.pixels import normalise
+from tpu_mm.kernels.sharding import partition_spec
 from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, EncoderBuckets
 from tpu_mm.models.encoder_inputs.pixels import NORMALISATION, RawPixels
 from tpu_mm.models.interfaces import Model
@@ -109,6 +109,7 @@ def decode(
     page_table: jax.Array,
     *,
     packing: Packing[ModelInputs],
+    windows: set[int],
 ) -> tuple[jax.Array, Any]:
     """Run the decoder on a step's tokens, prefills too. Returns each slot's hidden state, and the pages."""
     inputs = packing.unpack(packed_inputs)
@@ -126,7 +127,8 @@ def decode(
         num_seqs=inputs.num_seqs,
         bidirectional_ends=inputs.bidirectional_ends,
     )
-    hidden_states, pages = run_torch(traces.decode, weights, token_ids, inputs.positions, multimodal, pages, metadata)
+    step = StepMetadata(dict.fromkeys(windows, metadata))
+    hidden_states, pages = run_torch(traces.decode, weights, token_ids, inputs.positions, multimodal, pages, step)
     is_kept = inputs.logits_indices[:, None] == KEEP
     new_hidden_states = hidden_states[inputs.logits_indices].astype(last_hidden_states.dtype)
     return jnp.where(is_kept, last_hidden_states, new_hidden_states), pages
@@ -229,11 +231,12 @@ class GraphList:
     def _decode(self, num_tokens: int) -> Graph:
         packing = batch_packing(self._shapes, self._model.position_axes, num_tokens)
         page_sharding = self._target.sharding(PAGE_SPEC)
-        pages = [layer_pages.update(sharding=page_sharding) for layer_pages in self._state.pages]
+        pages = jax.tree.map(lambda array: array.update(sharding=page_sharding), self._state.pages)
+        specs = self._model.decoder.cache_specs
         page_table = ShapeDtypeStruct(self._shapes.page_table_shape, jnp.int32)
         return self._model_graph(
             decode_name(num_tokens),
-            partial(decode, packing=packing),
+            partial(decode, packing=packing, windows={getattr(spec, "window", 0) or 0 for spec in specs}),
             args=[
                 pages,
                 self._state.encoder_cache,

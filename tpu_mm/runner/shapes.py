@@ -122,7 +122,7 @@ def state_shapes(model: Model, shapes: Shapes) -> DeviceState:
     max_length = model.decoder.max_length
     slot_state = slot_state_shapes(num_slots=shapes.max_num_seqs, vocab_size=vocab_size, max_length=max_length)
     return DeviceState(
-        pages=[layer_pages] * len(model.decoder.layers),
+        pages=[[layer_pages]] * len(model.decoder.layers),
         encoder_cache=encoder_cache,
         slot_state=slot_state,
         hidden_states=ShapeDtypeStruct((shapes.max_num_seqs, model.decoder.width), jnp.dtype(shapes.dtype)),

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tpu_mm.kernels.attention_metadata import AttentionMetadata
-from tpu_mm.layers.attention import KVCache
+from tpu_mm.kernels.attention_metadata import StepMetadata
+from tpu_mm.layers.kv_cache import KVCache
 from tpu_mm.models.interfaces import Model, MultiModalModel
 from tpu_mm.models.registry import ModelDefinition
 
@@ -58,14 +58,14 @@ def decode(
     input_ids: Tensor,
     positions: Tensor,
     multimodal: MultiModalEmbeds | None,
-    pages: list[Tensor],
-    metadata: AttentionMetadata,
-) -> tuple[Tensor, list[Tensor]]:
+    pages: list[list[Tensor]],
+    metadata: StepMetadata,
+) -> tuple[Tensor, list[list[Tensor]]]:
     """Returns the hidden states and the updated pages."""
-    kv_cache = KVCache(pages, metadata)
+    kv_cache = KVCache(model.decoder.cache_specs, pages, metadata)
     if multimodal is None:
         hidden_states = model(input_ids, positions, kv_cache)
-        return hidden_states, kv_cache.pages
+        return hidden_states, kv_cache.arrays
     assert isinstance(model, MultiModalModel)
     placeholders_in_vocab = all(
         encoder.token_id < model.decoder.input_vocab_size for encoder in model.encoders.values()
@@ -84,7 +84,7 @@ def decode(
         multimodal_embeddings=multimodal.embeds,
         is_multimodal=multimodal.is_multimodal,
     )
-    return hidden_states, kv_cache.pages
+    return hidden_states, kv_cache.arrays
 
 
 def logits(model: Model, hidden_states: Tensor) -> Tensor:

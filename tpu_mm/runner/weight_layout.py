@@ -20,8 +20,9 @@ from jax.sharding import PartitionSpec
 
 from precompile.graph import Graph
 from precompile.target import AXIS, Target
-from tpu_mm.kernels.backend import MESH_AXES, Backend, partition_spec
+from tpu_mm.kernels.backend import Backend
 from tpu_mm.kernels.page_types import PageLayout, round_up
+from tpu_mm.kernels.sharding import MESH_AXES, partition_spec
 from tpu_mm.layers.linear import ZERO, Axes, Heads, Linear, ParamSource, param_sources, quantize
 from tpu_mm.loader.weights import READERS, Weights
 from tpu_mm.models.interfaces import Model

@@ -1,8 +1,13 @@
-"""Tiny random checkpoints with their processors, stored under the tensor names that the hub's have."""
+"""Tiny random checkpoints with their processors, stored under the tensor names that the hub's have.
 
+A module here may add to the tables below, by having a table of the same name.
+"""
+
+import sys
 from functools import partial
 
 from tests.support.checkpoints import any_resolution, audio, bidirectional, native, text, tiled, untemplated
+from tpu_mm.models.discovery import modules_in
 
 BUILDERS = {
     **{stem: partial(text.text_model, stem) for stem in text.FIELDS},
@@ -58,3 +63,9 @@ MODALITIES = {
     **dict.fromkeys(WATCHERS, ("image", "video")),
     **dict.fromkeys(["Qwen2Audio", "Ultravox"], ("audio",)),
 }
+
+for module in modules_in(sys.modules[__name__]):
+    BUILDERS |= getattr(module, "BUILDERS", {})
+    SIBLINGS |= getattr(module, "SIBLINGS", {})
+    MODALITIES |= getattr(module, "MODALITIES", {})
+    BIDIRECTIONAL += getattr(module, "BIDIRECTIONAL", ())

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from tpu_mm.errors import CheckpointError, RequestError
+from tpu_mm.layers.kv_cache import AttentionSpec
 from tpu_mm.layers.linear import Linear
 from tpu_mm.models.decoder import Decoder
 from tpu_mm.models.interfaces import HFAdapter, MultiModalModel, plain_template
@@ -62,7 +63,7 @@ class PaliGemma(MultiModalModel):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.decoder = Decoder(config.text_config, config.tie_word_embeddings)
-        windows = [window for window in self.decoder.config.sliding_windows if window]
+        windows = [spec.window for spec in self.decoder.cache_specs if isinstance(spec, AttentionSpec) and spec.window]
         self.max_span_tokens = min([self.decoder.max_length, *windows])
         self.tower = clip_or_siglip(config.vision_config)
         if self.tower.rows >= self.max_span_tokens:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpu_mm.layers.attention import KVCache, interleaved_mrope_axes
+from tpu_mm.layers.attention import interleaved_mrope_axes
+from tpu_mm.layers.kv_cache import KVCache
 from tpu_mm.layers.norms import LayerNorm
 from tpu_mm.layers.transformer import LayerConfig
 from tpu_mm.models.decoder import Decoder
