@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from tpu_mm.layers.linear import Heads, parameter
 
@@ -25,6 +26,19 @@ class GemmaNorm(RMSNorm):
 
     def gain(self) -> Tensor:
         return 1 + self.weight.float()
+
+
+class GatedRMSNorm(nn.Module):
+    """An RMS norm, times the SiLU of a gate."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = parameter(width)
+        self.eps = eps
+
+    def forward(self, hidden: Tensor, gate: Tensor) -> Tensor:
+        normed = _unit_rms(hidden.float(), self.eps) * self.weight.float()
+        return (normed * functional.silu(gate.float())).to(hidden.dtype)
 
 
 class LayerNorm(nn.Module):
