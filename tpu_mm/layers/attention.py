@@ -25,6 +25,12 @@ Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # takes queries, key
 class Angles(NamedTuple):
     cos: Tensor  # [tokens, 1, pairs]
     sin: Tensor
+    query_gain: Tensor | None = None  # [tokens, 1, 1]
+
+    def of_queries(self) -> "Angles":
+        if self.query_gain is None:
+            return self
+        return Angles(self.cos * self.query_gain, self.sin * self.query_gain)
 
 
 class Attention(nn.Module):
@@ -68,7 +74,7 @@ class Attention(nn.Module):
         q = self.q_norm(q)
         k = self.k_norm(k)
         if angles:
-            q = apply_rotary(q, angles)
+            q = apply_rotary(q, angles.of_queries())
             k = apply_rotary(k, angles)
         output = attend(q, k, v, self.scale)
         return self.o_proj(output.flatten(-2))
@@ -129,6 +135,17 @@ class DynamicScaling(NamedTuple):
         return (stretch.log()[:, None] * self.exponents.to(stretch.device)).exp()
 
 
+class QueryScaling(NamedTuple):
+    """Queries grow by a step each time that the position passes a multiple of the trained length."""
+
+    trained_length: int
+    beta: float
+
+    def gains(self, positions: Tensor) -> Tensor:
+        num_passed = torch.div(positions, self.trained_length, rounding_mode="trunc")
+        return 1 + self.beta * (1 + num_passed.float()).log()
+
+
 @dataclass(frozen=True, eq=False)
 class Rotary:
     """A rotary embedding. Positions may have several axes, as in M-RoPE, and each pair of a head follows one."""
@@ -136,6 +153,7 @@ class Rotary:
     rates: Tensor  # [axes, pairs]: a pair's frequency on the axis that it follows, and 0 on the others
     gain: float = 1.0  # multiplies cos and sin. transformers calls it the attention factor
     dynamic: DynamicScaling | None = None  # it reads a last axis of the positions, which no pair follows
+    query_scaling: QueryScaling | None = None  # it acts through cos and sin, so the whole head must rotate
 
     @classmethod
     def over(cls, rates: Tensor, axes: Sequence[int], gain: float = 1.0) -> Self:
@@ -183,12 +201,13 @@ class Rotary:
             rates = rates * self.dynamic.frequency_factors(positions[-1])
         positions = positions[: len(rates)]  # they have one more axis if another of the model's layers is dynamic
         angles = (positions[:, :, None].float() * rates).sum(0)[:, None]
-        return Angles(cos=angles.cos() * self.gain, sin=angles.sin() * self.gain)
+        query_gain = self.query_scaling.gains(positions[0])[:, None, None] if self.query_scaling else None
+        return Angles(cos=angles.cos() * self.gain, sin=angles.sin() * self.gain, query_gain=query_gain)
 
 
 def apply_rotary(x: Tensor, angles: Angles) -> Tensor:
     """`x` is [..., tokens, heads, dim]. A head's rotated part comes first, and a pair spans that part's halves."""
-    cos, sin = angles
+    cos, sin = angles.cos, angles.sin
     num_pairs = cos.shape[-1]
     wide = x.float()
     first = wide[..., :num_pairs]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tpu_mm.layers.attention import Rotary
+from tpu_mm.errors import CheckpointError
+from tpu_mm.layers.attention import QueryScaling, Rotary
 from tpu_mm.layers.norms import AllHeadsRMSNorm, GemmaNorm, LayerNorm, PerHeadLayerNorm, RMSNorm
 from tpu_mm.layers.transformer import HeadNorm, LayerConfig
 from tpu_mm.models.decoders.base import (
@@ -78,7 +79,24 @@ def qwen3(config: Any, axes: RopeAxes) -> DecoderConfig:
     return llama(config, axes, head_norm=shared_head_norm(RMSNorm, config.rms_norm_eps))
 
 
-def glm(config: Any, axes: RopeAxes) -> DecoderConfig:
+def _ministral3(config: Any, axes: RopeAxes) -> DecoderConfig:
+    rope = config.rope_parameters
+    for name in ("llama_4_scaling_beta", "original_max_position_embeddings"):
+        if rope.get(name) is None:
+            raise CheckpointError(f"ministral3 needs {name} in its rope_parameters")
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise CheckpointError("ministral3 with a partial_rotary_factor is not supported")
+    decoder = llama(config, axes)
+    scaling = QueryScaling(rope["original_max_position_embeddings"], rope["llama_4_scaling_beta"])
+    rotary = replace(decoder.rotaries[0], query_scaling=scaling)
+    return replace(decoder, rotaries=[rotary] * config.num_hidden_layers)
+
+
+def _paddleocr(config: Any, axes: RopeAxes) -> DecoderConfig:
+    return llama(config, axes, biased="qkvo" if config.use_bias else "", mlp_bias=bool(config.use_bias))
+
+
+def glm(config: Any, axes: RopeAxes, biased: str = "qkv") -> DecoderConfig:
     """GLM's rotary pairs are neighbours, where ours take one element from each half.
 
     Reordering the weights of queries and keys alike gives our order, and changes no attention score.
@@ -88,7 +106,7 @@ def glm(config: Any, axes: RopeAxes) -> DecoderConfig:
     even = np.arange(0, rotary_dim, 2)
     odd = np.arange(1, rotary_dim, 2)
     unrotated = np.arange(rotary_dim, head_dim)
-    decoder = llama(config, axes, biased="qkv", norm_on="both", head_order=np.concatenate([even, odd, unrotated]))
+    decoder = llama(config, axes, biased=biased, norm_on="both", head_order=np.concatenate([even, odd, unrotated]))
     return replace(decoder, substrings=GLM)
 
 
@@ -195,12 +213,15 @@ def _gpt2(config: Any, axes: RopeAxes) -> DecoderConfig:
 BY_MODEL_TYPE: dict[str, Callable[[Any, RopeAxes], DecoderConfig]] = {
     "llama": llama,
     "mistral": llama,
+    "ministral3": _ministral3,
     "qwen2": _qwen2,
     "qwen2_vl_text": _qwen2,
     "qwen2_5_vl_text": _qwen2,
     "qwen3": qwen3,
     "qwen3_vl_text": qwen3,
     "glm4v_text": glm,
+    "glm_ocr_text": partial(glm, biased=""),
+    "paddleocr_vl_text": _paddleocr,
     "gemma": _gemma,
     "gemma2": _gemma2,
     "gemma3_text": _gemma3,
