@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -166,7 +166,23 @@ class ModalityProcessor(ABC):
 
     def options(self, mm_kwargs: Options, num_frames: int = 1) -> dict[str, Any]:
         """The options that transformers' processor gets."""
-        return self.layout.options(self.hf_preprocessor, mm_kwargs, self.budget, num_frames)
+        return self.layout.options(self.hf_preprocessor, self.with_needed_options(mm_kwargs), self.budget, num_frames)
+
+    def with_needed_options(self, mm_kwargs: Options) -> Options:
+        published = {name: getattr(self.hf_preprocessor, name) for name in self.layout.needed_options}
+        return {**published, **mm_kwargs}
+
+    def numbered(self, item: MultiModalItem, index: int) -> MultiModalItem:
+        """The item as the prompt's `index`th of its modality. An item is made and cached as the first.
+
+        The number is in the text around the item, so it reaches the prompt's tokens and no cache of items.
+        """
+        brackets = self.layout.number_brackets(self.checkpoint.processor)
+        if not brackets:
+            return item
+        before, after = item.around
+        renumbered = before.replace("0".join(brackets), str(index).join(brackets))
+        return replace(item, around=(renumbered, after))
 
     def choose_inputs(self, options: Options) -> EncoderBuckets:
         """What the encode graphs take, given the engine's options for transformers' processor."""
@@ -238,9 +254,13 @@ class ModalityProcessor(ABC):
 
     @cached_property
     def _special_ids(self) -> list[int]:
-        """Whitespace is left out: Gemma's runs of newlines are added tokens too, but they merge as text does."""
+        """Whitespace is left out: Gemma's runs of newlines are added tokens too, but they merge as text does.
+
+        So are the brackets around an item's number.
+        """
         added_tokens = self.checkpoint.tokenizer.added_tokens_decoder
-        added_ids = [token_id for token_id, token in added_tokens.items() if str(token).strip()]
+        left_out = {"", *(self.layout.number_brackets(self.checkpoint.processor) or ())}
+        added_ids = [token_id for token_id, token in added_tokens.items() if str(token).strip() not in left_out]
         image_token_ids = getattr(self.checkpoint.processor, "image_token_ids", ())
         return [*added_ids, *filter(None, image_token_ids), self.layout.token_id]
 

@@ -30,11 +30,18 @@ MODALITY_KWARGS = {"image": "images_kwargs", "video": "videos_kwargs", "audio": 
 REPLACED_OPTIONS = {"fps": ("num_frames",), "num_frames": ("fps",), "size": ("min_pixels", "max_pixels")}
 
 # The options that a client of the server may change. Sizes and tile counts go up to the engine's or the published ones.
-SIZE_OPTIONS = ("size", "min_pixels", "max_pixels")
-TILE_OPTIONS = ("min_patches", "max_patches", "max_crops", "pan_and_scan_max_num_crops")
-SWITCH_OPTIONS = ("do_sample_frames", "do_image_splitting", "crop_to_patches", "do_pan_and_scan")
+SIZE_OPTIONS = ("size", "min_pixels", "max_pixels", "scale_resolution")
+TILE_OPTIONS = ("min_patches", "max_patches", "max_crops", "pan_and_scan_max_num_crops", "max_slice_nums")
+SWITCH_OPTIONS = (
+    "do_sample_frames",
+    "do_image_splitting",
+    "crop_to_patches",
+    "do_pan_and_scan",
+    "slice_mode",
+    "use_image_id",
+)
 # These only choose among the frames that a file has, and the limits on frames apply after them.
-FRAME_OPTIONS = ("fps", "num_frames", "min_frames", "max_frames")
+FRAME_OPTIONS = ("fps", "num_frames", "min_frames", "max_frames", "max_num_frames")
 MAX_FRAME_OPTION = 10_000  # since a processor lists its frames before we can count them
 
 
@@ -123,7 +130,7 @@ class MultiModalProcessor:
                         check_only=check_only,
                     )
                     budget.spend(item)
-                    yield item
+                    yield processors[modality].numbered(item, index=number - 1)
         except (RequestError, CheckpointError):
             raise
         except (TypeError, ValueError) as error:

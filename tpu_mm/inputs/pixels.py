@@ -12,16 +12,19 @@ from tpu_mm.inputs.base import ModalityProcessor
 from tpu_mm.models.encoder_inputs.base import NUM_CHANNELS, EncoderBuckets, Options
 from tpu_mm.models.encoder_inputs.pixels import RawPixels
 from tpu_mm.models.registry import FAMILIES
-from tpu_mm.request import MultiModalItem
+from tpu_mm.request import EncoderUnit, MultiModalItem
 
 # Given pad_size, these pad with zeros after normalising, and no uint8 stands for that.
 PADDING_PROCESSORS = {"BlipImageProcessor", "CLIPImageProcessor", "ChameleonImageProcessorPil", "SiglipImageProcessor"}
 # With do_pad these copy the tiles into floats. One image's tiles have the same size, so nothing is padded.
 BATCHING_PROCESSORS = {"Idefics3ImageProcessorPil", "SmolVLMImageProcessorPil"}
+# These can cut patches only from floats. Rescaling by 1 makes floats of the levels, and changes none.
+FLOAT_PROCESSORS = {"MiniCPMV4_6ImageProcessor", "MiniCPMV4_6VideoProcessor"}
 # transformers' processors that hold uint8 until they rescale and normalise, and afterwards only rearrange the values.
 EXACT_PROCESSORS = {
     *PADDING_PROCESSORS,
     *BATCHING_PROCESSORS,
+    *FLOAT_PROCESSORS,
     "FuyuImageProcessor",
     "Gemma3ImageProcessor",
     "Glm4vImageProcessor",
@@ -74,10 +77,16 @@ class PixelProcessor(ModalityProcessor):
         with self._refusing(name), np.errstate(all="ignore"):
             normalisation = _normalisation(settings, uses_pillow=self.hf_preprocessor.backend == "pil")
             is_finite = _is_finite(normalisation)
-            units = tuple(inputs.with_normalisation(unit, normalisation) for unit in item.units)
+            units = tuple(inputs.with_normalisation(self._as_uint8(unit), normalisation) for unit in item.units)
         if not is_finite:  # NaN in the KV cache would reach the next request to use those pages
             raise RequestError(f"the processor gives {name} {self.layout.pixels_kwarg} that are not finite")
         return replace(item, units=units)
+
+    def _as_uint8(self, unit: EncoderUnit) -> EncoderUnit:
+        if self._class_name not in FLOAT_PROCESSORS:
+            return unit
+        name = self.layout.pixels_kwarg
+        return replace(unit, kwargs={**unit.kwargs, name: unit.kwargs[name].astype(np.uint8)})
 
     @property
     def _class_name(self) -> str:
@@ -85,7 +94,9 @@ class PixelProcessor(ModalityProcessor):
 
     @property
     def _raw_options(self) -> Options:
-        options = dict.fromkeys(SWITCHES, False)
+        options: dict[str, Any] = dict.fromkeys(SWITCHES, False)
+        if self._class_name in FLOAT_PROCESSORS:
+            options |= {"do_rescale": True, "rescale_factor": 1.0}
         if self._class_name in BATCHING_PROCESSORS:
             options["do_pad"] = False
         return options

@@ -86,6 +86,7 @@ class EncoderLayout(EncoderBuckets):
     token_id: int  # the placeholder token that stands where an embedding goes
     pixels_kwarg = "pixel_values"  # for images and video
     own_options: tuple[str, ...] = ()  # what `options` takes beyond the processor's own options
+    needed_options: tuple[str, ...] = ()  # where the user gives none of these, the layout gets the processor's own
     size_option = "size"  # the option that sets the largest bucket
     replaced_brackets = NO_BRACKETS  # the placeholder's expansion replaces these too
     layout_field = "image_sizes"  # the field beside precomputed embeddings that says what image they came from
@@ -93,6 +94,7 @@ class EncoderLayout(EncoderBuckets):
     max_spare_embeds: int | None = 0
     max_items: int | None = None  # in a prompt, if the model has a limit
     depends_on_other_items = False  # whether an item is processed differently when the prompt has another
+    fixed_sampling_fps: float | None = None  # for video whose processor takes frames at one rate, and reads no fps
 
     @abstractmethod
     def buckets(self, options: Options, budget: MediaBudget) -> list[int]:
@@ -116,6 +118,10 @@ class EncoderLayout(EncoderBuckets):
 
     def positions(self, processed: Arrays, token_ids: np.ndarray) -> np.ndarray | None:
         """Those tokens' positions, [axes, tokens], counted from the first. None if they count up as text does."""
+        return None
+
+    def number_brackets(self, processor: Any) -> Brackets | None:
+        """The tokens around an item's number, if the whole processor numbers a prompt's items of each modality."""
         return None
 
     def pixel_channels(self) -> np.ndarray:
