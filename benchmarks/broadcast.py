@@ -25,7 +25,7 @@ from tpu_mm.distributed.cluster import Membership, Network
 from tpu_mm.distributed.serialization import encode_message
 from tpu_mm.distributed.transport import Publisher, Subscriber
 from tpu_mm.engine.config import EngineConfig
-from tpu_mm.scheduling.output import EncoderInput, SchedulerOutput
+from tpu_mm.scheduling.output import EncoderInput, NewPages, SchedulerOutput
 
 LOOPBACK = Network(Membership(num_hosts=2, host_id=0, coordinator="127.0.0.1:8476"), ip_address("127.0.0.1"))
 IMAGE_COUNTS = (1, 4, 16, 64)
@@ -38,7 +38,7 @@ def scheduler_outputs() -> dict[str, SchedulerOutput]:
     decode_step = SchedulerOutput(
         slots=list(range(NUM_REQUESTS)),
         num_scheduled_tokens=[1] * NUM_REQUESTS,
-        new_pages=[(slot, [9999]) for slot in range(4)],
+        new_pages=[NewPages(slot, [9999]) for slot in range(4)],
     )
     outputs = {f"a decode step of {NUM_REQUESTS} requests": decode_step}
 

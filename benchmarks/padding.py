@@ -63,7 +63,7 @@ def limits_of(defaults: Defaults) -> SchedulerLimits:
         dtype=defaults.dtype,
         max_model_len=defaults.max_model_len,
         max_num_seqs=defaults.max_num_seqs,
-        page_shape=(defaults.page_size,),
+        page_size=defaults.page_size,
         num_kv_pages=defaults.max_num_seqs * defaults.max_model_len // defaults.page_size,
         encoder_cache_size=2 * defaults.max_model_len,
         token_buckets=bucket_sizes(defaults.small_token_buckets, defaults.max_num_batched_tokens),

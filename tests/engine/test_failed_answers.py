@@ -97,7 +97,7 @@ def test_in_the_library(fault, llm, monkeypatch, log, capfd):
     assert re.search(cause, bad.outputs[0].error.message)
     assert SECRET not in log.text + capfd.readouterr().err + bad.outputs[0].error.message
     scheduler = engine.core.scheduler
-    assert scheduler.kv_cache_manager.num_free_pages == scheduler.limits.num_kv_pages
+    assert scheduler.kv_cache_manager.usage == 0
 
 
 @pytest.mark.parametrize("fault", ["grammar, IndexError", "detokenizer", "logits"])

@@ -72,7 +72,7 @@ def test_a_row_of_zeros_and_a_row_of_one_sign_are_quantised():
 def test_fp8_is_transformers_on_a_rounded_cache(checkpoint_of, transformers_of, monkeypatch):
     with few_quick_graphs():
         llm = LLM(checkpoint_of("Llama"), **FEW_GRAPHS, kv_cache_dtype="fp8_e4m3", tensor_parallel_size=2)
-    assert {each.dtype.itemsize for each in llm._engine.core.executor._pages} == {1}
+    assert {each.dtype.itemsize for (each,) in llm._engine.core.executor._pages} == {1}
 
     def update(cache, keys, values, *rest, usual=DynamicCache.update, **more):
         return usual(cache, *(x.to(torch.float8_e4m3fn).float() for x in (keys, values)), *rest, **more)

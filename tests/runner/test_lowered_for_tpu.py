@@ -57,7 +57,7 @@ def test_every_family_lowers_to_mosaics_input(case, target, quantized, choose, t
             (weights, pages, *_), _ = lowered.args_info
             assert calls["tpu_custom_call"] == NUM_LAYERS
             assert ("int8" in {weight.dtype.name for weight in weights.values()}) == quantized
-            assert {layer.dtype.name for layer in pages} == {"float8_e4m3fn" if quantized else "bfloat16"}
+            assert {layer.dtype.name for (layer,) in pages} == {"float8_e4m3fn" if quantized else "bfloat16"}
 
 
 @pytest.mark.slow

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from tpu_mm import SamplingParams
 from tpu_mm.errors import RequestError
 from tpu_mm.request import TEXT, EncoderUnit, EngineCoreRequest, MultiModalItem, Placeholder, Prompt
+from tpu_mm.scheduling.cache_groups import FULL_ATTENTION, RECURRENT, CacheGroup
 from tpu_mm.scheduling.limits import SchedulerLimits
-from tpu_mm.scheduling.output import NON_FINITE
+from tpu_mm.scheduling.output import NO_STATE, NON_FINITE
 from tpu_mm.scheduling.request import Request
 from tpu_mm.scheduling.request_queue import FairRequestQueue, FCFSRequestQueue
 from tpu_mm.scheduling.scheduler import MediaShare, Scheduler
@@ -77,7 +78,10 @@ def expected_answer(asked):
 
 
 class Simulation:
-    """Steps overlap as in the engine. A sampled token is a hash of all that its request's pages hold."""
+    """Steps overlap as in the engine. A sampled token is a hash of all that its request's pages hold.
+
+    A window's page holds each token's whole context, and a state is the context so far, so a wrong one never passes.
+    """
 
     def __init__(self, limits, queue=FCFSRequestQueue, chance=lambda: False):
         """`chance` says whether a bitmask is late, and how much media a step takes."""
@@ -125,11 +129,11 @@ class Simulation:
             self.slots[new_request.slot] = {
                 "tokens": new_request.token_ids.tolist(),
                 "done": new_request.num_computed_tokens,
-                "pages": [],
+                "pages": [[] for _ in limits.cache_groups],
             }
-        for slot, pages in step.new_pages:
-            assert all(0 <= page < limits.num_kv_pages for page in pages)
-            self.slots[slot]["pages"] += pages
+        for slot, pages, group in step.new_pages:
+            assert all(0 <= page < limits.cache_sizes.num_pages(limits.cache_groups[group]) for page in pages)
+            self.slots[slot]["pages"][group] += pages
         for encode in step.encoder_inputs:
             assert encode.cache_rows.max() < limits.num_encoder_pages * 16
             self.encoder_cache |= {place: embedding(encode.unit, row) for row, place in enumerate(encode.cache_rows)}
@@ -144,6 +148,11 @@ class Simulation:
             for index in range(state["done"], state["done"] + count):
                 self.kv[self.address(state, index)] = embedded.get(next(places), state["tokens"][index])
             state["done"] += count
+        for index, group in enumerate(limits.cache_groups):
+            if group.recurrent:
+                self.run_states(step)
+            elif group.window:
+                self.run_window(step, index, group.window)
         sampled = []
         for state in (self.slots[slot] for slot in step.slots + step.resumed_slots):
             if state["done"] == len(state["tokens"]):
@@ -153,10 +162,42 @@ class Simulation:
                 sampled.append([token])
         return sampled
 
-    def address(self, state, index):
-        return state["pages"][index // self.limits.page_size], index % self.limits.page_size
+    def chunks(self, step):
+        for slot, count in zip(step.slots, step.num_scheduled_tokens):
+            state = self.slots[slot]
+            context = [self.kv[self.address(state, index)] for index in range(state["done"])]
+            yield state, context, state["done"] - count
+
+    def run_window(self, step, group, window):
+        for state, context, start in self.chunks(step):
+            for index in range(start, len(context)):
+                self.kv[self.address(state, index, group)] = context[: index + 1]
+        for state, context, start in self.chunks(step):
+            seen = range(max(start - window + 1, 0), len(context))
+            assert all(self.kv[self.address(state, index, group)] == context[: index + 1] for index in seen)
+            num_pages = len({index // self.limits.page_size for index in seen})
+            assert num_pages <= self.limits.cache_sizes.max_pages_in_step(self.limits.cache_groups[group])
+
+    def run_states(self, step):
+        segments = {segment.end: segment[1:] for segment in step.state_segments}
+        place = 0
+        for state, context, start in self.chunks(step):
+            for end in range(start + 1, len(context) + 1):
+                place += 1
+                if place in segments or end == len(context):
+                    source, target = segments.pop(place, state["pages"][-1] * 2)
+                    assert ([] if source == NO_STATE else self.kv["state", source]) == context[:start]
+                    self.kv["state", target] = context[:end]
+                    start = end
+        assert not segments
+
+    def address(self, state, index, group=0):
+        return group, state["pages"][group][index // self.limits.page_size], index % self.limits.page_size
 
 
+WINDOW = (FULL_ATTENTION, CacheGroup(window=6))
+HYBRID = (FULL_ATTENTION, RECURRENT)
+EVERY_KIND = (FULL_ATTENTION, CacheGroup(window=2), CacheGroup(window=9), RECURRENT)
 parts = st.lists(st.sampled_from([*ITEMS, [3], [4, 5, 6, 7], [PLACEHOLDER] * 5 + [BREAK]]), min_size=1, max_size=4)
 events = st.one_of(
     st.tuples(st.just("add"), parts, st.integers(1, 20), st.booleans(), st.sampled_from("aaabc"), st.booleans()),
@@ -178,10 +219,11 @@ any_limits = st.builds(
     prefix_caching=st.booleans(),
     chunk_prompts=st.sampled_from([True, True, False]),
     chunk_items=st.sampled_from([True, True, False]),
+    cache_groups=st.sampled_from([(FULL_ATTENTION,), WINDOW, HYBRID, EVERY_KIND]),
 )
 
 
-@settings(max_examples=600)
+@settings(max_examples=900)
 @given(
     any_limits,
     st.lists(events, min_size=6, max_size=30),
@@ -213,8 +255,9 @@ def test_every_request_ends_with_the_right_tokens_and_everything_comes_back(limi
         answer = simulation.answers.get(name, [])
         assert answer == expected_answer(each)[: len(answer) if name in aborted else None]
     longest = Request(request("z", [[9] * (limits.num_kv_pages * limits.page_size)], 1), [])
-    scheduler.kv_cache_manager.allocate(longest)
-    assert sorted(longest.pages) == list(range(limits.num_kv_pages))
+    assert scheduler.kv_cache_manager.usage == 0
+    longest.slot = scheduler.kv_cache_manager.allocate(longest)
+    assert sorted(scheduler.kv_cache_manager.page_tables(longest)[0].pages) == list(range(limits.num_kv_pages))
     num_embeds = limits.num_encoder_pages * 16
     largest = Request(request("z", [item("z", num_embeds)], 1), [])
     assert sorted(scheduler.encoder_cache_manager.schedule_chunk(largest, num_embeds)) == list(range(num_embeds))
@@ -367,4 +410,4 @@ def test_a_request_that_meets_nan_in_borrowed_pages_runs_once_more_on_its_own():
     assert (again.num_computed_tokens, again.token_ids.tolist()) == (0, [3, 4, 5, 6, 8])
     assert scheduler.update_from_output([[NON_FINITE]] * 2).request_ids == [None, None]
     assert scheduler.update_from_output([[NON_FINITE]]).finish_reasons == {"borrower": "error"}
-    assert scheduler.kv_cache_manager.num_free_pages == LIMITS.num_kv_pages
+    assert scheduler.kv_cache_manager.usage == 0

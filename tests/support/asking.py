@@ -86,7 +86,7 @@ def limited(llm, **limits):
     core.executor.execute_model = record_and_execute
     try:
         yield scheduler_outputs
-        assert core.scheduler.kv_cache_manager.num_free_pages == core.scheduler.limits.num_kv_pages
+        assert core.scheduler.kv_cache_manager.usage == 0
     finally:
         del core.executor.execute_model
         core.scheduler = Scheduler(own_limits)

@@ -3,7 +3,8 @@
 from tests.support.asking import chat, film, photo, sound
 from tests.support.checkpoints import BUILDERS, MODALITIES, ONE_IMAGE
 from tpu_mm.inputs.chat import Chat
-from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, pages_for
+from tpu_mm.scheduling.cache_groups import pages_for
+from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE
 
 MULTIMODAL = [family for family in BUILDERS if MODALITIES[family]]
 

@@ -110,7 +110,7 @@ def llm_of(engines):
     for llm in used:
         scheduler = llm._engine.core.scheduler
         assert not scheduler.running and not scheduler.waiting
-        assert scheduler.kv_cache_manager.num_free_pages == scheduler.limits.num_kv_pages
+        assert scheduler.kv_cache_manager.usage == 0
         assert scheduler.encoder_cache_manager.num_available_pages == scheduler.limits.num_encoder_pages
 
 

@@ -78,17 +78,18 @@ class Script:
         encoder_cache[rows] = embeddings
         return encoder_cache
 
-    def decode(self, packing, pages, encoder_cache, last_token, last_hidden, packed, page_table):
+    def decode(self, packing, pages, encoder_cache, last_token, last_hidden, packed, page_tables):
+        page_table = page_tables[0]  # of full attention
         batch = packing.unpack(packed)
         page_size = self.shapes.page_size
         tokens = np.where(batch.token_ids == ON_DEVICE, last_token[batch.slots], batch.token_ids)
         merged = np.where(batch.cache_rows == TEXT, tokens, encoder_cache[batch.cache_rows])
-        pages[batch.slot_mapping] = merged + np.sin(batch.positions.sum(axis=0))
+        pages[batch.slot_mapping[0]] = merged + np.sin(batch.positions.sum(axis=0))
         hidden = last_hidden.copy()
         for slot in np.flatnonzero(batch.logits_indices != KEEP):
             place = batch.logits_indices[slot]
             request = np.searchsorted(batch.query_start_loc, place, side="right") - 1
-            context = np.arange(batch.seq_lens[request])
+            context = np.arange(batch.seq_lens[0, request])
             kv = pages[page_table[request, context // page_size] * page_size + context % page_size]
             hidden[slot] = kv @ weights(self.shapes.max_model_len)[context]
         return hidden, pages

@@ -9,6 +9,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
+from typing import Any
 
 from precompile.compile import Report, plan_graphs
 from precompile.described import described
@@ -55,7 +56,7 @@ def _precompile(config: Config, target: Target | None, *, as_json: bool, plan_on
     from tpu_mm.engine.config import EngineConfig
     from tpu_mm.engine.executor import agree_on_graphs
     from tpu_mm.engine.kernel_check import check_kernels
-    from tpu_mm.runner.memory_plan import REMEDY, account, gib
+    from tpu_mm.runner.memory_plan import REMEDY, account, cache_shares, gib
 
     is_attached = target is None
     engine_config = EngineConfig(config, target)
@@ -78,6 +79,7 @@ def _precompile(config: Config, target: Target | None, *, as_json: bool, plan_on
         hosts.finish_together()
 
     memory = account(engine_config.model, engine_config.layout, engine_config.shapes, target=target, reports=reports)
+    cache_groups = [asdict(share) for share in cache_shares(engine_config.shapes, len(target.devices))]
     if as_json:
         summary = {
             "model": config.model,
@@ -88,12 +90,15 @@ def _precompile(config: Config, target: Target | None, *, as_json: bool, plan_on
             "options": engine_config.summary(),
             "graphs": [asdict(report) for report in reports],
             "bytes_per_device": memory,
+            "cache_groups": cache_groups,
         }
         print(json.dumps(summary, indent=2))
     else:
         _print_graphs(reports)
         print()
         _print_memory(memory)
+        print()
+        _print_cache_groups(cache_groups, engine_config.shapes.max_model_len)
         print(f"\ndevices: {len(target.devices)}, hosts: {target.hosts}")
         outcome = "are planned, and none is compiled" if plan_only else f"are in {bundle_location}"
         print(f"{len(reports)} graphs for {target.name} {outcome}")
@@ -140,6 +145,22 @@ def _print_memory(memory: dict[str, int]) -> None:
             "share": f"{num_bytes / memory['capacity']:.0%}",
         }
         for part, num_bytes in memory.items()
+    ]
+    print_table(rows)
+
+
+def _print_cache_groups(groups: Sequence[dict[str, Any]], max_model_len: int) -> None:
+    total_bytes = sum(group["bytes"] for group in groups)
+    rows = [
+        {
+            "cache group": group["group"],
+            "layers": str(group["layers"]),
+            "pages": str(group["pages"]),
+            "GiB (estimate)": f"{group['bytes'] / GIB:.2f}",
+            "share": f"{group['bytes'] / total_bytes:.0%}",
+            f"MiB for a request of {max_model_len} tokens": f"{group['bytes_per_request'] / MIB:.1f}",
+        }
+        for group in groups
     ]
     print_table(rows)
 

@@ -107,7 +107,7 @@ class EngineCore:
         return EngineStats(
             num_running=len(scheduler.running),
             num_waiting=scheduler.num_unfinished - len(scheduler.running),
-            kv_cache_usage=1 - scheduler.kv_cache_manager.num_free_pages / scheduler.limits.num_kv_pages,
+            kv_cache_usage=scheduler.kv_cache_manager.usage,
             num_preemptions=scheduler.num_preemptions,
             num_compiles=self.guard.count,
             prefix_cache=copy(scheduler.prefix_cache_stats),

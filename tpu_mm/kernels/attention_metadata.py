@@ -2,9 +2,13 @@
 
 from typing import Any, NamedTuple
 
+from tpu_mm.scheduling.output import NO_STATE
+
+__all__ = ["NO_STATE", "AttentionMetadata", "RecurrentMetadata", "StepMetadata"]
+
 
 class AttentionMetadata(NamedTuple):
-    """The same for every layer of a step. The fields are int32 tensors in a model, and JAX arrays in a kernel."""
+    """The same for all layers of a cache group. The fields are int32 tensors in a model, and JAX arrays in a kernel."""
 
     slot_mapping: Any  # [tokens] where each token's KV goes. A padding token's is past the end, so its write is dropped
     seq_lens: Any  # [requests] each request's context, this step's tokens included
@@ -14,9 +18,6 @@ class AttentionMetadata(NamedTuple):
     # [tokens] where each token's bidirectional span ends in the batch, or 0. A token also attends to later tokens with
     # the same end. None for a causal model.
     bidirectional_ends: Any = None
-
-
-NO_STATE = -1  # in place of a page: the segment starts from zeros
 
 
 class RecurrentMetadata(NamedTuple):

@@ -18,7 +18,6 @@ from precompile.graph import Graph, TorchCall, source_digest, version
 from precompile.target import AXIS, Target
 from tpu_mm.kernels import sampler
 from tpu_mm.kernels.attention_metadata import AttentionMetadata, StepMetadata
-from tpu_mm.kernels.page_types import PAGE_AXES
 from tpu_mm.kernels.pixels import normalise
 from tpu_mm.kernels.sharding import partition_spec
 from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, EncoderBuckets
@@ -40,6 +39,7 @@ from tpu_mm.runner.input_batch import (
 )
 from tpu_mm.runner.shapes import DeviceState, Shapes, encoder_kwargs, state_shapes
 from tpu_mm.runner.weight_layout import WeightLayout, regroup_graphs
+from tpu_mm.scheduling.cache_groups import CacheGroup
 from tpu_mm.scheduling.output import PoolerOutput
 
 # All the source that shapes a graph. An edit to any of it changes the graphs' keys.
@@ -54,7 +54,6 @@ INIT_PENALTIES = "seat"
 LOAD_BIAS = "bias"
 
 REPLICATED = PartitionSpec()
-PAGE_SPEC = partition_spec(PAGE_AXES)
 
 RunTorch = Callable[..., Any]  # `run_torch(trace, weights, *args)` is `trace(model, *args)`, on JAX values
 
@@ -106,10 +105,10 @@ def decode(
     last_token: jax.Array,
     last_hidden_states: jax.Array,
     packed_inputs: jax.Array,
-    page_table: jax.Array,
+    page_tables: Sequence[jax.Array],
     *,
     packing: Packing[ModelInputs],
-    windows: set[int],
+    attention_groups: Sequence[CacheGroup],
 ) -> tuple[jax.Array, Any]:
     """Run the decoder on a step's tokens, prefills too. Returns each slot's hidden state, and the pages."""
     inputs = packing.unpack(packed_inputs)
@@ -119,15 +118,17 @@ def decode(
         multimodal = traces.MultiModalEmbeds(
             embeds=encoder_cache[jnp.maximum(inputs.cache_rows, 0)], is_multimodal=inputs.cache_rows != TEXT
         )
-    metadata = AttentionMetadata(
-        slot_mapping=inputs.slot_mapping,
-        seq_lens=inputs.seq_lens,
-        page_table=page_table,
-        query_start_loc=inputs.query_start_loc,
-        num_seqs=inputs.num_seqs,
-        bidirectional_ends=inputs.bidirectional_ends,
-    )
-    step = StepMetadata(dict.fromkeys(windows, metadata))
+    by_window = {}
+    for index, group in enumerate(attention_groups):
+        by_window[group.window] = AttentionMetadata(
+            slot_mapping=inputs.slot_mapping[index],
+            seq_lens=inputs.seq_lens[index],
+            page_table=page_tables[index],
+            query_start_loc=inputs.query_start_loc,
+            num_seqs=inputs.num_seqs,
+            bidirectional_ends=inputs.bidirectional_ends,
+        )
+    step = StepMetadata(attention=by_window, recurrent=inputs.recurrent)
     hidden_states, pages = run_torch(traces.decode, weights, token_ids, inputs.positions, multimodal, pages, step)
     is_kept = inputs.logits_indices[:, None] == KEEP
     new_hidden_states = hidden_states[inputs.logits_indices].astype(last_hidden_states.dtype)
@@ -189,6 +190,7 @@ class GraphList:
         self._shapes = shapes
         self._target = target
         self._state = state_shapes(model, shapes)
+        self._page_specs = [[partition_spec(array.axes) for array in layer] for layer in shapes.cache_arrays]
         self._weights = {}
         for name, tensor in layout.tensors.items():
             dtype = jnp.dtype(tensor.dtype or shapes.dtype)
@@ -212,6 +214,7 @@ class GraphList:
             "block_size": shapes.page_size,
             "kv_pages": shapes.num_kv_pages,
             "kv_cache_dtype": "fp8" if shapes.fp8 else "auto",
+            **{f"pages, {group.name}": shapes.cache_sizes.num_pages(group) for group in shapes.cache_groups[1:]},
         }
 
     def all(self) -> list[Graph]:
@@ -230,24 +233,28 @@ class GraphList:
 
     def _decode(self, num_tokens: int) -> Graph:
         packing = batch_packing(self._shapes, self._model.position_axes, num_tokens)
-        page_sharding = self._target.sharding(PAGE_SPEC)
-        pages = jax.tree.map(lambda array: array.update(sharding=page_sharding), self._state.pages)
-        specs = self._model.decoder.cache_specs
-        page_table = ShapeDtypeStruct(self._shapes.page_table_shape, jnp.int32)
+        pages = jax.tree.map(
+            lambda array, spec: array.update(sharding=self._target.sharding(spec)), self._state.pages, self._page_specs
+        )
+        groups = self._shapes.attention_groups
+        table_shapes = [self._shapes.page_table_shape(group) for group in groups]
+        key: dict[str, Any] = {"max_model_len_in_pages": self._shapes.max_pages_per_request}
+        if window_tables := table_shapes[1:]:
+            key["windows_in_pages"] = [width for _, width in window_tables]
         return self._model_graph(
             decode_name(num_tokens),
-            partial(decode, packing=packing, windows={getattr(spec, "window", 0) or 0 for spec in specs}),
+            partial(decode, packing=packing, attention_groups=groups),
             args=[
                 pages,
                 self._state.encoder_cache,
                 self._state.slot_state.last_token,
                 self._state.hidden_states,
                 packing.padding,
-                page_table,
+                [ShapeDtypeStruct(shape, jnp.int32) for shape in table_shapes],
             ],
-            key={"max_model_len_in_pages": self._shapes.max_pages_per_request} | self._state_key | self._kernels_key,
+            key=key | self._state_key | self._kernels_key,
             compiler_options=self._backend.compiler_options.decoder,
-            results=(REPLICATED, PAGE_SPEC),
+            results=(REPLICATED, self._page_specs),
         )
 
     def _encode(self, encoder: str, num_embeds: int) -> Graph:
@@ -310,7 +317,7 @@ class GraphList:
             args=(),
             key=self._state_key | self._model_key,
             results=DeviceState(
-                pages=PAGE_SPEC, encoder_cache=REPLICATED, slot_state=REPLICATED, hidden_states=REPLICATED
+                pages=self._page_specs, encoder_cache=REPLICATED, slot_state=REPLICATED, hidden_states=REPLICATED
             ),
         )
 

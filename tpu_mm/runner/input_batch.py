@@ -1,16 +1,20 @@
 """The running requests' tokens, pages and sampling options, and their packing into a step's arrays."""
 
+from itertools import accumulate, pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tpu_mm.kernels.attention_metadata import RecurrentMetadata
 from tpu_mm.kernels.sampler import NO_BIAS_ROW, SamplingMetadata
 from tpu_mm.request import TEXT
+from tpu_mm.runner.page_tables import AttentionTable, StateTable, StepTokenLayout, no_segments
 from tpu_mm.runner.penalties import has_penalties
 from tpu_mm.runner.shapes import Shapes
-from tpu_mm.scheduling.output import NewRequestData, SamplerOutput, SchedulerOutput
+from tpu_mm.scheduling.cache_groups import RECURRENT
+from tpu_mm.scheduling.output import NewPages, NewRequestData, SamplerOutput, SchedulerOutput
 
 ON_DEVICE = -1  # in place of a token id: the slot's last sampled token, which the host may not have seen yet
 KEEP = -1  # in place of a token's index: the slot keeps the hidden state that it has
@@ -24,66 +28,66 @@ Record = TypeVar("Record", bound=tuple[Any, ...])
 class Packing(Generic[Record]):
     """A record of arrays as one int32 array, so that it goes to the device in one transfer.
 
-    The fields lie one after the other, along the last axis. Each has 4-byte values, or is None.
+    The arrays lie one after the other, along the last axis. Each has 4-byte values. A field may also be None, or a
+    record in turn.
     """
 
     def __init__(self, template: Record, leading_shape: tuple[int, ...] = ()) -> None:
-        """`template` is a record that is all padding. Its fields may share leading axes, which packing keeps."""
-        self._template = template
-        self._columns: dict[int, slice] = {}  # by the field's index
-        parts = []
-        start = 0
-        for index, array in enumerate(template):
-            if array is not None:
-                part = array.view(np.int32).reshape(*leading_shape, -1)
-                parts.append(part)
-                self._columns[index] = slice(start, start + part.shape[-1])
-                start += part.shape[-1]
+        """`template` is a record that is all padding. Its arrays may share leading axes, which packing keeps."""
+        self._arrays, self._structure = jax.tree.flatten(template)
+        parts = [array.view(np.int32).reshape(*leading_shape, -1) for array in self._arrays]
+        starts = accumulate((part.shape[-1] for part in parts), initial=0)
+        self._columns = [slice(start, end) for start, end in pairwise(starts)]
         self.padding = np.concatenate(parts, axis=-1)  # the template, packed
 
     def unpack(self, packed: Any) -> Record:
-        """In a graph or on the host. There the fields are views, so writing to them fills in `packed`."""
-        fields = list(self._template)
-        for index, columns in self._columns.items():
-            like = fields[index]
-            fields[index] = packed[..., columns].view(like.dtype).reshape(like.shape)
-        return type(self._template)(*fields)
+        """In a graph or on the host. There the arrays are views, so writing to them fills in `packed`."""
+        arrays = [
+            packed[..., columns].view(like.dtype).reshape(like.shape)
+            for like, columns in zip(self._arrays, self._columns)
+        ]
+        record: Record = self._structure.unflatten(arrays)
+        return record
 
 
 class ModelInputs(NamedTuple):
-    """A decode graph's input, beside the page table. `AttentionMetadata` describes the fields that it shares."""
+    """A decode graph's input, beside the page tables. `AttentionMetadata` describes the fields that it shares."""
 
     token_ids: Any  # [tokens] or ON_DEVICE
     slots: Any  # [tokens] the slot of each token's request
     positions: Any  # [axes, tokens]
     cache_rows: Any  # [tokens] the row of the encoder cache that each token takes, or TEXT
-    slot_mapping: Any  # [tokens]
-    seq_lens: Any  # [requests]
+    slot_mapping: Any  # [attention groups, tokens]
+    seq_lens: Any  # [attention groups, requests]
     query_start_loc: Any  # [requests + 1]
     num_seqs: Any  # [1]
     logits_indices: Any  # [slots] the token whose hidden state each slot samples from next, or KEEP
     bidirectional_ends: Any  # [tokens], or None
+    recurrent: RecurrentMetadata | None
 
 
 def batch_packing(shapes: Shapes, num_position_axes: int, num_tokens: int) -> Packing[ModelInputs]:
+    groups = shapes.attention_groups
+    num_kv_tokens = [shapes.cache_sizes.num_pages(group) * shapes.page_size for group in groups]
     template = ModelInputs(
         token_ids=np.zeros(num_tokens, np.int32),
         slots=np.zeros(num_tokens, np.int32),
         positions=np.zeros((num_position_axes, num_tokens), np.int32),
         cache_rows=np.full(num_tokens, TEXT, np.int32),
-        slot_mapping=np.full(num_tokens, shapes.num_kv_tokens, np.int32),  # past the end
-        seq_lens=np.zeros(shapes.max_num_seqs, np.int32),
+        slot_mapping=np.array(num_kv_tokens, np.int32)[:, None].repeat(num_tokens, axis=1),  # past the end
+        seq_lens=np.zeros((len(groups), shapes.max_num_seqs), np.int32),
         query_start_loc=np.zeros(shapes.max_num_seqs + 1, np.int32),
         num_seqs=np.zeros(1, np.int32),
         logits_indices=np.full(shapes.max_num_seqs, KEEP, np.int32),
         bidirectional_ends=np.zeros(num_tokens, np.int32) if shapes.bidirectional else None,
+        recurrent=no_segments(shapes, num_tokens) if RECURRENT in shapes.cache_groups else None,
     )
     return Packing(template)
 
 
 class StepInputs(NamedTuple):
     packed_inputs: np.ndarray  # a `ModelInputs`
-    page_table: np.ndarray  # in the order of the batch
+    page_tables: list[np.ndarray]  # for each attention group
     sampled_slots: np.ndarray  # of the requests that reach their last token
 
 
@@ -102,8 +106,9 @@ class InputBatch:
         self._position_columns = slice(1, 1 + num_position_axes)
         num_columns = 1 + num_position_axes + int(shapes.bidirectional)
         self._tokens = np.zeros((shapes.max_num_seqs, shapes.max_model_len, num_columns), np.int32)
-        self._page_table = np.zeros(shapes.page_table_shape, np.int32)
-        self._num_pages = [0] * shapes.max_num_seqs
+        self._attention_tables = [AttentionTable(group, shapes) for group in shapes.attention_groups]
+        self._state_table = StateTable(shapes)
+        self._tables: list[AttentionTable | StateTable] = [*self._attention_tables, self._state_table]  # by group
         self._num_prompt_tokens = np.zeros(shapes.max_num_seqs, np.int32)
         self._num_known_tokens = np.zeros(shapes.max_num_seqs, np.int32)  # the prompt, and any output before preemption
         self._num_computed_tokens = np.zeros(shapes.max_num_seqs, np.int32)
@@ -112,7 +117,8 @@ class InputBatch:
         slot = request.slot
         num_known_tokens = len(request.token_ids)
         num_prompt_tokens = request.num_prompt_tokens
-        self._num_pages[slot] = 0
+        for table in self._attention_tables:
+            table.clear(slot)
         self._num_prompt_tokens[slot] = num_prompt_tokens
         self._num_known_tokens[slot] = num_known_tokens
         self._num_computed_tokens[slot] = request.num_computed_tokens
@@ -133,10 +139,8 @@ class InputBatch:
                 to_span_end = request.bidirectional_ends - self._arange[:num_prompt_tokens]
                 distances[:num_prompt_tokens] = np.maximum(to_span_end, 0)
 
-    def add_pages(self, slot: int, pages: list[int]) -> None:
-        start = self._num_pages[slot]
-        self._page_table[slot, start : start + len(pages)] = pages
-        self._num_pages[slot] += len(pages)
+    def add_pages(self, new: NewPages) -> None:
+        self._tables[new.group].append(new.slot, new.pages)
 
     def num_output_tokens(self, slots: np.ndarray) -> np.ndarray:
         """Of requests that are about to sample."""
@@ -169,20 +173,27 @@ class InputBatch:
             inputs.bidirectional_ends[:num_tokens] = np.where(distances, batch_indices + distances, 0)
         for start, cache_rows in scheduler_output.embeds:
             inputs.cache_rows[start : start + len(cache_rows)] = cache_rows
-        page_size = self._shapes.page_size
-        page_indices, page_offsets = np.divmod(token_indices, page_size)
-        inputs.slot_mapping[:num_tokens] = self._page_table[token_slots, page_indices] * page_size + page_offsets
-        inputs.seq_lens[:num_requests] = seq_lens
         inputs.query_start_loc[1 : num_requests + 1] = query_ends
         inputs.query_start_loc[num_requests + 1 :] = num_tokens
         inputs.num_seqs[0] = num_requests
         sampled_slots = slots[sampled_requests]
         inputs.logits_indices[sampled_slots] = query_ends[sampled_requests] - 1
 
-        page_table = np.empty_like(self._page_table)
-        self._page_table.take(slots, axis=0, out=page_table[:num_requests], mode="clip")
-        page_table[num_requests:] = 0
-        return StepInputs(packed_inputs=packed_inputs, page_table=page_table, sampled_slots=sampled_slots)
+        layout = StepTokenLayout(
+            slots=slots,
+            query_lens=query_lens,
+            query_ends=query_ends,
+            seq_lens=seq_lens,
+            token_slots=token_slots,
+            token_indices=token_indices,
+        )
+        page_tables = [
+            table.fill(layout, slot_mapping=inputs.slot_mapping[index], seq_lens=inputs.seq_lens[index])
+            for index, table in enumerate(self._attention_tables)
+        ]
+        if inputs.recurrent:
+            self._state_table.fill(layout, scheduler_output.state_segments, inputs.recurrent)
+        return StepInputs(packed_inputs=packed_inputs, page_tables=page_tables, sampled_slots=sampled_slots)
 
     def dummy_inputs(self, bucket: int) -> np.ndarray:
         """Packed inputs that write nothing. They have one request, because the Pallas kernel needs one."""
@@ -190,7 +201,7 @@ class InputBatch:
         packed_inputs = packing.padding.copy()
         inputs = packing.unpack(packed_inputs)
         inputs.num_seqs[0] = 1
-        inputs.seq_lens[0] = 1
+        inputs.seq_lens[:, 0] = 1
         inputs.query_start_loc[1:] = 1
         return packed_inputs
 

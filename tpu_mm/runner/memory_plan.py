@@ -5,6 +5,7 @@ machine fits another.
 """
 
 import os
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, replace
@@ -22,9 +23,11 @@ from tpu_mm.kernels.backend import Backend, backend_for
 from tpu_mm.models.encoder_inputs.base import packed_buckets
 from tpu_mm.models.encoder_inputs.patches import Patches
 from tpu_mm.models.interfaces import Model
+from tpu_mm.runner.cache_layout import cache_arrays
 from tpu_mm.runner.shapes import BucketsByEncoder, Shapes, state_shapes
 from tpu_mm.runner.weight_layout import WeightLayout
-from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, bucket_sizes, pages_for
+from tpu_mm.scheduling.cache_groups import pages_for
+from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, bucket_sizes
 
 REMEDY = "lower --num-gpu-blocks-override, --gpu-memory-utilization, --encoder-cache-size or --max-num-seqs"
 
@@ -71,11 +74,45 @@ class MemoryPlan:
         return self.temporaries + self.code
 
 
+@dataclass(frozen=True, kw_only=True)
+class CacheShare:
+    """A cache group's part of `kv_pages`, on one device. The fields are keys of `precompile --json`."""
+
+    group: str
+    layers: int
+    pages: int
+    bytes: int
+    bytes_per_request: int  # of one that decodes at max_model_len
+
+
+def cache_shares(shapes: Shapes, tp_size: int) -> list[CacheShare]:
+    sizes = shapes.cache_sizes
+    shares = []
+    for group in shapes.cache_groups:
+        layers = [arrays for arrays in shapes.cache_arrays if arrays and arrays[0].group == group]
+        if not layers:
+            continue
+        bytes_per_page = sum(array.bytes_per_page(tp_size) for arrays in layers for array in arrays)
+        share = CacheShare(
+            group=group.name,
+            layers=len(layers),
+            pages=sizes.num_pages(group),
+            bytes=sizes.num_pages(group) * bytes_per_page,
+            bytes_per_request=sizes.pages_per_request(group) * bytes_per_page,
+        )
+        shares.append(share)
+    return shares
+
+
+def _cache_bytes(shapes: Shapes, tp_size: int) -> int:
+    return sum(share.bytes for share in cache_shares(shapes, tp_size))
+
+
 def plan_memory(model: Model, layout: WeightLayout, shapes: Shapes) -> MemoryPlan:
     state = state_shapes(model, shapes)
     return MemoryPlan(
         weights=layout.bytes_per_device(shapes.dtype),
-        kv_pages=_num_bytes(state.pages) // layout.tp_size,
+        kv_pages=_cache_bytes(shapes, layout.tp_size),
         embedding_pool=_num_bytes(state.encoder_cache),
         sampler=_num_bytes(state.slot_state),
         temporaries=_estimate_temporaries(model, layout, shapes),
@@ -249,7 +286,6 @@ class ShapePlanner:
         """With a context of `length`, or as much of that as the KV cache holds."""
         config = self.config
         draft = self._draft_shapes(length)
-        self._check_fp8(draft)
         num_kv_pages = self._num_kv_pages(draft)
         num_kv_tokens = num_kv_pages * draft.page_size
         if num_kv_tokens >= 2**31:
@@ -261,37 +297,35 @@ class ShapePlanner:
                 f"the KV cache holds {num_kv_tokens} tokens, fewer than --max-model-len "
                 f"({draft.max_model_len}); lower that, or raise --num-gpu-blocks-override"
             )
-        max_model_len = min(length, num_kv_tokens)
-        token_buckets = self._token_buckets(draft.max_num_seqs, max_model_len)
-        if not config.chunked_prefill and token_buckets[-1] < max_model_len:
+        shapes = self._with_pages(draft, num_kv_pages)
+        if not config.chunked_prefill and shapes.token_buckets[-1] < shapes.max_model_len:
             raise OptionError(
                 f"without chunked prefill (VLLM_USE_V1=0) a step must hold any prompt, but --max-num-batched-tokens "
-                f"({token_buckets[-1]}) is less than --max-model-len ({max_model_len})"
+                f"({shapes.token_buckets[-1]}) is less than --max-model-len ({shapes.max_model_len})"
             )
+        return shapes
+
+    def _with_pages(self, draft: Shapes, num_kv_pages: int) -> Shapes:
+        max_model_len = min(draft.max_model_len, num_kv_pages * draft.page_size)
+        token_buckets = self._token_buckets(draft.max_num_seqs, max_model_len)
         return replace(draft, num_kv_pages=num_kv_pages, max_model_len=max_model_len, token_buckets=token_buckets)
 
     def _draft_shapes(self, length: int) -> Shapes:
         """The shapes with a single KV page. Their memory plan tells how many pages fit."""
         config = self.config
         defaults = self.backend.defaults
-        page_layout = self.backend.page_layout
         default_num_seqs = min(defaults.max_num_seqs, config.max_num_batched_tokens or defaults.max_num_seqs)
         max_num_seqs = config.max_num_seqs or default_num_seqs
         dtype = defaults.dtype if config.dtype == "auto" else config.dtype
         fp8 = config.kv_cache_dtype == "fp8"
         bidirectional = self.model.max_span_tokens > 0
         encoder_buckets = self._encoder_buckets(length)
-        page_shape = page_layout.page_shape(
-            page_size=self._page_size(max_num_seqs, length),
-            num_kv_heads=self.layout.num_kv_heads,
-            head_dim=self.model.decoder.heads.dim,
-            bidirectional=bidirectional,
-        )
+        page_size = self._page_size(max_num_seqs, length)
         return Shapes(
             dtype=dtype,
             max_model_len=length,
             max_num_seqs=max_num_seqs,
-            page_shape=page_shape,
+            page_size=page_size,
             num_kv_pages=1,
             encoder_cache_size=self._encoder_cache_size(encoder_buckets, length),
             token_buckets=self._token_buckets(max_num_seqs, length),
@@ -301,7 +335,7 @@ class ShapePlanner:
             step_cost=defaults.step_cost,
             bidirectional=bidirectional,
             fp8=fp8,
-            page_dtype=page_layout.page_dtype(dtype, fp8),
+            cache_arrays=cache_arrays(self.model, self.layout, page_size=page_size, dtype=dtype, fp8=fp8),
         )
 
     def _page_size(self, max_num_seqs: int, length: int) -> int:
@@ -339,37 +373,32 @@ class ShapePlanner:
         max_tokens = config.max_num_batched_tokens or max(defaults.max_num_batched_tokens, max_num_seqs, min_tokens)
         return bucket_sizes(defaults.small_token_buckets, max_tokens, config.bucket_padding_gap)
 
-    def _check_fp8(self, draft: Shapes) -> None:
-        if not draft.fp8:
-            return
-        num_kv_heads = self.layout.num_kv_heads // self.tp_size
-        num_padded_heads = self.backend.page_layout.fp8_kv_heads(num_kv_heads, draft.page_shape)
-        if num_padded_heads != num_kv_heads:
-            saving = "nothing" if num_padded_heads >= 2 * num_kv_heads else "little"
-            raise OptionError(
-                f"--kv-cache-dtype fp8 would save {saving} here: each device holds {num_kv_heads} of the KV heads, and "
-                f"the TPU's attention kernel needs that padded to {num_padded_heads} in fp8; leave it out, or change "
-                "--tensor-parallel-size"
-            )
-
     def _num_kv_pages(self, draft: Shapes) -> int:
         config = self.config
         override = config.num_gpu_blocks_override
         memory = self.backend.device_memory
         plan = plan_memory(self.model, self.layout, draft)
-        bytes_per_page = plan.kv_pages
-        max_useful_pages = draft.max_num_seqs * draft.max_pages_per_request
         if memory is None:
-            num_fitting = int(DEFAULT_KV_BYTES * config.gpu_memory_utilization) // (bytes_per_page * self.tp_size)
-            return override or min(max_useful_pages, max(num_fitting, draft.max_pages_per_request))
+            cache_bytes = int(DEFAULT_KV_BYTES * config.gpu_memory_utilization) // self.tp_size
+            return override or max(self._most_pages(draft, cache_bytes), draft.max_pages_per_request)
 
         # The temporaries and the code live in the share that the utilisation leaves out, unless they need more.
         budget = min(int(memory * config.gpu_memory_utilization), memory - plan.headroom)
-        num_fitting = (budget - plan.weights - plan.embedding_pool - plan.sampler) // bytes_per_page
+        cache_bytes = budget - plan.weights - plan.embedding_pool - plan.sampler
         min_pages = override or (draft.max_pages_per_request if config.max_model_len else 1)
-        if num_fitting < min_pages:
+        smallest = self._with_pages(draft, min_pages)
+        if _cache_bytes(smallest, self.tp_size) > cache_bytes:
             raise DoesNotFit(self._describe_need(replace(draft, num_kv_pages=min_pages), memory))
-        return override or min(max_useful_pages, num_fitting)
+        return override or self._most_pages(draft, cache_bytes)
+
+    def _most_pages(self, draft: Shapes, cache_bytes: int) -> int:
+        """As many as fit together with their share of the other cache groups, and as the requests can fill."""
+
+        def bytes_with(num_kv_pages: int) -> int:
+            return _cache_bytes(self._with_pages(draft, num_kv_pages), self.tp_size)
+
+        max_useful_pages = draft.max_num_seqs * draft.max_pages_per_request
+        return bisect_right(range(1, max_useful_pages + 1), cache_bytes, key=bytes_with)
 
     def _describe_need(self, shapes: Shapes, memory: int) -> str:
         plan = plan_memory(self.model, self.layout, shapes)

@@ -96,9 +96,9 @@ class ModelRunner:
         for encoder, buckets in shapes.encoder_buckets.items():
             for bucket in buckets:
                 self._encode(encoder, [], bucket)
-        page_table = np.zeros(shapes.page_table_shape, np.int32)
+        page_tables = [np.zeros(shapes.page_table_shape(group), np.int32) for group in shapes.attention_groups]
         for bucket in shapes.token_buckets:
-            self._decode(bucket, self._input_batch.dummy_inputs(bucket), page_table)
+            self._decode(bucket, self._input_batch.dummy_inputs(bucket), page_tables)
         for packing in self._sampling_packings.values():
             self._sample(SamplingInputs(packing.padding, bitmask=None))
         if self._model.num_labels:
@@ -146,7 +146,7 @@ class ModelRunner:
         num_tokens = sum(scheduler_output.num_scheduled_tokens)
         token_bucket = padded_size(self.shapes.token_buckets, num_tokens)
         inputs = self._input_batch.prepare_inputs(scheduler_output, token_bucket)
-        self._decode(token_bucket, inputs.packed_inputs, inputs.page_table)
+        self._decode(token_bucket, inputs.packed_inputs, inputs.page_tables)
         self.decoder_padding.add(token_bucket, num_tokens)
         return inputs.sampled_slots
 
@@ -159,8 +159,8 @@ class ModelRunner:
                 penalties = penalties_of(request, self._slot_shapes)
                 init_penalties = self.executables[graphs.INIT_PENALTIES]
                 self._slot_state = init_penalties(self._slot_state, np.int32(request.slot), penalties)
-        for slot, pages in scheduler_output.new_pages:
-            self._input_batch.add_pages(slot, pages)
+        for new_pages in scheduler_output.new_pages:
+            self._input_batch.add_pages(new_pages)
 
     def _execute_encoder(self, encoder_inputs: Sequence[EncoderInput]) -> None:
         for (encoder, _), group in groupby(encoder_inputs, attrgetter("encoder", "batch")):
@@ -179,7 +179,7 @@ class ModelRunner:
         executable = self.executables[graphs.encode_name(encoder, bucket)]
         self._encoder_cache = executable(self._encoder_cache, kwargs, cache_rows)
 
-    def _decode(self, bucket: int, packed_inputs: np.ndarray, page_table: np.ndarray) -> None:
+    def _decode(self, bucket: int, packed_inputs: np.ndarray, page_tables: list[np.ndarray]) -> None:
         executable = self.executables[graphs.decode_name(bucket)]
         self._hidden_states, self._pages = executable(
             self._pages,
@@ -187,7 +187,7 @@ class ModelRunner:
             self._slot_state.last_token,
             self._hidden_states,
             packed_inputs,
-            page_table,
+            page_tables,
         )
 
     def _sample(self, inputs: SamplingInputs) -> PendingStep:

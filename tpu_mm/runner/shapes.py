@@ -11,7 +11,9 @@ from tpu_mm.kernels.sampler import COUNT_BASE, SCATTER_WIDTH, Penalties, SlotSta
 from tpu_mm.models.encoder_inputs.base import EncoderBuckets
 from tpu_mm.models.encoder_inputs.pixels import RawPixels
 from tpu_mm.models.interfaces import Model
-from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, SchedulerLimits, pages_for
+from tpu_mm.runner.cache_layout import CacheArray, CacheArrays
+from tpu_mm.scheduling.cache_groups import FULL_ATTENTION, CacheGroup, CacheSizes, pages_for
+from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, SchedulerLimits
 
 BucketsByEncoder = dict[str, tuple[int, ...]]  # in embeddings
 
@@ -24,8 +26,8 @@ class Shapes:
     dtype: str
     max_model_len: int
     max_num_seqs: int
-    page_shape: tuple[int, ...]  # a page's tokens, and then their keys and values as the kernel lays them out
-    num_kv_pages: int
+    page_size: int
+    num_kv_pages: int  # of full attention. The other cache groups' follow from it
     encoder_cache_size: int  # in embeddings
     token_buckets: tuple[int, ...]
     request_buckets: tuple[int, ...]
@@ -35,11 +37,25 @@ class Shapes:
     uint8_encoders: frozenset[str] = frozenset()  # those whose graphs take uint8 pixels, and normalise them
     bidirectional: bool = False  # whether the model has bidirectional spans
     fp8: bool = False  # whether the KV pages are in fp8
-    page_dtype: str = "float32"  # the type of the arrays that hold them
+    cache_arrays: CacheArrays = ()
 
     @property
-    def page_size(self) -> int:
-        return self.page_shape[0]
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        groups = {FULL_ATTENTION} | {array.group for layer in self.cache_arrays for array in layer}
+        return tuple(sorted(groups, key=lambda group: (group.recurrent, group.window)))
+
+    @property
+    def attention_groups(self) -> tuple[CacheGroup, ...]:
+        return tuple(group for group in self.cache_groups if not group.recurrent)
+
+    @property
+    def cache_sizes(self) -> CacheSizes:
+        return CacheSizes(
+            page_size=self.page_size,
+            num_kv_pages=self.num_kv_pages,
+            max_model_len=self.max_model_len,
+            max_num_batched_tokens=self.token_buckets[-1],
+        )
 
     @property
     def num_kv_tokens(self) -> int:
@@ -49,9 +65,8 @@ class Shapes:
     def max_pages_per_request(self) -> int:
         return pages_for(self.max_model_len, self.page_size)
 
-    @property
-    def page_table_shape(self) -> tuple[int, int]:
-        return self.max_num_seqs, self.max_pages_per_request
+    def page_table_shape(self, group: CacheGroup) -> tuple[int, int]:
+        return self.max_num_seqs, self.cache_sizes.max_pages_in_step(group)
 
     def limits(self, config: Config) -> SchedulerLimits:
         max_num_batched_tokens = self.token_buckets[-1]
@@ -71,6 +86,8 @@ class Shapes:
             token_buckets=self.token_buckets,
             encoder_buckets=self.encoder_buckets,
             step_cost=self.step_cost,
+            cache_groups=self.cache_groups,
+            max_model_len=self.max_model_len,
         )
 
 
@@ -82,9 +99,9 @@ def encoder_kwargs(model: Model, shapes: Shapes, encoder: str) -> EncoderBuckets
 
 
 class DeviceState(NamedTuple):
-    """The devices split the pages by KV head. Each has a whole copy of the rest."""
+    """The devices split the pages by head. Each has a whole copy of the rest."""
 
-    pages: Any  # a list, with an array for each layer
+    pages: Any  # for each layer, a list of its cache's arrays
     encoder_cache: Any  # [embeddings, width], or None for a model that takes only text
     slot_state: Any  # a SlotState
     hidden_states: Any  # [slots, width] what each slot samples its next token from
@@ -113,7 +130,9 @@ def slot_state_shapes(*, num_slots: int, vocab_size: int, max_length: int) -> Sl
 
 
 def state_shapes(model: Model, shapes: Shapes) -> DeviceState:
-    layer_pages = ShapeDtypeStruct((shapes.num_kv_pages, *shapes.page_shape), jnp.dtype(shapes.page_dtype))
+    def pages_of(array: CacheArray) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct((shapes.cache_sizes.num_pages(array.group), *array.page_shape), jnp.dtype(array.dtype))
+
     encoder_cache = None
     if shapes.encoder_cache_size:
         encoder_cache = ShapeDtypeStruct((shapes.encoder_cache_size, model.embeds_width), jnp.dtype(shapes.dtype))
@@ -122,7 +141,7 @@ def state_shapes(model: Model, shapes: Shapes) -> DeviceState:
     max_length = model.decoder.max_length
     slot_state = slot_state_shapes(num_slots=shapes.max_num_seqs, vocab_size=vocab_size, max_length=max_length)
     return DeviceState(
-        pages=[[layer_pages]] * len(model.decoder.layers),
+        pages=[list(map(pages_of, layer)) for layer in shapes.cache_arrays],
         encoder_cache=encoder_cache,
         slot_state=slot_state,
         hidden_states=ShapeDtypeStruct((shapes.max_num_seqs, model.decoder.width), jnp.dtype(shapes.dtype)),

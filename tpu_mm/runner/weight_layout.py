@@ -48,9 +48,7 @@ class WeightLayout:
         self.tp_size = tp_size
         self.backend = backend
         self.int8 = int8
-        self.param_sources = {name: self._padded(source) for name, source in param_sources(model).items()}
-        # Over all the devices, with copies and padding.
-        self.num_kv_heads = len(arrange_heads(model.decoder.heads, tp_size, backend.page_layout)["kv_heads"])
+        self.param_sources = {name: self.padded(source) for name, source in param_sources(model).items()}
         self.tensors = {
             name: DeviceTensor(source.shape, source.axes, dtype=None, sources=(name,))
             for name, source in self.param_sources.items()
@@ -105,7 +103,7 @@ class WeightLayout:
             sources=tuple(matrix.sources[0] for matrix in matrices),
         )
 
-    def _padded(self, source: ParamSource) -> ParamSource:
+    def padded(self, source: ParamSource) -> ParamSource:
         """The same parameter, with each split axis padded so that the devices get equal shards."""
         select = dict(source.select)
         for axis, (axis_name, size) in enumerate(zip(source.axes, source.shape)):

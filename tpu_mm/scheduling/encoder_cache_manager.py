@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tpu_mm.request import TEXT, MultiModalItem
-from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, SchedulerLimits, best_batch, pages_for
+from tpu_mm.scheduling.cache_groups import pages_for
+from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, SchedulerLimits, best_batch
 from tpu_mm.scheduling.output import EncoderInput
 from tpu_mm.scheduling.request import Request, boundary_before
 

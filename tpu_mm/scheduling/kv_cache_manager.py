@@ -1,155 +1,307 @@
-"""Which request owns each KV page, and the prefix cache."""
+"""Which request holds each page of each cache group, and where a request can start from the prefix cache.
 
-import hashlib
-from array import array
-from collections import OrderedDict
-from collections.abc import Sequence
+A full page is known by a hash of the prefix that it ends, so requests with the same prefix share it. So is a recurrent
+state that was saved at the end of that page.
+"""
 
-from tpu_mm.scheduling.limits import pages_for
+from dataclasses import dataclass
+
+from tpu_mm.scheduling.cache_groups import TOKENS_PER_SAVED_STATE, CacheGroup, CacheSizes, pages_for
+from tpu_mm.scheduling.limits import SchedulerLimits
+from tpu_mm.scheduling.output import NO_STATE, NewPages, StateSegment
+from tpu_mm.scheduling.page_pool import Claim, PagePool, prefix_hash
 from tpu_mm.scheduling.request import Request, boundary_before
 
 
-class KVCacheManager:
-    """Hands out pages, which vLLM calls blocks.
+@dataclass
+class _HeldPages:
+    pages: list[int]  # by their place in the request. Those before `first` are no longer its own
+    first: int
+    num_offered: int  # to the prefix cache
 
-    A full page is known by a hash of the prefix that it ends, so requests with the same prefix share it. A free page
-    stays in the prefix cache until it is needed for something else, least recently used first.
+
+class AttentionPages:
+    """Full attention has pages for all of a request's known tokens. A window has them for itself and one step."""
+
+    def __init__(self, group: CacheGroup, sizes: CacheSizes, prefix_caching: bool) -> None:
+        self.pool = PagePool(sizes.num_pages(group))
+        self._group = group
+        self._page_size = sizes.page_size
+        self._max_step_tokens = sizes.max_num_batched_tokens
+        self._max_pages_in_step = sizes.max_pages_in_step(group)
+        self._prefix_caching = prefix_caching
+        self._held: dict[Request, _HeldPages] = {}
+
+    def longest_prefix(self, request: Request, max_pages: int) -> int:
+        """In pages: the longest after which the cache has all that the next token attends to."""
+        if not self._group.window:
+            missing = (index for index in range(max_pages) if self._find(request, index) is None)
+            return next(missing, max_pages)
+        num_pages = max_pages
+        index = num_pages - 1
+        while index >= self._first_page(num_pages * self._page_size):
+            if self._find(request, index) is None:
+                num_pages = index
+            index -= 1
+        return num_pages
+
+    def claim(self, request: Request, num_prefix_pages: int) -> Claim:
+        """It asks for room for the largest step of the prefill, which could otherwise start only to be preempted."""
+        num_cached_tokens = num_prefix_pages * self._page_size
+        first_page = self._first_page(num_cached_tokens)
+        end_page = self._end_page(request, num_cached_tokens)
+        most_pages = min(pages_for(request.num_tokens, self._page_size) - first_page, self._max_pages_in_step)
+        found = [self._find(request, index) for index in range(first_page, num_prefix_pages)]
+        return Claim(
+            num_new_pages=end_page - num_prefix_pages,
+            cached_pages=[page for page in found if page is not None],
+            num_spare_pages=max(most_pages - (end_page - first_page), 0),
+        )
+
+    def start(self, request: Request, num_prefix_pages: int, claim: Claim) -> None:
+        first = num_prefix_pages - len(claim.cached_pages)
+        pages = [0] * first + self.pool.take(claim)
+        self._held[request] = _HeldPages(pages, first=first, num_offered=num_prefix_pages)
+
+    def page_table(self, request: Request) -> list[int]:
+        return list(self._held[request].pages)
+
+    def advance(self, request: Request) -> list[int] | None:
+        """Free the pages behind the window, and return the new ones for the next step. None if too few are free."""
+        held = self._held[request]
+        first = self._first_page(request.num_computed_tokens)
+        if first > held.first:
+            self.cache_full_pages(request)
+            self.pool.release(held.pages[held.first : first])
+            held.first = first
+        claim = Claim(self._end_page(request, request.num_computed_tokens) - len(held.pages))
+        if not self.pool.has_room(claim):
+            return None
+        new_pages = self.pool.take(claim)
+        held.pages += new_pages
+        return new_pages
+
+    def settled_until(self, request: Request) -> int:
+        held = self._held[request]
+        if self._first_page(request.num_computed_tokens) > held.first:
+            return 0
+        return len(held.pages) * self._page_size
+
+    def cache_full_pages(self, request: Request) -> None:
+        if not self._prefix_caching:
+            return
+        held = self._held[request]
+        num_full_pages = min(request.num_computed_tokens, len(request.token_ids)) // self._page_size
+        for index in range(max(held.num_offered, held.first), num_full_pages):
+            self.pool.cache(held.pages[index], prefix_hash(request, index, self._page_size))
+        held.num_offered = num_full_pages
+
+    def free(self, request: Request) -> None:
+        self.cache_full_pages(request)
+        held = self._held.pop(request)
+        # A prefix's tail is useless without its head, so the tail is queued to be reused first.
+        self.pool.release(reversed(held.pages[held.first :]))
+
+    def _find(self, request: Request, index: int) -> int | None:
+        return self.pool.find(prefix_hash(request, index, self._page_size))
+
+    def _first_page(self, num_computed_tokens: int) -> int:
+        return self._group.first_page(num_computed_tokens, self._page_size)
+
+    def _end_page(self, request: Request, num_computed_tokens: int) -> int:
+        num_tokens = request.num_tokens
+        if self._group.window:
+            num_tokens = min(num_tokens, num_computed_tokens + self._max_step_tokens)
+        return pages_for(num_tokens, self._page_size)
+
+
+@dataclass
+class _HeldState:
+    own_page: int  # which decodes update in place
+    latest: int  # where the state is now: `own_page`, a saved state that the request holds, or NO_STATE
+    save_points: list[int]  # the numbers of tokens after which its prefill saves the state, in order
+
+
+class RecurrentStates:
+    """A state cannot be rewound, so a request can start only where another has saved one.
+
+    Saving costs no step and no copy. A chunk is cut into segments, and one of them leaves its state in a page of the
+    prefix cache, from which the next goes on. Segments run in order, so a page may be reused as soon as it is read.
     """
 
-    def __init__(self, num_pages: int, page_size: int, prefix_caching: bool) -> None:
-        self._page_size = page_size
+    def __init__(self, group: CacheGroup, sizes: CacheSizes, prefix_caching: bool) -> None:
+        self.pool = PagePool(sizes.num_pages(group))
+        self._page_size = sizes.page_size
         self._prefix_caching = prefix_caching
-        self._ref_counts = [0] * num_pages
-        self._free_pages: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_pages))  # the next to go is first
-        self._page_by_hash: dict[bytes, int] = {}
-        self._hash_by_page: dict[int, bytes] = {}
+        self._held: dict[Request, _HeldState] = {}
+
+    def longest_prefix(self, request: Request, max_pages: int) -> int:
+        saved = (num_pages for num_pages in range(max_pages, 0, -1) if self._find(request, num_pages) is not None)
+        return next(saved, 0)
+
+    def claim(self, request: Request, num_prefix_pages: int) -> Claim:
+        saved = self._find(request, num_prefix_pages) if num_prefix_pages else None
+        return Claim(num_new_pages=1, cached_pages=[] if saved is None else [saved])
+
+    def start(self, request: Request, num_prefix_pages: int, claim: Claim) -> None:
+        *saved, own_page = self.pool.take(claim)
+        self._held[request] = _HeldState(own_page, latest=saved[0] if saved else NO_STATE, save_points=[])
+
+    def page_table(self, request: Request) -> list[int]:
+        return [self._held[request].own_page]
+
+    def plan_saves(self, request: Request, num_shared_tokens: int) -> None:
+        """Choose the places where another prompt is likely to part from this one.
+
+        An earlier prompt did so after `num_shared_tokens`, as after a system prompt.
+        """
+        if not self._prefix_caching:
+            return
+        last_token = len(request.token_ids) - 1
+        ends = [num_shared_tokens, last_token, *range(0, last_token, TOKENS_PER_SAVED_STATE)]
+        ends += [min(placeholder.end, last_token) for placeholder in request.prompt.placeholders[-1:]]
+        self._held[request].save_points = sorted({end - end % self._page_size for end in ends})
+
+    def segments(self, request: Request, num_new_tokens: int, batch_start: int) -> list[StateSegment]:
+        """For the request's next chunk. Empty if it only updates its own page in place."""
+        held = self._held[request]
+        start = request.num_computed_tokens
+        end = start + num_new_tokens
+        segments = []
+
+        def add_segment(segment_end: int, target: int) -> None:
+            segments.append(StateSegment(end=batch_start + segment_end - start, source=held.latest, target=target))
+            self._release_saved(held)
+            held.latest = target
+
+        for save_point in held.save_points:
+            if start < save_point <= end and (page := self._page_to_save_in(request, save_point)) is not None:
+                add_segment(save_point, page)
+                if save_point == end:
+                    return segments
+        if held.latest != held.own_page:
+            add_segment(end, held.own_page)
+        return segments
+
+    def free(self, request: Request) -> None:
+        held = self._held.pop(request)
+        self._release_saved(held)
+        self.pool.release([held.own_page])
+
+    def _find(self, request: Request, num_pages: int) -> int | None:
+        return self.pool.find(prefix_hash(request, num_pages - 1, self._page_size))
+
+    def _page_to_save_in(self, request: Request, num_tokens: int) -> int | None:
+        """None if that state is saved already, or if running requests hold every page."""
+        num_pages = num_tokens // self._page_size
+        claim = Claim(num_new_pages=1)
+        if self._find(request, num_pages) is not None or not self.pool.has_room(claim):
+            return None
+        (page,) = self.pool.take(claim)
+        self.pool.cache(page, prefix_hash(request, num_pages - 1, self._page_size))
+        return page
+
+    def _release_saved(self, held: _HeldState) -> None:
+        if held.latest not in (held.own_page, NO_STATE):
+            self.pool.release([held.latest])
+
+
+class KVCacheManager:
+    """A request starts, grows and ends in all the groups together."""
+
+    def __init__(self, limits: SchedulerLimits) -> None:
+        self._page_size = limits.page_size
+        self._prefix_caching = limits.prefix_caching
+        self._groups: list[AttentionPages | RecurrentStates] = []  # in the order of `limits.cache_groups`
+        for group in limits.cache_groups:
+            manager_type = RecurrentStates if group.recurrent else AttentionPages
+            self._groups.append(manager_type(group, limits.cache_sizes, limits.prefix_caching))
+        self._attention = [group for group in self._groups if isinstance(group, AttentionPages)]
+        self._recurrent = next((group for group in self._groups if isinstance(group, RecurrentStates)), None)
 
     @property
-    def num_free_pages(self) -> int:
-        return len(self._free_pages)
+    def usage(self) -> float:
+        """The share of its pages that requests hold in the fullest group."""
+        return max(group.pool.usage for group in self._groups)
+
+    def has_room(self, request: Request) -> bool:
+        """For a waiting request. It does not count on the prefix cache."""
+        return all(group.pool.has_room(group.claim(request, 0)) for group in self._groups)
 
     def allocate(self, request: Request) -> int | None:
-        """Give a waiting request pages for all its tokens, and return how many of those the prefix cache held.
+        """Give a waiting request its pages, and return how many of its tokens the prefix cache held.
 
         Returns None, and changes nothing, if too few pages are free.
         """
-        cached_pages = self._find_cached_prefix(request)
-        num_new_pages = pages_for(request.num_tokens, self._page_size) - len(cached_pages)
-        pages = self._take_pages(num_new_pages, cached_pages)
-        if pages is None:
+        num_shared_pages = self._num_shared_pages(request)
+        num_prefix_pages = self._longest_prefix(request, num_shared_pages)
+        claims = [group.claim(request, num_prefix_pages) for group in self._groups]
+        if not all(group.pool.has_room(claim) for group, claim in zip(self._groups, claims)):
             return None
-        request.pages = pages
-        request.num_cached_pages = len(cached_pages)
-        request.has_borrowed_pages |= bool(cached_pages)
-        return len(cached_pages) * self._page_size
+        for group, claim in zip(self._groups, claims):
+            group.start(request, num_prefix_pages, claim)
+        if self._recurrent:
+            self._recurrent.plan_saves(request, num_shared_pages * self._page_size)
+        request.has_borrowed_pages |= bool(num_prefix_pages)
+        return num_prefix_pages * self._page_size
 
-    def append_page(self, request: Request) -> int | None:
-        """Give a running request one more page, and return it. None if no page is free."""
-        pages = self._take_pages(1)
-        if pages is None:
-            return None
-        request.pages += pages
-        return pages[0]
+    def page_tables(self, request: Request) -> list[NewPages]:
+        """Of a request that has just been given a slot."""
+        assert request.slot is not None
+        return [NewPages(request.slot, group.page_table(request), index) for index, group in enumerate(self._groups)]
+
+    def advance(self, request: Request, new_pages: list[NewPages]) -> bool:
+        """Give a running request the pages for its next step, and add them to `new_pages`. False if some lack."""
+        assert request.slot is not None
+        for index, group in enumerate(self._attention):
+            pages = group.advance(request)
+            if pages is None:
+                return False
+            if pages:
+                new_pages.append(NewPages(request.slot, pages, index))
+        return True
+
+    def settled_until(self, request: Request) -> int:
+        """While the request has computed fewer tokens than this, it can decode with no call of `advance`."""
+        return min(group.settled_until(request) for group in self._attention)
+
+    def state_segments(self, request: Request, num_new_tokens: int, batch_start: int) -> list[StateSegment]:
+        """Call it once for each chunk, before its tokens count as computed."""
+        return self._recurrent.segments(request, num_new_tokens, batch_start) if self._recurrent else []
 
     def cache_full_pages(self, request: Request) -> None:
         """Offer the prefix cache each page that is full of computed tokens whose ids the host knows."""
-        if not self._prefix_caching:
-            return
-        num_full_pages = min(request.num_computed_tokens, len(request.token_ids)) // self._page_size
-        for index in range(request.num_cached_pages, num_full_pages):
-            page_hash = self._page_hash(request, index)
-            if page_hash not in self._page_by_hash:
-                page = request.pages[index]
-                self._page_by_hash[page_hash] = page
-                self._hash_by_page[page] = page_hash
-        request.num_cached_pages = num_full_pages
+        for group in self._attention:
+            group.cache_full_pages(request)
 
     def free(self, request: Request) -> None:
         """Take back a request's pages. The full ones stay in the prefix cache."""
-        self.cache_full_pages(request)
-        # A prefix's tail is useless without its head, so the tail is queued to be reused first.
-        for page in reversed(request.pages):
-            self._ref_counts[page] -= 1
-            if not self._ref_counts[page]:
-                self._free_pages[page] = None
-                self._free_pages.move_to_end(page, last=page in self._hash_by_page)
-        request.pages = []
+        for group in self._groups:
+            group.free(request)
 
     def evict_prefix(self, request: Request) -> None:
         """Drop every page that the request has read or written from the prefix cache."""
-        for page_hash in request.page_hashes:
-            if page_hash in self._page_by_hash:
-                self._evict(self._page_by_hash[page_hash])
+        for group in self._groups:
+            for page_hash in request.page_hashes:
+                group.pool.evict(page_hash)
 
     def reset_prefix_cache(self) -> None:
-        self._page_by_hash.clear()
-        self._hash_by_page.clear()
+        for group in self._groups:
+            group.pool.evict_all()
 
-    def _find_cached_prefix(self, request: Request) -> list[int]:
-        """The pages of the longest cached prefix that the request can start from."""
+    def _num_shared_pages(self, request: Request) -> int:
+        """How far full attention's cache has the request's tokens."""
         if not self._prefix_caching or request.skips_prefix_cache:
-            return []
+            return 0
         max_pages = (len(request.token_ids) - 1) // self._page_size  # the last token must run, for its logits
-        pages = []
-        for index in range(max_pages):
-            page = self._page_by_hash.get(self._page_hash(request, index))
-            if page is None:
-                break
-            pages.append(page)
-        # The prefix may not end inside a bidirectional span.
-        num_tokens = len(pages) * self._page_size
-        while boundary_before(request.prompt.atomic_spans, num_tokens) < num_tokens:
-            pages.pop()
-            num_tokens -= self._page_size
-        return pages
+        return self._attention[0].longest_prefix(request, max_pages)
 
-    def _take_pages(self, num_new_pages: int, cached_pages: Sequence[int] = ()) -> list[int] | None:
-        """The cached pages followed by new ones. None, and no change, if too few are free."""
-        num_free_cached = sum(page in self._free_pages for page in cached_pages)
-        if num_new_pages + num_free_cached > self.num_free_pages:
-            return None
-        for page in cached_pages:
-            self._free_pages.pop(page, None)
-        pages = list(cached_pages)
-        for _ in range(num_new_pages):
-            page, _ = self._free_pages.popitem(last=False)
-            if page in self._hash_by_page:
-                self._evict(page)
-            pages.append(page)
-        for page in pages:
-            self._ref_counts[page] += 1
-        return pages
-
-    def _evict(self, page: int) -> None:
-        page_hash = self._hash_by_page.pop(page)
-        del self._page_by_hash[page_hash]
-
-    def _page_hash(self, request: Request, index: int) -> bytes:
-        hashes = request.page_hashes
-        while len(hashes) <= index:
-            parent_hash = hashes[-1] if hashes else hashlib.sha256(request.prompt.cache_salt.encode()).digest()
-            start = len(hashes) * self._page_size
-            hashes.append(_hash_page(request, parent_hash, start=start, end=start + self._page_size))
-        return hashes[index]
-
-
-def _hash_page(request: Request, parent_hash: bytes, *, start: int, end: int) -> bytes:
-    """A hash of all that the KV of tokens `start` to `end` depends on. `parent_hash` covers what comes before them."""
-    prompt = request.prompt
-    hasher = hashlib.sha256(parent_hash)
-    hasher.update(array("i", request.token_ids[start:end]))
-    hasher.update(array("i", [prompt.rope_length]))
-    for placeholder in prompt.placeholders:
-        if placeholder.overlaps(start, end):
-            hasher.update(placeholder.item.key)
-            hasher.update(array("i", [placeholder.start]))
-    for span_start, span_end in prompt.atomic_spans:
-        if not start <= span_start < end:
-            continue
-        # A bidirectional span's tokens attend to the whole span, even where it goes on past this page.
-        hasher.update(array("i", [span_start, span_end]))
-        hasher.update(array("i", request.token_ids[span_start:span_end]))
-        for placeholder in prompt.placeholders:
-            if placeholder.overlaps(span_start, span_end):
-                hasher.update(placeholder.item.key)
-    return hasher.digest()
+    def _longest_prefix(self, request: Request, max_pages: int) -> int:
+        """In pages: the longest that the other groups have too, and that does not end inside a bidirectional span."""
+        while True:
+            num_pages = boundary_before(request.prompt.atomic_spans, max_pages * self._page_size) // self._page_size
+            for group in self._groups[1:]:
+                num_pages = group.longest_prefix(request, num_pages)
+            if num_pages == max_pages:
+                return num_pages
+            max_pages = num_pages

@@ -8,13 +8,10 @@ from typing import NamedTuple
 
 from tpu_mm.errors import RequestError
 from tpu_mm.request import Prompt, Span
+from tpu_mm.scheduling.cache_groups import FULL_ATTENTION, CacheGroup, CacheSizes, pages_for
 
 ENCODER_PAGE_SIZE = 16  # embeddings in a page of the encoder cache
 FULL_ENOUGH = 0.95  # a bucket with this share in use counts as full
-
-
-def pages_for(count: int, page_size: int) -> int:
-    return -(-count // page_size)
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,17 @@ class SchedulerLimits:
     token_buckets: tuple[int, ...] = ()
     encoder_buckets: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     step_cost: int = 0  # the fixed cost of a step, in tokens
+    cache_groups: tuple[CacheGroup, ...] = (FULL_ATTENTION,)  # that first, then the windows, and then the recurrent
+    max_model_len: int = 2**31
+
+    @property
+    def cache_sizes(self) -> CacheSizes:
+        return CacheSizes(
+            page_size=self.page_size,
+            num_kv_pages=self.num_kv_pages,
+            max_model_len=self.max_model_len,
+            max_num_batched_tokens=self.max_num_batched_tokens,
+        )
 
     def atomic_spans(self, prompt: Prompt) -> list[Span]:
         """The spans that no chunk may end inside, merged and in order."""

@@ -9,6 +9,7 @@ from tpu_mm.request import NO_TOKEN_ARRAYS, EncoderUnit, TokenArrays
 from tpu_mm.sampling_params import SamplingParams
 
 NON_FINITE = -1  # in place of a sampled token id: the row's logits had a NaN or had overflowed
+NO_STATE = -1  # in place of a recurrent state's page: the state is all zeros
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,15 @@ class NewPages(NamedTuple):
 
     slot: int
     pages: list[int]
+    group: int = 0  # an index into the cache groups
+
+
+class StateSegment(NamedTuple):
+    """Tokens that take a recurrent state from one page to another. They start where the batch's last segment ends."""
+
+    end: int  # in the batch
+    source: int  # a page, or NO_STATE
+    target: int
 
 
 class ChunkEmbeds(NamedTuple):
@@ -64,6 +74,7 @@ class SchedulerOutput:
     slots: list[int] = field(default_factory=list)  # the requests that run, in the order of the batch
     num_scheduled_tokens: list[int] = field(default_factory=list)  # for each of `slots`
     embeds: list[ChunkEmbeds] = field(default_factory=list)
+    state_segments: list[StateSegment] = field(default_factory=list)  # of the chunks that update no state in place
     # Requests that run no token, and sample from the hidden state of an earlier step, in which their bitmask was late.
     resumed_slots: list[int] = field(default_factory=list)
     # The ids of requests that need a bitmask, by their row in `SamplerOutput`. If there are any, sampling waits.

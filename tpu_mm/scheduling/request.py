@@ -29,13 +29,11 @@ class Request:
         self.has_started = False  # whether it has ever had a slot
         self.is_finished = False
         # While `num_computed_tokens` is below this, the request's next step is one more token and nothing else: it
-        # needs no new page, waits for no late bitmask, and reaches no limit.
+        # takes and frees no page, waits for no late bitmask, and reaches no limit.
         self.fast_decode_until = 0
 
         # `KVCacheManager` keeps these.
-        self.pages: list[int] = []
         self.page_hashes: list[bytes] = []  # of its first full pages, computed on demand
-        self.num_cached_pages = 0  # how many of `pages` have been offered to the prefix cache
         self.has_borrowed_pages = False  # whether it has ever started from the prefix cache
         self.skips_prefix_cache = False
 

@@ -1,8 +1,9 @@
 """Continuous batching: who runs in each step, and how many tokens.
 
 A step takes a token from each request that decodes, and gives the rest of its budget to prefills. A request starts with
-pages for all its known tokens, and none starts behind an unfinished prefill in its lane of the `RequestQueue`. All
-media is in one lane, so at most one request waits for the encoder or its cache. Nothing can deadlock.
+pages for all its known tokens, or in a sliding window for one step. One that later lacks a page preempts the newest.
+None starts behind an unfinished prefill in its lane of the `RequestQueue`. All media is in one lane, so at most one
+request waits for the encoder or its cache. Nothing can deadlock.
 
 Scheduling needs counts, never sampled values, so a step is scheduled while the one before it runs. The device runs
 steps in order, so a page or a row of the encoder cache may be shared or reused once the step that writes it is
@@ -24,7 +25,6 @@ from tpu_mm.scheduling.output import (
     NON_FINITE,
     CacheStats,
     ChunkEmbeds,
-    NewPages,
     NewRequestData,
     SchedulerOutput,
     StepTokens,
@@ -59,7 +59,7 @@ class StepBudget:
 class Scheduler:
     def __init__(self, limits: SchedulerLimits, queue: RequestQueue | None = None) -> None:
         self.limits = limits
-        self.kv_cache_manager = KVCacheManager(limits.num_kv_pages, limits.page_size, limits.prefix_caching)
+        self.kv_cache_manager = KVCacheManager(limits)
         self.encoder_cache_manager = EncoderCacheManager(limits)
         self.waiting = FCFSRequestQueue() if queue is None else queue
         self.running: list[Request] = []
@@ -229,7 +229,9 @@ class Scheduler:
                 if request.needs_bitmask:
                     step.output.constrained[len(sampled_requests)] = request.request_id
                 sampled_requests.append(request)
-            elif request in prefilling or request.request_id in self._deferred:
+            elif request in prefilling:
+                self._ensure_pages(request, step)  # now, while the newer requests that it may preempt have no tokens
+            elif request.request_id in self._deferred:
                 continue
             elif request.num_tokens < request.max_seq_len and self._ensure_pages(request, step):
                 self._schedule_tokens(request, step)
@@ -282,8 +284,7 @@ class Scheduler:
 
     def _can_start(self, request: Request | None) -> bool:
         """It does not count on the prefix cache."""
-        num_free_tokens = self.kv_cache_manager.num_free_pages * self.limits.page_size
-        return request is not None and self._has_free_slot and num_free_tokens >= request.num_tokens
+        return request is not None and self._has_free_slot and self.kv_cache_manager.has_room(request)
 
     def _start_running(self, request: Request, step: StepBudget) -> None:
         """Give a slot to a waiting request that has its pages."""
@@ -306,7 +307,7 @@ class Scheduler:
             token_arrays=request.token_arrays,
         )
         step.output.new_requests.append(new_request)
-        step.output.new_pages.append(NewPages(request.slot, list(request.pages)))
+        step.output.new_pages += self.kv_cache_manager.page_tables(request)
 
     def _record_cache_hits(self, request: Request) -> None:
         num_cached_tokens = request.num_computed_tokens
@@ -319,13 +320,9 @@ class Scheduler:
                 self.encoder_cache_stats.add(queries=1, hits=int(is_hit))
 
     def _ensure_pages(self, request: Request, step: StepBudget) -> bool:
-        """Find a page for the request's next token, preempting the newest requests. False if it is itself preempted."""
-        while request.slot is not None and request.num_tokens > len(request.pages) * self.limits.page_size:
-            page = self.kv_cache_manager.append_page(request)
-            if page is None:
-                self._preempt(self.running[-1], step)
-            else:
-                step.output.new_pages.append(NewPages(request.slot, [page]))
+        """Find pages for the request's next step, preempting the newest requests. False if it is itself preempted."""
+        while request.slot is not None and not self.kv_cache_manager.advance(request, step.output.new_pages):
+            self._preempt(self.running[-1], step)
         return request.slot is not None
 
     def _preempt(self, request: Request, step: StepBudget) -> None:
@@ -344,6 +341,8 @@ class Scheduler:
             num_new_tokens = self._fit_to_bucket(request, num_new_tokens, step)
             num_new_tokens = self._schedule_embeds(request, num_new_tokens, step)
         if num_new_tokens > 0:
+            segments = self.kv_cache_manager.state_segments(request, num_new_tokens, step.num_scheduled_tokens)
+            step.output.state_segments += segments
             step.output.slots.append(request.slot)
             step.output.num_scheduled_tokens.append(num_new_tokens)
             step.num_extra_tokens += num_new_tokens - 1
@@ -385,8 +384,7 @@ class Scheduler:
         if request.needs_bitmask:
             row = len(step.sampled_requests)
             step.output.constrained[row] = request.request_id
-        capacity = len(request.pages) * self.limits.page_size
-        request.fast_decode_until = min(capacity, request.max_seq_len - 1)
+        request.fast_decode_until = min(self.kv_cache_manager.settled_until(request), request.max_seq_len - 1)
         step.sampled_requests.append(request)
 
     def _free_request(self, request: Request) -> None:

@@ -1,0 +1,105 @@
+"""One cache group's pages, which vLLM calls blocks, and the hashes by which the prefix cache knows them."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tpu_mm.scheduling.request import Request
+
+
+class Claim(NamedTuple):
+    """The pages that a request needs of one pool."""
+
+    num_new_pages: int
+    cached_pages: Sequence[int] = ()
+    num_spare_pages: int = 0  # that must be free too, and are not taken yet
+
+
+class PagePool:
+    """A free page stays in the prefix cache until it is needed for something else, least recently used first."""
+
+    def __init__(self, num_pages: int) -> None:
+        self._ref_counts = [0] * num_pages
+        self._free_pages: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_pages))  # the next to go is first
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
+
+    @property
+    def usage(self) -> float:
+        return 1 - len(self._free_pages) / len(self._ref_counts)
+
+    def has_room(self, claim: Claim) -> bool:
+        num_free_cached = sum(page in self._free_pages for page in claim.cached_pages)
+        return claim.num_new_pages + claim.num_spare_pages + num_free_cached <= len(self._free_pages)
+
+    def take(self, claim: Claim) -> list[int]:
+        """The cached pages, followed by the new ones. The pool must have room."""
+        for page in claim.cached_pages:
+            self._free_pages.pop(page, None)
+        pages = list(claim.cached_pages)
+        for _ in range(claim.num_new_pages):
+            page, _ = self._free_pages.popitem(last=False)
+            if page in self._hash_by_page:
+                self.evict(self._hash_by_page[page])
+            pages.append(page)
+        for page in pages:
+            self._ref_counts[page] += 1
+        return pages
+
+    def release(self, pages: Iterable[int]) -> None:
+        """Of those that are cached, the first is reused first."""
+        for page in pages:
+            self._ref_counts[page] -= 1
+            if not self._ref_counts[page]:
+                self._free_pages[page] = None
+                self._free_pages.move_to_end(page, last=page in self._hash_by_page)
+
+    def find(self, page_hash: bytes) -> int | None:
+        return self._page_by_hash.get(page_hash)
+
+    def cache(self, page: int, page_hash: bytes) -> None:
+        if page_hash not in self._page_by_hash:
+            self._page_by_hash[page_hash] = page
+            self._hash_by_page[page] = page_hash
+
+    def evict(self, page_hash: bytes) -> None:
+        if page_hash in self._page_by_hash:
+            del self._hash_by_page[self._page_by_hash.pop(page_hash)]
+
+    def evict_all(self) -> None:
+        self._page_by_hash.clear()
+        self._hash_by_page.clear()
+
+
+def prefix_hash(request: Request, index: int, page_size: int) -> bytes:
+    """The hash of the prefix that ends with the request's page `index`."""
+    hashes = request.page_hashes
+    while len(hashes) <= index:
+        parent_hash = hashes[-1] if hashes else hashlib.sha256(request.prompt.cache_salt.encode()).digest()
+        start = len(hashes) * page_size
+        hashes.append(_hash_page(request, parent_hash, start=start, end=start + page_size))
+    return hashes[index]
+
+
+def _hash_page(request: Request, parent_hash: bytes, *, start: int, end: int) -> bytes:
+    """A hash of all that the KV of tokens `start` to `end` depends on. `parent_hash` covers what comes before them."""
+    prompt = request.prompt
+    hasher = hashlib.sha256(parent_hash)
+    hasher.update(array("i", request.token_ids[start:end]))
+    hasher.update(array("i", [prompt.rope_length]))
+    for placeholder in prompt.placeholders:
+        if placeholder.overlaps(start, end):
+            hasher.update(placeholder.item.key)
+            hasher.update(array("i", [placeholder.start]))
+    for span_start, span_end in prompt.atomic_spans:
+        if not start <= span_start < end:
+            continue
+        # A bidirectional span's tokens attend to the whole span, even where it goes on past this page.
+        hasher.update(array("i", [span_start, span_end]))
+        hasher.update(array("i", request.token_ids[span_start:span_end]))
+        for placeholder in prompt.placeholders:
+            if placeholder.overlaps(span_start, span_end):
+                hasher.update(placeholder.item.key)
+    return hasher.digest()
