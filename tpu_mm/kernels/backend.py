@@ -13,6 +13,7 @@ from precompile.graph import Kernels
 from precompile.target import Target
 from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.kernels.attention_xla import tower_attention
+from tpu_mm.kernels.gated_delta import sharded_gated_delta
 from tpu_mm.kernels.interpreter import interpreted
 from tpu_mm.kernels.linear import LinearKernel, cpu_matmul, linear, tpu_matmul
 from tpu_mm.kernels.page_types import PAGE_AXES, PageLayout, PallasPageLayout
@@ -87,6 +88,7 @@ class Backend:
         return {
             "paged_attention": partial(_sharded_paged_attention, mesh, self.attention.paged),
             "tower_attention": partial(_sharded_tower_attention, mesh, self.attention.tower),
+            "gated_delta": partial(sharded_gated_delta, mesh),
             "linear": partial(_sharded_linear, mesh, self.linear_kernel),
             "barrier": jax.lax.optimization_barrier,
         }
