@@ -112,6 +112,8 @@ def test_padding_changes_nothing(family, llm_of, monkeypatch):
         request_buckets=runner.shapes.request_buckets[-1:],
         encoder_buckets={modality: buckets[-1:] for modality, buckets in runner.shapes.encoder_buckets.items()},
     )
+    if family == "DeepseekOcr2":  # its buckets are two shapes of input, and neither is padded
+        largest = replace(largest, encoder_buckets=runner.shapes.encoder_buckets)
     monkeypatch.setattr(runner, "shapes", largest)
     assert_same(alone(llm, chats, greedy()), expected)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.asking import greedy
-from tests.support.checkpoints import BIDIRECTIONAL, BUILDERS, SIBLINGS
+from tests.support.checkpoints import BIDIRECTIONAL, BUILDERS, ENGINE_OPTIONS, SIBLINGS
 from tests.support.conversations import conversations
 from tests.support.fixtures import SMALL, few_quick_graphs
 from tests.support.tiers import slow_unless
@@ -49,7 +49,7 @@ def test_matches_transformers_in_the_tpu_layout(family, dtype, tp_size, checkpoi
         patch.setattr("tpu_mm.runner.memory_plan.bucket_sizes", lambda _, largest, gap=0: (largest,))
         llm = LLM(
             checkpoint_of(family),
-            **FEW_GRAPHS | step,
+            **FEW_GRAPHS | step | ENGINE_OPTIONS.get(family, {}),
             dtype=dtype,
             enable_mm_embeds=False,
             tensor_parallel_size=tp_size,

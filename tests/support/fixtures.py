@@ -12,7 +12,7 @@ import pytest
 from precompile import compile as build
 from precompile.tracing import LoweringProcess
 from tests.support.buckets import cloud_storage
-from tests.support.checkpoints import BUILDERS, CLASSIFIERS, SIBLINGS
+from tests.support.checkpoints import BUILDERS, CLASSIFIERS, ENGINE_OPTIONS, SIBLINGS
 from tests.support.processes import running_hosts
 from tests.support.scripted import start_runner
 from tests.support.servers import SCRIPTED, serving
@@ -89,7 +89,7 @@ def lowering_process():
 def engines(checkpoint_of):
     def start(family):
         with buckets_of(family):
-            return LLM(checkpoint_of(family), **SMALL)
+            return LLM(checkpoint_of(family), **SMALL | ENGINE_OPTIONS.get(family, {}))
 
     return cache(start)
 

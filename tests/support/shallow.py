@@ -29,6 +29,8 @@ def few_layers(folder, scratch):
             "num_res_blocks": 1,
             "deepstack_visual_indexes": [0],
             "fullatt_block_indexes": [1],
+            "global_attn_indexes": [1],
+            "mlp_layer_types": ["dense", "sparse"],
             "vision_feature_layer": -1,
             "vit_layers": [-1, -2],
             "layer_types": fields.get("layer_types", [])[-NUM_LAYERS:],

@@ -82,7 +82,7 @@ class Transformers:
 
     def greedy(self, inputs, tokens, **settings):
         """The tokens, and [tokens, vocab] logprobs."""
-        if self.model.config.model_type == "glm4v" and "mm_token_type_ids" in inputs:
+        if self.model.config.model_type in ("glm4v", "glm_ocr") and "mm_token_type_ids" in inputs:
             # transformers takes every image token for both modalities, so it fails on a prompt that has both.
             kinds = inputs["mm_token_type_ids"][..., None]
             self.model.model.get_placeholder_mask = lambda *_, **__: (kinds == 1, kinds == 2)

@@ -60,7 +60,10 @@ class Checkpoint:
         """The processor of a multimodal model, or the tokenizer of a text model."""
         if not issubclass(self.family, MultiModalModel):
             with self._reading_unchanged("the tokenizer"):
-                tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+                # Where mistral-common is installed, transformers would take its tokenizer, which has no Jinja template.
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    self.folder, trust_remote_code=False, mistral_format=False
+                )
             _silence_length_warning(tokenizer)
             return tokenizer
         with self._reading_unchanged("the processor"):

@@ -63,9 +63,11 @@ MODALITIES = {
     **dict.fromkeys(WATCHERS, ("image", "video")),
     **dict.fromkeys(["Qwen2Audio", "Ultravox"], ("audio",)),
 }
+ENGINE_OPTIONS = {}  # for a family whose chats do not fit the small engine
 
 for module in modules_in(sys.modules[__name__]):
     BUILDERS |= getattr(module, "BUILDERS", {})
     SIBLINGS |= getattr(module, "SIBLINGS", {})
     MODALITIES |= getattr(module, "MODALITIES", {})
+    ENGINE_OPTIONS |= getattr(module, "ENGINE_OPTIONS", {})
     BIDIRECTIONAL += getattr(module, "BIDIRECTIONAL", ())

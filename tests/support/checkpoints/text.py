@@ -10,6 +10,9 @@ from tests.support.checkpoints.parts import byte_tokenizer, save, text_config
 
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+# Short enough that a chat passes several multiples of the trained length, where the queries grow.
+MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 128.0, "original_max_position_embeddings": 16}
+MINISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}
 GEMMA3 = WINDOWED | {"head_dim": 24, "query_pre_attn_scalar": 10}
 GEMMA3["rope_parameters"] = {
@@ -22,6 +25,7 @@ UNGROUPED = ("OPT", "Persimmon", "GPT2")
 FIELDS = {
     "Llama": {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE},
     "Mistral": {"sliding_window": 20},
+    "Ministral3": {"head_dim": 24, "rope_parameters": MINISTRAL_ROPE},
     "Qwen2": WINDOWED | {"use_sliding_window": True},
     "Qwen3": {"head_dim": 24},
     "Gemma": {"head_dim": 24, "hidden_act": "gelu"},
@@ -45,7 +49,7 @@ LM_ARCHITECTURES = {"Gemma3Text": "Gemma3ForCausalLM", "GPT2": "GPT2LMHeadModel"
 
 def text_model(stem, folder, classifier=False, renames=None, **more):
     tokenizer = byte_tokenizer("<|im_start|>", "<|im_end|>")
-    tokenizer.chat_template = STRING_OR_PARTS_TEMPLATE if stem == "Gemma3Text" else STRING_TEMPLATE
+    tokenizer.chat_template = STRING_OR_PARTS_TEMPLATE if stem in ("Gemma3Text", "Ministral3") else STRING_TEMPLATE
     fields = text_config(tokenizer, **FIELDS[stem] | more)
     if stem in UNGROUPED:
         del fields["num_key_value_heads"]

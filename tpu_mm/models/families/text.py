@@ -12,10 +12,10 @@ from tpu_mm.models.decoder import Decoder
 from tpu_mm.models.interfaces import HFAdapter, Model
 from tpu_mm.models.names import DECODER, Names
 
-ARCHITECTURE_STEMS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "OPT", "Persimmon")
+ARCHITECTURE_STEMS = ("Llama", "Mistral", "Ministral3", "Qwen2", "Qwen3", "Gemma", "Gemma2", "OPT", "Persimmon")
 # Their chat templates take parts. Mistral-7B-Instruct's is older and takes only a string, which the chat renderer
 # then falls back on.
-MODEL_TYPES_WITH_PARTS = ("gemma3_text", "mistral")
+MODEL_TYPES_WITH_PARTS = ("gemma3_text", "mistral", "ministral3")
 
 
 class TextAdapter(HFAdapter):
