@@ -146,11 +146,16 @@ class LayerStack(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(TransformerLayer(config) for _ in range(num_layers))
 
-    def forward(self, hidden: Tensor, attend: Attend | Sequence[Attend], angles: Angles | None = None) -> list[Tensor]:
-        """The input and then each layer's output, all [tiles, patches, width]. `attend` may differ by layer."""
+    def forward(
+        self, hidden: Tensor, attend: Attend | Sequence[Attend], angles: Angles | None = None, first_layer: int = 0
+    ) -> list[Tensor]:
+        """The input and then each layer's output, all [tiles, patches, width].
+
+        `attend` may be a list, with one for each layer that is to run.
+        """
         attends = attend if isinstance(attend, Sequence) else [attend] * len(self.layers)
         states = [hidden]
-        for layer, layer_attend in zip(self.layers, attends):
+        for layer, layer_attend in zip(self.layers[first_layer:], attends):
             states.append(layer(states[-1], angles, layer_attend))
         return [_with_barrier(state) for state in states]
 
