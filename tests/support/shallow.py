@@ -27,6 +27,7 @@ def few_layers(folder, scratch):
         replacements = {
             **dict.fromkeys(DEPTH_FIELDS, NUM_LAYERS),
             "num_res_blocks": 1,
+            "insert_layer_id": 0,
             "deepstack_visual_indexes": [0],
             "fullatt_block_indexes": [1],
             "global_attn_indexes": [1],

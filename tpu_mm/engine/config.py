@@ -38,6 +38,7 @@ class EngineConfig(InputConfig):
         self.backend = backend_for(self.target, config.kernels)
         self.device_waits_for_host = self.backend.waits_for_host
         self.checkpoint = Checkpoint(config.model, config.revision, config.download_dir)
+        self.checkpoint.hf_adapter.follow_processor_options(self.checkpoint.config, config.mm_processor_kwargs or {})
         self.model_definition = ModelDefinition(self.checkpoint.family, self.checkpoint.config)
         with self.checkpoint.reading("config.json"):
             self.model = self.model_definition.build()

@@ -131,7 +131,7 @@ class InputPreprocessor:
         self._check_length(len(token_ids), items=[placeholder.item for placeholder in placeholders])
         self._check_vocabulary(token_ids, placeholders)
 
-        positions = self._model.positions(len(token_ids), placeholders)
+        positions = self._model.prompt_positions(token_ids, placeholders)
         spans = self._model.spans(np.array(token_ids, np.int32), placeholders)
         return Prompt(
             token_ids=token_ids,

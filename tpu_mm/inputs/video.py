@@ -25,7 +25,16 @@ from tpu_mm.request import MultiModalItem
 METADATA_FIELDS = ("fps", "duration", "total_num_frames", "frames_indices", "do_sample_frames")
 IGNORED_METADATA_FIELDS = ("width", "height", "video_backend")  # the rest of vLLM's and transformers'
 # The options of transformers' `sample_frames`. We choose the frames first, so the processor itself never gets these.
-SAMPLING_OPTIONS = ("fps", "num_frames", "min_frames", "max_frames", "max_duration", "max_fps", "initial_shift")
+SAMPLING_OPTIONS = (
+    "fps",
+    "num_frames",
+    "min_frames",
+    "max_frames",
+    "max_num_frames",
+    "max_duration",
+    "max_fps",
+    "initial_shift",
+)
 UNKNOWN_FPS = 24  # what transformers assumes
 DEFAULT_SAMPLING_FPS = 2  # frames taken a second, where nothing names a rate; as in Qwen's own tools
 # Floats with fractions are on the scale of 255 only if this share of them is above this level.
@@ -101,7 +110,7 @@ class VideoProcessor(PixelProcessor):
     def _choose_frames(self, video: Video, fps: float, name: str, mm_kwargs: Options) -> np.ndarray:
         """The indices of the frames that the model gets."""
         extent = Extent(1, video.size.height, video.size.width)
-        embeds_per_frame = self.layout.embeds_per_frame(mm_kwargs, self.budget, extent)
+        embeds_per_frame = self.layout.embeds_per_frame(self.with_needed_options(mm_kwargs), self.budget, extent)
         samples_by_default = video.metadata.get("do_sample_frames") or mm_kwargs.get("num_frames")
         chosen = np.arange(video.num_frames)
         if mm_kwargs.get("do_sample_frames", samples_by_default):
@@ -126,6 +135,9 @@ class VideoProcessor(PixelProcessor):
         if asks_only_count or num_frames <= self._temporal_patch_size:
             return _thin_evenly(np.arange(num_frames), max_frames)
 
+        if "fps" in sampling and self.layout.fixed_sampling_fps:  # time is stretched, so that its rate is this one
+            frames_apart = max(fps / sampling["fps"], 1)
+            fps = frames_apart * self.layout.fixed_sampling_fps
         if "fps" not in sampling and not self.hf_preprocessor.fps and not self.hf_preprocessor.num_frames:
             sampling["fps"] = min(DEFAULT_SAMPLING_FPS, fps)
         if "fps" in sampling:  # some processors fail at a rate so low that it gives no frame

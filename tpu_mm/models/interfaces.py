@@ -42,6 +42,9 @@ class HFAdapter:
         """transformers' config. `companions` has the folder of each companion, by its prefix."""
         return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
+    def follow_processor_options(self, config: Any, mm_processor_kwargs: Mapping[str, Any]) -> None:
+        """Changes the config, where one of the engine's processor options also changes the model."""
+
     def processor(self, config: Any) -> Any:
         return transformers.AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
 
@@ -131,6 +134,10 @@ class Model(nn.Module):
             num_item_tokens = item_positions.shape[1]
             positions[:, placeholder.end :] += item_positions.max() + 1 - num_item_tokens
         return positions
+
+    def prompt_positions(self, token_ids: Sequence[int], placeholders: Sequence[Placeholder]) -> np.ndarray:
+        """The same, for a family whose positions also depend on the text between the items."""
+        return self.positions(len(token_ids), placeholders)
 
     def spans(self, token_ids: np.ndarray, placeholders: Sequence[Placeholder]) -> np.ndarray:
         """A span id for each token of a prompt. Tokens with the same id above 0 see each other in both directions."""
