@@ -10,15 +10,16 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from precompile.graph import Kernels
-from precompile.target import Target
+from precompile.target import AXIS, Target
 from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.kernels.attention_xla import tower_attention
+from tpu_mm.kernels.experts import ExpertsKernel, ExpertWeights, experts_xla, mix_experts, top_k
 from tpu_mm.kernels.gated_delta import sharded_gated_delta
 from tpu_mm.kernels.interpreter import interpreted
 from tpu_mm.kernels.linear import LinearKernel, cpu_matmul, linear, tpu_matmul
 from tpu_mm.kernels.page_types import PAGE_AXES, PageLayout, PallasPageLayout
 from tpu_mm.kernels.paged_attention import PagedKernel, attend_pallas, attend_xla, paged_attention
-from tpu_mm.kernels.sharding import MESH_AXES, LogicalAxes, partition_spec, per_device
+from tpu_mm.kernels.sharding import MESH_AXES, LogicalAxes, expert_axes, partition_spec, per_device
 from tpu_mm.kernels.tower_pallas import tower_attention_pallas
 
 
@@ -51,6 +52,7 @@ class AttentionKernels:
     name: str  # in the graphs' keys
     paged: PagedKernel
     tower: Callable[..., jax.Array]
+    experts: ExpertsKernel = experts_xla
     needs_check: bool = False  # whether each must agree with its XLA twin on the device before an engine uses it
     runs_on_host: bool = False  # whether the graphs call Python, so that they can be neither stored nor queued
 
@@ -83,13 +85,15 @@ class Backend:
     uses_host_memory: bool = False
     compiler_options: CompilerOptions = CompilerOptions()
 
-    def kernels(self, mesh: Mesh) -> Kernels:
+    def kernels(self, mesh: Mesh, expert_parallel: bool = False) -> Kernels:
         """The function that the linker puts in place of each of the models' markers."""
         return {
             "paged_attention": partial(_sharded_paged_attention, mesh, self.attention.paged),
             "tower_attention": partial(_sharded_tower_attention, mesh, self.attention.tower),
             "gated_delta": partial(sharded_gated_delta, mesh),
             "linear": partial(_sharded_linear, mesh, self.linear_kernel),
+            "experts": partial(_sharded_experts, mesh, self.attention.experts, expert_parallel),
+            "top_k": top_k,
             "barrier": jax.lax.optimization_barrier,
         }
 
@@ -261,3 +265,27 @@ def _sharded_linear(
         out_specs=partition_spec((None, None if whole else output_axis)),
     )
     return multiply(x, weight, scales)
+
+
+def _sharded_experts(
+    mesh: Mesh,
+    kernel: ExpertsKernel,
+    expert_parallel: bool,
+    hidden: jax.Array,
+    ids: jax.Array,
+    routing_weights: jax.Array,
+    *stacks: jax.Array,
+    act: str,
+) -> jax.Array:
+    """Every device has all the tokens. So however the experts are split, one sum over the devices joins them."""
+
+    def mix_shard(hidden: jax.Array, ids: jax.Array, routing_weights: jax.Array, weights: ExpertWeights) -> jax.Array:
+        if mesh.size > 1 and expert_parallel:
+            ids = ids - jax.lax.axis_index(AXIS) * len(weights.gate)
+        output = mix_experts(hidden, ids, routing_weights, weights, kernel=kernel, act=act)
+        return jax.lax.psum(output, AXIS) if mesh.size > 1 else output
+
+    whole = PartitionSpec()
+    weight_spec = partition_spec(expert_axes(expert_parallel))
+    mix = per_device(mesh, mix_shard, in_specs=(whole, whole, whole, weight_spec), out_specs=whole)
+    return mix(hidden, ids, routing_weights, ExpertWeights(*stacks))

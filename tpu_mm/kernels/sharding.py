@@ -17,9 +17,15 @@ MESH_AXES: dict[str | None, str | None] = {
     "query_heads": AXIS,
     "kv_heads": AXIS,
     "hidden": AXIS,  # an MLP's
+    "experts": AXIS,  # with expert parallelism, in place of their "hidden"
     "vocab": AXIS,
     "features": AXIS,  # the outputs of a product that stands alone, such as a patch embedding
 }
+
+
+def expert_axes(expert_parallel: bool) -> tuple[str | None, ...]:
+    """Of a stack of experts' matrices, and of its scales. A device has whole experts, or a part of every one."""
+    return ("experts",) if expert_parallel else (None, "hidden")
 
 
 def partition_spec(axes: LogicalAxes) -> PartitionSpec:

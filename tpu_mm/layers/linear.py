@@ -44,6 +44,7 @@ class ParamSource:
     select: Mapping[int, np.ndarray] = field(default_factory=dict)
     axes: Axes = ()
     heads: Heads | None = None  # what a query_heads or kv_heads axis is made of
+    expert_output_axis: int | None = None  # for a stack of experts' matrices, the axis that has their outputs
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,7 +59,10 @@ def parameter(
 ) -> nn.Parameter:
     """A parameter whose shape in the checkpoint is `stored`. `order` lists the checkpoint's row for each of ours."""
     select = {} if order is None else {0: order}
-    source = ParamSource(stored, matrix=matrix, select=select, axes=axes, heads=heads)
+    return parameter_of(ParamSource(stored, matrix=matrix, select=select, axes=axes, heads=heads))
+
+
+def parameter_of(source: ParamSource) -> nn.Parameter:
     param = nn.Parameter(torch.empty(source.shape, device="meta"), requires_grad=False)
     vars(param)["source"] = source
     return param

@@ -165,6 +165,14 @@ class StoredTensor:
         num_rows = self.shape[0] + rest.shape[0]
         return replace(self, shape=(num_rows, *self.shape[1:]), rest=rest)
 
+    def check(self, expected_shape: list[int]) -> None:
+        if _squeezed(self.shape) != _squeezed(expected_shape):
+            raise CheckpointError(
+                f"the tensor {self.name} has shape {list(self.shape)}, but config.json implies {expected_shape}"
+            )
+        if self.dtype not in FLOAT_DTYPES:
+            raise CheckpointError(f"the tensor {self.name} is {self.dtype}, not a float type")
+
     def rows(self, indices: np.ndarray) -> torch.Tensor:
         """These rows, with zeros for ZERO."""
         if self.rest is None:
@@ -192,6 +200,11 @@ class StoredTensor:
             else:
                 result[is_stored] = span[indices[is_stored] - first]
         return torch.from_numpy(result).view(FLOAT_DTYPES[self.dtype]).reshape(len(indices), *self.shape[1:])
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    """Without the axes of size 1, which do not change how the bytes lie."""
+    return [size for size in shape if size != 1]
 
 
 class FileVersion(NamedTuple):

@@ -12,9 +12,10 @@ import torch
 
 from tpu_mm.errors import CheckpointError
 from tpu_mm.layers.linear import ZERO, ParamSource, param_sources
-from tpu_mm.loader.tensor_files import FLOAT_DTYPES, StoredTensor, TensorFile
+from tpu_mm.loader.experts import StoredExperts, separate_experts, stacked_experts
+from tpu_mm.loader.tensor_files import StoredTensor, TensorFile
 from tpu_mm.models.interfaces import Model
-from tpu_mm.models.names import Names
+from tpu_mm.models.names import ONE_EXPERT, Names
 
 LM_HEAD = "decoder.lm_head.weight"
 EMBED_TOKENS = "decoder.embed_tokens.weight"
@@ -68,14 +69,17 @@ class Weights:
         if self._stores_tied_head:
             sources[LM_HEAD] = sources[EMBED_TOKENS]
 
+        self._experts = _take_separate_experts(matches, sources)
+
         family = type(model).__name__
         names = model.all_names
         unused = [match.tensor.name for name, match in matches.items() if name not in sources]
         if unused:
             raise CheckpointError(f"the checkpoint has tensors that {family} does not use: {_list_some(unused)}")
-        missing = [names.published(name) for name in sources if name not in matches]
+        missing = [names.published(name) for name in sources if name not in matches and name not in self._experts]
         if missing:
             raise CheckpointError(f"the checkpoint lacks tensors that {family} needs: {_list_some(missing)}")
+        self._experts |= _take_stacked_experts(matches, sources)
         self._slices = {name: _locate(name, match, sources, names=names) for name, match in matches.items()}
 
     def read(self, name: str, source: ParamSource, dtype: str, rows: slice = slice(None)) -> np.ndarray:
@@ -83,7 +87,10 @@ class Weights:
         indices = source.select[0] if 0 in source.select else np.arange(source.stored[0])
         num_past_end = max((rows.stop or 0) - len(indices), 0)
         indices = np.append(indices, np.full(num_past_end, ZERO))[rows]
-        tensor = self._slices[name].rows(indices)
+        if name in self._experts:
+            tensor = self._experts[name].rows(indices, getattr(torch, dtype))
+        else:
+            tensor = self._slices[name].rows(indices)
         if self._stores_tied_head and name == EMBED_TOKENS:
             self._check_tied_head(indices, tensor)
 
@@ -166,6 +173,41 @@ def _join_continued(tensors: list[StoredTensor], names: Names) -> list[StoredTen
     return tensors
 
 
+def _take_separate_experts(matches: dict[str, Match], sources: Mapping[str, ParamSource]) -> dict[str, StoredExperts]:
+    """The stacks that are stored as one tensor for each expert. Those tensors are removed from `matches`."""
+    tensors_by_stack: dict[str, dict[int, StoredTensor]] = {}
+    for name in list(matches):
+        found = ONE_EXPERT.fullmatch(name)
+        if not found:
+            continue
+        stack = f"{found['experts']}.{found['matrix']}"
+        if stack not in sources:
+            continue
+        tensor = matches.pop(name).tensor
+        if stack in matches:
+            raise CheckpointError(f"the tensors {matches[stack].tensor.name} and {tensor.name} are the same weight")
+        tensors_by_stack.setdefault(stack, {})[int(found["index"])] = tensor
+    return {stack: separate_experts(tensors, sources[stack]) for stack, tensors in tensors_by_stack.items()}
+
+
+def _take_stacked_experts(matches: dict[str, Match], sources: Mapping[str, ParamSource]) -> dict[str, StoredExperts]:
+    """The stacks that are stored as such. Their tensors are removed from `matches`."""
+    tensors_by_module: dict[str, dict[str, StoredTensor]] = {}
+    for name in list(matches):
+        if sources[name].expert_output_axis:
+            module, projection, _ = name.rsplit(".", 2)
+            tensors_by_module.setdefault(module, {})[projection] = matches.pop(name).tensor
+    located = {}
+    for module, tensors in tensors_by_module.items():
+        if not tensors.keys() >= {"gate_proj", "down_proj"}:
+            stacked = next(iter(tensors.values()))
+            raise CheckpointError(f"the tensor {stacked.name} stacks its experts, and the others of its layer do not")
+        source = sources[f"{module}.down_proj.weight"]
+        for projection, experts in stacked_experts(tensors["gate_proj"], tensors["down_proj"], source).items():
+            located[f"{module}.{projection}.weight"] = experts
+    return located
+
+
 def _locate(name: str, match: Match, sources: Mapping[str, ParamSource], *, names: Names) -> TensorSlice:
     """Checks the tensor's shape and type, and finds the parameter's rows in it."""
     tensor = match.tensor
@@ -175,12 +217,7 @@ def _locate(name: str, match: Match, sources: Mapping[str, ParamSource], *, name
     expected = [sum(part_sizes), *source.stored[1:]]
     if transposed:
         expected.reverse()
-    if _squeezed(tensor.shape) != _squeezed(expected):
-        raise CheckpointError(
-            f"the tensor {tensor.name} has shape {list(tensor.shape)}, but config.json implies {expected}"
-        )
-    if tensor.dtype not in FLOAT_DTYPES:
-        raise CheckpointError(f"the tensor {tensor.name} is {tensor.dtype}, not a float type")
+    tensor.check(expected)
 
     part_index = match.parts.index(name)
     if source.heads and any(substring in tensor.name for substring in names.interleaved):
@@ -196,11 +233,6 @@ def _locate(name: str, match: Match, sources: Mapping[str, ParamSource], *, name
         rows_per_turn=rows_per_turn,
         transposed=transposed,
     )
-
-
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    """Without the axes of size 1, which do not change how the bytes lie."""
-    return [size for size in shape if size != 1]
 
 
 def _select_columns(matrix: torch.Tensor, indices: np.ndarray) -> torch.Tensor:

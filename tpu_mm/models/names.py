@@ -1,5 +1,6 @@
 """Translates between a checkpoint's tensor names and our parameter names, in both directions."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,12 @@ OPT_LAYER = {  # Whisper's layers have the same names
     ".fc1.": (".mlp.fc1.",),
     ".fc2.": (".mlp.fc2.",),
 }
+# Every decoder has these. The loader also takes one tensor for each expert, whose name `ONE_EXPERT` matches.
+STACKED_EXPERTS = {
+    ".experts.gate_up_proj": (".experts.gate_proj.weight", ".experts.up_proj.weight"),
+    ".experts.down_proj": (".experts.down_proj.weight",),
+}
+ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<matrix>\w+\.weight)")
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ class Names:
         return their_prefix + name.removeprefix(our_prefix)
 
     def _substrings_for(self, ours: str) -> Substrings:
-        return self.decoder_substrings if ours.startswith(DECODER) else self.substrings
+        return {**self.decoder_substrings, **STACKED_EXPERTS} if ours.startswith(DECODER) else self.substrings
 
 
 def under(parents: Sequence[str], prefixes: Mapping[str, str]) -> dict[str, str]:

@@ -20,7 +20,7 @@ DEEPSTACK_PREFIXES = {"deepstack_merger_list.": "side_mergers."}
 
 
 class Qwen3VL(MultiModalModel):
-    architectures = ("Qwen3VLForConditionalGeneration",)
+    architectures = ("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration")
     names = Names(visual_prefixes(VISUAL_PREFIXES | DEEPSTACK_PREFIXES, nested_on_hub=True), VISUAL_SUBSTRINGS)
 
     def __init__(self, config: Any) -> None:
