@@ -37,7 +37,9 @@ def test_every_parameter_knows_its_published_name(family, checkpoint_of):
     checkpoint = Checkpoint(str(checkpoint_of(family)))
     model = checkpoint.family(checkpoint.config)
     stored = {file.prefix + tensor.name for file in checkpoint.weight_files() for tensor in file.tensors()}
-    assert {model.all_names.published(name) for name, _ in model.named_parameters()} <= stored
+    for name, _ in model.named_parameters():
+        first_expert = name.replace(".experts.", ".experts.0.")  # if each expert has tensors of its own
+        assert {model.all_names.published(name), model.all_names.published(first_expert)} & stored
 
 
 @pytest.mark.parametrize("family", BUILDERS)

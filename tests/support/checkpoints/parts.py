@@ -76,7 +76,8 @@ def random_weights(model_class, config, renames):
             is_gain = ("norm" in name or "ln_" in name) and name.endswith("weight")
             value = torch.randn_like(weight) * 0.2 + (1 if is_gain else 0)
         else:
-            value = torch.randn_like(weight) * 1.3 / weight[0].numel() ** 0.5
+            num_inputs = weight.shape[-1] if ".experts." in name else weight[0].numel()
+            value = torch.randn_like(weight) * 1.3 / num_inputs**0.5
         weights[name] = value.detach()
     return renamed(weights, renames)
 

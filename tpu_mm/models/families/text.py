@@ -39,6 +39,7 @@ class LanguageModel(TextOnly):
     architectures = (
         *(f"{stem}ForCausalLM" for stem in ARCHITECTURE_STEMS),
         "Gemma3ForCausalLM",
+        "Qwen3MoeForCausalLM",
         "GPT2LMHeadModel",
     )
 
