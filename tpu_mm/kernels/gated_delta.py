@@ -118,10 +118,10 @@ def _decode_group(
 
     def decode(place: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         output, memories = carry
-        token = jax.tree.map(lambda rows: rows[place], group_tokens)
-        row, memory = _update_by_token(token, memories[pages[place]])
-        output = lax.dynamic_update_index_in_dim(output, row.astype(output.dtype), first + place, axis=0)
-        return output, lax.dynamic_update_index_in_dim(memories, memory, pages[place], axis=0)
+        page = pages[place]
+        row, memory = _update_by_token(_slice_rows(group_tokens, place, 1), lax.dynamic_slice_in_dim(memories, page, 1))
+        output = lax.dynamic_update_slice_in_dim(output, row.astype(output.dtype), first + place, axis=0)
+        return output, lax.dynamic_update_slice_in_dim(memories, memory, page, axis=0)
 
     output, memories = lax.fori_loop(0, num_live, decode, (output, states.memory))
     return output, States(
@@ -171,12 +171,12 @@ def _run_segment(
 
 def _update_by_token(token: Tokens, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The key and the query read the old memory in one pass, and a second pass writes the new one."""
-    decay = jnp.exp(token.log_decay)[:, None]
-    probes = jnp.stack([token.k, token.q], axis=1)  # [heads, 2, key dim]
-    recalled = matmul("hpk,hkv->phv", probes, memory) * decay
-    correction = token.beta[:, None] * (token.v - recalled[0])
-    output = recalled[1] + (token.q * token.k).sum(-1, keepdims=True) * correction
-    return output, memory * decay[..., None] + token.k[:, :, None] * correction[:, None, :]
+    decay = jnp.exp(token.log_decay)[..., None]  # [1, heads, 1]
+    probes = jnp.concatenate([token.k, token.q])
+    recalled = decay * (probes[..., None] * memory).sum(2)  # for two rows, a CPU's matmul is several times slower
+    correction = token.beta[..., None] * (token.v - recalled[:1])
+    output = recalled[1:] + (token.q * token.k).sum(-1, keepdims=True) * correction
+    return output, memory * decay[..., None] + token.k[..., None] * correction[:, :, None]
 
 
 def _update_by_chunk(chunk: Tokens, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
