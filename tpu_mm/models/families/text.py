@@ -40,6 +40,8 @@ class LanguageModel(TextOnly):
         *(f"{stem}ForCausalLM" for stem in ARCHITECTURE_STEMS),
         "Gemma3ForCausalLM",
         "Qwen3MoeForCausalLM",
+        "Qwen3_5ForCausalLM",
+        "Qwen3_5MoeForCausalLM",
         "GPT2LMHeadModel",
     )
 
