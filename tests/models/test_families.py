@@ -8,7 +8,7 @@ import torch
 
 from tests.support.asking import assert_same, chat, chosen_logprobs, greedy, limited, photo
 from tests.support.checkpoints import BUILDERS, CLASSIFIERS, MODALITIES, ONE_IMAGE
-from tests.support.conversations import MULTIMODAL, alike, conversations, min_encoder_pages, samples
+from tests.support.conversations import MULTIMODAL, alike, conversations, min_encoder_pages, min_step_tokens, samples
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.models.encoder_inputs.base import SEGMENT_IDS
 from tpu_mm.models.registry import FAMILIES
@@ -21,10 +21,17 @@ each_modality = pytest.mark.parametrize(("family", "modality"), [(f, m) for f in
 
 
 @every_family
-def test_matches_transformers(family, llm_of, transformers_of):
+def test_matches_transformers(family, llm_of, transformers_of, compiles):
+    """In a batch whose steps hold chunks of prompts beside other requests' decodes."""
+    llm = llm_of(family)
     reference = transformers_of(family)
     chats = conversations(family)
-    for output, messages in zip(llm_of(family).chat(chats, greedy(12)), chats, strict=True):
+    compiles.clear()
+    with limited(llm, max_num_batched_tokens=max(min_step_tokens(llm, chats) + 2, 14)) as steps:
+        outputs = llm.chat(chats, greedy(12))
+    assert compiles == []
+    assert any(min(step.num_scheduled_tokens) == 1 < max(step.num_scheduled_tokens) for step in steps if step.slots)
+    for output, messages in zip(outputs, chats, strict=True):
         reference.assert_matches(output, reference.inputs(messages))
 
 

@@ -8,10 +8,9 @@ import pytest
 
 from tests.support.asking import assert_same, chat, greedy, limited
 from tests.support.checkpoints import BIDIRECTIONAL, BUILDERS, MODALITIES
-from tests.support.conversations import MULTIMODAL, conversations, min_encoder_pages, of_any_size
+from tests.support.conversations import MULTIMODAL, conversations, min_encoder_pages, min_step_tokens, of_any_size
 from tests.support.tiers import slow_unless
 from tpu_mm import SamplingParams
-from tpu_mm.inputs.chat import Chat
 from tpu_mm.request import TEXT
 from tpu_mm.scheduling.limits import padded_size
 
@@ -20,12 +19,6 @@ pytestmark = pytest.mark.features
 every_family = pytest.mark.parametrize(
     "family", slow_unless(["Llama", "Idefics3", "Qwen3VL", "Gemma3", "Qwen2Audio"], BUILDERS)
 )
-
-
-def min_step_tokens(llm, chats):
-    """7 tokens, unless a span needs more."""
-    prompts = [llm._engine.preprocessor.prepare(Chat(messages)) for messages in chats]
-    return max([7, *(end - start for prompt in prompts for start, end in prompt.atomic_spans)])
 
 
 def alone(llm, chats, params):

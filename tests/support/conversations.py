@@ -58,6 +58,12 @@ def conversations(family):
     return chats
 
 
+def min_step_tokens(llm, chats):
+    """7 tokens, unless a span needs more."""
+    prompts = [llm._engine.preprocessor.prepare(Chat(messages)) for messages in chats]
+    return max([7, *(end - start for prompt in prompts for start, end in prompt.atomic_spans)])
+
+
 def min_encoder_pages(llm, chats):
     """What the largest item needs, or all the items of a prompt if a span may hold them."""
     has_spans = llm._engine.engine_config.model.max_span_tokens > 0
