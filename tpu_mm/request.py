@@ -83,6 +83,15 @@ class Prompt:
     rope_length: int = 0  # the length that dynamic rope is scaled to, or 0. The KV of every token depends on it
     has_bans: bool = False  # whether each token of its answer waits for a mask, even with no structured output
 
+    def position_at(self, index: int) -> int:
+        """The position on the first axis of one of its tokens, or of one of its answer's."""
+        num_tokens = len(self.token_ids)
+        return int(self.positions[0, index]) if index < num_tokens else self._next_position + index - num_tokens
+
+    @cached_property
+    def _next_position(self) -> int:
+        return int(self.positions.max()) + 1
+
     @cached_property
     def atomic_spans(self) -> tuple[Span, ...]:
         """The bidirectional spans. The model needs each of them in one prefill chunk."""

@@ -88,7 +88,8 @@ def _hash_page(request: Request, parent_hash: bytes, *, start: int, end: int) ->
     prompt = request.prompt
     hasher = hashlib.sha256(parent_hash)
     hasher.update(array("i", request.token_ids[start:end]))
-    hasher.update(array("i", [prompt.rope_length]))
+    # In some models, a token that is generated straight after an item has another position than one that is typed.
+    hasher.update(array("i", [prompt.rope_length, prompt.position_at(end - 1)]))
     for placeholder in prompt.placeholders:
         if placeholder.overlaps(start, end):
             hasher.update(placeholder.item.key)
