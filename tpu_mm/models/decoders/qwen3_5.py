@@ -1,6 +1,5 @@
 """Qwen3.5's hybrid decoder: most layers are recurrent, and the others gate the output of their attention."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,11 +7,12 @@ from torch import Tensor, nn
 
 from tpu_mm.errors import CheckpointError
 from tpu_mm.layers.attention import Angles, Attend, Attention
+from tpu_mm.layers.experts import Experts, GateLinear, SoftmaxRouter, SparseMLP
 from tpu_mm.layers.gated_delta import DeltaShape, GatedDeltaNet
 from tpu_mm.layers.kv_cache import AttentionSpec, KVCacheSpec, LayerCache, RecurrentCache, RecurrentSpec
 from tpu_mm.layers.linear import Linear
 from tpu_mm.layers.norms import GemmaNorm
-from tpu_mm.layers.transformer import LayerConfig
+from tpu_mm.layers.transformer import GatedMLP, LayerConfig
 from tpu_mm.models.decoders.base import (
     LLAMA,
     DecoderConfig,
@@ -130,4 +130,22 @@ def _dense(config: Any, axes: RopeAxes) -> DecoderConfig:
     return _hybrid(config, axes, intermediate_size=config.intermediate_size)
 
 
-BY_MODEL_TYPE: dict[str, Callable[[Any, RopeAxes], DecoderConfig]] = {"qwen3_5_text": _dense}
+def _with_experts(config: Any, axes: RopeAxes) -> DecoderConfig:
+    width = config.hidden_size
+    act = config.hidden_act
+    num_experts = config.num_experts
+    top_k = config.num_experts_per_tok
+    shared_size = config.shared_expert_intermediate_size
+
+    def make_mlp() -> SparseMLP:
+        return SparseMLP(
+            SoftmaxRouter(width, num_experts, top_k, renormalise=True),
+            Experts(width, config.moe_intermediate_size, num_experts=num_experts, top_k=top_k, act=act),
+            shared_expert=GatedMLP(width, shared_size, width, act=act),
+            shared_expert_gate=GateLinear(width, 1),
+        )
+
+    return _hybrid(config, axes, intermediate_size=shared_size, make_mlp=make_mlp)
+
+
+BY_MODEL_TYPE = {"qwen3_5_text": _dense, "qwen3_5_moe_text": _with_experts}
