@@ -33,7 +33,7 @@ def with_image(image, text="<image> Hi", **more):
 def test_embeddings_give_the_images_answer_without_the_tower(family, llm_of, transformers_of):
     llm, image = llm_of(family), photo("coffee", (150, 90))
     ready = embeddings_of(transformers_of(family), image)
-    if family in ("Idefics3", "SmolVLM2", "InternVL", "Molmo2", "Fuyu") or family.startswith("MiniCPMV"):
+    if family in ("Idefics3", "SmolVLM2", "InternVL", "Molmo2", "Fuyu") or family.startswith(("MiniCPMV", "Gemma4")):
         ready["image_sizes"] = [[90, 150]]
     others = [] if family in (*ONE_IMAGE, "LlavaOnevision") else [image]  # company changes OneVision's embeddings
     content = [{"type": "image_embeds", "image_embeds": ready}, *chat(*others, "Hi")[0]["content"]]

@@ -47,7 +47,7 @@ def test_the_chat_template_takes_the_form_that_the_family_declares(family, check
     checkpoint = Checkpoint(str(checkpoint_of(family)))
     takes_parts = checkpoint.hf_adapter.template_takes_parts
     is_multimodal = bool(MODALITIES[family])
-    text_with_parts = ("Gemma3Text", "Mistral", "Ministral3")
+    text_with_parts = ("Gemma3Text", "Gemma4Text", "Mistral", "Ministral3")
     assert takes_parts == (family in text_with_parts or (is_multimodal and family != "Ultravox"))
     if family == "Mistral":  # like Mistral-7B's, its template takes only a string; the parity test covers the fallback
         return

@@ -55,6 +55,9 @@ def conversations(family):
         short = film("rocket", 4, (60, 40), fps=30)
     if family not in ("SmolVLM2", "Molmo2"):  # transformers takes no image beside a video for these two
         chats.append(chat(short, small, " and ", tall, "?"))
+    if "audio" in MODALITIES[family]:
+        speech, phrase, word = samples("audio")
+        chats += [chat(speech, greeting), chat(phrase, small, word, "?")]
     return chats
 
 

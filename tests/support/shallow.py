@@ -32,6 +32,7 @@ def few_layers(folder, scratch):
             "fullatt_block_indexes": [1],
             "global_attn_indexes": [1],
             "mlp_layer_types": ["dense", "sparse"],
+            "num_kv_shared_layers": 0,
             "vision_feature_layer": -1,
             "vit_layers": [-1, -2],
             "layer_types": fields.get("layer_types", [])[-NUM_LAYERS:],

@@ -70,7 +70,7 @@ class Transformers:
                 "input_data_format": "channels_last",
             }
         if audio:
-            window = self.processor.feature_extractor.n_samples
+            window = 30 * 16000 if self.kind == "gemma4" else self.processor.feature_extractor.n_samples
             token = self.processor.audio_token
             text, *texts_after = text.split(token)
             options |= {"audio": [], "sampling_rate": 16000}

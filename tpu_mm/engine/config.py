@@ -98,7 +98,7 @@ class EngineConfig(InputConfig):
             summary["encoder-cache-size"] = shapes.encoder_cache_size
         if image_processor := self.mm_processor.processors.get("image"):
             options = image_processor.options(self.mm_processor.engine_options["image"])
-            size = options.get("size") or image_processor.hf_preprocessor.size
+            size = options.get("size") or image_processor.hf_preprocessor.size or options
             summary["image-size"] = dict(size) if isinstance(size, Iterable) else size
         return summary
 

@@ -31,7 +31,14 @@ REPLACED_OPTIONS = {"fps": ("num_frames",), "num_frames": ("fps",), "size": ("mi
 
 # The options that a client of the server may change. Sizes and tile counts go up to the engine's or the published ones.
 SIZE_OPTIONS = ("size", "min_pixels", "max_pixels", "scale_resolution")
-TILE_OPTIONS = ("min_patches", "max_patches", "max_crops", "pan_and_scan_max_num_crops", "max_slice_nums")
+TILE_OPTIONS = (
+    "min_patches",
+    "max_patches",
+    "max_crops",
+    "pan_and_scan_max_num_crops",
+    "max_soft_tokens",
+    "max_slice_nums",
+)
 SWITCH_OPTIONS = (
     "do_sample_frames",
     "do_image_splitting",

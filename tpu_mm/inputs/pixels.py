@@ -28,6 +28,8 @@ EXACT_PROCESSORS = {
     "DeepseekOcr2ImageProcessor",
     "FuyuImageProcessor",
     "Gemma3ImageProcessor",
+    "Gemma4ImageProcessor",
+    "Gemma4VideoProcessor",
     "Glm46VImageProcessor",
     "Glm46VVideoProcessor",
     "Glm4vImageProcessor",

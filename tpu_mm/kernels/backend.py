@@ -194,7 +194,7 @@ def _sharded_paged_attention(
     *metadata_fields: jax.Array,  # a marker's operands are flat
     write: bool,
     **options: Any,
-) -> tuple[jax.Array, ...]:
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     query_spec = partition_spec((None, "query_heads"))
     kv_spec = partition_spec((None, "kv_heads"))
     page_spec = partition_spec(PAGE_AXES)
@@ -205,7 +205,7 @@ def _sharded_paged_attention(
         out_specs=(query_spec, page_spec),
     )
     output, pages = attend(q, k, v, pages, AttentionMetadata(*metadata_fields))
-    return (output, pages) if write else (output,)
+    return (output, pages) if write else output
 
 
 def _sharded_tower_attention(

@@ -34,7 +34,7 @@ class Angles(NamedTuple):
 
 
 class Attention(nn.Module):
-    packed_modules = ("q_proj", "k_proj", "v_proj")
+    packed_modules: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
 
     def __init__(
         self,

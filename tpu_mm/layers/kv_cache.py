@@ -6,6 +6,7 @@ The specs are all that the engine knows of a layer. Its maths is its own module'
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from precompile.marker import mark
@@ -86,6 +87,30 @@ class KVCache:
 
         return attend if isinstance(spec, SharedSpec) else write_and_attend
 
+    def last_tokens(self) -> "LastTokens | None":
+        """For layers that only read the cache. None if the step's bucket has no more tokens than requests."""
+        any_group = next(iter(self.metadata.attention.values()))
+        query_ends = any_group.query_start_loc[1:]
+        num_tokens = len(any_group.slot_mapping)
+        num_requests = len(query_ends)
+        if num_tokens <= num_requests:
+            return None
+        counting = torch.arange(num_tokens, dtype=query_ends.dtype, device=query_ends.device)
+        indices = (query_ends - 1).clamp(min=0)
+        requests = (query_ends[:-1] <= counting[:, None]).sum(1, dtype=query_ends.dtype)
+        by_window = {
+            window: metadata._replace(
+                slot_mapping=metadata.slot_mapping.index_select(0, indices),
+                query_start_loc=torch.minimum(counting[: num_requests + 1], metadata.num_seqs),
+                bidirectional_ends=None,  # a chunk ends inside no span, so its last token has none to see ahead
+            )
+            for window, metadata in self.metadata.attention.items()
+        }
+        kv = KVCache(self.specs, self.arrays, self.metadata._replace(attention=by_window))
+        for layer, (k, v) in self._new_kv.items():
+            kv._new_kv[layer] = (k.index_select(0, indices), v.index_select(0, indices))
+        return LastTokens(kv, indices, requests)
+
     def _attend(self, owner: int, q: Tensor, *, scale: float, soft_cap: float | None, write: bool) -> Tensor:
         spec = self.specs[owner]
         assert isinstance(spec, AttentionSpec)
@@ -107,3 +132,19 @@ class KVCache:
         if write:
             self.arrays[owner] = written
         return output
+
+
+@dataclass(frozen=True)
+class LastTokens:
+    """A step cut down to the last token of each request."""
+
+    kv: KVCache
+    indices: Tensor  # [requests] where those tokens lie in the whole step
+    requests: Tensor  # [tokens] the request of each token of the whole step
+
+    def select(self, by_token: Tensor) -> Tensor:
+        return by_token.index_select(0, self.indices)
+
+    def spread(self, by_request: Tensor) -> Tensor:
+        """Gives each token of the whole step the row of its request's last token."""
+        return by_request.index_select(0, self.requests)

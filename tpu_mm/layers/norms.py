@@ -85,6 +85,11 @@ class AllHeadsRMSNorm(nn.Module):
         return (values * torch.rsqrt(mean_square + self.eps) * weight).to(hidden.dtype)
 
 
+def rms_normed(hidden: Tensor, eps: float) -> Tensor:
+    """An RMS norm with no gain."""
+    return _unit_rms(hidden.float(), eps).to(hidden.dtype)
+
+
 def _unit_rms(values: Tensor, eps: float) -> Tensor:
     mean_square = (values * values).mean(-1, keepdim=True)
     return values * torch.rsqrt(mean_square + eps)

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from tpu_mm.errors import CheckpointError
-from tpu_mm.layers.attention import scaled_length
-from tpu_mm.layers.kv_cache import KVCache
+from tpu_mm.layers.attention import Angles, Rotary, scaled_length
+from tpu_mm.layers.kv_cache import KVCache, SharedSpec
 from tpu_mm.layers.linear import Embedding, Linear, linear
 from tpu_mm.layers.transformer import TransformerLayer
 from tpu_mm.models import decoders
@@ -41,6 +42,7 @@ class Decoder(nn.Module):
         self.embed_positions: Embedding | None = None
         if self.config.position_offset is not None:
             self.embed_positions = Embedding(self.config.position_offset + self.max_length, layer_config.width)
+        self.per_layer = self.config.make_per_layer() if self.config.make_per_layer else None
         self.project_in = _projection(self.width, layer_config.width)
         make_layer = self.config.make_layer or (lambda _: TransformerLayer(layer_config))
         self.layers = nn.ModuleList(map(make_layer, range(len(self.cache_specs))))
@@ -72,16 +74,32 @@ class Decoder(nn.Module):
         hidden = self.project_in(hidden)
         if self.embed_positions and config.position_offset is not None:
             hidden = hidden + self.embed_positions(positions[0] + config.position_offset)
-        # Layers that share a rotary embedding share its angles.
-        angles_of = {rotary: rotary.angles(positions) for rotary in dict.fromkeys(config.rotaries)}
+        angles_of = self._angles(positions)
+        last_tokens = None
         for index, layer in enumerate(self.layers):
+            # From here on no layer writes a cache, so only the tokens that may be sampled from need to run.
+            if index == self.num_caching_layers and (last_tokens := kv.last_tokens()):
+                kv = last_tokens.kv
+                hidden = last_tokens.select(hidden)
+                angles_of = self._angles(last_tokens.select(positions.T).T)
+                additions, layer_inputs = tree_map(last_tokens.select, (additions, layer_inputs))
             cache = kv.layer(index, config.soft_cap)
             angles = angles_of[config.rotaries[index]] if config.rotaries else None
             inputs = layer_inputs[index] if layer_inputs else {}
             hidden = layer(hidden, angles, cache, **inputs)
             if index < len(additions):
                 hidden = hidden + additions[index]
-        return self.project_out(self.norm(hidden))
+        hidden = self.project_out(self.norm(hidden))
+        return last_tokens.spread(hidden) if last_tokens else hidden
+
+    @property
+    def num_caching_layers(self) -> int:
+        """The layers up to the last one that has a cache of its own."""
+        return 1 + max(index for index, spec in enumerate(self.cache_specs) if not isinstance(spec, SharedSpec))
+
+    def _angles(self, positions: Tensor) -> dict[Rotary, Angles]:
+        """Layers that share a rotary embedding share its angles."""
+        return {rotary: rotary.angles(positions) for rotary in dict.fromkeys(self.config.rotaries)}
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self.lm_head:

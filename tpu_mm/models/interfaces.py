@@ -96,7 +96,8 @@ class Model(nn.Module):
     ) -> Tensor:
         if inputs_embeds is None:
             inputs_embeds = self.get_input_embeddings(input_ids)
-        return self.decoder(inputs_embeds, positions, kv)
+        layer_inputs = self.decoder.per_layer(input_ids, inputs_embeds) if self.decoder.per_layer else ()
+        return self.decoder(inputs_embeds, positions, kv, layer_inputs=layer_inputs)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.decoder.logits(hidden_states)

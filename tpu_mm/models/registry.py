@@ -36,6 +36,7 @@ REFUSALS = {  # by a regex over the architecture
     "InternVLChatModel": UnsupportedModel(OWN_CODE, "its -hf twin, such as OpenGVLab/InternVL3-1B-hf"),
     "ChatGLM.*|GLM4VForCausalLM": UnsupportedModel(OWN_CODE, "zai-org/GLM-4.1V-9B-Thinking"),
     "DeepseekOCR2?ForCausalLM": UnsupportedModel(OWN_CODE, "deepseek-community/DeepSeek-OCR-2"),
+    "Gemma4Unified.*": UnsupportedModel("takes media with no tower, unlike Gemma 4's others", "google/gemma-4-E4B-it"),
     "MolmoForCausalLM": UnsupportedModel(OWN_CODE, "allenai/Molmo2-4B"),
     "QWenLMHeadModel": UnsupportedModel(OWN_CODE, "Qwen/Qwen2.5-VL-3B-Instruct"),
     "Llava(Llama|Mistral|Qwen)ForCausalLM": UnsupportedModel("is in LLaVA's own format", "its twin from llava-hf"),

@@ -79,10 +79,11 @@ class WeightLayout:
 
     def bytes_per_token(self, dtype: str) -> int:
         """What a device must read for a decode step: the decoder, less the tables that it only looks rows up in."""
-        lookup_tables = ["embed_positions", "extra_tokens"]
+        lookup_tables = ["embed_positions", "extra_tokens", "per_layer.table"]
         if any(name.startswith(f"{DECODER}lm_head.") for name in self.tensors):  # or else the table is the head too
             lookup_tables.append("embed_tokens")
-        names = [name for name in self.tensors if name.startswith(DECODER) and name.split(".")[1] not in lookup_tables]
+        looked_up = tuple(f"{DECODER}{table}." for table in lookup_tables)
+        names = [name for name in self.tensors if name.startswith(DECODER) and not name.startswith(looked_up)]
         return self.bytes_per_device(dtype, names)
 
     def _quantize(self, linear: str) -> None:

@@ -29,6 +29,8 @@ class DecoderConfig:
     # Makes the layer with this index, if not every one is a `TransformerLayer` of `layer`. Its `forward` takes the
     # hidden states, its `Angles`, its `LayerCache`, and by keyword its part of the decoder's `layer_inputs`.
     make_layer: Callable[[int], nn.Module] | None = None
+    # Makes a module that gives the `layer_inputs`, from the tokens' ids and their merged embeddings.
+    make_per_layer: Callable[[], nn.Module] | None = None
     rotaries: list[Rotary] = field(default_factory=list)  # for each layer; empty if positions are learned
     position_offset: int | None = None  # if positions are learned, the table's row for position 0
     soft_cap: float | None = None  # on the attention scores

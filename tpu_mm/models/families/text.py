@@ -15,7 +15,7 @@ from tpu_mm.models.names import DECODER, Names
 ARCHITECTURE_STEMS = ("Llama", "Mistral", "Ministral3", "Qwen2", "Qwen3", "Gemma", "Gemma2", "OPT", "Persimmon")
 # Their chat templates take parts. Mistral-7B-Instruct's is older and takes only a string, which the chat renderer
 # then falls back on.
-MODEL_TYPES_WITH_PARTS = ("gemma3_text", "mistral", "ministral3")
+MODEL_TYPES_WITH_PARTS = ("gemma3_text", "gemma4_text", "mistral", "ministral3")
 
 
 class TextAdapter(HFAdapter):
@@ -29,7 +29,8 @@ class TextOnly(Model):
 
     def __init__(self, config: Any, tied: bool, head_prefixes: dict[str, str]) -> None:
         super().__init__()
-        if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+        bidirectional = getattr(config, "use_bidirectional_attention", False)
+        if bidirectional not in (None, False, "vision") or not getattr(config, "is_causal", True):
             raise CheckpointError("a text model that attends in both directions is not supported")
         self.decoder = Decoder(config, tied)
         self.names = Names(dict.fromkeys(self.decoder.config.prefixes, DECODER) | head_prefixes)
@@ -42,6 +43,7 @@ class LanguageModel(TextOnly):
         "Qwen3MoeForCausalLM",
         "Qwen3_5ForCausalLM",
         "Qwen3_5MoeForCausalLM",
+        "Gemma4ForCausalLM",
         "GPT2LMHeadModel",
     )
 
