@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tpu_mm.errors import CheckpointError
-from tpu_mm.layers.attention import Angles, Attend, Attention
+from tpu_mm.layers.attention import Angles, Attend, Attention, interleaved_mrope_axes
 from tpu_mm.layers.experts import Experts, GateLinear, SoftmaxRouter, SparseMLP
 from tpu_mm.layers.gated_delta import DeltaShape, GatedDeltaNet
 from tpu_mm.layers.kv_cache import AttentionSpec, KVCacheSpec, LayerCache, RecurrentCache, RecurrentSpec
@@ -71,6 +71,13 @@ class HybridLayer(nn.Module):
         else:
             hidden = hidden + self.self_attn(normed, angles, cache)
         return hidden + self.mlp(self.layer_norm2(hidden))
+
+
+def mrope_axes_of(config: Any) -> list[int]:
+    """For a family whose positions have three axes."""
+    rope = config.rope_parameters
+    num_pairs = int(config.head_dim * rope.get("partial_rotary_factor", 1)) // 2
+    return interleaved_mrope_axes(rope.get("mrope_section", [11, 11, 10]), num_pairs)
 
 
 def _hybrid(config: Any, axes: RopeAxes, **mlp_fields: Any) -> DecoderConfig:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tpu_mm.layers.attention import interleaved_mrope_axes
 from tpu_mm.models.decoder import Decoder
+from tpu_mm.models.decoders.qwen3_5 import mrope_axes_of
 from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.names import Names
 from tpu_mm.models.towers.native import visual_prefixes
@@ -19,10 +19,7 @@ class Qwen35(MultiModalModel):
     def __init__(self, config: Any) -> None:
         super().__init__()
         text = config.text_config
-        rope = text.rope_parameters
-        num_pairs = int(text.head_dim * rope.get("partial_rotary_factor", 1)) // 2
-        rope_axes = interleaved_mrope_axes(rope.get("mrope_section", [11, 11, 10]), num_pairs)
-        self.decoder = Decoder(text, config.tie_word_embeddings, rope_axes)
+        self.decoder = Decoder(text, config.tie_word_embeddings, mrope_axes_of(text))
         self.encoders = qwen3_encoders(config)
         self.tower = qwen3_tower(config)
         self.merger = qwen3_merger(config)
