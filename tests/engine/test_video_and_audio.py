@@ -39,7 +39,7 @@ def test_a_file_is_sampled_as_transformers_samples_it(family, llm_of, transforme
         str(path), backend="pyav", sample_indices_fn=lambda metadata, **_: choose(metadata, **options)
     )
     assert 1 < len(frames) < 23
-    inputs = reference.inputs(chat((frames, dict(known) | {"frames_indices": known.frames_indices.tolist()}), "Hi"))
+    inputs = reference.inputs(chat((frames, dict(known) | {"frames_indices": [*map(int, known.frames_indices)]}), "Hi"))
     reference.assert_matches(llm_of(family).chat(asking("video", path), greedy())[0], inputs)
 
 

@@ -114,6 +114,8 @@ def test_every_familys_images_and_frames_are_uint8(family, engine_config_of):
 @pytest.mark.parametrize(("family", "modality"), slow_unless(QUICK, [(f, m) for f in SEERS for m in MODALITIES[f]]))
 def test_the_device_gives_transformers_values(family, modality, engine_config_of):
     options = [{}, *OPTIONS]
+    if modality == "video" and family.startswith("MiniCPMV"):  # transformers fails if its frames stay uint8
+        options.remove({"do_normalize": False, "do_rescale": False})
     if modality == "image" and family in FAMILY_OPTIONS:
         options.append(FAMILY_OPTIONS[family])
     assert_exact(engine_config_of(family).mm_processor.processors[modality], partial(items_of, options=options))
