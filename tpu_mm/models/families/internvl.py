@@ -9,7 +9,7 @@ from tpu_mm.errors import CheckpointError
 from tpu_mm.layers.norms import AllHeadsRMSNorm, LayerNorm, RMSNorm
 from tpu_mm.layers.transformer import LayerConfig, llava_projector
 from tpu_mm.models.decoder import Decoder
-from tpu_mm.models.interfaces import MultiModalModel
+from tpu_mm.models.interfaces import HFAdapter, MultiModalModel
 from tpu_mm.models.names import Names, llava_prefixes, under
 from tpu_mm.models.towers.tiled import Tile, TileTower, group_into_squares
 
@@ -29,10 +29,33 @@ SUBSTRINGS = {
     ".lambda_1": (".last1.weight",),
     ".lambda_2": (".last2.weight",),
 }
+TOWER_SETTINGS = ("size", "image_mean", "image_std")
+
+
+class InternVLAdapter(HFAdapter):
+    """Frames go through the same tower as images, but InternVL3.5's video config has settings that it cannot take."""
+
+    def processor(self, config: Any) -> Any:
+        processor = super().processor(config)
+        if hasattr(processor, "video_processor"):  # the caller reports a checkpoint that has only a tokenizer
+            _copy_tower_settings(processor.image_processor, processor.video_processor)
+        return processor
+
+    def preprocessor(self, config: Any, modality: str) -> Any:
+        preprocessor = super().preprocessor(config, modality)
+        if modality == "video":
+            _copy_tower_settings(super().preprocessor(config, "image"), preprocessor)
+        return preprocessor
+
+
+def _copy_tower_settings(image_processor: Any, video_processor: Any) -> None:
+    for name in TOWER_SETTINGS:
+        setattr(video_processor, name, getattr(image_processor, name))
 
 
 class InternVL(MultiModalModel):
     architectures = ("InternVLForConditionalGeneration",)
+    hf_adapter = InternVLAdapter
     names = Names(
         llava_prefixes({"linear_": "projector.fc", "layer_norm.": "norm."})
         | under(["vision_tower.", "model.vision_tower."], TOWER_PREFIXES),
