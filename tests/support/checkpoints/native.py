@@ -1,8 +1,18 @@
 """Tiny models whose towers take any resolution."""
 
+import torch
 import transformers as hf
 
-from tests.support.checkpoints.parts import LLAVA_NAMES, VISION, byte_tokenizer, publish, template, text_config
+from tests.support.checkpoints.parts import (
+    LLAVA_NAMES,
+    VISION,
+    byte_tokenizer,
+    edit_tensors,
+    publish,
+    template,
+    text_config,
+)
+from tests.support.checkpoints.text import MINISTRAL_ROPE
 
 QWEN_TOKENS = {
     "vision_start_token_id": "<|vision_start|>",
@@ -66,17 +76,58 @@ def qwen3_vl(folder):
     publish(folder, hf.Qwen3VLForConditionalGeneration, published, processor)
 
 
-def glm4v(folder):
+def glm_parts(processor_class, images_class, videos_class):
     tokenizer = byte_tokenizer("<|user|>", *GLM_TOKENS.values())
-    images = hf.Glm4vImageProcessor(size=area(56 * 56 * 2, 28 * 28 * 120))
-    videos = hf.Glm4vVideoProcessor(size=area(56 * 56 * 2, 28 * 28 * 120))
+    images = images_class(size=area(56 * 56 * 2, 28 * 28 * 120))
+    videos = videos_class(size=area(56 * 56 * 2, 28 * 28 * 120))
     image, video = (f"<|begin_of_{kind}|><|{kind}|><|end_of_{kind}|>" for kind in ("image", "video"))
-    processor = hf.Glm4vProcessor(images, tokenizer, videos, template("<|user|>", image, "", video))
+    processor = processor_class(images, tokenizer, videos, template("<|user|>", image, "", video))
+    ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in GLM_TOKENS.items()}
+    return processor, text_config(tokenizer, pad_token_id=0), ids
+
+
+def glm4v(folder):
+    processor, text, ids = glm_parts(hf.Glm4vProcessor, hf.Glm4vImageProcessor, hf.Glm4vVideoProcessor)
     rope = {"rope_theta": 1e2, "rope_scaling": {"type": "default", "mrope_section": [2, 1, 1]}}
-    published = {"text_config": text_config(tokenizer, partial_rotary_factor=0.5, pad_token_id=0, **rope)}
-    published |= {name: tokenizer.convert_tokens_to_ids(token) for name, token in GLM_TOKENS.items()}
+    published = ids | {"text_config": text | rope | {"partial_rotary_factor": 0.5}}
     published |= {"model_type": "glm4v", "vision_config": TOWER | {"image_size": 84}}
     publish(folder, hf.Glm4vForConditionalGeneration, published, processor)
+
+
+def glm_ocr(folder):
+    """With a head size of its own, and a part of the draft layer that the hub's has."""
+    processor, text, ids = glm_parts(hf.Glm46VProcessor, hf.Glm46VImageProcessor, hf.Glm46VVideoProcessor)
+    rope = {"rope_type": "default", "rope_theta": 1e2, "mrope_section": [4, 4, 4], "partial_rotary_factor": 1.0}
+    text |= {"head_dim": 24, "rope_parameters": rope}
+    published = ids | {"model_type": "glm_ocr", "text_config": text, "vision_config": TOWER}
+    publish(folder, hf.GlmOcrForConditionalGeneration, published, processor)
+    draft = ("eh_proj", "mlp.gate_up_proj", "shared_head.head")
+    add_unused(folder, [f"model.language_model.layers.16.{name}.weight" for name in draft])
+
+
+def paddleocr_vl(folder):
+    """With the hub's flat config and unused tensors. The heads are twice as wide as the decoder, as there."""
+    tokenizer = byte_tokenizer("<|IMAGE_START|>", "<|IMAGE_END|>", image_token="<|IMAGE_PLACEHOLDER|>")
+    images = hf.PaddleOCRVLImageProcessor(min_pixels=84 * 84, max_pixels=28 * 28 * 60)
+    chat_template = template("", "<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>", "")
+    processor = hf.PaddleOCRVLProcessor(images, tokenizer, chat_template)
+    published = text_config(tokenizer, head_dim=32, tie_word_embeddings=False) | {
+        "model_type": "paddleocr_vl",
+        "image_token_id": processor.image_token_id,
+        "rope_theta": 1e2,
+        "rope_scaling": {"rope_type": "default", "mrope_section": [4, 6, 6]},
+        "vision_config": VISION | {"model_type": "paddleocr_vl", "num_hidden_layers": 2, "image_size": 120},
+    }
+    names = {r"^model\.projector": "mlp_AR"} | FLAT_NAMES
+    publish(folder, hf.PaddleOCRVLForConditionalGeneration, published, processor, names)
+    head = torch.randn(published["vocab_size"], 96) * 0.13  # transformers ties it to the table, unless it is stored
+    edit_tensors(folder, lambda tensors: tensors.update({"lm_head.weight": head}))
+    unused = ("embeddings.packing_position_embedding.weight", "head.probe", "head.attention.out_proj.weight")
+    add_unused(folder, [f"visual.vision_model.{name}" for name in unused])
+
+
+def add_unused(folder, names):
+    edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(2, 2) for name in names}))
 
 
 def pixtral(folder):
@@ -93,3 +144,28 @@ def pixtral(folder):
         "vision_config": VISION | {"model_type": "pixtral", "num_hidden_layers": 2, "hidden_act": "silu"},
     }
     publish(folder, hf.LlavaForConditionalGeneration, published, processor, LLAVA_NAMES)
+
+
+def mistral3(folder, decoder="ministral3", **unsaid):
+    """The image processor knows only the patch's size, and the decoder's epsilon is far from the tower's."""
+    tokenizer = byte_tokenizer("[INST]", "[/INST]", "[IMG]", "[IMG_BREAK]", "[IMG_END]")
+    images = hf.PixtralImageProcessor(size={"longest_edge": 196}, patch_size=14)
+    processor = hf.PixtralProcessor(images, tokenizer, 14, 2, template("[INST]", "[IMG]", "[/INST]"))
+    text = text_config(tokenizer, model_type=decoder, head_dim=24, sliding_window=None, rms_norm_eps=0.05)
+    published = {
+        "model_type": "mistral3",
+        "image_token_index": processor.image_token_id,
+        "text_config": text | ({"rope_parameters": MINISTRAL_ROPE} if decoder == "ministral3" else {}),
+        "vision_config": VISION | {"model_type": "pixtral", "num_hidden_layers": 2, "patch_size": 14},
+    }
+    publish(folder, hf.Mistral3ForConditionalGeneration, published, processor, LLAVA_NAMES, **unsaid)
+
+
+def mistral_small(folder):
+    """With Mistral's decoder, and a head of its own that the config does not mention."""
+    mistral3(folder, decoder="mistral", tie_word_embeddings=False)
+
+
+BUILDERS = {"Mistral3": mistral3, "PaddleOCRVL": paddleocr_vl, "GlmOcr": glm_ocr}
+SIBLINGS = {"Mistral3-Small": mistral_small}
+MODALITIES = {"Mistral3": ("image",), "PaddleOCRVL": ("image",), "GlmOcr": ("image", "video")}

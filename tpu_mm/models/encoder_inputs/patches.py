@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.nn import functional
+from transformers.models.paddleocr_vl.image_processing_paddleocr_vl import smart_resize as paddle_smart_resize
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from tpu_mm.models.encoder_inputs.base import (
@@ -56,12 +57,17 @@ class PositionTable(NamedTuple):
     side: int
     mode: str
     align_corners: bool
+    antialias: bool = False
 
     def weights(self, length: int) -> np.ndarray:
         """[length, side]: the weight of each of the table's rows in each of an image's. Columns work the same way."""
         identity = torch.eye(self.side)[None, None]
         resized = functional.interpolate(
-            identity, size=(length, self.side), mode=self.mode, align_corners=self.align_corners
+            identity,
+            size=(length, self.side),
+            mode=self.mode,
+            align_corners=self.align_corners,
+            antialias=self.antialias,
         )
         return resized[0, 0].numpy()
 
@@ -132,6 +138,11 @@ class Patches(EncoderLayout):
         num_patches = len(patch_rows)
         return [EncoderUnit({"pixel_values": step.reshape(num_patches, -1), **shared}, num_squares) for step in steps]
 
+    def _square_by_square(self, patches: np.ndarray, grid: Grid) -> np.ndarray:
+        """[patches, values], from an image's patches row by row."""
+        by_row = patches.reshape(grid.height, self.merge_size, grid.width, self.merge_size, -1)
+        return by_row.swapaxes(1, 2).reshape(-1, by_row.shape[-1])
+
     def _window_order(self, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
         """The order of the squares that puts each window's together, and each square's window in that order."""
         side = self.window or max(grid)
@@ -176,8 +187,9 @@ class PatchRows(Patches):
         size = self.square_size
         grid = Grid(height // size, width // size)
         cropped = pixels[:, : grid.height * size, : grid.width * size]
-        patches = cropped.reshape(channels, grid.height, size, grid.width, size).transpose(1, 3, 0, 2, 4)
-        return self._units(patches.reshape(grid.height * grid.width, -1), grid)
+        patch_size = self.patch_shape[-1]
+        patches = cropped.reshape(channels, -1, patch_size, grid.width * self.merge_size, patch_size)
+        return self._units(self._square_by_square(patches.transpose(1, 3, 0, 2, 4), grid), grid)
 
     def dummy_image(self, layout: list[int] | None) -> DummyImage | None:
         if not layout:
@@ -197,10 +209,11 @@ class PatchGrid(Patches):
     own_options = ("min_pixels", "max_pixels")
     size_option = "max_pixels"
     layout_field = "image_grid_thw"
+    resized = staticmethod(smart_resize)  # the processor's choice of a height and a width
 
     @property
     def frames_per_step(self) -> int:
-        return self.patch_shape[1]
+        return math.prod(self.patch_shape[1:-2])
 
     def options(self, processor: Any, requested: Options, budget: MediaBudget, num_frames: int = 1) -> dict[str, Any]:
         """Turns min_pixels and max_pixels, which bound an image or one frame as in vLLM, into the processor's `size`.
@@ -250,7 +263,7 @@ class PatchGrid(Patches):
 
     def num_image_tokens(self, options: Options, extent: Extent) -> int:
         bounds = self._frame_bounds(options)
-        height, width = smart_resize(
+        height, width = self.resized(
             extent.height,
             extent.width,
             factor=self.square_size,
@@ -334,6 +347,17 @@ class PatchGrid(Patches):
     def _grid(self, processed: Arrays) -> Grid:
         _, height, width = processed["video_grid_thw" if self.video else "image_grid_thw"][0].tolist()
         return Grid(height // self.merge_size, width // self.merge_size)
+
+
+@dataclass(kw_only=True)
+class RasterGrid(PatchGrid):
+    """For PaddleOCR-VL's processor, which lists patches row by row. The tower does not depend on their order."""
+
+    resized = staticmethod(paddle_smart_resize)
+
+    def split(self, processed: Arrays) -> list[EncoderUnit]:
+        grid = self._grid(processed)
+        return self._units(self._square_by_square(processed["pixel_values"], grid), grid)
 
 
 @dataclass(kw_only=True)

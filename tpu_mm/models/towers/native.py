@@ -85,6 +85,12 @@ class PatchMerger(MLP):
         return super().forward(normed.reshape(-1, self.square_width))
 
 
+def squares_by_channel(features: Tensor, merge_size: int) -> Tensor:
+    """[squares, width * patches of a square], with a channel's values together, as in a convolution's window."""
+    squares = features.unflatten(0, (-1, merge_size**2))
+    return squares.transpose(1, 2).flatten(1)
+
+
 def visual_prefixes(family_prefixes: Mapping[str, str], nested_on_hub: bool) -> dict[str, str]:
     """Where Qwen2-VL and the models that copy it keep their parts. `family_prefixes` adds those under `visual.`.
 
