@@ -121,6 +121,20 @@ def eager_attention(key_mask: Tensor | None = None) -> Attend:
     return attend
 
 
+def causal_after(prefix_length: int) -> Attend:
+    """With no kernel, for short sequences. Every row sees the whole prefix, and the rows after it up to itself."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        places = torch.arange(q.shape[1], dtype=torch.int32).to(q.device)
+        is_hidden = (places > places[:, None]) & (places >= prefix_length)
+        groups = q.unflatten(2, (k.shape[2], -1))  # [sequences, rows, KV heads, queries of each, dim]
+        scores = torch.einsum("nqhgd,nkhd->nhgqk", groups.float(), k.float()) * scale
+        weights = scores.masked_fill(is_hidden, -1e30).softmax(-1)
+        return torch.einsum("nhgqk,nkhd->nqhgd", weights, v.float()).flatten(2, 3).to(q.dtype)
+
+    return attend
+
+
 class DynamicScaling(NamedTuple):
     """Dynamic NTK scaling: past the trained length, the frequencies fall as the sequence grows."""
 

@@ -157,10 +157,10 @@ class LayerStack(nn.Module):
         states = [hidden]
         for layer, layer_attend in zip(self.layers[first_layer:], attends):
             states.append(layer(states[-1], angles, layer_attend))
-        return [_with_barrier(state) for state in states]
+        return [with_barrier(state) for state in states]
 
 
-def _with_barrier(hidden: Tensor) -> Tensor:
+def with_barrier(hidden: Tensor) -> Tensor:
     """Makes XLA compute the residual sum here.
 
     XLA keeps that sum in the matmuls' flat shape. If the next operation wanted another shape, XLA would add up every
