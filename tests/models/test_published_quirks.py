@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from transformers.models.auto import tokenization_auto
 
-from tests.support.asking import photo
+from tests.support.asking import film, photo
 from tests.support.checkpoints.parts import edit_config
 from tests.support.fixtures import SMALL
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.config import EngineConfig
 from tpu_mm.errors import CheckpointError
+from tpu_mm.inputs.video import load_video
 from tpu_mm.loader.checkpoint import Checkpoint
 
 
@@ -39,6 +40,15 @@ def test_internvls_frames_take_the_images_size_mean_and_deviation(copy_of):
     frame, tile = media.items({"video": [[image]], "image": [image]}, {"crop_to_patches": False})
     assert frame.modality == "video"
     np.testing.assert_equal(frame.units[0].kwargs, tile.units[0].kwargs)
+
+
+def test_glm_ocr_takes_frames_at_the_rate_that_is_asked_for(checkpoint_of):
+    """Its processor would take 6 a second."""
+    media = EngineConfig(load_config({"model": checkpoint_of("GlmOcr"), **SMALL})).mm_processor
+    frames, metadata = film("cat", 20, (56, 56), fps=10)
+    video = load_video((frames, metadata | {"do_sample_frames": True}), "it")
+    (chosen,) = media.processors["video"].arguments(video, "it", {"fps": 2})["videos"]
+    np.testing.assert_array_equal(chosen, frames[::5])
 
 
 def test_paddleocr_plans_for_its_own_head_without_the_weights(copy_of):

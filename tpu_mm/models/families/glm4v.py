@@ -4,11 +4,13 @@ GLM-OCR's tower has no table, and norms its queries and keys.
 A video's frames take the image's placeholder token in the prompt.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
 from torch import Tensor
 from torch.nn import functional
@@ -51,6 +53,22 @@ class Glm4vAdapter(HFAdapter):
         text = {name: value for name, value in self.fields.items() if name not in ("model_type", "vision_config")}
         top = {name: value for name, value in self.fields.items() if not name.startswith("rope_")}
         return transformers.Glm4vConfig.from_dict(top | {"text_config": text})
+
+
+class GlmOcrAdapter(HFAdapter):
+    def preprocessor(self, config: Any, modality: str) -> Any:
+        preprocessor = super().preprocessor(config, modality)
+        if modality == "video":
+            preprocessor.sample_frames = partial(_sample_frames, preprocessor.sample_frames)
+        return preprocessor
+
+
+def _sample_frames(by_duration: Callable[..., Any], metadata: Any, fps: float | None = None, **options: Any) -> Any:
+    """The processor chooses a rate by the video's duration, and ignores one that is asked for."""
+    if fps is None:
+        return by_duration(metadata, **options)
+    frames_apart = max(metadata.fps / fps, 1)
+    return np.arange(0, metadata.total_num_frames, frames_apart).astype(int)
 
 
 class GlmWithTower(MultiModalModel):
@@ -107,6 +125,7 @@ class Glm4v(GlmWithTower):
 
 class GlmOcr(GlmWithTower):
     architectures = ("GlmOcrForConditionalGeneration",)
+    hf_adapter = GlmOcrAdapter
     names = Names(visual_prefixes(VISUAL_PREFIXES, nested_on_hub=True), BLOCK_SUBSTRINGS | HEAD_NORM_SUBSTRINGS)
 
     def __init__(self, config: Any) -> None:
