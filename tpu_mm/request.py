@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -35,6 +35,7 @@ class MultiModalItem:
     encoder: str  # names the graphs that encode its units
     positions: np.ndarray | None = None  # [axes, length] relative to its first token. None: they count up, as text's do
     around: tuple[str, str] = ("", "")  # plain text before and after its tokens, to be tokenised with its neighbours
+    num_padding_embeds: int = 0  # for cross-attention: so many of its last embeddings are padding
 
     @cached_property
     def unit_starts(self) -> np.ndarray:
@@ -71,6 +72,14 @@ class Placeholder:
         return self.start < end and start < self.end
 
 
+class SeenItems(NamedTuple):
+    """The range of its prompt's items that each token cross-attends to. An answer sees what the prompt's end does."""
+
+    first_item: np.ndarray  # [tokens] an index into the placeholders
+    end_item: np.ndarray  # [tokens]
+    sees_padding: np.ndarray  # [tokens] 1 if it attends to those items' padding too, or else 0
+
+
 @dataclass(frozen=True, eq=False)
 class Prompt:
     token_ids: list[int]
@@ -78,6 +87,7 @@ class Prompt:
     placeholders: tuple[Placeholder, ...] = ()
     # [tokens] the end of each token's bidirectional span, or 0. A token also attends to later tokens with the same end.
     bidirectional_ends: np.ndarray | None = None
+    seen_items: SeenItems | None = None  # None unless it has items and the model cross-attends to them
     text: str | None = None
     cache_salt: str = ""  # only prompts with the same one share cached pages and media
     rope_length: int = 0  # the length that dynamic rope is scaled to, or 0. The KV of every token depends on it

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 
 from tpu_mm import SamplingParams
 from tpu_mm.errors import RequestError
-from tpu_mm.request import TEXT, EncoderUnit, EngineCoreRequest, MultiModalItem, Placeholder, Prompt
+from tpu_mm.request import TEXT, EncoderUnit, EngineCoreRequest, MultiModalItem, Placeholder, Prompt, SeenItems
 from tpu_mm.scheduling.cache_groups import FULL_ATTENTION, RECURRENT, CacheGroup
 from tpu_mm.scheduling.limits import SchedulerLimits
 from tpu_mm.scheduling.output import NO_STATE, NON_FINITE
 from tpu_mm.scheduling.request import Request
 from tpu_mm.scheduling.request_queue import FairRequestQueue, FCFSRequestQueue
-from tpu_mm.scheduling.scheduler import MediaShare, Scheduler
+from tpu_mm.scheduling.scheduler import MediaShare, Scheduler, StepBudget
 
 PLACEHOLDER, BREAK, EOS = 1, 2, 0
 LIMITS = SchedulerLimits(
@@ -41,6 +41,35 @@ def item(name, *unit_sizes):
 
 
 ITEMS = [item("a", 5), item("b", 5), item("c", 6, 6, 4), item("d", 16), item("e", 3, 3)]
+
+
+def attended_item(name, num_padding, num_tokens=1):
+    """For a model that cross-attends. It may have no placeholder, as a clip for Whisper has none."""
+    unit = EncoderUnit({"name": (name, 0)}, ITEM_SIZE)
+    ids, gather = np.full(num_tokens, PLACEHOLDER), np.full(num_tokens, TEXT)
+    return MultiModalItem("image", name.encode(), (unit,), ids, gather, "image", num_padding_embeds=num_padding)
+
+
+ITEM_SIZE = 8
+ATTENDED = [attended_item("p", 0), attended_item("q", 5), attended_item("r", 2), attended_item("s", 0, num_tokens=0)]
+CROSS_LIMITS = replace(LIMITS, encoder_page_size=ITEM_SIZE, num_encoder_pages=2)
+
+
+def cross_attending(asked):
+    """A token sees the latest item. Those before the first see every item, with its padding."""
+    prompt = asked.prompt
+    if not prompt.placeholders:
+        return asked
+    starts = [each.start for each in prompt.placeholders]
+    num_before = np.searchsorted(starts, np.arange(len(prompt.token_ids)), side="right")
+    seen = SeenItems(np.maximum(num_before - 1, 0), np.where(num_before, num_before, len(starts)), num_before == 0)
+    return replace(asked, prompt=replace(prompt, seen_items=seen))
+
+
+def attend(token, index, seen, keys_by_item, num_real_keys):
+    first, end, sees_padding = (by_token[min(index, len(by_token) - 1)] for by_token in seen)
+    keys = [keys_by_item[each][: None if sees_padding else num_real_keys[each]] for each in range(first, end)]
+    return hash((token, *map(tuple, keys)))
 
 
 def request(name, parts, max_tokens, whole_items=False, turn="", constrained=False):
@@ -72,8 +101,14 @@ def expected_answer(asked):
         rows = [embedding(unit, row) for unit in each.item.units for row in range(unit.num_embeds)]
         for offset in np.flatnonzero(each.item.gather != TEXT):
             context[each.start + offset] = rows[each.item.gather[offset]]
+    items = [each.item for each in asked.prompt.placeholders]
+    keys = [[embedding(each.units[0], row) for row in range(ITEM_SIZE)] for each in items]
+    num_real_keys = [ITEM_SIZE - each.num_padding_embeds for each in items]
     while len(answer) < asked.max_tokens and EOS not in answer:
-        answer.append(next_token(context + answer))
+        kv = context + answer
+        if seen := asked.prompt.seen_items:
+            kv = [attend(token, index, seen, keys, num_real_keys) for index, token in enumerate(kv)]
+        answer.append(next_token(kv))
     return answer
 
 
@@ -130,12 +165,13 @@ class Simulation:
                 "tokens": new_request.token_ids.tolist(),
                 "done": new_request.num_computed_tokens,
                 "pages": [[] for _ in limits.cache_groups],
+                "held": new_request.held_items,
             }
         for slot, pages, group in step.new_pages:
             assert all(0 <= page < limits.cache_sizes.num_pages(limits.cache_groups[group]) for page in pages)
             self.slots[slot]["pages"][group] += pages
         for encode in step.encoder_inputs:
-            assert encode.cache_rows.max() < limits.num_encoder_pages * 16
+            assert encode.cache_rows.max() < limits.encoder_cache_size
             self.encoder_cache |= {place: embedding(encode.unit, row) for row, place in enumerate(encode.cache_rows)}
 
         embedded = {
@@ -146,7 +182,12 @@ class Simulation:
             state = self.slots[slot]
             assert state["done"] + count <= len(state["tokens"]), "a token runs once"
             for index in range(state["done"], state["done"] + count):
-                self.kv[self.address(state, index)] = embedded.get(next(places), state["tokens"][index])
+                token = embedded.get(next(places), state["tokens"][index])
+                if held := state["held"]:
+                    rows = [range(page * ITEM_SIZE, (page + 1) * ITEM_SIZE) for page in held.pages]
+                    keys = [[self.encoder_cache[row] for row in each] for each in rows]
+                    token = attend(token, index, held.seen, keys, held.num_real_keys)
+                self.kv[self.address(state, index)] = token
             state["done"] += count
         for index, group in enumerate(limits.cache_groups):
             if group.recurrent:
@@ -231,12 +272,34 @@ any_limits = st.builds(
     st.sampled_from([0, 0.3]),
 )
 def test_every_request_ends_with_the_right_tokens_and_everything_comes_back(limits, history, queue, odds):
+    check_history(limits, history, queue, odds, request)
+
+
+@settings(max_examples=200)
+@given(
+    any_limits,
+    st.lists(events, min_size=6, max_size=30),
+    st.sampled_from([FCFSRequestQueue, FairRequestQueue]),
+    st.sampled_from([0, 0.3]),
+)
+def test_so_it_does_with_cross_attention(limits, history, queue, odds):
+    in_place_of = dict(zip(ITEMS, ATTENDED * 2))
+
+    def make_request(name, parts, max_tokens, _, *more):
+        parts = [part if isinstance(part, list) else in_place_of[part] for part in parts]
+        return cross_attending(request(name, [*parts, [3]], max_tokens, False, *more))
+
+    limits = replace(limits, encoder_page_size=ITEM_SIZE, num_encoder_pages=min(limits.num_encoder_pages + 1, 4))
+    check_history(limits, history, queue, odds, make_request)
+
+
+def check_history(limits, history, queue, odds, make_request):
     rng = random.Random(len(history))
     simulation, asked, aborted = Simulation(limits, queue, lambda: rng.random() < odds), {}, set()
     scheduler = simulation.scheduler
     for kind, *details in history:
         if kind == "add":
-            new = request(str(len(asked)), *details)
+            new = make_request(str(len(asked)), *details)
             try:
                 scheduler.add_request(new)
             except RequestError:
@@ -258,7 +321,7 @@ def test_every_request_ends_with_the_right_tokens_and_everything_comes_back(limi
     assert scheduler.kv_cache_manager.usage == 0
     longest.slot = scheduler.kv_cache_manager.allocate(longest)
     assert sorted(scheduler.kv_cache_manager.page_tables(longest)[0].pages) == list(range(limits.num_kv_pages))
-    num_embeds = limits.num_encoder_pages * 16
+    num_embeds = limits.encoder_cache_size
     largest = Request(request("z", [item("z", num_embeds)], 1), [])
     assert sorted(scheduler.encoder_cache_manager.schedule_chunk(largest, num_embeds)) == list(range(num_embeds))
     assert sorted(scheduler._free_slots) == list(range(limits.max_num_seqs))
@@ -411,3 +474,51 @@ def test_a_request_that_meets_nan_in_borrowed_pages_runs_once_more_on_its_own():
     assert scheduler.update_from_output([[NON_FINITE]] * 2).request_ids == [None, None]
     assert scheduler.update_from_output([[NON_FINITE]]).finish_reasons == {"borrower": "error"}
     assert scheduler.kv_cache_manager.usage == 0
+
+
+def num_encoded(steps):
+    return sum(len(step.encoder_inputs) for step in steps)
+
+
+def test_answers_and_later_questions_share_an_attended_items_page():
+    first = [cross_attending(request(str(n), [[4], ATTENDED[0], [5]], 3)) for n in range(3)]
+    later = cross_attending(request("later", [[6], ATTENDED[0], [7]], 3))
+    steps = steps_for(replace(CROSS_LIMITS, num_encoder_pages=1), first, [later])
+    assert len(steps[0].slots) == 3 and num_encoded(steps) == 1
+
+
+def test_clips_with_no_placeholder_share_no_kv_page():
+    clips = [attended_item(name, 0, num_tokens=0) for name in "sts"]
+    rounds = [[cross_attending(request(str(n), [clip, [4] * 9], 1))] for n, clip in enumerate(clips)]
+    started = [each for step in steps_for(CROSS_LIMITS, *rounds) for each in step.new_requests]
+    assert [each.num_computed_tokens for each in started] == [0, 0, 8]
+
+
+def test_a_preempted_request_encodes_its_item_again_though_its_whole_prompt_is_cached():
+    simulation = Simulation(CROSS_LIMITS)
+    scheduler = simulation.scheduler
+    asked = replace(cross_attending(request("a", [ATTENDED[1], [4]], 12)), eos_token_ids=frozenset())
+    scheduler.add_request(asked)
+    for _ in range(6):
+        simulation.step()
+    scheduler._preempt(scheduler.running[0], StepBudget(MediaShare.FULL))
+    scheduler.update_from_output(simulation.in_flight.popleft())
+    scheduler.encoder_cache_manager.reset()
+    simulation.step()
+    (resumed,) = simulation.steps[-1].new_requests
+    assert resumed.num_computed_tokens > resumed.num_prompt_tokens and num_encoded(simulation.steps[-1:]) == 1
+
+
+def test_text_goes_on_and_is_not_preempted_while_an_image_waits_for_a_page():
+    simulation = Simulation(replace(CROSS_LIMITS, num_encoder_pages=1, max_num_seqs=5), FairRequestQueue)
+    prompts = [("a", ATTENDED[0]), ("b", ATTENDED[1]), *[("c", [5])] * 3]
+    for n, (turn, part) in enumerate(prompts):
+        asked = cross_attending(request(str(n), [part, [4]], 9, turn=turn))
+        simulation.scheduler.add_request(replace(asked, eos_token_ids=frozenset()))
+    simulation.drain()
+    assert len(simulation.steps[0].slots) == 4 and simulation.scheduler.num_preemptions == 0
+
+
+def test_a_prompt_with_more_attended_items_than_pages_is_refused():
+    with pytest.raises(RequestError, match=r"has 3 images.* cache holds 2; raise --encoder-cache-size to 24"):
+        Scheduler(CROSS_LIMITS).add_request(cross_attending(request("a", ATTENDED[:3], 1)))

@@ -53,6 +53,7 @@ class InputPreprocessor:
         self._max_model_len = max_model_len
         add_special_tokens = checkpoint.hf_adapter.adds_special_tokens
         self._encode = partial(checkpoint.tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False)
+        self._frame_text = partial(checkpoint.hf_adapter.frame_text, checkpoint.processor)
         self._expander = PlaceholderExpander(checkpoint, model.encoders)
         self.chats = ChatRenderer(checkpoint, self._expander.tokens, config)
 
@@ -70,7 +71,9 @@ class InputPreprocessor:
         """The ids that `prepare` gives a prompt with no media, which here may have any length."""
         if isinstance(prompt, str):
             _check_unicode(prompt)
-            token_ids = self._encode(prompt) if add_special_tokens else self._encode(prompt, add_special_tokens=False)
+            if not add_special_tokens:
+                return list(self._encode(prompt, add_special_tokens=False))
+            token_ids = self._encode(self._frame_text(prompt))
         else:
             token_ids = self._parse_chat(prompt).token_ids
         return self._expander.add_prompt_tokens(token_ids) if add_special_tokens else token_ids
@@ -98,8 +101,8 @@ class InputPreprocessor:
             text = None
         elif isinstance(display_text, str):
             _check_unicode(display_text)
-            token_ids = self._encode(display_text)
-            text = PromptText(display_text, self._encode)
+            text = PromptText(self._frame_text(display_text), self._encode)
+            token_ids = self._encode(text.text)
         else:
             raise RequestError("a prompt dict needs prompt, a string, or prompt_token_ids")
         sources = _read_multi_modal_data(prompt.get("multi_modal_data"))
@@ -133,11 +136,15 @@ class InputPreprocessor:
 
         positions = self._model.prompt_positions(token_ids, placeholders)
         spans = self._model.spans(np.array(token_ids, np.int32), placeholders)
+        seen_items = None
+        if placeholders and self._model.cross_attends:
+            seen_items = self._model.seen_items(len(token_ids), placeholders)
         return Prompt(
             token_ids=token_ids,
             positions=positions,
             placeholders=tuple(placeholders),
             bidirectional_ends=_bidirectional_ends(spans),
+            seen_items=seen_items,
             text=parsed.display_text,
             cache_salt=cache_salt,
         )

@@ -35,8 +35,22 @@ class RecurrentMetadata(NamedTuple):
     num_decodes: Any
 
 
+class CrossAttentionMetadata(NamedTuple):
+    """A page of a cross-attention layer holds one item's keys and values: the real ones, and then any padding."""
+
+    page_table: Any  # [requests, items] the page of each item of a request's prompt
+    num_real_keys: Any  # [requests, items] 0 past its last item
+    page_size: Any  # [1] an item's keys, with its padding
+    query_start_loc: Any  # [requests + 1]
+    # [tokens] each, as in `SeenItems`. A token with an empty range attends to nothing.
+    first_item: Any
+    end_item: Any
+    sees_padding: Any
+
+
 class StepMetadata(NamedTuple):
     """For each cache group."""
 
     attention: dict[int, AttentionMetadata]  # by the group's window, which is 0 for full attention
     recurrent: RecurrentMetadata | None = None
+    cross_attention: CrossAttentionMetadata | None = None

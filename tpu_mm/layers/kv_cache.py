@@ -12,6 +12,7 @@ from torch import Tensor
 from precompile.marker import mark
 from tpu_mm.kernels.attention_metadata import AttentionMetadata, RecurrentMetadata, StepMetadata
 from tpu_mm.layers.attention import Attend
+from tpu_mm.layers.cross_attention import CrossAttentionCache
 from tpu_mm.layers.linear import Axes, Heads
 
 
@@ -41,13 +42,20 @@ class RecurrentSpec:
 
 
 @dataclass(frozen=True)
+class CrossAttentionSpec:
+    """The keys and values of a request's items. The encode graph makes them, with the layer's `CrossAttention`."""
+
+    heads: Heads
+
+
+@dataclass(frozen=True)
 class SharedSpec:
     """No cache of its own: the layer attends over the keys and values of an earlier one."""
 
     layer: int
 
 
-KVCacheSpec = AttentionSpec | RecurrentSpec | SharedSpec
+KVCacheSpec = AttentionSpec | RecurrentSpec | CrossAttentionSpec | SharedSpec
 
 
 @dataclass
@@ -58,7 +66,7 @@ class RecurrentCache:
     metadata: RecurrentMetadata
 
 
-LayerCache = Attend | RecurrentCache
+LayerCache = Attend | RecurrentCache | CrossAttentionCache | None  # None for cross-attention, where no media are taken
 
 
 @dataclass
@@ -68,6 +76,7 @@ class KVCache:
     specs: list[KVCacheSpec]
     arrays: list[list[Tensor]]
     metadata: StepMetadata
+    cross_pages: dict[int, Tensor] = field(default_factory=dict)  # by layer. A step only reads them
     _new_kv: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # this step's, by layer
 
     def layer(self, index: int, soft_cap: float | None = None) -> LayerCache:
@@ -76,6 +85,9 @@ class KVCache:
         if isinstance(spec, RecurrentSpec):
             assert self.metadata.recurrent
             return RecurrentCache(self.arrays[index], self.metadata.recurrent)
+        if isinstance(spec, CrossAttentionSpec):
+            metadata = self.metadata.cross_attention
+            return CrossAttentionCache(self.cross_pages[index], metadata) if metadata else None
 
         def write_and_attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
             self._new_kv[index] = (k, v)

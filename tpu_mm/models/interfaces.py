@@ -11,11 +11,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from tpu_mm.layers.kv_cache import KVCache
+from tpu_mm.layers.kv_cache import CrossAttentionSpec, KVCache
 from tpu_mm.models.decoder import Decoder
 from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, EncoderBuckets, EncoderLayout, PrecomputedEmbeddings
 from tpu_mm.models.names import DECODER, Names
-from tpu_mm.request import Placeholder
+from tpu_mm.request import Placeholder, SeenItems
 
 PREPROCESSORS = {"image": "AutoImageProcessor", "video": "AutoVideoProcessor", "audio": "AutoFeatureExtractor"}
 
@@ -59,6 +59,10 @@ class HFAdapter:
         processed = {name: np.asarray(value) for name, value in output.items()}
         processed["input_ids"] = processed["input_ids"][0]
         return processed
+
+    def frame_text(self, processor: Any, text: str) -> str:
+        """Makes the processor's changes to a text prompt, before it is tokenised."""
+        return text
 
     def frame(self, processor: Any, token_ids: list[int], num_images: int) -> list[int]:
         """Adds the tokens that the processor puts around a whole prompt. Each placeholder is still one token."""
@@ -123,6 +127,14 @@ class Model(nn.Module):
         """The width of a multimodal embedding, and so of the encoder cache."""
         return self.decoder.width
 
+    @property
+    def cross_attends(self) -> bool:
+        """Whether the decoder reads items by cross-attention, and takes no embedding of theirs as its input.
+
+        Each item is then one unit, of the size of its encoder's smallest bucket.
+        """
+        return any(isinstance(spec, CrossAttentionSpec) for spec in self.decoder.cache_specs)
+
     def positions(self, length: int, placeholders: Sequence[Placeholder]) -> np.ndarray:
         """A prompt's positions, [axes, tokens]. After an item with its own positions, text resumes past the largest."""
         positions = np.tile(np.arange(length, dtype=np.int32), (self.position_axes, 1))
@@ -143,6 +155,14 @@ class Model(nn.Module):
     def spans(self, token_ids: np.ndarray, placeholders: Sequence[Placeholder]) -> np.ndarray:
         """A span id for each token of a prompt. Tokens with the same id above 0 see each other in both directions."""
         return np.zeros_like(token_ids)
+
+    def seen_items(self, length: int, placeholders: Sequence[Placeholder]) -> SeenItems:
+        """For a model that cross-attends, and a prompt that has items. By default each token sees all of every item."""
+        return SeenItems(
+            first_item=np.zeros(length, np.int32),
+            end_item=np.full(length, len(placeholders), np.int32),
+            sees_padding=np.ones(length, np.int32),
+        )
 
     def graph_inputs(self, name: str) -> EncoderBuckets:
         """The inputs of the encode graphs called `name`, which is a modality or PRECOMPUTED."""

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from tpu_mm.errors import OptionError
+from tpu_mm.kernels.cross_attention import CROSS_PAGE_AXES, cross_page_shape
 from tpu_mm.kernels.page_types import PAGE_AXES
 from tpu_mm.kernels.sharding import MESH_AXES
-from tpu_mm.layers.kv_cache import AttentionSpec, RecurrentSpec, StateSpec
+from tpu_mm.layers.kv_cache import AttentionSpec, CrossAttentionSpec, RecurrentSpec, StateSpec
 from tpu_mm.layers.linear import Axes, ParamSource
 from tpu_mm.models.interfaces import Model
 from tpu_mm.runner.weight_layout import WeightLayout, arrange_heads
-from tpu_mm.scheduling.cache_groups import RECURRENT, CacheGroup
+from tpu_mm.scheduling.cache_groups import CROSS_ATTENTION, RECURRENT, CacheGroup
 
 
 class CacheArray(NamedTuple):
@@ -29,7 +30,15 @@ class CacheArray(NamedTuple):
         return math.prod(self.page_shape) * jnp.dtype(self.dtype).itemsize // num_shards
 
 
-CacheArrays = tuple[tuple[CacheArray, ...], ...]  # each layer's. A layer that shares another's cache has none
+CacheArrays = tuple[tuple[CacheArray, ...], ...]  # each layer's. One that shares a cache or cross-attends has none
+
+
+class CrossAttentionLayout(NamedTuple):
+    """The cross-attention group. Its arrays are the encoder cache, which the encode graphs write."""
+
+    arrays: dict[int, CacheArray]  # by layer
+    page_size: int  # an item's embeddings
+    max_items: int | None  # in a prompt, if the model has a limit
 
 
 def cache_arrays(model: Model, layout: WeightLayout, *, page_size: int, dtype: str, fp8: bool) -> CacheArrays:
@@ -61,6 +70,20 @@ def cache_arrays(model: Model, layout: WeightLayout, *, page_size: int, dtype: s
         else:
             by_spec[spec] = ()
     return tuple(by_spec[spec] for spec in model.decoder.cache_specs)
+
+
+def cross_attention_layout(
+    model: Model, layout: WeightLayout, *, page_size: int, dtype: str, fp8: bool
+) -> CrossAttentionLayout:
+    page_layout = layout.backend.page_layout
+    arrays = {}
+    for index, spec in enumerate(model.decoder.cache_specs):
+        if isinstance(spec, CrossAttentionSpec):
+            num_kv_heads = len(arrange_heads(spec.heads, layout.tp_size, page_layout)["kv_heads"])
+            page_shape = cross_page_shape(page_size=page_size, num_kv_heads=num_kv_heads, head_dim=spec.heads.dim)
+            arrays[index] = CacheArray(CROSS_ATTENTION, page_shape, page_layout.page_dtype(dtype, fp8), CROSS_PAGE_AXES)
+    (encoder,) = model.encoders.values()
+    return CrossAttentionLayout(arrays, page_size, encoder.max_items)
 
 
 def _check_fp8(num_kv_heads: int, num_padded_heads: int) -> None:

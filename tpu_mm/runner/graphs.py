@@ -18,6 +18,7 @@ from precompile.graph import Graph, TorchCall, source_digest, version
 from precompile.target import AXIS, Target
 from tpu_mm.kernels import sampler
 from tpu_mm.kernels.attention_metadata import AttentionMetadata, StepMetadata
+from tpu_mm.kernels.cross_attention import CROSS_PAGE_AXES, write_cross_pages
 from tpu_mm.kernels.pixels import normalise
 from tpu_mm.kernels.sharding import partition_spec
 from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, EncoderBuckets
@@ -87,6 +88,22 @@ def encode(
     return encoder_cache.at[cache_rows].set(embeds, mode="drop")  # padding's rows are past the end
 
 
+def encode_for_cross_attention(
+    run_torch: RunTorch,
+    weights: Any,
+    cross_pages: dict[int, jax.Array],
+    kwargs: Any,
+    cache_rows: jax.Array,
+    *,
+    inputs: EncoderBuckets,
+    page_size: int,
+) -> dict[int, jax.Array]:
+    """Encode a batch of items into the pages of each layer that cross-attends."""
+    by_layer = run_torch(traces.encode_keys_and_values, weights, tower_kwargs(inputs, kwargs))
+    page_numbers = cache_rows[::page_size] // page_size
+    return {layer: write_cross_pages(cross_pages[layer], k, v, page_numbers) for layer, (k, v) in by_layer.items()}
+
+
 def tower_kwargs(inputs: EncoderBuckets, kwargs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     """The kwargs that a family gets. Its pixels are float32, however they came."""
     for_tower = dict(kwargs)
@@ -101,7 +118,7 @@ def decode(
     run_torch: RunTorch,
     weights: Any,
     pages: Any,
-    encoder_cache: jax.Array | None,
+    encoder_cache: Any,
     last_token: jax.Array,
     last_hidden_states: jax.Array,
     packed_inputs: jax.Array,
@@ -114,7 +131,10 @@ def decode(
     inputs = packing.unpack(packed_inputs)
     token_ids = jnp.where(inputs.token_ids == ON_DEVICE, last_token[inputs.slots], inputs.token_ids)
     multimodal = None
-    if encoder_cache is not None:
+    cross_pages = {}
+    if inputs.cross_attention:
+        cross_pages = encoder_cache
+    elif encoder_cache is not None:
         multimodal = traces.MultiModalEmbeds(
             embeds=encoder_cache[jnp.maximum(inputs.cache_rows, 0)], is_multimodal=inputs.cache_rows != TEXT
         )
@@ -128,8 +148,10 @@ def decode(
             num_seqs=inputs.num_seqs,
             bidirectional_ends=inputs.bidirectional_ends,
         )
-    step = StepMetadata(attention=by_window, recurrent=inputs.recurrent)
-    hidden_states, pages = run_torch(traces.decode, weights, token_ids, inputs.positions, multimodal, pages, step)
+    step = StepMetadata(attention=by_window, recurrent=inputs.recurrent, cross_attention=inputs.cross_attention)
+    hidden_states, pages = run_torch(
+        traces.decode, weights, token_ids, inputs.positions, multimodal, pages, cross_pages, step
+    )
     is_kept = inputs.logits_indices[:, None] == KEEP
     new_hidden_states = hidden_states[inputs.logits_indices].astype(last_hidden_states.dtype)
     return jnp.where(is_kept, last_hidden_states, new_hidden_states), pages
@@ -191,6 +213,11 @@ class GraphList:
         self._target = target
         self._state = state_shapes(model, shapes)
         self._page_specs = [[partition_spec(array.axes) for array in layer] for layer in shapes.cache_arrays]
+        self._encoder_cache_spec = partition_spec(CROSS_PAGE_AXES) if shapes.cross_attention else REPLICATED
+        self._encoder_cache = self._state.encoder_cache
+        if shapes.cross_attention:
+            sharding = target.sharding(self._encoder_cache_spec)
+            self._encoder_cache = jax.tree.map(lambda array: array.update(sharding=sharding), self._encoder_cache)
         self._weights = {}
         for name, tensor in layout.tensors.items():
             dtype = jnp.dtype(tensor.dtype or shapes.dtype)
@@ -208,12 +235,13 @@ class GraphList:
         self._kernels_key = {"kernels": self._backend.attention.name}
         self._slots_key = {"max_num_seqs": shapes.max_num_seqs}
         self._encoder_cache_key = {"encoder_cache_size": shapes.encoder_cache_size}
-        self._state_key = {
+        self._kv_dtype_key = {"kv_cache_dtype": "fp8" if shapes.fp8 else "auto"}
+        self._state_key: dict[str, Any] = {
             **self._slots_key,
             **self._encoder_cache_key,
             "block_size": shapes.page_size,
             "kv_pages": shapes.num_kv_pages,
-            "kv_cache_dtype": "fp8" if shapes.fp8 else "auto",
+            **self._kv_dtype_key,
             **{f"pages, {group.name}": shapes.cache_sizes.num_pages(group) for group in shapes.cache_groups[1:]},
         }
 
@@ -246,7 +274,7 @@ class GraphList:
             partial(decode, packing=packing, attention_groups=groups),
             args=[
                 pages,
-                self._state.encoder_cache,
+                self._encoder_cache,
                 self._state.slot_state.last_token,
                 self._state.hidden_states,
                 packing.padding,
@@ -262,12 +290,18 @@ class GraphList:
         kwarg_shapes = inputs.shapes(num_embeds)
         kwargs = {name: ShapeDtypeStruct(shape, dtype) for name, (shape, dtype) in kwarg_shapes.items()}
         cache_rows = ShapeDtypeStruct((num_embeds,), jnp.int32)
+        function: Callable[..., Any] = partial(encode, inputs=inputs)
+        key = {"uint8_pixels": isinstance(inputs, RawPixels), **self._encoder_cache_key, **self._kernels_key}
+        if self._shapes.cross_attention:
+            function = partial(encode_for_cross_attention, inputs=inputs, page_size=self._shapes.encoder_page_size)
+            key |= self._kv_dtype_key
         return self._model_graph(
             encode_name(encoder, num_embeds),
-            partial(encode, inputs=inputs),
-            args=[self._state.encoder_cache, kwargs, cache_rows],
-            key={"uint8_pixels": isinstance(inputs, RawPixels)} | self._encoder_cache_key | self._kernels_key,
+            function,
+            args=[self._encoder_cache, kwargs, cache_rows],
+            key=key,
             compiler_options=self._backend.compiler_options.encoder,
+            results=self._encoder_cache_spec,
         )
 
     def _sample(self, num_requests: int) -> Graph:
@@ -317,7 +351,10 @@ class GraphList:
             args=(),
             key=self._state_key | self._model_key,
             results=DeviceState(
-                pages=self._page_specs, encoder_cache=REPLICATED, slot_state=REPLICATED, hidden_states=REPLICATED
+                pages=self._page_specs,
+                encoder_cache=self._encoder_cache_spec,
+                slot_state=REPLICATED,
+                hidden_states=REPLICATED,
             ),
         )
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_mm.kernels.attention_metadata import RecurrentMetadata
+from tpu_mm.kernels.attention_metadata import CrossAttentionMetadata, RecurrentMetadata
 from tpu_mm.kernels.sampler import NO_BIAS_ROW, SamplingMetadata
 from tpu_mm.request import TEXT
-from tpu_mm.runner.page_tables import AttentionTable, StateTable, StepTokenLayout, no_segments
+from tpu_mm.runner.page_tables import AttentionTable, ItemTable, StateTable, StepTokenLayout, no_items, no_segments
 from tpu_mm.runner.penalties import has_penalties
 from tpu_mm.runner.shapes import Shapes
 from tpu_mm.scheduling.cache_groups import RECURRENT
@@ -64,6 +64,7 @@ class ModelInputs(NamedTuple):
     logits_indices: Any  # [slots] the token whose hidden state each slot samples from next, or KEEP
     bidirectional_ends: Any  # [tokens], or None
     recurrent: RecurrentMetadata | None
+    cross_attention: CrossAttentionMetadata | None
 
 
 def batch_packing(shapes: Shapes, num_position_axes: int, num_tokens: int) -> Packing[ModelInputs]:
@@ -81,6 +82,7 @@ def batch_packing(shapes: Shapes, num_position_axes: int, num_tokens: int) -> Pa
         logits_indices=np.full(shapes.max_num_seqs, KEEP, np.int32),
         bidirectional_ends=np.zeros(num_tokens, np.int32) if shapes.bidirectional else None,
         recurrent=no_segments(shapes, num_tokens) if RECURRENT in shapes.cache_groups else None,
+        cross_attention=no_items(shapes, num_tokens) if shapes.cross_attention else None,
     )
     return Packing(template)
 
@@ -109,6 +111,7 @@ class InputBatch:
         self._attention_tables = [AttentionTable(group, shapes) for group in shapes.attention_groups]
         self._state_table = StateTable(shapes)
         self._tables: list[AttentionTable | StateTable] = [*self._attention_tables, self._state_table]  # by group
+        self._item_table = ItemTable(shapes) if shapes.cross_attention else None
         self._num_prompt_tokens = np.zeros(shapes.max_num_seqs, np.int32)
         self._num_known_tokens = np.zeros(shapes.max_num_seqs, np.int32)  # the prompt, and any output before preemption
         self._num_computed_tokens = np.zeros(shapes.max_num_seqs, np.int32)
@@ -119,6 +122,8 @@ class InputBatch:
         num_prompt_tokens = request.num_prompt_tokens
         for table in self._attention_tables:
             table.clear(slot)
+        if self._item_table:
+            self._item_table.assign(slot, request.held_items)
         self._num_prompt_tokens[slot] = num_prompt_tokens
         self._num_known_tokens[slot] = num_known_tokens
         self._num_computed_tokens[slot] = request.num_computed_tokens
@@ -193,6 +198,8 @@ class InputBatch:
         ]
         if inputs.recurrent:
             self._state_table.fill(layout, scheduler_output.state_segments, inputs.recurrent)
+        if self._item_table and inputs.cross_attention:
+            self._item_table.fill(layout, inputs.cross_attention)
         return StepInputs(packed_inputs=packed_inputs, page_tables=page_tables, sampled_slots=sampled_slots)
 
     def dummy_inputs(self, bucket: int) -> np.ndarray:

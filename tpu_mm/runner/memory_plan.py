@@ -23,10 +23,10 @@ from tpu_mm.kernels.backend import Backend, backend_for
 from tpu_mm.models.encoder_inputs.base import packed_buckets
 from tpu_mm.models.encoder_inputs.patches import Patches
 from tpu_mm.models.interfaces import Model
-from tpu_mm.runner.cache_layout import cache_arrays
+from tpu_mm.runner.cache_layout import cache_arrays, cross_attention_layout
 from tpu_mm.runner.shapes import BucketsByEncoder, Shapes, state_shapes
 from tpu_mm.runner.weight_layout import WeightLayout
-from tpu_mm.scheduling.cache_groups import pages_for
+from tpu_mm.scheduling.cache_groups import CROSS_ATTENTION, pages_for
 from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, bucket_sizes
 
 REMEDY = "lower --num-gpu-blocks-override, --gpu-memory-utilization, --encoder-cache-size or --max-num-seqs"
@@ -35,6 +35,7 @@ DEFAULT_KV_BYTES = GIB  # stands for the free memory of a device that no table d
 MIN_USEFUL_LENGTH = 2048  # a remedy must leave a context this long, or as long as was asked for
 TEXT_LENGTH = 2048  # what the default length leaves beside the largest image, for a question and its answer
 LENGTH_STEP = 1024  # between the lengths that are tried when memory does not hold the default
+MIN_CROSS_ITEMS = 4  # what the cross-attention cache holds at least, unless a prompt may not have so many
 MAX_SLICES_TRIED = 9  # of a chip's slices, from the smallest, when a refusal looks for one that fits
 
 # Room on a TPU for each graph's code, which stays loaded. Layers share their code, so depth counts for little. For
@@ -54,7 +55,7 @@ class MemoryPlan:
 
     weights: int
     kv_pages: int
-    embedding_pool: int  # the encoder cache
+    embedding_pool: int  # the encoder cache, unless that is the cross-attention group's pages
     sampler: int
     temporaries: int  # of the graph that needs most
     code: int  # of all the graphs
@@ -82,7 +83,7 @@ class CacheShare:
     layers: int
     pages: int
     bytes: int
-    bytes_per_request: int  # of one that decodes at max_model_len
+    bytes_per_request: int  # of one that decodes at max_model_len, with one item
 
 
 def cache_shares(shapes: Shapes, tp_size: int) -> list[CacheShare]:
@@ -101,6 +102,17 @@ def cache_shares(shapes: Shapes, tp_size: int) -> list[CacheShare]:
             bytes_per_request=sizes.pages_per_request(group) * bytes_per_page,
         )
         shares.append(share)
+    if shapes.cross_attention:
+        arrays = shapes.cross_attention.arrays.values()
+        bytes_per_item = sum(array.bytes_per_page(tp_size) for array in arrays)
+        share = CacheShare(
+            group=CROSS_ATTENTION.name,
+            layers=len(arrays),
+            pages=shapes.num_encoder_pages,
+            bytes=shapes.num_encoder_pages * bytes_per_item,
+            bytes_per_request=bytes_per_item,
+        )
+        shares.append(share)
     return shares
 
 
@@ -113,7 +125,7 @@ def plan_memory(model: Model, layout: WeightLayout, shapes: Shapes) -> MemoryPla
     return MemoryPlan(
         weights=layout.bytes_per_device(shapes.dtype),
         kv_pages=_cache_bytes(shapes, layout.tp_size),
-        embedding_pool=_num_bytes(state.encoder_cache),
+        embedding_pool=0 if shapes.cross_attention else _num_bytes(state.encoder_cache),
         sampler=_num_bytes(state.slot_state),
         temporaries=_estimate_temporaries(model, layout, shapes),
         code=_estimate_code(model, shapes) if layout.backend.device_memory else 0,
@@ -308,7 +320,21 @@ class ShapePlanner:
     def _with_pages(self, draft: Shapes, num_kv_pages: int) -> Shapes:
         max_model_len = min(draft.max_model_len, num_kv_pages * draft.page_size)
         token_buckets = self._token_buckets(draft.max_num_seqs, max_model_len)
-        return replace(draft, num_kv_pages=num_kv_pages, max_model_len=max_model_len, token_buckets=token_buckets)
+        shapes = replace(draft, num_kv_pages=num_kv_pages, max_model_len=max_model_len, token_buckets=token_buckets)
+        if shapes.cross_attention:
+            return replace(shapes, encoder_cache_size=self._num_cross_pages(shapes) * shapes.encoder_page_size)
+        return shapes
+
+    def _num_cross_pages(self, shapes: Shapes) -> int:
+        """An item for each request of max_model_len that the KV pages hold, or as many as the options allow it."""
+        config = self.config
+        if config.encoder_cache_size:
+            return pages_for(config.encoder_cache_size, shapes.encoder_page_size)
+        ((modality, encoder),) = self.model.encoders.items()
+        limits = [(config.limit_mm_per_prompt or {}).get(modality), encoder.max_items]
+        max_items = min(filter(None, limits), default=None)
+        num_requests = min(pages_for(shapes.num_kv_pages, shapes.max_pages_per_request), shapes.max_num_seqs)
+        return num_requests * max_items if max_items else max(num_requests, MIN_CROSS_ITEMS)
 
     def _draft_shapes(self, length: int) -> Shapes:
         """The shapes with a single KV page. Their memory plan tells how many pages fit."""
@@ -321,6 +347,10 @@ class ShapePlanner:
         bidirectional = self.model.max_span_tokens > 0
         encoder_buckets = self._encoder_buckets(length)
         page_size = self._page_size(max_num_seqs, length)
+        cross_attention = None
+        if self.model.cross_attends and encoder_buckets:
+            item_size = min(buckets[0] for buckets in encoder_buckets.values())
+            cross_attention = cross_attention_layout(self.model, self.layout, page_size=item_size, dtype=dtype, fp8=fp8)
         return Shapes(
             dtype=dtype,
             max_model_len=length,
@@ -336,6 +366,7 @@ class ShapePlanner:
             bidirectional=bidirectional,
             fp8=fp8,
             cache_arrays=cache_arrays(self.model, self.layout, page_size=page_size, dtype=dtype, fp8=fp8),
+            cross_attention=cross_attention,
         )
 
     def _page_size(self, max_num_seqs: int, length: int) -> int:
@@ -388,7 +419,7 @@ class ShapePlanner:
         min_pages = override or (draft.max_pages_per_request if config.max_model_len else 1)
         smallest = self._with_pages(draft, min_pages)
         if _cache_bytes(smallest, self.tp_size) > cache_bytes:
-            raise DoesNotFit(self._describe_need(replace(draft, num_kv_pages=min_pages), memory))
+            raise DoesNotFit(self._describe_need(smallest, memory))
         return override or self._most_pages(draft, cache_bytes)
 
     def _most_pages(self, draft: Shapes, cache_bytes: int) -> int:

@@ -114,7 +114,7 @@ class ModelRunner:
         if scheduler_output.slots:
             sampled_slots = np.concatenate([self._execute_decoder(scheduler_output), sampled_slots])
         elif not sampled_slots.size:
-            return PendingStep(self._encoder_cache if scheduler_output.encoder_inputs else None)
+            return PendingStep(jax.tree.leaves(self._encoder_cache)[0] if scheduler_output.encoder_inputs else None)
 
         if not sampled_slots.size:
             return PendingStep(self._hidden_states)

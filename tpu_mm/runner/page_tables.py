@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpu_mm.kernels.attention_metadata import RecurrentMetadata
+from tpu_mm.kernels.attention_metadata import CrossAttentionMetadata, RecurrentMetadata
+from tpu_mm.request import SeenItems
 from tpu_mm.runner.shapes import Shapes
 from tpu_mm.scheduling.cache_groups import CacheGroup
-from tpu_mm.scheduling.output import StateSegment
+from tpu_mm.scheduling.output import HeldItems, StateSegment
 
 
 class StepTokenLayout(NamedTuple):
@@ -90,6 +91,60 @@ class StateTable:
         metadata.targets[:num_segments] = targets
         metadata.num_segments[0] = num_segments
         metadata.num_decodes[0] = num_segments if is_decode.all() else is_decode.argmin()
+
+
+class ItemTable:
+    """The items that each slot cross-attends to, and which of them each of its prompt's tokens sees."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self._pages = np.zeros(_item_table_shape(shapes), np.int32)
+        self._num_real_keys = np.zeros_like(self._pages)
+        self._seen = np.zeros((len(SeenItems._fields), shapes.max_num_seqs, shapes.max_model_len), np.int32)
+        self._last_token = np.zeros(shapes.max_num_seqs, np.int32)  # in `_seen`. Later tokens see what it does
+
+    def assign(self, slot: int, held: HeldItems | None) -> None:
+        self._num_real_keys[slot] = 0
+        if held is None:
+            self._seen[:, slot, 0] = 0
+            self._last_token[slot] = 0
+            return
+        num_items = len(held.pages)
+        num_prompt_tokens = len(held.seen.first_item)
+        self._pages[slot, :num_items] = held.pages
+        self._num_real_keys[slot, :num_items] = held.num_real_keys
+        self._seen[:, slot, :num_prompt_tokens] = held.seen
+        self._last_token[slot] = num_prompt_tokens - 1
+
+    def fill(self, step: StepTokenLayout, metadata: CrossAttentionMetadata) -> None:
+        num_requests = len(step.slots)
+        num_tokens = len(step.token_slots)
+        metadata.page_table[:num_requests] = self._pages[step.slots]
+        metadata.num_real_keys[:num_requests] = self._num_real_keys[step.slots]
+        metadata.query_start_loc[1 : num_requests + 1] = step.query_ends
+        metadata.query_start_loc[num_requests + 1 :] = num_tokens
+        token_indices = np.minimum(step.token_indices, self._last_token[step.token_slots])
+        seen = SeenItems(*self._seen[:, step.token_slots, token_indices])
+        metadata.first_item[:num_tokens] = seen.first_item
+        metadata.end_item[:num_tokens] = seen.end_item
+        metadata.sees_padding[:num_tokens] = seen.sees_padding
+
+
+def no_items(shapes: Shapes, num_tokens: int) -> CrossAttentionMetadata:
+    """All padding."""
+    return CrossAttentionMetadata(
+        page_table=np.zeros(_item_table_shape(shapes), np.int32),
+        num_real_keys=np.zeros(_item_table_shape(shapes), np.int32),
+        page_size=np.array([shapes.encoder_page_size], np.int32),
+        query_start_loc=np.zeros(shapes.max_num_seqs + 1, np.int32),
+        first_item=np.zeros(num_tokens, np.int32),
+        end_item=np.zeros(num_tokens, np.int32),
+        sees_padding=np.zeros(num_tokens, np.int32),
+    )
+
+
+def _item_table_shape(shapes: Shapes) -> tuple[int, int]:
+    assert shapes.cross_attention
+    return shapes.max_num_seqs, shapes.cross_attention.max_items or shapes.num_encoder_pages
 
 
 def no_segments(shapes: Shapes, num_tokens: int) -> RecurrentMetadata:

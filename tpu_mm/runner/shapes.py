@@ -11,7 +11,7 @@ from tpu_mm.kernels.sampler import COUNT_BASE, SCATTER_WIDTH, Penalties, SlotSta
 from tpu_mm.models.encoder_inputs.base import EncoderBuckets
 from tpu_mm.models.encoder_inputs.pixels import RawPixels
 from tpu_mm.models.interfaces import Model
-from tpu_mm.runner.cache_layout import CacheArray, CacheArrays
+from tpu_mm.runner.cache_layout import CacheArray, CacheArrays, CrossAttentionLayout
 from tpu_mm.scheduling.cache_groups import FULL_ATTENTION, CacheGroup, CacheSizes, pages_for
 from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, SchedulerLimits
 
@@ -38,9 +38,19 @@ class Shapes:
     bidirectional: bool = False  # whether the model has bidirectional spans
     fp8: bool = False  # whether the KV pages are in fp8
     cache_arrays: CacheArrays = ()
+    cross_attention: CrossAttentionLayout | None = None
+
+    @property
+    def encoder_page_size(self) -> int:
+        return self.cross_attention.page_size if self.cross_attention else ENCODER_PAGE_SIZE
+
+    @property
+    def num_encoder_pages(self) -> int:
+        return self.encoder_cache_size // self.encoder_page_size
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
+        """Those whose pages `KVCacheManager` hands out."""
         groups = {FULL_ATTENTION} | {array.group for layer in self.cache_arrays for array in layer}
         return tuple(sorted(groups, key=lambda group: (group.recurrent, group.window)))
 
@@ -79,7 +89,8 @@ class Shapes:
             max_num_encoder_embeds=config.max_num_encoder_input_tokens or max(max_num_batched_tokens, encoder_budget),
             page_size=self.page_size,
             num_kv_pages=self.num_kv_pages,
-            num_encoder_pages=self.encoder_cache_size // ENCODER_PAGE_SIZE,
+            num_encoder_pages=self.num_encoder_pages,
+            encoder_page_size=self.encoder_page_size,
             prefix_caching=config.prefix_caching,
             chunk_prompts=config.chunked_prefill,
             chunk_items=not config.disable_chunked_mm_input,
@@ -102,7 +113,8 @@ class DeviceState(NamedTuple):
     """The devices split the pages by head. Each has a whole copy of the rest."""
 
     pages: Any  # for each layer, a list of its cache's arrays
-    encoder_cache: Any  # [embeddings, width], or None for a model that takes only text
+    # [embeddings, width]; or by layer, the pages of a model that cross-attends; or None for one that takes only text.
+    encoder_cache: Any
     slot_state: Any  # a SlotState
     hidden_states: Any  # [slots, width] what each slot samples its next token from
 
@@ -133,8 +145,13 @@ def state_shapes(model: Model, shapes: Shapes) -> DeviceState:
     def pages_of(array: CacheArray) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((shapes.cache_sizes.num_pages(array.group), *array.page_shape), jnp.dtype(array.dtype))
 
-    encoder_cache = None
-    if shapes.encoder_cache_size:
+    encoder_cache: Any = None
+    if shapes.cross_attention:
+        encoder_cache = {
+            layer: ShapeDtypeStruct((shapes.num_encoder_pages, *array.page_shape), jnp.dtype(array.dtype))
+            for layer, array in shapes.cross_attention.arrays.items()
+        }
+    elif shapes.encoder_cache_size:
         encoder_cache = ShapeDtypeStruct((shapes.encoder_cache_size, model.embeds_width), jnp.dtype(shapes.dtype))
     vocab_size = 1 if model.num_labels else model.decoder.vocab_size  # a classifier samples nothing
     # The model's own limit, so that max_model_len does not change the graphs that sample.

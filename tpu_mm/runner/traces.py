@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tpu_mm.kernels.attention_metadata import StepMetadata
+from tpu_mm.layers.cross_attention import CrossAttention
 from tpu_mm.layers.kv_cache import KVCache
 from tpu_mm.models.interfaces import Model, MultiModalModel
 from tpu_mm.models.registry import ModelDefinition
@@ -53,16 +54,28 @@ def encode(model: MultiModalModel, kwargs: dict[str, Tensor]) -> Tensor:
     return model.get_multimodal_embeddings(**kwargs)
 
 
+def encode_keys_and_values(model: MultiModalModel, kwargs: dict[str, Tensor]) -> dict[int, tuple[Tensor, Tensor]]:
+    """For each layer that cross-attends."""
+    embeds = model.get_multimodal_embeddings(**kwargs)
+    return {
+        index: module.keys_and_values(embeds)
+        for index, layer in enumerate(model.decoder.layers)
+        for module in layer.modules()
+        if isinstance(module, CrossAttention)
+    }
+
+
 def decode(
     model: Model,
     input_ids: Tensor,
     positions: Tensor,
     multimodal: MultiModalEmbeds | None,
     pages: list[list[Tensor]],
+    cross_pages: dict[int, Tensor],
     metadata: StepMetadata,
 ) -> tuple[Tensor, list[list[Tensor]]]:
     """Returns the hidden states and the updated pages."""
-    kv_cache = KVCache(model.decoder.cache_specs, pages, metadata)
+    kv_cache = KVCache(model.decoder.cache_specs, pages, metadata, cross_pages)
     if multimodal is None:
         hidden_states = model(input_ids, positions, kv_cache)
         return hidden_states, kv_cache.arrays

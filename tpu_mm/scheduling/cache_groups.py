@@ -17,9 +17,12 @@ def pages_for(count: int, page_size: int) -> int:
 class CacheGroup:
     window: int = 0  # the tokens that an attention layer sees, its own included. 0 for all
     recurrent: bool = False  # whether a page holds one state, in place of some tokens' keys and values
+    cross: bool = False  # whether a page holds one item's keys and values. `EncoderCacheManager` hands those out
 
     @property
     def name(self) -> str:
+        if self.cross:
+            return "cross-attention"
         if self.recurrent:
             return "recurrent"
         return f"sliding window of {self.window}" if self.window else "full attention"
@@ -33,6 +36,7 @@ class CacheGroup:
 
 FULL_ATTENTION = CacheGroup()
 RECURRENT = CacheGroup(recurrent=True)
+CROSS_ATTENTION = CacheGroup(cross=True)
 
 
 @dataclass(frozen=True, kw_only=True)

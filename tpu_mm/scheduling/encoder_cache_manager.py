@@ -1,4 +1,8 @@
-"""Which item owns each row of the encoder cache, which units a step encodes, and which of those run together."""
+"""Which item owns each row of the encoder cache, which units a step encodes, and which of those run together.
+
+For a model that cross-attends, this is the cross-attention cache group: a row stands for an embedding's keys and
+values in every such layer, and a page for an item.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -8,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpu_mm.request import TEXT, MultiModalItem
+from tpu_mm.request import TEXT, EncoderUnit, MultiModalItem
 from tpu_mm.scheduling.cache_groups import pages_for
-from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, SchedulerLimits, best_batch
-from tpu_mm.scheduling.output import EncoderInput
+from tpu_mm.scheduling.limits import SchedulerLimits, best_batch
+from tpu_mm.scheduling.output import EncoderInput, HeldItems
 from tpu_mm.scheduling.request import Request, boundary_before
 
 MAX_CANDIDATES = 16  # how many due units, early units and upcoming requests are considered for one batch
@@ -25,6 +29,7 @@ class CacheEntry:
     cache_rows: np.ndarray  # [item.num_embeds] the row that holds each of its embeddings
     encoded_units: set[int] = field(default_factory=set)  # those that are encoded, or are scheduled to be
     was_read: bool = False  # by a prefill. Until then it has only been encoded early
+    num_holds: int = 0  # by the running requests that cross-attend to it
 
 
 class EarlyUnit(NamedTuple):
@@ -41,14 +46,16 @@ class EarlyUnit(NamedTuple):
 class EncoderCacheManager:
     """In each step, the scheduler calls `schedule_chunk` for every prefill chunk, and then `finish_step`.
 
-    An item is pinned while the step that is being scheduled reads or writes it. Others are evicted as space is needed,
-    least recently used first.
+    An item is pinned while the step that is being scheduled reads or writes it, and held while a request that
+    cross-attends to it runs. Others are evicted as space is needed, least recently used first.
     """
 
     def __init__(self, limits: SchedulerLimits) -> None:
         self._limits = limits
+        self._page_size = limits.encoder_page_size
         self._free_pages = list(range(limits.num_encoder_pages))
         self._evictable: OrderedDict[bytes, CacheEntry] = OrderedDict()  # by the item's key; the next to go is first
+        self._held: dict[bytes, CacheEntry] = {}
         # Of the step that is being scheduled:
         self._pinned: dict[bytes, CacheEntry] = {}
         self._due_inputs: list[EncoderInput] = []  # the units that its prefill chunks need
@@ -72,6 +79,51 @@ class EncoderCacheManager:
         """Whether an earlier prefill has left any of its embeddings here."""
         entry = self._find(item)
         return bool(entry and entry.encoded_units and entry.was_read)
+
+    def can_hold(self, request: Request) -> bool:
+        """Whether there is room for all the items that a waiting request cross-attends to."""
+        keys = {item.key for item in _items_to_hold(request)}
+        num_pages = sum(key not in self._held and key not in self._pinned for key in keys)
+        return not num_pages or num_pages <= len(self._free_pages) + len(self._evictable)
+
+    def hold(self, request: Request) -> HeldItems | None:
+        """For a request that starts. It gets all its items' pages at once, so it never waits for another."""
+        if not request.prompt.seen_items:
+            return None
+        items = _items_to_hold(request)
+        for item in sorted(items, key=lambda item: self._find(item) is None):  # or a new one could evict the others
+            entry = self._pin(item)
+            assert entry
+            entry.num_holds += 1
+            self._held[item.key] = entry
+        return HeldItems(
+            pages=[self._held[item.key].pages[0] for item in items],
+            num_real_keys=[item.num_embeds - item.num_padding_embeds for item in items],
+            seen=request.prompt.seen_items,
+        )
+
+    def release(self, request: Request) -> None:
+        """For a request that stops. Its items stay until their pages are needed."""
+        for item in _items_to_hold(request):
+            entry = self._held[item.key]
+            entry.num_holds -= 1
+            if entry.num_holds:
+                continue
+            del self._held[item.key]
+            if item.key not in self._pinned:
+                self._evictable[item.key] = entry
+
+    def schedule_held(self, request: Request) -> bool:
+        """Schedule the encoding of a running request's items. Returns whether all will be ready when this step runs."""
+        for item in _items_to_hold(request):
+            entry = self._held[item.key]
+            entry.was_read = True
+            if entry.encoded_units:
+                continue
+            if not self._is_within_budget(item.units[0]):
+                return False
+            self._due_inputs.append(self._schedule_unit(item, 0, entry))
+        return True
 
     def schedule_chunk(self, request: Request, end: int) -> np.ndarray:
         """Schedule the units that the request's next chunk needs, up to token `end`.
@@ -98,7 +150,7 @@ class EncoderCacheManager:
     def finish_step(self, upcoming: Iterable[Request]) -> list[EncoderInput]:
         """The step's encoder inputs, in batches. `upcoming` has the requests that may prefill next, in that order."""
         encoder_inputs = self._make_batches(upcoming) if self._due_inputs else []
-        self._evictable.update(self._pinned)
+        self._evictable.update((key, entry) for key, entry in self._pinned.items() if not entry.num_holds)
         self._pinned.clear()
         self._due_inputs = []
         self._budget = self._limits.max_num_encoder_embeds
@@ -123,12 +175,15 @@ class EncoderCacheManager:
             unit_index = int(unit_of_token[first_use])
             if unit_index in entry.encoded_units:
                 continue
-            # A step's first unit may exceed the budget, or a large one would never run.
-            if self._due_inputs and item.units[unit_index].num_embeds > self._budget:
+            if not self._is_within_budget(item.units[unit_index]):
                 gather = gather[: embedded_tokens[first_use]]
                 break
             self._due_inputs.append(self._schedule_unit(item, unit_index, entry))
         return np.where(gather == TEXT, TEXT, entry.cache_rows[gather])
+
+    def _is_within_budget(self, unit: EncoderUnit) -> bool:
+        """A step's first unit may exceed the budget, or a large one would never run."""
+        return not self._due_inputs or unit.num_embeds <= self._budget
 
     def _schedule_unit(self, item: MultiModalItem, unit_index: int, entry: CacheEntry) -> EncoderInput:
         unit = item.units[unit_index]
@@ -173,7 +228,7 @@ class EncoderCacheManager:
 
     def _upcoming_items(self, upcoming: Iterable[Request]) -> list[MultiModalItem]:
         """The items that are needed next. They take at most half of the cache, or one could be evicted unread."""
-        budget = self._limits.num_encoder_pages * ENCODER_PAGE_SIZE // 2
+        budget = self._limits.encoder_cache_size // 2
         items: dict[bytes, MultiModalItem] = {}
         for request in islice(upcoming, MAX_CANDIDATES):
             for placeholder in request.prompt.placeholders:
@@ -200,7 +255,7 @@ class EncoderCacheManager:
         return units
 
     def _find(self, item: MultiModalItem) -> CacheEntry | None:
-        return self._pinned.get(item.key) or self._evictable.get(item.key)
+        return self._pinned.get(item.key) or self._held.get(item.key) or self._evictable.get(item.key)
 
     def _pin(self, item: MultiModalItem) -> CacheEntry | None:
         """The item's entry, which is made if it has none. None if the pinned items leave no space for it."""
@@ -211,16 +266,23 @@ class EncoderCacheManager:
         return entry
 
     def _allocate(self, num_embeds: int) -> CacheEntry | None:
-        num_pages = pages_for(num_embeds, ENCODER_PAGE_SIZE)
+        num_pages = pages_for(num_embeds, self._page_size)
         if num_pages > self.num_available_pages:
             return None
         while len(self._free_pages) < num_pages:
             self._evict_oldest()
         pages = [self._free_pages.pop() for _ in range(num_pages)]
-        page_starts = np.array(pages, np.int32) * ENCODER_PAGE_SIZE
-        cache_rows = page_starts[:, None] + np.arange(ENCODER_PAGE_SIZE)
+        page_starts = np.array(pages, np.int32) * self._page_size
+        cache_rows = page_starts[:, None] + np.arange(self._page_size)
         return CacheEntry(pages, cache_rows.ravel()[:num_embeds])
 
     def _evict_oldest(self) -> None:
         _, entry = self._evictable.popitem(last=False)
         self._free_pages += entry.pages
+
+
+def _items_to_hold(request: Request) -> list[MultiModalItem]:
+    """Each is one unit, and takes one page."""
+    if not request.prompt.seen_items:
+        return []
+    return [placeholder.item for placeholder in request.prompt.placeholders]

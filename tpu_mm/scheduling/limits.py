@@ -10,7 +10,7 @@ from tpu_mm.errors import RequestError
 from tpu_mm.request import Prompt, Span
 from tpu_mm.scheduling.cache_groups import FULL_ATTENTION, CacheGroup, CacheSizes, pages_for
 
-ENCODER_PAGE_SIZE = 16  # embeddings in a page of the encoder cache
+ENCODER_PAGE_SIZE = 16  # embeddings in a page of the encoder cache, unless the model cross-attends
 FULL_ENOUGH = 0.95  # a bucket with this share in use counts as full
 
 
@@ -31,6 +31,11 @@ class SchedulerLimits:
     step_cost: int = 0  # the fixed cost of a step, in tokens
     cache_groups: tuple[CacheGroup, ...] = (FULL_ATTENTION,)  # that first, then the windows, and then the recurrent
     max_model_len: int = 2**31
+    encoder_page_size: int = ENCODER_PAGE_SIZE
+
+    @property
+    def encoder_cache_size(self) -> int:
+        return self.num_encoder_pages * self.encoder_page_size
 
     @property
     def cache_sizes(self) -> CacheSizes:
@@ -67,23 +72,32 @@ class SchedulerLimits:
                 f"the request needs {num_kv_tokens} tokens of KV cache, which holds {kv_capacity}; "
                 "raise --num-gpu-blocks-override"
             )
+        if prompt.seen_items:
+            self._check_held_items(prompt)
         self._check_items(prompt)
         for start, end in self.atomic_spans(prompt):
             self._check_atomic_span(prompt, start, end)
 
-    @property
-    def _encoder_cache_size(self) -> int:
-        return self.num_encoder_pages * ENCODER_PAGE_SIZE
+    def _check_held_items(self, prompt: Prompt) -> None:
+        """A repeated item shares its page, but takes another column of a table that is no wider than the cache."""
+        num_items = len(prompt.placeholders)
+        if num_items > self.num_encoder_pages:
+            modality = prompt.placeholders[0].item.modality
+            needed_size = num_items * self.encoder_page_size
+            raise RequestError(
+                f"the prompt has {num_items} {modality}s, which the model attends to together, and its cross-attention "
+                f"cache holds {self.num_encoder_pages}; raise --encoder-cache-size to {needed_size}"
+            )
 
     def _check_items(self, prompt: Prompt) -> None:
         counts: Counter[str] = Counter()
         for placeholder in prompt.placeholders:
             item = placeholder.item
             counts[item.modality] += 1
-            if item.num_embeds > self._encoder_cache_size:
+            if item.num_embeds > self.encoder_cache_size:
                 raise RequestError(
                     f"{item.modality} {counts[item.modality]} needs {item.num_embeds} rows of the encoder cache, "
-                    f"which has {self._encoder_cache_size}; "
+                    f"which has {self.encoder_cache_size}; "
                     "raise --encoder-cache-size, or scale it down with mm_processor_kwargs"
                 )
 
@@ -96,15 +110,15 @@ class SchedulerLimits:
                 f"which takes {self.max_num_batched_tokens}; raise --max-num-batched-tokens"
             )
         pages_by_item = {
-            placeholder.item.key: pages_for(placeholder.item.num_embeds, ENCODER_PAGE_SIZE)
+            placeholder.item.key: pages_for(placeholder.item.num_embeds, self.encoder_page_size)
             for placeholder in prompt.placeholders
             if placeholder.overlaps(start, end)
         }
-        num_rows = sum(pages_by_item.values()) * ENCODER_PAGE_SIZE
-        if num_rows > self._encoder_cache_size:
+        num_rows = sum(pages_by_item.values()) * self.encoder_page_size
+        if num_rows > self.encoder_cache_size:
             raise RequestError(
                 f"{len(pages_by_item)} items must run in one step and need {num_rows} rows of the encoder cache, "
-                f"which has {self._encoder_cache_size}; raise --encoder-cache-size"
+                f"which has {self.encoder_cache_size}; raise --encoder-cache-size"
             )
 
 

@@ -5,11 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpu_mm.request import NO_TOKEN_ARRAYS, EncoderUnit, TokenArrays
+from tpu_mm.request import NO_TOKEN_ARRAYS, EncoderUnit, SeenItems, TokenArrays
 from tpu_mm.sampling_params import SamplingParams
 
 NON_FINITE = -1  # in place of a sampled token id: the row's logits had a NaN or had overflowed
 NO_STATE = -1  # in place of a recurrent state's page: the state is all zeros
+
+
+class HeldItems(NamedTuple):
+    """The items that a request cross-attends to, in its prompt's order. They stay in their pages while it runs."""
+
+    pages: list[int]
+    num_real_keys: list[int]
+    seen: SeenItems
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +33,7 @@ class NewRequestData:
     eos_token_ids: frozenset[int]
     bidirectional_ends: np.ndarray | None = None  # as in `Prompt`
     token_arrays: TokenArrays = NO_TOKEN_ARRAYS
+    held_items: HeldItems | None = None
 
     @property
     def num_prompt_tokens(self) -> int:

@@ -6,6 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from tpu_mm.request import Prompt
 from tpu_mm.scheduling.request import Request
 
 
@@ -77,10 +80,19 @@ def prefix_hash(request: Request, index: int, page_size: int) -> bytes:
     """The hash of the prefix that ends with the request's page `index`."""
     hashes = request.page_hashes
     while len(hashes) <= index:
-        parent_hash = hashes[-1] if hashes else hashlib.sha256(request.prompt.cache_salt.encode()).digest()
+        parent_hash = hashes[-1] if hashes else _hash_root(request.prompt)
         start = len(hashes) * page_size
         hashes.append(_hash_page(request, parent_hash, start=start, end=start + page_size))
     return hashes[index]
+
+
+def _hash_root(prompt: Prompt) -> bytes:
+    """What every page depends on. Under cross-attention a token may see any item, wherever its placeholder is."""
+    hasher = hashlib.sha256(hashlib.sha256(prompt.cache_salt.encode()).digest())
+    if prompt.seen_items:
+        for placeholder in prompt.placeholders:
+            hasher.update(placeholder.item.key)
+    return hasher.digest()
 
 
 def _hash_page(request: Request, parent_hash: bytes, *, start: int, end: int) -> bytes:
@@ -90,6 +102,8 @@ def _hash_page(request: Request, parent_hash: bytes, *, start: int, end: int) ->
     hasher.update(array("i", request.token_ids[start:end]))
     # In some models, a token that is generated straight after an item has another position than one that is typed.
     hasher.update(array("i", [prompt.rope_length, prompt.position_at(end - 1)]))
+    for by_token in prompt.seen_items or ():
+        hasher.update(by_token.take(np.arange(start, end), mode="clip").tobytes())
     for placeholder in prompt.placeholders:
         if placeholder.overlaps(start, end):
             hasher.update(placeholder.item.key)

@@ -3,7 +3,8 @@
 A step takes a token from each request that decodes, and gives the rest of its budget to prefills. A request starts with
 pages for all its known tokens, or in a sliding window for one step. One that later lacks a page preempts the newest.
 None starts behind an unfinished prefill in its lane of the `RequestQueue`. All media is in one lane, so at most one
-request waits for the encoder or its cache. Nothing can deadlock.
+request waits for the encoder or its cache. One that cross-attends starts with pages for all its items too, and keeps
+them until it stops. Nothing can deadlock.
 
 Scheduling needs counts, never sampled values, so a step is scheduled while the one before it runs. The device runs
 steps in order, so a page or a row of the encoder cache may be shared or reused once the step that writes it is
@@ -209,7 +210,9 @@ class Scheduler:
             request = self.waiting.peek(lane)
             if request is None or lane.prefilling or self._can_start(request):
                 continue
-            if victim := self.waiting.victim_for(request, self.running, self.limits.max_num_seqs):
+            victim = self.waiting.victim_for(request, self.running, self.limits.max_num_seqs)
+            # A request that holds no item would give up its place in vain.
+            if victim and (victim.prompt.seen_items or self.encoder_cache_manager.can_hold(request)):
                 self._preempt(victim, step)
                 self.waiting.move_lane(lane, first=True)
                 return
@@ -269,6 +272,8 @@ class Scheduler:
         request = self.waiting.peek(lane)
         if request is None or not self._has_free_slot or not step.accepts_new_requests:
             return None
+        if not self.encoder_cache_manager.can_hold(request):
+            return None
         num_cached_tokens = self.kv_cache_manager.allocate(request)
         if num_cached_tokens is None:
             step.accepts_new_requests = False  # or another lane's short prompts could keep taking the pages
@@ -284,7 +289,9 @@ class Scheduler:
 
     def _can_start(self, request: Request | None) -> bool:
         """It does not count on the prefix cache."""
-        return request is not None and self._has_free_slot and self.kv_cache_manager.has_room(request)
+        if request is None or not self._has_free_slot:
+            return False
+        return self.kv_cache_manager.has_room(request) and self.encoder_cache_manager.can_hold(request)
 
     def _start_running(self, request: Request, step: StepBudget) -> None:
         """Give a slot to a waiting request that has its pages."""
@@ -305,6 +312,7 @@ class Scheduler:
             eos_token_ids=request.eos_token_ids,
             bidirectional_ends=request.prompt.bidirectional_ends,
             token_arrays=request.token_arrays,
+            held_items=self.encoder_cache_manager.hold(request),
         )
         step.output.new_requests.append(new_request)
         step.output.new_pages += self.kv_cache_manager.page_tables(request)
@@ -315,7 +323,7 @@ class Scheduler:
         if self.limits.prefix_caching:
             self.prefix_cache_stats.add(queries=len(request.token_ids), hits=num_cached_tokens)
         for placeholder in request.prompt.placeholders:
-            if placeholder.end > num_cached_tokens:
+            if placeholder.end > num_cached_tokens or request.prompt.seen_items:
                 is_hit = self.encoder_cache_manager.is_cached(placeholder.item)
                 self.encoder_cache_stats.add(queries=1, hits=int(is_hit))
 
@@ -334,6 +342,9 @@ class Scheduler:
     def _schedule_tokens(self, request: Request, step: StepBudget) -> None:
         """Run as many of the request's tokens as the budgets and the encoder cache allow."""
         assert request.slot is not None
+        # Not only in a prefill: after preemption, the prefix cache may have the whole prompt but not its items.
+        if not self.encoder_cache_manager.schedule_held(request):
+            return
         token_budget = self.limits.max_num_batched_tokens - step.num_scheduled_tokens
         num_new_tokens = min(request.num_tokens - request.num_computed_tokens, token_budget)
         is_prefill = request.num_computed_tokens < request.num_prompt_tokens
@@ -390,6 +401,7 @@ class Scheduler:
     def _free_request(self, request: Request) -> None:
         assert request.slot is not None
         self.kv_cache_manager.free(request)
+        self.encoder_cache_manager.release(request)
         self.running.remove(request)
         self.waiting.note_stopped(request)
         self._deferred.pop(request.request_id, None)
