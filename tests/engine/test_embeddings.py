@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.asking import assert_same, chat, greedy, limited, photo
-from tests.support.checkpoints import BUILDERS, MODALITIES, ONE_IMAGE
+from tests.support.checkpoints import BUILDERS, CROSS_ATTENDING, MODALITIES, ONE_IMAGE
 from tests.support.fixtures import SMALL
 from tpu_mm import LLM
 
@@ -29,7 +29,9 @@ def with_image(image, text="<image> Hi", **more):
     return {"prompt": text, "multi_modal_data": {"image": image}, **more}
 
 
-@pytest.mark.parametrize("family", [family for family in BUILDERS if "image" in MODALITIES[family]])
+@pytest.mark.parametrize(
+    "family", [family for family in BUILDERS if "image" in MODALITIES[family] and family not in CROSS_ATTENDING]
+)
 def test_embeddings_give_the_images_answer_without_the_tower(family, llm_of, transformers_of):
     llm, image = llm_of(family), photo("coffee", (150, 90))
     ready = embeddings_of(transformers_of(family), image)

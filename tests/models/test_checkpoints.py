@@ -301,7 +301,7 @@ def test_listed_extras_are_skipped(copy_of, checkpoint_of):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("Llama", {"architectures": ["MllamaForConditionalGeneration"]}, "architecture MllamaForConditionalGeneration"),
+        ("Llama", {"architectures": ["BartForConditionalGeneration"]}, "architecture BartForConditionalGeneration"),
         ("Llama", {"quantization_config": {"quant_method": "awq"}}, "is quantised"),
         ("Llama", {"hidden_act": "mish"}, "activation mish"),
         ("Llama", {"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "rope type proportional"),

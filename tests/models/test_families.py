@@ -82,9 +82,9 @@ def test_every_form_of_prompt_gives_transformers_answer(family, modality, llm_of
     assert [output.prompt for output in outputs] == [text, None, None]
 
 
-@pytest.mark.parametrize("family", [family for family in MULTIMODAL if family not in ("Ultravox", "Molmo2")])
+@pytest.mark.parametrize("family", [family for family in MULTIMODAL if family not in ("Ultravox", "Molmo2", "Mllama")])
 def test_placeholder_without_media_is_an_ordinary_token(family, llm_of, transformers_of):
-    """Both typed and generated, beside a request that has media. Ultravox and Molmo cannot write theirs."""
+    """Both typed and generated, beside a request that has media. The three left out cannot write theirs."""
     llm = llm_of(family)
     reference = transformers_of(family)
     modality = MODALITIES[family][0]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.asking import assert_same, chat, greedy, limited
-from tests.support.checkpoints import BIDIRECTIONAL, BUILDERS, MODALITIES
+from tests.support.checkpoints import BIDIRECTIONAL, BUILDERS, CROSS_ATTENDING, MODALITIES
 from tests.support.conversations import MULTIMODAL, conversations, min_encoder_pages, min_step_tokens, of_any_size
 from tests.support.tiers import slow_unless
 from tpu_mm import SamplingParams
@@ -56,7 +56,7 @@ def test_chunked_equals_whole(family, llm_of):
         bucket = padded_size(llm._engine.engine_config.shapes.encoder_buckets[first.encoder], first.unit.num_embeds)
         assert sum(later.unit.num_embeds for later in early) <= bucket - first.unit.num_embeds
         assert all(later.batch == first.batch for later in early)
-    if family in MULTIMODAL and family not in BIDIRECTIONAL:
+    if family in MULTIMODAL and family not in (*BIDIRECTIONAL, *CROSS_ATTENDING):
         assert any(rows[0] != TEXT and rows[0] % 16 for step in steps for _, rows in step.embeds), (
             "none began in an item"
         )

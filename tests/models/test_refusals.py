@@ -55,7 +55,6 @@ def hub(monkeypatch):
     ("architecture", "fields", "message"),
     [
         ("MiniCPMV", OWN_CODE, "MiniCPMV, which runs only with code of its own.*; use openbmb/MiniCPM-V-4.6"),
-        ("MllamaForConditionalGeneration", {}, "cross-attention"),
         ("InternVLChatModel", OWN_CODE, "use its -hf twin, such as OpenGVLab/InternVL3-1B-hf"),
         ("ChatGLMModel", OWN_CODE, "use zai-org/GLM-4.1V-9B-Thinking"),
         ("MolmoForCausalLM", OWN_CODE, "use allenai/Molmo2-4B"),

@@ -4,7 +4,6 @@ from tests.support.asking import chat, film, photo, sound
 from tests.support.checkpoints import BUILDERS, MODALITIES, ONE_IMAGE
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.scheduling.cache_groups import pages_for
-from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE
 
 MULTIMODAL = [family for family in BUILDERS if MODALITIES[family]]
 
@@ -68,11 +67,13 @@ def min_step_tokens(llm, chats):
 
 
 def min_encoder_pages(llm, chats):
-    """What the largest item needs, or all the items of a prompt if a span may hold them."""
-    has_spans = llm._engine.engine_config.model.max_span_tokens > 0
+    """What the largest item needs, or all the items of a prompt if a span may hold them or a token attend to them."""
+    engine_config = llm._engine.engine_config
+    needs_all = engine_config.model.max_span_tokens > 0 or engine_config.model.cross_attends
+    page_size = engine_config.shapes.encoder_page_size
     needs = []
     for messages in chats:
         prompt = llm._engine.preprocessor.prepare(Chat(messages))
-        pages = [pages_for(placeholder.item.num_embeds, ENCODER_PAGE_SIZE) for placeholder in prompt.placeholders]
-        needs.append(sum(pages) if has_spans else max(pages, default=0))
+        pages = [pages_for(placeholder.item.num_embeds, page_size) for placeholder in prompt.placeholders]
+        needs.append(sum(pages) if needs_all else max(pages, default=0))
     return max(needs)

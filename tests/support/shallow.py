@@ -10,7 +10,7 @@ from tpu_mm.config.sources import load_config
 from tpu_mm.engine.config import EngineConfig
 
 NUM_LAYERS = 2  # so that a model with windows has a layer of each kind
-DEPTH_FIELDS = ("num_hidden_layers", "depth", "encoder_layers", "n_layer")
+DEPTH_FIELDS = ("num_hidden_layers", "depth", "encoder_layers", "num_global_layers", "n_layer")
 
 
 def few_layers(folder, scratch):
@@ -29,6 +29,8 @@ def few_layers(folder, scratch):
             "num_res_blocks": 1,
             "insert_layer_id": 0,
             "deepstack_visual_indexes": [0],
+            "cross_attention_layers": [1],
+            "intermediate_layers_indices": [1] * len(fields.get("intermediate_layers_indices", [])),
             "fullatt_block_indexes": [1],
             "global_attn_indexes": [1],
             "mlp_layer_types": ["dense", "sparse"],

@@ -27,6 +27,8 @@ class Transformers:
         self.multimodal = bool(config.sub_configs)
         self.kind = config.model_type
         loader = hf.AutoModelForMultimodalLM if self.multimodal else hf.AutoModelForCausalLM
+        if self.kind == "mllama_text_model":  # which no auto class takes
+            loader = hf.MllamaForCausalLM
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)  # only eager attention applies it
         options = NO_CODE | ({"attn_implementation": "eager"} if capped else {})
         self.model, report = loader.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **options)

@@ -78,6 +78,8 @@ class Reference:
     def load(self, dtype: torch.dtype) -> None:
         """Reads the weights again. A cast would also round what transformers keeps in float32, such as rotary rates."""
         model_class = transformers.AutoModelForMultimodalLM if self.multimodal else transformers.AutoModelForCausalLM
+        if not self.multimodal and type(self._config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            model_class = getattr(transformers, self._config.architectures[0])  # as for Llama 3.2 Vision's text model
         options = {}
         if getattr(self._config.get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # the default implementation ignores the cap

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from tpu_mm.request import Prompt
-from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, SchedulerLimits
+from tpu_mm.scheduling.limits import SchedulerLimits
 
 # A replica that holds a whole prompt keeps it until it has this many more open answers than the least busy one, plus
 # this share of that one's. Where it holds a part of the prompt, the lead is that part of the sum.
@@ -34,11 +34,12 @@ class ReplicaState:
         self.last_turn = 0
         self._page_size = limits.page_size
         self._pages: LRUCache[int, None] = LRUCache(limits.num_kv_pages)
-        encoder_cache_size = limits.num_encoder_pages * ENCODER_PAGE_SIZE
-        self._items: LRUCache[bytes, int] = LRUCache(encoder_cache_size, getsizeof=lambda num_embeds: num_embeds)
+        self._items: LRUCache[bytes, int] = LRUCache(limits.encoder_cache_size, getsizeof=lambda num_embeds: num_embeds)
 
     def cached_share(self, prompt: Prompt, page_hashes: list[int]) -> float:
         """The share of a prompt's tokens that are in a cached prefix, or in an item that is encoded already."""
+        if prompt.seen_items:  # an item is one token, but most of the work
+            return sum(each.item.key in self._items for each in prompt.placeholders) / len(prompt.placeholders)
         prefix_end = 0
         for page_hash in page_hashes:
             if page_hash not in self._pages:

@@ -218,15 +218,17 @@ class ModalityProcessor(ABC):
         with self._refusing(name):
             processed = self._call_hf_processor(placeholder * num_placeholders, **hf_kwargs)
             token_ids, around = self._split_off_text(processed["input_ids"].astype(np.int32))
+            units = tuple(self.layout.split(processed))
             return MultiModalItem(
                 modality=self.modality,
                 key=key,
-                units=tuple(self.layout.split(processed)),
+                units=units,
                 token_ids=token_ids,
                 gather=self.layout.gather(processed, token_ids),
                 encoder=self.graphs,
                 positions=self.layout.positions(processed, token_ids),
                 around=around,
+                num_padding_embeds=sum(map(self.layout.num_padding_embeds, units)),
             )
 
     @contextmanager

@@ -76,7 +76,8 @@ class MultiModalProcessor:
                 self.processors[modality] = self._all_processors[modality]
 
         self._precomputed: PrecomputedEmbeddings | None = None
-        if config.enable_mm_embeds and "image" in self.processors:
+        self._cross_attends = model.cross_attends
+        if config.enable_mm_embeds and "image" in self.processors and not model.cross_attends:
             self._precomputed = PrecomputedEmbeddings(model.embeds_width)
 
         try:
@@ -197,6 +198,8 @@ class MultiModalProcessor:
         if not isinstance(source, ImageEmbeddings):
             make = processor.make_stand_in if check_only else processor.make_item
             return make(source, name, mm_kwargs, is_only_image=is_only_item)
+        if self._cross_attends:
+            raise RequestError(f"{name} is embeddings, and a model that reads images by cross-attention takes none")
         if not self._precomputed:
             raise RequestError(f"{name} is embeddings, and --enable-mm-embeds is off")
         return processor.make_item_from_embeddings(

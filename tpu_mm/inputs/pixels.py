@@ -18,8 +18,8 @@ from tpu_mm.request import EncoderUnit, MultiModalItem
 PADDING_PROCESSORS = {"BlipImageProcessor", "CLIPImageProcessor", "ChameleonImageProcessorPil", "SiglipImageProcessor"}
 # With do_pad these copy the tiles into floats. One image's tiles have the same size, so nothing is padded.
 BATCHING_PROCESSORS = {"Idefics3ImageProcessorPil", "SmolVLMImageProcessorPil"}
-# These can cut patches only from floats. Rescaling by 1 makes floats of the levels, and changes none.
-FLOAT_PROCESSORS = {"MiniCPMV4_6ImageProcessor", "MiniCPMV4_6VideoProcessor"}
+# These give floats, or cut patches only from floats. Rescaling by 1 makes floats of the levels, and changes none.
+FLOAT_PROCESSORS = {"MiniCPMV4_6ImageProcessor", "MiniCPMV4_6VideoProcessor", "MllamaImageProcessor"}
 # transformers' processors that hold uint8 until they rescale and normalise, and afterwards only rearrange the values.
 EXACT_PROCESSORS = {
     *PADDING_PROCESSORS,

@@ -13,6 +13,7 @@ from precompile.graph import Kernels
 from precompile.target import AXIS, Target
 from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.kernels.attention_xla import tower_attention
+from tpu_mm.kernels.cross_attention import sharded_cross_attention
 from tpu_mm.kernels.experts import ExpertsKernel, ExpertWeights, experts_xla, mix_experts, top_k
 from tpu_mm.kernels.gated_delta import sharded_gated_delta
 from tpu_mm.kernels.interpreter import interpreted
@@ -90,6 +91,7 @@ class Backend:
         return {
             "paged_attention": partial(_sharded_paged_attention, mesh, self.attention.paged),
             "tower_attention": partial(_sharded_tower_attention, mesh, self.attention.tower),
+            "cross_attention": partial(sharded_cross_attention, mesh),
             "gated_delta": partial(sharded_gated_delta, mesh),
             "linear": partial(_sharded_linear, mesh, self.linear_kernel),
             "experts": partial(_sharded_experts, mesh, self.attention.experts, expert_parallel),

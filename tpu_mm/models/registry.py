@@ -41,7 +41,6 @@ REFUSALS = {  # by a regex over the architecture
     "QWenLMHeadModel": UnsupportedModel(OWN_CODE, "Qwen/Qwen2.5-VL-3B-Instruct"),
     "Llava(Llama|Mistral|Qwen)ForCausalLM": UnsupportedModel("is in LLaVA's own format", "its twin from llava-hf"),
     "MiniCPM[VO]": UnsupportedModel(OWN_CODE, "openbmb/MiniCPM-V-4.6 or openbmb/MiniCPM-V-4.7-1B"),
-    "Mllama.*": UnsupportedModel("reads images by cross-attention, which tpu-mm lacks"),
 }
 DENSE_ALTERNATIVES = {  # for a mixture of experts, by the start of its architecture
     "Mixtral": "mistralai/Mistral-7B-Instruct-v0.3",

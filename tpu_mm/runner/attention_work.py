@@ -24,6 +24,7 @@ class AssumedStep(NamedTuple):
 def attention_work(shapes: Shapes, tp_size: int) -> KernelWork:
     return {
         "paged_attention": partial(_paged_attention_work, shapes, tp_size),
+        "cross_attention": partial(_cross_attention_work, shapes, tp_size),
         "tower_attention": partial(_tower_attention_work, tp_size),
     }
 
@@ -60,6 +61,24 @@ def _paged_attention_work(
     bytes_per_key = math.prod(pages.shape[2:]) * pages.dtype.itemsize  # with its value, and the layout's padding
     return Work(
         attention_flops=4 * num_scores * num_heads * head_dim // tp_size,
+        kv_bytes=num_keys_read * bytes_per_key // tp_size,
+    )
+
+
+def _cross_attention_work(
+    shapes: Shapes,
+    tp_size: int,
+    q: ShapeDtypeStruct,  # [tokens, heads, dim]
+    pages: ShapeDtypeStruct,  # [pages, 2, blocks, kv heads, keys in a block, dim]
+    *metadata_fields: ShapeDtypeStruct,
+    **options: Any,
+) -> Work:
+    """Every token sees all of one item."""
+    num_tokens, num_heads, head_dim = q.shape
+    num_keys_read = assumed_step(shapes, num_tokens).num_requests * shapes.encoder_page_size
+    bytes_per_key = 2 * pages.shape[3] * head_dim * pages.dtype.itemsize  # with its value
+    return Work(
+        attention_flops=4 * num_tokens * shapes.encoder_page_size * num_heads * head_dim // tp_size,
         kv_bytes=num_keys_read * bytes_per_key // tp_size,
     )
 

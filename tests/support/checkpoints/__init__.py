@@ -45,6 +45,7 @@ CLASSIFIERS = {
     f"{stem}-classifier": partial(text.text_model, stem, classifier=True, num_labels=3) for stem in text.FIELDS
 }
 BIDIRECTIONAL = ("PaliGemma", "Gemma3", "Molmo2")
+CROSS_ATTENDING = ("Mllama",)
 ONE_IMAGE = ("Blip2", "Fuyu")
 WATCHERS = (
     "SmolVLM2",

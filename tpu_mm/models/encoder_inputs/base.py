@@ -124,6 +124,10 @@ class EncoderLayout(EncoderBuckets):
         """The tokens around an item's number, if the whole processor numbers a prompt's items of each modality."""
         return None
 
+    def num_padding_embeds(self, unit: EncoderUnit) -> int:
+        """For cross-attention: how many of a unit's last embeddings come from inputs that are all zeros."""
+        return 0
+
     def pixel_channels(self) -> np.ndarray:
         """For images and video: the channel of each value in one tile or patch, in a shape that broadcasts to it."""
         raise NotImplementedError

@@ -43,4 +43,6 @@ class RawPixels(EncoderBuckets):
         kwargs = dict(unit.kwargs)
         kwargs[self.layout.pixels_kwarg] = pixels
         kwargs[NORMALISATION] = normalisation[None].repeat(len(pixels), axis=0)
+        num_padding_rows = len(pixels) * self.layout.num_padding_embeds(unit) // unit.num_embeds
+        kwargs[NORMALISATION][len(pixels) - num_padding_rows :] = 0  # a processor pads after it normalises
         return EncoderUnit(kwargs, unit.num_embeds)
