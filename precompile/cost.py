@@ -51,11 +51,11 @@ def step_seconds(executable: Compiled, work: Work, chip: Chip) -> float:
     """
     counts = map(int, re.findall(r'"estimated_cycles":"(\d+)"', executable.as_text() or ""))
     num_cycles = sum(count for count in counts if count < UNKNOWN_CYCLES)
-    compute_seconds = num_cycles * chip.flops_per_cycle / chip.flops_per_second
+    compute_seconds = (num_cycles * chip.flops_per_cycle + work.kernel_flops) / chip.flops_per_second
 
     # An array that is updated in place is only touched in part, so it is left out.
     memory: Any = executable.memory_analysis()
-    bytes_read = memory.argument_size_in_bytes - memory.alias_size_in_bytes
+    bytes_read = memory.argument_size_in_bytes - memory.alias_size_in_bytes - work.unread_bytes
     bytes_written = memory.output_size_in_bytes - memory.alias_size_in_bytes
     memory_seconds = (bytes_read + bytes_written) / chip.bytes_per_second
     return max(compute_seconds, memory_seconds) + work.attention_seconds(chip) + work.loop_seconds(chip)

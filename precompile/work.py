@@ -13,6 +13,8 @@ class Work:
     attention_flops: int = 0
     kv_bytes: int = 0  # that attention reads from the KV cache
     loop_bytes: int = 0  # that loops read on all their trips together
+    kernel_flops: int = 0  # those of `product_flops` that a Pallas kernel may do, for which the compiler has no count
+    unread_bytes: int = 0  # of weights that are arguments but are not read, such as the experts that no token chose
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other))))

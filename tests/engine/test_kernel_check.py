@@ -1,12 +1,13 @@
 """An engine compares its kernels with their XLA twins before it uses them."""
 
+import jax.numpy as jnp
 import pytest
 
 from precompile.errors import PrecompileError
 from tests.support.asking import greedy
 from tests.support.conversations import conversations
 from tests.support.fixtures import SMALL, few_quick_graphs
-from tests.support.pallas_on_cpu import backend_with
+from tests.support.pallas_on_cpu import KERNELS, backend_with
 from tpu_mm import LLM
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.config import EngineConfig
@@ -57,6 +58,15 @@ def test_a_bad_kernel_is_named_in_one_line_and_the_answers_are_right(
 def test_a_towers_kernels_are_checked_too(checked, log):
     assert checked("wrong tower", "Qwen25VL").backend.attention is XLA_KERNELS
     assert "window attention" in warnings(log)[0]
+
+
+def test_the_experts_kernel_is_checked_too(checked, log, monkeypatch):
+    def gives_each_expert_the_next_ones_rows(rows, group_sizes, weights, *, act):
+        return XLA_KERNELS.experts(rows, jnp.roll(group_sizes, -1), weights, act=act)
+
+    monkeypatch.setitem(KERNELS, "wrong experts", {"experts": gives_each_expert_the_next_ones_rows})
+    assert checked("wrong experts", "Qwen3Moe").backend.attention is XLA_KERNELS
+    assert "experts at 16x96 in float32 differs from its XLA twin" in warnings(log)[0]
 
 
 @pytest.mark.parametrize(("kernels", "in_use"), [("sound", "sound"), ("wrong decoder", "xla")])

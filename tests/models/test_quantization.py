@@ -10,6 +10,7 @@ from transformers import DynamicCache
 
 from precompile.compile import lower_graph
 from tests.support.asking import flags, greedy, questions
+from tests.support.conversations import conversations
 from tests.support.fixtures import few_quick_graphs
 from tests.support.transformers_side import Transformers
 from tpu_mm import LLM
@@ -32,10 +33,16 @@ def rounded(checkpoint):
     for module in model.modules():
         product = isinstance(module, torch.nn.Linear | torch.nn.Conv2d | torch.nn.Conv3d)
         if product and module.weight is not model.get_input_embeddings().weight:
-            rows = module.weight.data.flatten(1)
-            step = rows.abs().amax(1, keepdim=True) / 127
-            rows.copy_((rows / step).round() * step)
+            round_rows(module.weight.data.flatten(1))
+    for name, stack in model.named_parameters():
+        if ".experts." in name:  # a router is no `Linear`, so it stays as it is
+            round_rows(stack.data)
     return reference
+
+
+def round_rows(rows):
+    step = rows.abs().amax(-1, keepdim=True) / 127
+    rows.copy_((rows / step).round() * step)
 
 
 @pytest.mark.parametrize(("family", "tp_size"), [("Llava", 1), ("Qwen2VL", 4)])
@@ -51,6 +58,25 @@ def test_int8_is_transformers_on_rounded_weights(family, tp_size, checkpoint_of)
         for name, each in held.items()
         if each.ndim == 2 and "proj.scales" not in name and "layers" in name
     } == {"int8"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tensor_parallel_size": 3},
+        pytest.param({"tensor_parallel_size": 4, "enable_expert_parallel": True}, marks=pytest.mark.slow),
+    ],
+    ids=["width", "whole"],
+)
+def test_int8_experts_are_transformers_on_rounded_weights(options, checkpoint_of):
+    with few_quick_graphs():
+        llm = LLM(checkpoint_of("Qwen3Moe"), **FEW_GRAPHS, quantization="int8", **options)
+    reference, chats = rounded(checkpoint_of("Qwen3Moe")), conversations("Qwen3Moe")[:2]
+    for output, messages in zip(llm.chat(chats, greedy(4)), chats, strict=True):
+        reference.assert_matches(output, reference.inputs(messages))
+    held = llm._engine.core.executor.executables["decode-16"].args[0]
+    assert {each.dtype.name for each in held.values() if each.ndim == 3} == {"int8"}
+    assert held["decoder.layers.0.mlp.gate.weight"].dtype.name == "float32"
 
 
 @pytest.mark.parametrize("family", ["Qwen2VL", "Qwen2Audio", "Fuyu"])

@@ -64,6 +64,7 @@ VLLM_SPELLINGS = {
     "quantization": VllmSpelling(short_flag="-q", values={"tpu_int8": "int8", "none": None}),
     "kv_cache_dtype": VllmSpelling(values={"fp8_e4m3": "fp8"}),
     "tensor_parallel_size": VllmSpelling(short_flag="-tp"),
+    "enable_expert_parallel": VllmSpelling(short_flag="-ep"),
     "data_parallel_size": VllmSpelling(short_flag="-dp"),
     "use_v1": VllmSpelling(variable="VLLM_USE_V1"),
     "enable_v1_multiprocessing": VllmSpelling(variable="VLLM_ENABLE_V1_MULTIPROCESSING"),
@@ -221,12 +222,15 @@ class Config:
     check_recompilation: Switch = option(False, "raise an error, not a warning, if anything compiles after warm-up")
     kernels: KernelChoice = option(
         "auto",
-        "the attention kernels: auto is Pallas on a TPU if they pass a check there, xla is plain XLA on any device, "
-        "and interpret runs the TPU's kernels slowly on the CPU, for checking",
+        "the kernels of attention and experts: auto is Pallas on a TPU if they pass a check there, "
+        "xla is plain XLA on any device, and interpret runs the TPU's kernels slowly on the CPU, for checking",
     )
 
     tensor_parallel_size: CountFrom1 | None = option(
         None, "the number of devices that the model is split over; by default all of a TPU slice, or one CPU device"
+    )
+    enable_expert_parallel: Switch = option(
+        False, "in a mixture of experts, give each device whole experts; by default it has a part of every expert"
     )
     data_parallel_size: CountFrom1 = option(
         1, "the number of replicas of the model that the server or AsyncLLM runs on this host, each on its own chips"

@@ -22,7 +22,7 @@ from tpu_mm.config.options import cache_folder
 from tpu_mm.distributed.group import Group
 from tpu_mm.engine.config import EngineConfig
 from tpu_mm.kernels.attention_metadata import AttentionMetadata
-from tpu_mm.kernels.twins import Case, PagedCase, TowerCase, Twins
+from tpu_mm.kernels.twins import Case, ExpertsCase, PagedCase, TowerCase, Twins
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def check_kernels(engine_config: EngineConfig, group: Group | None) -> None:
 
 
 def kernel_cases(engine_config: EngineConfig) -> list[Case]:
-    """Every distinct call of an attention kernel in the engine's graphs."""
+    """Every distinct call of a kernel that has a twin, in the engine's graphs."""
     tp_size = engine_config.layout.tp_size
     cases: list[Case] = []
     for graph in engine_config.graphs():
@@ -74,6 +74,8 @@ def kernel_cases(engine_config: EngineConfig) -> list[Case]:
                 cases.append(_paged_case(call, tp_size))
             elif call.name == "tower_attention":
                 cases.append(_tower_case(call, tp_size))
+            elif call.name == "experts":
+                cases.append(_experts_case(call, tp_size, engine_config.layout.expert_parallel))
     return list(dict.fromkeys(cases))
 
 
@@ -139,8 +141,13 @@ def _tower_case(call: Marker, tp_size: int) -> TowerCase:
     return TowerCase(q=_one_devices_share(q, axis=2, tp_size=tp_size), has_segments=bool(segments), **call.attributes)
 
 
+def _experts_case(call: Marker, tp_size: int, expert_parallel: bool) -> ExpertsCase:
+    hidden, ids, _, gate, *_ = call.operands
+    stack = _one_devices_share(gate, axis=0 if expert_parallel else 1, tp_size=tp_size)
+    return ExpertsCase(hidden, top_k=ids.dims[1], stack=stack, act=call.attributes["act"])
+
+
 def _one_devices_share(shape: Shape, *, axis: int, tp_size: int) -> Shape:
-    """The devices split the heads, which lie along `axis`."""
     dims = list(shape.dims)
     dims[axis] //= tp_size
     return Shape(tuple(dims), shape.dtype)

@@ -15,6 +15,7 @@ from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.kernels.attention_xla import tower_attention
 from tpu_mm.kernels.cross_attention import sharded_cross_attention
 from tpu_mm.kernels.experts import ExpertsKernel, ExpertWeights, experts_xla, mix_experts, top_k
+from tpu_mm.kernels.experts_pallas import experts_pallas
 from tpu_mm.kernels.gated_delta import sharded_gated_delta
 from tpu_mm.kernels.interpreter import interpreted
 from tpu_mm.kernels.linear import LinearKernel, cpu_matmul, linear, tpu_matmul
@@ -50,23 +51,32 @@ class CompilerOptions:
 
 @dataclass(frozen=True)
 class AttentionKernels:
+    """The kernels that `--kernels` chooses: attention's, and the experts'."""
+
     name: str  # in the graphs' keys
     paged: PagedKernel
     tower: Callable[..., jax.Array]
-    experts: ExpertsKernel = experts_xla
+    experts: ExpertsKernel
     needs_check: bool = False  # whether each must agree with its XLA twin on the device before an engine uses it
     runs_on_host: bool = False  # whether the graphs call Python, so that they can be neither stored nor queued
 
 
 def pallas_kernels(chip: str) -> AttentionKernels:
-    return AttentionKernels("pallas", partial(attend_pallas, chip=chip), tower_attention_pallas, needs_check=True)
+    paged = partial(attend_pallas, chip=chip)
+    return AttentionKernels("pallas", paged, tower_attention_pallas, experts_pallas, needs_check=True)
 
 
 def interpreted_kernels(pallas: AttentionKernels) -> AttentionKernels:
-    return AttentionKernels("interpret", interpreted(pallas.paged), interpreted(pallas.tower), runs_on_host=True)
+    return AttentionKernels(
+        "interpret",
+        paged=interpreted(pallas.paged),
+        tower=interpreted(pallas.tower),
+        experts=interpreted(pallas.experts),
+        runs_on_host=True,
+    )
 
 
-XLA_KERNELS = AttentionKernels("xla", attend_xla, tower_attention)
+XLA_KERNELS = AttentionKernels("xla", attend_xla, tower_attention, experts_xla)
 
 
 @dataclass(frozen=True)

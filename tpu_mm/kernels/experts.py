@@ -103,7 +103,7 @@ def experts_xla(rows: jax.Array, group_sizes: jax.Array, weights: ExpertWeights,
         expert = (tile_ends <= tile).sum()
         start = group_starts[expert] + (tile - tile_starts[expert]) * tile_rows
         inputs = lax.dynamic_slice_in_dim(padded, start, tile_rows)
-        own_weights = jax.tree.map(lambda stack: lax.dynamic_index_in_dim(stack, expert, keepdims=False), weights)
+        own_weights = jax.tree.map(partial(_slice_of_expert, expert), weights)
         return lax.dynamic_update_slice_in_dim(output, _one_expert(inputs, own_weights, act), start, axis=0)
 
     return lax.fori_loop(0, tile_ends[-1], run_tile, jnp.zeros_like(padded))[:num_rows]
@@ -113,6 +113,18 @@ def _tile_rows(num_rows: int, num_experts: int) -> int:
     """Each tile reads its expert again, so a tile holds the rows of most experts."""
     mean_rows = math.ceil(num_rows / num_experts)
     return min(max(2 ** mean_rows.bit_length(), MIN_TILE_ROWS), MAX_TILE_ROWS)
+
+
+def _slice_of_expert(expert: jax.Array, stack: jax.Array) -> jax.Array:
+    """To slice bfloat16, a CPU would widen the whole stack. So its bits are sliced instead.
+
+    The barrier keeps XLA from moving that cast out of the loop, where it would be a copy of every expert.
+    """
+    if stack.dtype != jnp.bfloat16:
+        return lax.dynamic_index_in_dim(stack, expert, keepdims=False)
+    stack, expert = lax.optimization_barrier((stack, expert))
+    bits = lax.dynamic_index_in_dim(lax.bitcast_convert_type(stack, jnp.uint16), expert, keepdims=False)
+    return lax.bitcast_convert_type(bits, jnp.bfloat16)
 
 
 def _one_expert(inputs: jax.Array, weights: ExpertWeights, act: str) -> jax.Array:

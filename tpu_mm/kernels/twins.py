@@ -1,4 +1,4 @@
-"""Runs an attention kernel beside its XLA twin, on random data, on one device."""
+"""Runs a kernel beside its XLA twin, on random data, on one device."""
 
 import math
 import time
@@ -15,6 +15,7 @@ from precompile.errors import first_line, is_out_of_memory
 from precompile.tracing import Shape
 from tpu_mm.kernels.attention_metadata import AttentionMetadata
 from tpu_mm.kernels.backend import XLA_KERNELS, AttentionKernels
+from tpu_mm.kernels.experts import ExpertWeights, mix_experts
 from tpu_mm.kernels.page_types import FLOAT_FOR_INTEGER, has_token_rows
 from tpu_mm.kernels.paged_attention import paged_attention
 
@@ -24,6 +25,8 @@ SCORE_DEVIATION = 3  # so that a few keys decide each output. Even weights would
 NOISE_SIZE = 1_000_003  # a prime, so that no axis of an operand repeats with it
 MAX_REQUESTS = 8
 MAX_CONTEXT = 4608  # more than the largest block of keys
+MAX_EXPERTS = 16  # their number changes none of a kernel's blocks, and a layer's may take gigabytes
+INT8_DEVIATION = 16  # so that no value overflows
 
 
 class PagedCase(NamedTuple):
@@ -41,6 +44,10 @@ class PagedCase(NamedTuple):
     @property
     def name(self) -> str:
         return "row attention" if has_token_rows(self.page.dims) else "paged attention"
+
+    @property
+    def shape(self) -> Shape:
+        return self.q
 
     def function(self, kernels: AttentionKernels) -> Callable[..., jax.Array]:
         options: dict[str, Any] = {"scale": self.scale, "window": self.window, "soft_cap": self.soft_cap}
@@ -106,6 +113,10 @@ class TowerCase(NamedTuple):
             return "tile attention"
         return "window attention" if self.window else "packed attention"
 
+    @property
+    def shape(self) -> Shape:
+        return self.q
+
     def function(self, kernels: AttentionKernels) -> Callable[..., jax.Array]:
         return partial(kernels.tower, scale=self.scale, window=self.window)
 
@@ -123,7 +134,44 @@ class TowerCase(NamedTuple):
         return output
 
 
-Case = PagedCase | TowerCase
+class ExpertsCase(NamedTuple):
+    """A call of `mix_experts`, at one device's shapes."""
+
+    shape: Shape  # of the hidden states, [tokens, width]
+    top_k: int
+    stack: Shape  # [experts, intermediate, width]
+    act: str
+
+    @property
+    def name(self) -> str:
+        return "int8 experts" if self.stack.dtype == "int8" else "experts"
+
+    def function(self, kernels: AttentionKernels) -> Callable[..., jax.Array]:
+        return partial(mix_experts, kernel=kernels.experts, act=self.act)
+
+    def operands(self) -> tuple[Any, ...]:
+        """The first expert has no rows, unless it is the only one. Some of the choices are another device's."""
+        num_tokens, width = self.shape.dims
+        num_experts = min(self.stack.dims[0], MAX_EXPERTS)
+        intermediate_size = self.stack.dims[1]
+        first_id = min(1, num_experts - 1)
+        candidates = np.arange(first_id, first_id + max(num_experts, self.top_k), dtype=np.int32)
+        random = np.random.default_rng(0)
+        ids = random.permuted(np.tile(candidates, (num_tokens, 1)), axis=1)[:, : self.top_k]
+        routing_weights = random.uniform(0.5, 1, ids.shape).astype(np.float32) / math.sqrt(self.top_k)
+
+        stack = Shape((num_experts, intermediate_size, width), self.stack.dtype)
+        gate, gate_scales = _expert_stack(stack, num_inputs=width, num_outputs=intermediate_size, seed=1)
+        up, up_scales = _expert_stack(stack, num_inputs=width, num_outputs=intermediate_size, seed=2)
+        down, down_scales = _expert_stack(stack, num_inputs=intermediate_size, num_outputs=width, seed=3)
+        weights = ExpertWeights(gate, up, down, gate_scales, up_scales, down_scales)
+        return _noise(self.shape, seed=0), ids, routing_weights, weights
+
+    def live_rows(self, output: np.ndarray, operands: tuple[Any, ...]) -> np.ndarray:
+        return output
+
+
+Case = PagedCase | TowerCase | ExpertsCase
 
 
 class Comparison(NamedTuple):
@@ -149,7 +197,7 @@ class Twins:
 
     def compare(self, timed_calls: int = 0) -> Comparison:
         case = self._case
-        subject = f"{case.name} at {'x'.join(map(str, case.q.dims))} in {case.q.dtype}"
+        subject = f"{case.name} at {'x'.join(map(str, case.shape.dims))} in {case.shape.dtype}"
         if self._compile_error:
             return Comparison(f"{subject} does not compile: {self._compile_error}")
         operands = case.operands()
@@ -166,7 +214,7 @@ class Twins:
         if not math.isfinite(difference):
             return Comparison(f"{subject} gives values that are not finite")
         problem = None
-        if difference > TOLERANCES[case.q.dtype]:
+        if difference > TOLERANCES[case.shape.dtype]:
             problem = f"{subject} differs from its XLA twin by {difference:.2g}"
         if not timed_calls:
             return Comparison(problem, difference)
@@ -189,6 +237,15 @@ def _seconds_per_call(call: Callable[[], jax.Array], num_calls: int) -> float:
 
 def _queries(shape: Shape, scale: float) -> np.ndarray:
     return _noise(shape, seed=0, deviation=SCORE_DEVIATION / (scale * math.sqrt(shape.dims[-1])))
+
+
+def _expert_stack(shape: Shape, *, num_inputs: int, num_outputs: int, seed: int) -> tuple[Any, Any]:
+    """Matrices that keep their inputs' deviation, and their scales if they are int8."""
+    deviation = 1 / math.sqrt(num_inputs)
+    if shape.dtype != "int8":
+        return _noise(shape, seed, deviation), None
+    factors = np.random.default_rng(seed).uniform(0.5, 1.5, (shape.dims[0], num_outputs))
+    return _noise(shape, seed, INT8_DEVIATION), (factors * deviation / INT8_DEVIATION).astype(np.float32)
 
 
 def _noise(shape: Shape, seed: int, deviation: float = 1) -> np.ndarray:

@@ -81,7 +81,7 @@ class ExpertStack(nn.Module):
 
     def __init__(self, shape: tuple[int, int, int], *, output_axis: int) -> None:
         super().__init__()
-        self.weight = parameter_of(ParamSource(shape, axes=(None, "hidden"), expert_output_axis=output_axis))
+        self.weight = parameter_of(ParamSource(shape, expert_output_axis=output_axis))
 
 
 class Experts(nn.Module):

@@ -44,7 +44,8 @@ class ParamSource:
     select: Mapping[int, np.ndarray] = field(default_factory=dict)
     axes: Axes = ()
     heads: Heads | None = None  # what a query_heads or kv_heads axis is made of
-    expert_output_axis: int | None = None  # for a stack of experts' matrices, the axis that has their outputs
+    # For a stack of experts' matrices, the axis that has their outputs. The weight layout chooses its `axes`.
+    expert_output_axis: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

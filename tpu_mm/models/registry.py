@@ -42,13 +42,10 @@ REFUSALS = {  # by a regex over the architecture
     "Llava(Llama|Mistral|Qwen)ForCausalLM": UnsupportedModel("is in LLaVA's own format", "its twin from llava-hf"),
     "MiniCPM[VO]": UnsupportedModel(OWN_CODE, "openbmb/MiniCPM-V-4.6 or openbmb/MiniCPM-V-4.7-1B"),
 }
-DENSE_ALTERNATIVES = {  # for a mixture of experts, by the start of its architecture
+MIXTURE_ALTERNATIVES = {  # for a mixture of experts that no family runs, by the start of its architecture
     "Mixtral": "mistralai/Mistral-7B-Instruct-v0.3",
-    "Qwen2Moe": "Qwen/Qwen2.5-7B-Instruct",
-    "Qwen3Moe": "Qwen/Qwen3-32B",
-    "Qwen3VLMoe": "Qwen/Qwen3-VL-32B-Instruct",
+    "Qwen2Moe": "Qwen/Qwen3-30B-A3B",
     "Glm4vMoe": "zai-org/GLM-4.1V-9B-Thinking",
-    "InternVL": "OpenGVLab/InternVL3-8B-hf",
 }
 EXPERT_COUNT_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 QUANTIZATION_FIELDS = ("quantization_config", "compression_config", "quantization")
@@ -169,8 +166,11 @@ def _refuse_architecture(name: str, architecture: str, config: Mapping[str, Any]
             advice = _advice(refusal.alternative)
             raise CheckpointError(f"{name} has the architecture {architecture}, which {refusal.reason}{advice}")
     if _has_experts(config):
-        advice = _advice(DENSE_ALTERNATIVES.get(architecture.partition("For")[0]))
-        raise CheckpointError(f"{name} is a mixture of experts, and tpu-mm runs dense models only{advice}")
+        advice = _advice(MIXTURE_ALTERNATIVES.get(architecture.partition("For")[0]))
+        raise CheckpointError(
+            f"{name} has the architecture {architecture}, a mixture of experts that is not supported"
+            + (advice or "; docs/models.md lists those that are")
+        )
 
 
 def _has_experts(config: Mapping[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""The work of attention on one device, from what the model asks for. It is the same for every kernel.
+"""The work of attention and of experts on one device, from what the model asks for. It is the same for every kernel.
 
 A query and a key that it sees cost two products, for the score and for the value: 4 FLOPs for each of a head's values.
 """
@@ -26,6 +26,7 @@ def attention_work(shapes: Shapes, tp_size: int) -> KernelWork:
         "paged_attention": partial(_paged_attention_work, shapes, tp_size),
         "cross_attention": partial(_cross_attention_work, shapes, tp_size),
         "tower_attention": partial(_tower_attention_work, tp_size),
+        "experts": partial(_experts_work, tp_size),
     }
 
 
@@ -94,3 +95,24 @@ def _tower_attention_work(
     num_tiles, num_patches, num_heads, head_dim = q.shape
     num_scores = num_tiles * num_patches * min(num_patches, window or num_patches)
     return Work(attention_flops=4 * num_scores * num_heads * head_dim // tp_size)
+
+
+def _experts_work(
+    tp_size: int,
+    hidden: ShapeDtypeStruct,
+    ids: ShapeDtypeStruct,  # [tokens, top_k]
+    routing_weights: ShapeDtypeStruct,
+    *stacks: ShapeDtypeStruct,  # three of [experts, intermediate, width], and then any scales
+    **options: Any,
+) -> Work:
+    """Each token is taken to choose at random. The devices then have equal shares, however the experts are split."""
+    num_tokens, top_k = ids.shape
+    matrices = stacks[:3]
+    num_experts = matrices[0].shape[0]
+    weights_per_expert = sum(matrix.size for matrix in matrices) // num_experts
+    flops = 2 * num_tokens * top_k * weights_per_expert // tp_size
+    held_bytes = sum(matrix.size * matrix.dtype.itemsize for matrix in matrices) // tp_size
+    unread_bytes = round(held_bytes * (1 - top_k / num_experts) ** num_tokens)
+    return Work(
+        product_flops=flops, weight_bytes=held_bytes - unread_bytes, kernel_flops=flops, unread_bytes=unread_bytes
+    )

@@ -3,7 +3,8 @@
 A model's code takes its sizes from its weights, so it never learns of this.
 
 A file stores a matrix row by row, so a shard of its columns cannot be read by itself. On several hosts, each device
-gets a shard of such a matrix's rows, and a `regroup` graph then trades them for columns.
+gets a shard of such a matrix's rows, and a `regroup` graph then trades them for columns. For a stack of experts'
+matrices, a row is one expert.
 """
 
 import math
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +21,11 @@ from jax.sharding import PartitionSpec
 
 from precompile.graph import Graph
 from precompile.target import AXIS, Target
+from tpu_mm.config.options import Config
 from tpu_mm.kernels.backend import Backend
 from tpu_mm.kernels.page_types import PageLayout, round_up
-from tpu_mm.kernels.sharding import MESH_AXES, partition_spec
+from tpu_mm.kernels.sharding import MESH_AXES, expert_axes, partition_spec
+from tpu_mm.layers.experts import Experts, ExpertStack
 from tpu_mm.layers.linear import ZERO, Axes, Heads, Linear, ParamSource, param_sources, quantize
 from tpu_mm.loader.weights import READERS, Weights
 from tpu_mm.models.interfaces import Model
@@ -44,10 +47,14 @@ class DeviceTensor(NamedTuple):
 class WeightLayout:
     """The arrays that hold a model's parameters: padded, and perhaps quantised or fused."""
 
-    def __init__(self, model: Model, tp_size: int, backend: Backend, *, int8: bool = False) -> None:
+    def __init__(
+        self, model: Model, tp_size: int, backend: Backend, *, int8: bool = False, expert_parallel: bool = False
+    ) -> None:
         self.tp_size = tp_size
         self.backend = backend
         self.int8 = int8
+        self._experts = {name: module for name, module in model.named_modules() if isinstance(module, Experts)}
+        self.expert_parallel = expert_parallel and tp_size > 1 and bool(self._experts)
         self.param_sources = {name: self.padded(source) for name, source in param_sources(model).items()}
         self.tensors = {
             name: DeviceTensor(source.shape, source.axes, dtype=None, sources=(name,))
@@ -58,8 +65,15 @@ class WeightLayout:
             if int8:
                 if isinstance(module, Linear):
                     self._quantize(name)
+                elif isinstance(module, ExpertStack):
+                    self._quantize_experts(name)
             elif packed_modules and backend.fuses_linears and tp_size == 1 and name.startswith(DECODER):
                 self._fuse([f"{name}.{child}" for child in packed_modules])
+
+    @classmethod
+    def from_config(cls, config: Config, model: Model, tp_size: int, backend: Backend) -> Self:
+        int8 = config.quantization == "int8"
+        return cls(model, tp_size, backend, int8=int8, expert_parallel=config.enable_expert_parallel)
 
     def shard_shape(self, array: ParamSource | DeviceTensor) -> tuple[int, ...]:
         """The shape of one device's part."""
@@ -78,13 +92,32 @@ class WeightLayout:
         return total
 
     def bytes_per_token(self, dtype: str) -> int:
-        """What a device must read for a decode step: the decoder, less the tables that it only looks rows up in."""
+        """What a device must read for a decode step: the decoder, less the tables that it only looks rows up in.
+
+        Of the experts it reads those that one token chooses.
+        """
         lookup_tables = ["embed_positions", "extra_tokens", "per_layer.table"]
         if any(name.startswith(f"{DECODER}lm_head.") for name in self.tensors):  # or else the table is the head too
             lookup_tables.append("embed_tokens")
         looked_up = tuple(f"{DECODER}{table}." for table in lookup_tables)
         names = [name for name in self.tensors if name.startswith(DECODER) and not name.startswith(looked_up)]
-        return self.bytes_per_device(dtype, names)
+        total = self.bytes_per_device(dtype, names)
+        for module_name, experts in self._experts.items():
+            stacks = [name for name in names if name.startswith(f"{module_name}.")]
+            num_held = self.tensors[stacks[0]].shape[0]  # with any padding
+            total -= self.bytes_per_device(dtype, stacks) * (num_held - experts.top_k) // num_held
+        return total
+
+    def expert_values_per_token(self) -> int:
+        """The most temporary values that a device holds for a token in a layer's experts, or 0 if there are none.
+
+        Each choice is compared with every expert, and has a few copies of its row, at both of the row's widths.
+        """
+        most = 0
+        for name, experts in self._experts.items():
+            num_experts, intermediate_size, width = self.shard_shape(self.param_sources[f"{name}.gate_proj.weight"])
+            most = max(most, experts.top_k * (num_experts + 3 * intermediate_size + 4 * width))
+        return most
 
     def _quantize(self, linear: str) -> None:
         """The scales are split as the matrix is. Where that is by columns, each device gets a column of them."""
@@ -92,6 +125,16 @@ class WeightLayout:
         num_columns = self.tp_size if split_axis(matrix) == 1 else 1
         self.tensors[f"{linear}.int8"] = matrix._replace(dtype="int8")
         self.tensors[f"{linear}.scales"] = matrix._replace(shape=(matrix.shape[0], num_columns), dtype="float32")
+
+    def _quantize_experts(self, module: str) -> None:
+        """Each output of each expert has a scale. Where the devices split the inputs, each gets a copy of those."""
+        stack = self.tensors.pop(f"{module}.weight")
+        output_axis = self.param_sources[f"{module}.weight"].expert_output_axis
+        assert output_axis
+        num_copies = 1 if split_axis(stack) in (0, output_axis) else self.tp_size
+        scales_shape = (stack.shape[0], num_copies * stack.shape[output_axis])
+        self.tensors[f"{module}.int8"] = stack._replace(dtype="int8")
+        self.tensors[f"{module}.scales"] = stack._replace(shape=scales_shape, dtype="float32")
 
     def _fuse(self, linears: list[str]) -> None:
         """Stack the matrices of layers that take the same input. The first layer holds the result."""
@@ -106,6 +149,8 @@ class WeightLayout:
 
     def padded(self, source: ParamSource) -> ParamSource:
         """The same parameter, with each split axis padded so that the devices get equal shards."""
+        if source.expert_output_axis:
+            source = replace(source, axes=expert_axes(self.expert_parallel))
         select = dict(source.select)
         for axis, (axis_name, size) in enumerate(zip(source.axes, source.shape)):
             if not (axis_name and MESH_AXES[axis_name]):
@@ -203,6 +248,8 @@ def _read_rows(
     """Some rows of each array of a group."""
     tensor = layout.tensors[names[0]]
     is_quantized = tensor.dtype is not None
+    if is_quantized and layout.param_sources[tensor.sources[0]].expert_output_axis:
+        return _read_quantized_experts(weights, layout, names=names, rows=rows)
     read_dtype = "float32" if is_quantized else dtype
     parts = [weights.read(name, layout.param_sources[name], read_dtype, rows) for name in tensor.sources]
     if not is_quantized:
@@ -210,6 +257,25 @@ def _read_rows(
     matrix, scales = quantize(parts[0])
     num_scale_columns = layout.tensors[names[1]].shape[1]
     return [matrix, scales.repeat(num_scale_columns, axis=1)]
+
+
+def _read_quantized_experts(
+    weights: Weights, layout: WeightLayout, *, names: list[str], rows: slice
+) -> list[np.ndarray]:
+    """One expert at a time, since a whole stack in float32 takes gigabytes."""
+    stack_tensor, scales_tensor = (layout.tensors[name] for name in names)
+    (name,) = stack_tensor.sources
+    source = layout.param_sources[name]
+    experts = range(rows.start or 0, rows.stop or stack_tensor.shape[0])
+    stack = np.empty((len(experts), *stack_tensor.shape[1:]), np.int8)
+    scales = np.empty((len(experts), scales_tensor.shape[1]), np.float32)
+    outputs_first = source.expert_output_axis == 1
+    for place, expert in enumerate(experts):
+        (matrix,) = weights.read(name, source, "float32", slice(expert, expert + 1))
+        values, output_scales = quantize(matrix if outputs_first else matrix.T)
+        stack[place] = values if outputs_first else values.T
+        scales[place] = np.resize(output_scales, scales.shape[1])  # which repeats them for each device
+    return [stack, scales]
 
 
 def _put(tensor: DeviceTensor, read_shard: Callable[[Any], np.ndarray], target: Target) -> jax.Array:
@@ -255,11 +321,9 @@ def _tensors_to_regroup(layout: WeightLayout, target: Target) -> dict[str, Devic
 
 
 def _with_padded_rows(shape: tuple[int, ...], tp_size: int) -> tuple[int, ...]:
-    num_rows, num_columns = shape
-    return round_up(num_rows, tp_size), num_columns
+    return round_up(shape[0], tp_size), *shape[1:]
 
 
 def _regroup_name(tensor: DeviceTensor) -> str:
-    num_rows, num_columns = tensor.shape
-    name = f"regroup-{num_rows}x{num_columns}"
+    name = f"regroup-{'x'.join(map(str, tensor.shape))}"
     return f"{name}-{tensor.dtype}" if tensor.dtype else name

@@ -56,7 +56,7 @@ def _print_section(title: str, values: Mapping[str, Any]) -> None:
 def _kernel_row(kernel: KernelReport) -> dict[str, str]:
     return {
         "kernel": kernel.name,
-        "queries": "x".join(map(str, kernel.shape)),
+        "input": "x".join(map(str, kernel.shape)),
         "agrees": "yes" if kernel.agrees else "NO",
         "difference": "-" if kernel.difference is None else f"{kernel.difference:.1e}",
         "ms": "-" if kernel.seconds is None else f"{kernel.seconds * 1e3:.2f}",

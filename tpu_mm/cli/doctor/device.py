@@ -22,7 +22,7 @@ from tpu_mm.config.options import Config
 from tpu_mm.distributed.chips import stand_alone
 from tpu_mm.errors import OptionError
 from tpu_mm.kernels.backend import backend_for
-from tpu_mm.kernels.twins import Case, PagedCase, TowerCase, Twins
+from tpu_mm.kernels.twins import Case, ExpertsCase, PagedCase, TowerCase, Twins
 
 DTYPE = "bfloat16"
 TIMED_CALLS = 10
@@ -47,13 +47,19 @@ def _tower(*dims: int, has_segments: bool, window: int | None = None) -> TowerCa
     return TowerCase(Shape(dims, DTYPE), has_segments, scale=1 / math.sqrt(dims[-1]), window=window)
 
 
-# The shapes of Qwen2.5-VL-7B's decoder, Gemma 3 4B's, CLIP, and Qwen2.5-VL's tower.
+def _experts(num_tokens: int, top_k: int, stack_shape: tuple[int, int, int], stored_as: str) -> ExpertsCase:
+    return ExpertsCase(Shape((num_tokens, stack_shape[2]), DTYPE), top_k, Shape(stack_shape, stored_as), act="silu")
+
+
+# The shapes of Qwen2.5-VL-7B's decoder, Gemma 3 4B's, CLIP, Qwen2.5-VL's tower, and some of Qwen3-30B-A3B's experts.
 TPU_CASES: Sequence[Case] = (
     _paged(512, heads=28, kv_heads=4, dim=128, page_table_shape=(128, 256)),
     _paged(512, heads=8, kv_heads=4, dim=256, page_table_shape=(128, 256)),
     _tower(2, 577, 16, 64, has_segments=False),
     _tower(1, 4096, 16, 80, has_segments=True),
     _tower(1, 4096, 16, 80, has_segments=True, window=64),
+    _experts(128, top_k=8, stack_shape=(16, 768, 2048), stored_as=DTYPE),
+    _experts(128, top_k=8, stack_shape=(16, 768, 2048), stored_as="int8"),
 )
 # The interpreter is slow, so these have few heads and blocks.
 INTERPRETER_CASES: Sequence[Case] = (
@@ -62,6 +68,8 @@ INTERPRETER_CASES: Sequence[Case] = (
     _tower(1, 100, 1, 64, has_segments=False),
     _tower(1, 768, 1, 80, has_segments=True),
     _tower(1, 256, 1, 80, has_segments=True, window=64),
+    _experts(16, top_k=2, stack_shape=(4, 128, 128), stored_as=DTYPE),
+    _experts(16, top_k=2, stack_shape=(4, 128, 128), stored_as="int8"),
 )
 
 
@@ -120,7 +128,7 @@ def _check_kernels(report: Report, target: Target) -> Iterator[None]:
             continue
         kernel_report = KernelReport(
             name=case.name,
-            shape=case.q.dims,
+            shape=case.shape.dims,
             interpreted=is_interpreted,
             agrees=comparison.problem is None,
             difference=comparison.difference,

@@ -13,7 +13,7 @@ class Problem:
 @dataclass(frozen=True)
 class KernelReport:
     name: str
-    shape: tuple[int, ...]  # of the queries
+    shape: tuple[int, ...]  # of the queries, or of the experts' input
     interpreted: bool
     agrees: bool
     difference: float | None

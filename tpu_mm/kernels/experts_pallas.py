@@ -1,0 +1,143 @@
+"""The experts on a TPU: three grouped products, each of which reads only the experts that have rows.
+
+JAX's megablox kernel takes no integers, so int8 weights have a kernel of ours, which visits the same tiles.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, make_group_metadata
+
+from tpu_mm.kernels.attention_xla import precision_for
+from tpu_mm.kernels.experts import ACTIVATIONS, ExpertWeights
+from tpu_mm.kernels.page_types import LANES, round_up
+
+SUBLANES = 16  # of bfloat16
+MAX_TILE_ROWS = 128
+# Two blocks of weights, the rows and the float32 sums must fit the 16 MiB of VMEM that a kernel gets by default.
+MAX_BLOCK_BYTES = 3 * 2**20
+MAX_BLOCK_OUTPUTS = 2048
+
+
+def experts_pallas(rows: jax.Array, group_sizes: jax.Array, weights: ExpertWeights, *, act: str) -> jax.Array:
+    num_rows = len(rows)
+    tile_rows = min(round_up(num_rows, SUBLANES), MAX_TILE_ROWS)
+    padded = jnp.pad(rows, ((0, -num_rows % tile_rows), (0, 0)))
+    # If every row is another device's, the first expert takes one, so that the kernel's grid is never empty.
+    group_sizes = group_sizes.at[0].add(jnp.where(group_sizes.any(), 0, 1))
+
+    product = partial(_grouped_product, group_sizes=group_sizes, tile_rows=tile_rows)
+    with jax.default_matmul_precision(precision_for(rows.dtype)):  # megablox has no argument for it
+        gate = product(padded, weights.gate, weights.gate_scales, outputs_first=True, dtype=jnp.float32)
+        up = product(padded, weights.up, weights.up_scales, outputs_first=True, dtype=jnp.float32)
+        gated = (ACTIVATIONS[act](gate) * up).astype(rows.dtype)
+        output = product(gated, weights.down, weights.down_scales, outputs_first=False, dtype=rows.dtype)
+    return output[:num_rows]
+
+
+def _grouped_product(
+    rows: jax.Array,
+    stack: jax.Array,
+    scales: jax.Array | None,
+    *,
+    group_sizes: jax.Array,
+    tile_rows: int,
+    outputs_first: bool,  # whether the stack is [experts, outputs, inputs], or else [experts, inputs, outputs]
+    dtype: Any,
+) -> jax.Array:
+    """A block of weights has all the inputs, so an expert whose rows span several tiles is still read once."""
+    num_inputs = rows.shape[1]
+    num_outputs = stack.shape[1 if outputs_first else 2]
+    tiling = (tile_rows, num_inputs, _block_outputs(num_outputs, bytes_per_output=num_inputs * rows.dtype.itemsize))
+    if scales is None:
+        return gmm(rows, stack, group_sizes, preferred_element_type=dtype, tiling=tiling, transpose_rhs=outputs_first)
+    return _int8_gmm(rows, stack, scales, group_sizes, dtype=dtype, tiling=tiling, outputs_first=outputs_first)
+
+
+def _block_outputs(num_outputs: int, bytes_per_output: int) -> int:
+    """All of them, or else even blocks of whole lanes."""
+    most_lanes = max(min(MAX_BLOCK_BYTES // bytes_per_output, MAX_BLOCK_OUTPUTS) // LANES, 1)
+    num_blocks = math.ceil(num_outputs / (most_lanes * LANES))
+    return num_outputs if num_blocks == 1 else round_up(math.ceil(num_outputs / num_blocks), LANES)
+
+
+def _int8_gmm(
+    rows: jax.Array,
+    stack: jax.Array,
+    scales: jax.Array,  # [experts, outputs]
+    group_sizes: jax.Array,
+    *,
+    dtype: Any,
+    tiling: tuple[int, int, int],
+    outputs_first: bool,
+) -> jax.Array:
+    """The grid has a visit for each pair of an expert and a tile that holds some of its rows."""
+    tile_rows, num_inputs, block_outputs = tiling
+    num_experts, num_outputs = scales.shape
+    (group_offsets, expert_of_visit, tile_of_visit), num_visits = make_group_metadata(
+        group_sizes=group_sizes,
+        m=len(rows),
+        tm=tile_rows,
+        start_group=jnp.int32(0),
+        num_nonzero_groups=num_experts,
+        visit_empty_groups=False,
+    )
+
+    def rows_block(block: Any, visit: Any, offsets: Any, experts: Any, tiles: Any) -> tuple[Any, ...]:
+        return tiles[visit], 0
+
+    def scales_block(block: Any, visit: Any, offsets: Any, experts: Any, tiles: Any) -> tuple[Any, ...]:
+        return experts[visit], 0, block
+
+    def weights_block(block: Any, visit: Any, offsets: Any, experts: Any, tiles: Any) -> tuple[Any, ...]:
+        return (experts[visit], block, 0) if outputs_first else (experts[visit], 0, block)
+
+    def output_block(block: Any, visit: Any, offsets: Any, experts: Any, tiles: Any) -> tuple[Any, ...]:
+        return tiles[visit], block
+
+    weights_shape = (block_outputs, num_inputs) if outputs_first else (num_inputs, block_outputs)
+    call = pl.pallas_call(
+        partial(_int8_kernel, input_axis=1 if outputs_first else 0),
+        out_shape=jax.ShapeDtypeStruct((len(rows), num_outputs), dtype),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=3,
+            grid=(math.ceil(num_outputs / block_outputs), num_visits),
+            in_specs=[
+                pl.BlockSpec((tile_rows, num_inputs), rows_block),
+                pl.BlockSpec((None, *weights_shape), weights_block),
+                pl.BlockSpec((None, 1, block_outputs), scales_block),
+            ],
+            out_specs=pl.BlockSpec((tile_rows, block_outputs), output_block),
+        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+        name="int8_gmm",
+    )
+    return call(group_offsets, expert_of_visit, tile_of_visit, rows, stack, scales[:, None])
+
+
+def _int8_kernel(
+    offsets_ref: Any,
+    experts_ref: Any,
+    tiles_ref: Any,
+    rows_ref: Any,
+    weights_ref: Any,
+    scales_ref: Any,
+    output_ref: Any,
+    *,
+    input_axis: int,  # of the weights
+) -> None:
+    """The visits to a tile come one after another, and each keeps the rows that are not its expert's."""
+    visit = pl.program_id(1)
+    expert = experts_ref[visit]
+    rows = rows_ref[...]
+    weights = weights_ref[...].astype(rows.dtype)
+    product = jax.lax.dot_general(rows, weights, (((1,), (input_axis,)), ((), ())), preferred_element_type=jnp.float32)
+    row_indices = tiles_ref[visit] * len(rows) + jax.lax.broadcasted_iota(jnp.int32, product.shape, 0)
+    is_own = (row_indices >= offsets_ref[expert]) & (row_indices < offsets_ref[expert + 1])
+    earlier = output_ref[...].astype(jnp.float32)
+    output_ref[...] = jnp.where(is_own, product * scales_ref[...], earlier).astype(output_ref.dtype)
