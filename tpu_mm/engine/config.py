@@ -52,7 +52,7 @@ class EngineConfig(InputConfig):
 
         self.shapes = self._choose_shapes()
         tp_size = len(self.target.devices)
-        self.layout = WeightLayout(self.model, tp_size, self.backend, int8=config.quantization == "int8")
+        self.layout = WeightLayout.from_config(config, self.model, tp_size, self.backend)
 
     def graphs(self) -> list[Graph]:
         graph_list = GraphList(
@@ -90,6 +90,8 @@ class EngineConfig(InputConfig):
         }
         if self.config.kernels != "auto":
             summary["kernels"] = self.config.kernels
+        if self.layout.expert_parallel:
+            summary["enable-expert-parallel"] = True
         if self.layout.int8:
             summary["quantization"] = "int8"
         if shapes.fp8:

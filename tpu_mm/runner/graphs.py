@@ -231,6 +231,7 @@ class GraphList:
             **self._source_key,
             "transformers": version("transformers"),
             "quantization": "int8" if layout.int8 else None,
+            "enable_expert_parallel": layout.expert_parallel,
         }
         self._kernels_key = {"kernels": self._backend.attention.name}
         self._slots_key = {"max_num_seqs": shapes.max_num_seqs}
@@ -382,7 +383,7 @@ class GraphList:
             key={**key, **self._model_key},
             donate=(1,) if updates_state else (),
             results=results,
-            kernels=self._backend.kernels(self._target.mesh),
+            kernels=self._backend.kernels(self._target.mesh, self._layout.expert_parallel),
             kernel_work=attention_work(self._shapes, self._layout.tp_size),
             compiler_options=compiler_options,
             weighted=True,

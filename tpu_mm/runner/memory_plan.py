@@ -205,7 +205,7 @@ class ShapePlanner:
 
     @cached_property
     def layout(self) -> WeightLayout:
-        return WeightLayout(self.model, self.tp_size, self.backend, int8=self.config.quantization == "int8")
+        return WeightLayout.from_config(self.config, self.model, self.tp_size, self.backend)
 
     @property
     def wanted_length(self) -> int:
@@ -473,7 +473,7 @@ def _estimate_temporaries(model: Model, layout: WeightLayout, shapes: Shapes) ->
 
     A layer holds a few copies of its input and of its widest product, and the sampler a few of the logits.
     """
-    values_per_token = 0  # in the decoder
+    values_per_token = layout.expert_values_per_token()  # in the decoder
     values_per_patch = 0  # in a tower
     for name, source in layout.param_sources.items():
         if ".layers." not in name or not source.matrix:
