@@ -10,8 +10,10 @@ towards the token's value, and reads it with the token's query:
 The loops run over live tokens only, and touch only their pages. All the arithmetic is float32.
 """
 
+from collections.abc import Iterable
 from functools import partial
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,21 +58,30 @@ class States(NamedTuple):
     memory: jax.Array  # [pages, value heads, key dim, value dim]
 
 
-def sharded_gated_delta(mesh: Mesh, *operands: jax.Array) -> tuple[jax.Array, ...]:
+def arguments_of(operands: Iterable[Any]) -> tuple[Tokens, Filters, States, RecurrentMetadata]:
     """A marker's operands are flat: the fields of each of `gated_delta`'s arguments in turn."""
-    by_key_head = partition_spec((None, "kv_heads"))
-    by_value_head = partition_spec((None, "query_heads"))
-    key_filter = partition_spec(("kv_heads",))
-    state_specs = States(by_key_head, by_value_head, by_value_head)
-    in_specs = (
-        Tokens(by_key_head, by_key_head, by_value_head, by_value_head, by_value_head),
-        Filters(key_filter, key_filter, partition_spec(("query_heads",))),
-        state_specs,
-        RecurrentMetadata(*(PartitionSpec() for _ in RecurrentMetadata._fields)),
+    remaining = iter(operands)
+    tokens = Tokens(*islice(remaining, len(Tokens._fields)))
+    filters = Filters(*islice(remaining, len(Filters._fields)))
+    states = States(*islice(remaining, len(States._fields)))
+    return tokens, filters, states, RecurrentMetadata(*remaining)
+
+
+def sharded_gated_delta(mesh: Mesh, *operands: jax.Array) -> tuple[jax.Array, ...]:
+    key_heads = partition_spec((None, "kv_heads"))
+    value_heads = partition_spec((None, "query_heads"))
+    key_rows = partition_spec(("kv_heads",))
+    value_rows = partition_spec(("query_heads",))
+    token_specs = Tokens._make([key_heads, key_heads, value_heads, value_heads, value_heads])
+    filter_specs = Filters._make([key_rows, key_rows, value_rows])
+    state_specs = States._make([key_heads, value_heads, value_heads])
+    run = per_device(
+        mesh,
+        gated_delta,
+        in_specs=(token_specs, filter_specs, state_specs, PartitionSpec()),
+        out_specs=(value_heads, state_specs),
     )
-    arguments = jax.tree.unflatten(jax.tree.structure(in_specs), operands)
-    run = per_device(mesh, gated_delta, in_specs=in_specs, out_specs=(by_value_head, state_specs))
-    output, states = run(*arguments)
+    output, states = run(*arguments_of(operands))
     return output, *states
 
 
