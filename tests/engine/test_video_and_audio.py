@@ -172,7 +172,7 @@ def test_every_length_around_a_row_and_a_window_matches(family, seconds, llm_of,
 @pytest.mark.parametrize("seconds", [1 / 16000, 2.001, 4.5])
 def test_the_last_moment_of_any_clip_is_heard(family, seconds, llm_of):
     samples, rate = sound(seconds)
-    tail = np.zeros(200 if family == "Gemma4E" else 0)  # its processor takes only whole frames, 10 ms apart
+    tail = np.zeros(320 if family == "Gemma4E" else 0)  # its processor takes only whole frames of 20 ms
     clips = [np.concatenate([samples[:-1], [last], tail]) for last in (-1, 99)]
     first, second = llm_of(family).chat([chat((clip, rate)) for clip in clips], greedy(1))
     assert abs(chosen_logprobs(first) - chosen_logprobs(second)).max() > 1e-3

@@ -32,6 +32,7 @@ PUBLISHED = sorted(
     if "image_processor_type" in file.read_text()
 )
 SEERS = [family for family, modalities in MODALITIES.items() if "image" in modalities]
+SEEN = [(family, modality) for family in SEERS for modality in MODALITIES[family] if modality != "audio"]
 QUICK = [  # each order of channels, in both modalities and both of transformers' backends
     *((family, "image") for family in ("Idefics3", "LlavaNext", "Pixtral", "Molmo2", "Fuyu")),
     *((family, "video") for family in ("LlavaOnevision", "Qwen25VL")),
@@ -103,6 +104,8 @@ def items_of(processor, options=({},)):
 def test_every_familys_images_and_frames_are_uint8(family, engine_config_of):
     engine_config = engine_config_of(family)
     for modality, processor in engine_config.mm_processor.processors.items():
+        if modality == "audio":
+            continue
         assert processor.graphs in engine_config.shapes.uint8_encoders
         for unit in processor.make_item(SOURCES[modality][0], "it", {}).units:
             pixels = unit.kwargs[processor.layout.pixels_kwarg]
@@ -111,7 +114,7 @@ def test_every_familys_images_and_frames_are_uint8(family, engine_config_of):
             assert pickle.loads(pickle.dumps(unit)).kwargs.keys() == unit.kwargs.keys()
 
 
-@pytest.mark.parametrize(("family", "modality"), slow_unless(QUICK, [(f, m) for f in SEERS for m in MODALITIES[f]]))
+@pytest.mark.parametrize(("family", "modality"), slow_unless(QUICK, SEEN))
 def test_the_device_gives_transformers_values(family, modality, engine_config_of):
     options = [{}, *OPTIONS]
     if modality == "video" and family.startswith("MiniCPMV"):  # transformers fails if its frames stay uint8

@@ -56,7 +56,8 @@ def conversations(family):
         chats.append(chat(short, small, " and ", tall, "?"))
     if "audio" in MODALITIES[family]:
         speech, phrase, word = samples("audio")
-        chats += [chat(speech, greeting), chat(phrase, small, word, "?")]
+        chats[3] = chat(speech, small, word, non_ascii)  # no more chats, since the small engine runs only eight
+        chats[6] = chat(phrase, "See ", tall, "Go")
     return chats
 
 
