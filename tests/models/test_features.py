@@ -15,9 +15,9 @@ from tpu_mm.request import TEXT
 from tpu_mm.scheduling.limits import padded_size
 
 pytestmark = pytest.mark.features
-# Text, tiles, packed patches with video, bidirectional spans with a window, and audio.
+# Text, tiles, packed patches with video, bidirectional spans with a window, audio, and recurrent layers.
 every_family = pytest.mark.parametrize(
-    "family", slow_unless(["Llama", "Idefics3", "Qwen3VL", "Gemma3", "Qwen2Audio"], BUILDERS)
+    "family", slow_unless(["Llama", "Idefics3", "Qwen3VL", "Gemma3", "Qwen2Audio", "Qwen35"], BUILDERS)
 )
 
 

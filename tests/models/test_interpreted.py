@@ -24,6 +24,7 @@ FEW_GRAPHS = SMALL | {"max_num_batched_tokens": 32, "max_num_seqs": 4, "enable_m
         ("Llava", 1, {"paged", "tile"}),
         ("Qwen25VL", 2, {"paged", "packed", "window"}),
         ("Gemma3", 2, {"row", "tile"}),
+        ("Qwen35", 1, {"paged", "packed"}),
     ],
 )
 def test_matches_transformers_and_keeps_no_bundle(family, tp_size, kernels, checkpoint_of, transformers_of, tmp_path):

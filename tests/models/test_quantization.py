@@ -45,7 +45,9 @@ def round_rows(rows):
     rows.copy_((rows / step).round() * step)
 
 
-@pytest.mark.parametrize(("family", "tp_size"), [("Llava", 1), ("Qwen2VL", 4)])
+@pytest.mark.parametrize(
+    ("family", "tp_size"), [("Llava", 1), ("Qwen2VL", 4), pytest.param("Qwen35", 2, marks=pytest.mark.slow)]
+)
 def test_int8_is_transformers_on_rounded_weights(family, tp_size, checkpoint_of):
     with few_quick_graphs():
         llm = LLM(checkpoint_of(family), **FEW_GRAPHS, quantization="int8", tensor_parallel_size=tp_size)
@@ -56,7 +58,7 @@ def test_int8_is_transformers_on_rounded_weights(family, tp_size, checkpoint_of)
     assert {
         each.dtype.name
         for name, each in held.items()
-        if each.ndim == 2 and "proj.scales" not in name and "layers" in name
+        if each.ndim == 2 and not name.endswith((".scales", "_filters")) and "layers" in name
     } == {"int8"}
 
 

@@ -39,6 +39,16 @@ def test_a_prefill_is_causal_and_stays_in_its_window_with_either_kernel(target, 
     assert counted.loop_bytes == 0
 
 
+def test_a_recurrent_layer_moves_each_requests_state_twice_whatever_the_context(work):
+    """Qwen3.5-0.8B has 16 memories of 128 x 128 and 6,144 channels, and then a layer of 8 heads and 2 KV heads."""
+    counted = work(
+        "qwen3.5-0.8b", "v5e-1", "decode-16", max_model_len=1024, limit_mm_per_prompt={"image": 0, "video": 0}
+    )
+    assert counted.attention_flops == 16 * (6 * 16 * 128 * 128 + 1024 * 4 * 8 * 256)
+    assert counted.kv_bytes == 16 * (2 * 4 * (16 * 128 * 128 + 3 * 6144) + 1024 * 2 * 2 * 256 * 2)
+    assert counted.loop_bytes == 0
+
+
 def test_a_tile_attends_within_itself(work):
     """CLIP has 577 patches in a tile, and 16 heads of 64."""
     counted = work("llava-1.5-7b", "v5e-4", "encode-image-1152")

@@ -10,6 +10,7 @@ from precompile.cost import operations, work_of
 from scripts.plan_families import CONFIGS, INT8_AND_FP8, SMALLEST_MODELS
 from tests.support.shallow import NUM_LAYERS, few_layers, planned_for
 from tpu_mm.layers.experts import ExpertStack
+from tpu_mm.layers.kv_cache import AttentionSpec, RecurrentSpec
 from tpu_mm.layers.linear import Linear
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.models.registry import FAMILIES
@@ -57,9 +58,12 @@ def test_every_family_lowers_to_mosaics_input(case, target, quantized, choose, t
         if graph.name.startswith("decode"):
             (weights, pages, *_), _ = lowered.args_info
             num_grouped_products = sum(isinstance(module, ExpertStack) for module in engine_config.model.modules())
-            assert calls["tpu_custom_call"] == NUM_LAYERS + num_grouped_products
+            specs = engine_config.model.decoder.cache_specs
+            num_recurrent = sum(isinstance(spec, RecurrentSpec) for spec in specs)  # their kernel is plain XLA
+            assert calls["tpu_custom_call"] == NUM_LAYERS - num_recurrent + num_grouped_products
             assert ("int8" in {weight.dtype.name for weight in weights.values()}) == quantized
-            assert {layer.dtype.name for (layer,) in pages} == {"float8_e4m3fn" if quantized else "bfloat16"}
+            kv_pages = [layer[0] for spec, layer in zip(specs, pages) if isinstance(spec, AttentionSpec)]
+            assert {array.dtype.name for array in kv_pages} == {"float8_e4m3fn" if quantized else "bfloat16"}
 
 
 @pytest.mark.slow

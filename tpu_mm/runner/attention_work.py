@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jax import ShapeDtypeStruct
 
 from precompile.work import KernelWork, Work
+from tpu_mm.kernels.gated_delta import arguments_of
 from tpu_mm.runner.shapes import Shapes
 
 
@@ -25,6 +26,7 @@ def attention_work(shapes: Shapes, tp_size: int) -> KernelWork:
     return {
         "paged_attention": partial(_paged_attention_work, shapes, tp_size),
         "cross_attention": partial(_cross_attention_work, shapes, tp_size),
+        "gated_delta": partial(_gated_delta_work, shapes, tp_size),
         "tower_attention": partial(_tower_attention_work, tp_size),
         "experts": partial(_experts_work, tp_size),
     }
@@ -81,6 +83,17 @@ def _cross_attention_work(
     return Work(
         attention_flops=4 * num_tokens * shapes.encoder_page_size * num_heads * head_dim // tp_size,
         kv_bytes=num_keys_read * bytes_per_key // tp_size,
+    )
+
+
+def _gated_delta_work(shapes: Shapes, tp_size: int, *operands: ShapeDtypeStruct) -> Work:
+    """A token's key and query read the memory, and its value writes it. A request reads and writes its state once."""
+    tokens, _, states, _ = arguments_of(operands)
+    num_tokens = len(tokens.v)
+    state_bytes = sum(math.prod(pool.shape[1:]) * pool.dtype.itemsize for pool in states)
+    return Work(
+        attention_flops=6 * num_tokens * math.prod(states.memory.shape[1:]) // tp_size,
+        kv_bytes=2 * assumed_step(shapes, num_tokens).num_requests * state_bytes // tp_size,
     )
 
 
