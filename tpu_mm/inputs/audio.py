@@ -16,7 +16,7 @@ from tpu_mm.inputs.channels import BLOCK_SAMPLES, mix_down
 from tpu_mm.inputs.containers import CLOCK_JUMP_SECONDS, DAMAGED, File, may_restart_clock, opened, reading, split_joined
 from tpu_mm.inputs.fetch import MAX_CHANNELS, MAX_SAMPLING_RATE
 from tpu_mm.models.encoder_inputs.base import Options
-from tpu_mm.models.encoder_inputs.mel import STRIDE
+from tpu_mm.models.encoder_inputs.mel import MelLayout
 from tpu_mm.request import MultiModalItem
 
 MAX_SAMPLES = 2**28  # of a file: 93 minutes at 48 kHz, and 1 GiB
@@ -55,6 +55,7 @@ class _Frame(NamedTuple):
 
 class AudioProcessor(ModalityProcessor):
     modality = "audio"
+    layout: MelLayout
 
     @property
     def known_options(self) -> Set[str]:
@@ -92,19 +93,18 @@ class AudioProcessor(ModalityProcessor):
         """The audio cut into the tower's windows, since transformers' processors drop what is past the first."""
         extractor = self.hf_preprocessor
         samples = audio.resampled(extractor.sampling_rate)
-        window = extractor.n_samples if self.checkpoint.hf_adapter.cuts_audio else max(len(samples), 1)
+        counts = self.layout.sample_counts(extractor)
+        window = counts.window if self.checkpoint.hf_adapter.cuts_audio else max(len(samples), 1)
         clips = np.split(samples, range(window, len(samples), window))
         # Silence makes the last clip long enough for one embedding.
-        min_samples = (STRIDE + 1) * extractor.hop_length
-        num_missing = max(min_samples - len(clips[-1]), 0)
+        num_missing = max(counts.shortest - len(clips[-1]), 0)
         clips[-1] = np.pad(clips[-1], (0, num_missing))
         return clips
 
     def _check_duration(self, audio: Audio, name: str) -> None:
         extractor = self.hf_preprocessor
         seconds = len(audio.samples) / (audio.rate or extractor.sampling_rate)
-        samples_per_embed = self.layout.num_patches(1) * STRIDE * extractor.hop_length
-        num_tokens = seconds * extractor.sampling_rate / samples_per_embed
+        num_tokens = seconds * extractor.sampling_rate / self.layout.sample_counts(extractor).per_embed
         self._check_length(f"{name} lasts {seconds:.0f} s", num_tokens, "shorten it")
 
 

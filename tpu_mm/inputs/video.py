@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
 from tpu_mm.errors import RequestError, suggest
@@ -107,6 +108,12 @@ class VideoProcessor(PixelProcessor):
     def _temporal_patch_size(self) -> int:
         return getattr(self.hf_preprocessor, "temporal_patch_size", None) or 1
 
+    @property
+    def _takes_a_fixed_count(self) -> bool:
+        """Given a checkpoint's count of frames, transformers' sampler ignores a rate and refuses a shorter video."""
+        processor = self.hf_preprocessor
+        return bool(processor.num_frames) and type(processor).sample_frames is BaseVideoProcessor.sample_frames
+
     def _choose_frames(self, video: Video, fps: float, name: str, mm_kwargs: Options) -> np.ndarray:
         """The indices of the frames that the model gets."""
         extent = Extent(1, video.size.height, video.size.width)
@@ -142,6 +149,9 @@ class VideoProcessor(PixelProcessor):
             sampling["fps"] = min(DEFAULT_SAMPLING_FPS, fps)
         if "fps" in sampling:  # some processors fail at a rate so low that it gives no frame
             sampling["fps"] = max(sampling["fps"], 1.001 * fps / num_frames)
+        if self._takes_a_fixed_count:
+            count = int(num_frames / fps * sampling["fps"]) if "fps" in sampling else self.hf_preprocessor.num_frames
+            sampling = {"num_frames": min(count, num_frames)}
         try:
             metadata = VideoMetadata(num_frames, fps, duration=num_frames / fps)
             chosen = self.hf_preprocessor.sample_frames(metadata, **sampling)

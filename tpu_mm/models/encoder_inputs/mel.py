@@ -1,10 +1,12 @@
-"""Mel frames for Whisper's encoder, packed into buckets by their count. A unit is one window of the tower's length.
+"""Mel frames for an audio tower, packed into buckets by their count. A unit is one window of up to 30 seconds.
 
-transformers pads a window to 30 seconds and masks the padding. Leaving the padding out gives the same embeddings.
+transformers pads a window and masks the padding. Leaving the padding out gives the same embeddings.
 """
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -26,16 +28,39 @@ STRIDE = 2  # mel frames for each frame of the tower
 KERNEL_SIZE = 3  # of both its convolutions
 RECEPTIVE_FIELD = 2 * KERNEL_SIZE - 1  # the mel frames that one frame of the tower depends on
 
+SUBSAMPLING = STRIDE**2  # mel frames for each row of Gemma 4's tower, whose convolutions both have that stride
+SUBSAMPLED_WINDOW = 480_000  # samples. Its feature extractor drops the rest, and has no field that says so
+SUBSAMPLED_WINDOW_EMBEDS = 750
+
+
+class SampleCounts(NamedTuple):
+    window: int  # the most that the processor takes of a clip
+    shortest: int  # enough for one embedding
+    per_embed: int
+
+
+class MelLayout(EncoderLayout):
+    @abstractmethod
+    def sample_counts(self, extractor: Any) -> SampleCounts:
+        """`extractor` is transformers' feature extractor."""
+
 
 @dataclass(kw_only=True)
-class MelFrames(EncoderLayout):
-    """Here a frame is one of the tower's, unless it is called a mel frame."""
+class MelFrames(MelLayout):
+    """For Whisper's encoder. Here a frame is one of the tower's, unless it is called a mel frame."""
 
     token_id: int
     num_mel_bins: int
     frames_per_window: int
     frames_per_embed: int
     max_spare_embeds: int = 0  # 1 if the model drops a last embedding that has too few frames
+
+    def sample_counts(self, extractor: Any) -> SampleCounts:
+        return SampleCounts(
+            window=extractor.n_samples,
+            shortest=(STRIDE + 1) * extractor.hop_length,
+            per_embed=self.frames_per_embed * STRIDE * extractor.hop_length,
+        )
 
     def num_patches(self, num_embeds: int) -> int:
         return num_embeds * self.frames_per_embed
@@ -82,5 +107,49 @@ class MelFrames(EncoderLayout):
             "inside": inside.astype(np.float32),
             "frame_positions": np.minimum(frames, self.frames_per_window - 1),
             SUBSEGMENTS: (frames >= num_audio_frames).astype(np.int32),
+        }
+        return EncoderUnit(kwargs, num_embeds)
+
+
+@dataclass(kw_only=True)
+class SubsampledMel(MelLayout):
+    """For Gemma 4's conformer. Two convolutions each halve the frames, and every row that is left is an embedding."""
+
+    token_id: int
+    num_mel_bins: int
+
+    def sample_counts(self, extractor: Any) -> SampleCounts:
+        return SampleCounts(
+            window=SUBSAMPLED_WINDOW, shortest=extractor.frame_length, per_embed=SUBSAMPLING * extractor.hop_length
+        )
+
+    def num_patches(self, num_embeds: int) -> int:
+        return num_embeds
+
+    def shapes(self, num_embeds: int) -> KwargShapes:
+        return {
+            "mel": KwargShape((num_embeds * SUBSAMPLING, self.num_mel_bins), "float32"),
+            # For each frame after the first convolution: its place in its clip, and 0 if that is past the clip's end.
+            "halved_positions": KwargShape((num_embeds * STRIDE,), "int32"),
+            "inside": KwargShape((num_embeds * STRIDE,), "float32"),
+            "row_positions": KwargShape((num_embeds,), "int32"),
+        }
+
+    def buckets(self, options: Options, budget: MediaBudget) -> list[int]:
+        return packed_buckets(min(SUBSAMPLED_WINDOW_EMBEDS, budget.prompt))
+
+    def split(self, processed: Arrays) -> list[EncoderUnit]:
+        lengths = processed["input_features_mask"].sum(-1).tolist()
+        return [self._unit(mel[:length]) for mel, length in zip(processed["input_features"], lengths)]
+
+    def _unit(self, mel: np.ndarray) -> EncoderUnit:
+        """`mel` is [mel frames, bins]."""
+        num_embeds = math.ceil(len(mel) / SUBSAMPLING)
+        halved_positions = np.arange(num_embeds * STRIDE, dtype=np.int32)
+        kwargs = {
+            "mel": np.pad(mel, [(0, -len(mel) % SUBSAMPLING), (0, 0)]),
+            "halved_positions": halved_positions,
+            "inside": (halved_positions * STRIDE < len(mel)).astype(np.float32),
+            "row_positions": np.arange(num_embeds, dtype=np.int32),
         }
         return EncoderUnit(kwargs, num_embeds)

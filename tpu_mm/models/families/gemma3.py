@@ -12,8 +12,9 @@ from tpu_mm.layers.linear import Linear
 from tpu_mm.layers.norms import GemmaNorm
 from tpu_mm.models.decoder import Decoder
 from tpu_mm.models.interfaces import MultiModalModel
+from tpu_mm.models.spans import runs_of_embeddings
 from tpu_mm.models.towers.tiled import clip_or_siglip, group_into_squares, llava_names
-from tpu_mm.request import TEXT, Placeholder
+from tpu_mm.request import Placeholder
 
 PROJECTION = "mm_input_projection_weight"
 
@@ -44,8 +45,4 @@ class Gemma3(MultiModalModel):
 
     def spans(self, token_ids: np.ndarray, placeholders: Sequence[Placeholder]) -> np.ndarray:
         """Each run of embeddings is a span: one for an image, and one for each of its crops."""
-        is_embed = np.zeros(len(token_ids), np.int32)
-        for placeholder in placeholders:
-            is_embed[placeholder.start : placeholder.end] = placeholder.item.gather != TEXT
-        starts_run = np.diff(is_embed, prepend=0) == 1
-        return is_embed * starts_run.cumsum()
+        return runs_of_embeddings(len(token_ids), placeholders)
