@@ -18,8 +18,8 @@ DENSE = {
     "rope_parameters": ROPE,
     "linear_num_key_heads": 3,
     "linear_num_value_heads": 6,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 12,
+    "linear_key_head_dim": 32,  # with far fewer, outputs nearly cancel, and their norm magnifies bfloat16's rounding
+    "linear_value_head_dim": 24,
 }
 # And these 2 are copied, and their value heads are dealt out unevenly.
 MOE = DENSE | {"model_type": "qwen3_5_moe_text", "linear_num_key_heads": 2}
