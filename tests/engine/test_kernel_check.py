@@ -61,8 +61,8 @@ def test_a_towers_kernels_are_checked_too(checked, log):
 
 
 def test_the_experts_kernel_is_checked_too(checked, log, monkeypatch):
-    def gives_each_expert_the_next_ones_rows(rows, group_sizes, weights, *, act):
-        return XLA_KERNELS.experts(rows, jnp.roll(group_sizes, -1), weights, act=act)
+    def gives_each_expert_the_next_ones_rows(rows, group_sizes, weights, **options):
+        return XLA_KERNELS.experts(rows, jnp.roll(group_sizes, -1), weights, **options)
 
     monkeypatch.setitem(KERNELS, "wrong experts", {"experts": gives_each_expert_the_next_ones_rows})
     assert checked("wrong experts", "Qwen3Moe").backend.attention is XLA_KERNELS

@@ -62,6 +62,11 @@ def test_no_token_is_dropped_and_a_nan_stays_with_its_token(kernel, stored_as):
         np.testing.assert_allclose(mixed(kernel, *arrays), expected_sum(*arrays), atol=1e-5, equal_nan=True)
 
 
+def test_one_token_takes_tiles_of_one_row():
+    arrays = operands("int8", num_tokens=1)
+    np.testing.assert_allclose(mixed("xla", *arrays), expected_sum(*arrays), atol=1e-5)
+
+
 @pytest.mark.slow
 @each_dtype
 def test_the_outputs_may_span_several_blocks_and_end_within_one(stored_as, monkeypatch):
@@ -71,18 +76,19 @@ def test_the_outputs_may_span_several_blocks_and_end_within_one(stored_as, monke
 
 
 @pytest.mark.parametrize(
-    ("dtype", "stored_as"), [("float32", "float32"), ("bfloat16", "bfloat16"), ("bfloat16", "int8")]
+    ("dtype", "stored_as", "num_tokens"),
+    [("float32", "float32", 4), ("bfloat16", "bfloat16", 1), ("bfloat16", "bfloat16", 4), ("bfloat16", "int8", 1)],
 )
-def test_the_twins_work_and_memory_do_not_grow_with_the_experts(dtype, stored_as):
+def test_the_twins_work_and_memory_do_not_grow_with_the_experts(dtype, stored_as, num_tokens):
     """A loop's body counts once. A product over all the experts would show, as would a wider copy of them."""
 
     def lowered(num_experts):
         stack = jax.ShapeDtypeStruct((num_experts, 128, 128), stored_as)
         scales = jax.ShapeDtypeStruct((num_experts, 128), "float32") if stored_as == "int8" else None
         weights = ExpertWeights(stack, stack, stack, scales, scales, scales)
-        rows = jax.ShapeDtypeStruct((2, 128), dtype)
+        rows = jax.ShapeDtypeStruct((2 * num_tokens, 128), dtype)
         sizes = jax.ShapeDtypeStruct((num_experts,), "int32")
-        return jax.jit(partial(experts_xla, act="silu")).lower(rows, sizes, weights)
+        return jax.jit(partial(experts_xla, act="silu", num_tokens=num_tokens)).lower(rows, sizes, weights)
 
     few, many = lowered(8), lowered(64)
     assert work_of(many, {}).product_flops == work_of(few, {}).product_flops > 0

@@ -35,8 +35,8 @@ class ExpertWeights(NamedTuple):
     down_scales: jax.Array | None = None
 
 
-# Takes [rows, width] in their experts' order, each expert's number of rows, the `ExpertWeights`, and `act` by keyword.
-# It gives [rows, width]. Those past the last expert's may hold anything, NaN included.
+# Takes [rows, width] in their experts' order, each expert's number of rows, the `ExpertWeights`, and by keyword `act`
+# and `num_tokens`. It gives [rows, width]. Those past the last expert's may hold anything, NaN included.
 ExpertsKernel = Callable[..., jax.Array]
 
 
@@ -70,7 +70,7 @@ def mix_experts(
     tokens = lax.broadcasted_iota(jnp.int32, ids.shape, 0)
     token_of_row = jnp.zeros(ids.size, jnp.int32).at[row_of_choice].set(tokens, mode="drop")
 
-    rows = kernel(hidden[token_of_row], group_sizes, weights, act=act)
+    rows = kernel(hidden[token_of_row], group_sizes, weights, act=act, num_tokens=len(hidden))
 
     outputs = rows.at[row_of_choice].get(mode="clip").astype(jnp.float32)  # [tokens, top_k, width]
     weighted = jnp.where(is_here[..., None], outputs * routing_weights[..., None], 0)
@@ -88,10 +88,12 @@ def _order_by_expert(ids: jax.Array, num_experts: int) -> tuple[jax.Array, jax.A
     return jnp.where(is_chosen, first_rows[:, None], 0).sum(axis=2), group_sizes
 
 
-def experts_xla(rows: jax.Array, group_sizes: jax.Array, weights: ExpertWeights, *, act: str) -> jax.Array:
+def experts_xla(
+    rows: jax.Array, group_sizes: jax.Array, weights: ExpertWeights, *, act: str, num_tokens: int
+) -> jax.Array:
     """A loop over tiles of rows, each with one expert. `lax.ragged_dot` would compute every expert on a CPU."""
     num_rows = len(rows)
-    tile_rows = _tile_rows(num_rows, num_experts=len(group_sizes))
+    tile_rows = min(_tile_rows(num_rows, num_experts=len(group_sizes)), num_tokens)  # no expert has more rows
     group_starts = jnp.cumsum(group_sizes) - group_sizes
     tile_counts = (group_sizes + tile_rows - 1) // tile_rows
     tile_ends = jnp.cumsum(tile_counts)

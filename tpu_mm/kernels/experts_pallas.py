@@ -24,7 +24,10 @@ MAX_BLOCK_BYTES = 3 * 2**20
 MAX_BLOCK_OUTPUTS = 2048
 
 
-def experts_pallas(rows: jax.Array, group_sizes: jax.Array, weights: ExpertWeights, *, act: str) -> jax.Array:
+def experts_pallas(
+    rows: jax.Array, group_sizes: jax.Array, weights: ExpertWeights, *, act: str, num_tokens: int
+) -> jax.Array:
+    """`num_tokens` is unused, since a tile is shared by all the experts that have rows in it."""
     num_rows = len(rows)
     tile_rows = min(round_up(num_rows, SUBLANES), MAX_TILE_ROWS)
     padded = jnp.pad(rows, ((0, -num_rows % tile_rows), (0, 0)))
