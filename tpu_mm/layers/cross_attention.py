@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from precompile.marker import mark
 from tpu_mm.kernels.attention_metadata import CrossAttentionMetadata
-from tpu_mm.layers.attention import Attention
+from tpu_mm.layers.attention import Angles, Attention
 from tpu_mm.layers.linear import fused_linear
 
 
@@ -32,3 +32,10 @@ class CrossAttention(Attention):
         q = self.q_norm(self.q_proj(x).unflatten(-1, (-1, self.head_dim)))
         (output,) = mark("cross_attention", [q, cache.pages, *cache.metadata], [(q.shape, q.dtype)], scale=self.scale)
         return self.o_proj(output.flatten(-2))
+
+
+class SkippedLayer(nn.Module):
+    """Stands for a layer that cross-attends, in a model that takes no media."""
+
+    def forward(self, hidden: Tensor, angles: Angles | None, cache: None) -> Tensor:
+        return hidden

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from tpu_mm.layers.cross_attention import SkippedLayer
 from tpu_mm.layers.kv_cache import CrossAttentionSpec, KVCache
 from tpu_mm.models.decoder import Decoder
 from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, EncoderBuckets, EncoderLayout, PrecomputedEmbeddings
@@ -174,6 +175,14 @@ class Model(nn.Module):
         for attribute in {name.partition(".")[0] for name in media_parameters}:
             delattr(self, attribute)
         self.skipped += (rf"(?!{DECODER}).*",)
+        self.drop_cross_attention()
+
+    def drop_cross_attention(self) -> None:
+        """For a model that will get no media. Its layers that cross-attend then never run, so they need no weights."""
+        for index, spec in enumerate(self.decoder.cache_specs):
+            if isinstance(spec, CrossAttentionSpec):
+                self.decoder.layers[index] = SkippedLayer()
+                self.skipped += (rf"{DECODER}layers\.{index}\..*",)
 
 
 class MultiModalModel(Model):
