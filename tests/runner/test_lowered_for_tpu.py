@@ -10,7 +10,7 @@ from precompile.cost import operations, work_of
 from scripts.plan_families import CONFIGS, INT8_AND_FP8, SMALLEST_MODELS
 from tests.support.shallow import NUM_LAYERS, few_layers, planned_for
 from tpu_mm.layers.experts import ExpertStack
-from tpu_mm.layers.kv_cache import AttentionSpec, RecurrentSpec
+from tpu_mm.layers.kv_cache import AttentionSpec, CrossAttentionSpec, RecurrentSpec
 from tpu_mm.layers.linear import Linear
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.models.registry import FAMILIES
@@ -59,8 +59,8 @@ def test_every_family_lowers_to_mosaics_input(case, target, quantized, choose, t
             (weights, pages, *_), _ = lowered.args_info
             num_grouped_products = sum(isinstance(module, ExpertStack) for module in engine_config.model.modules())
             specs = engine_config.model.decoder.cache_specs
-            num_recurrent = sum(isinstance(spec, RecurrentSpec) for spec in specs)  # their kernel is plain XLA
-            assert calls["tpu_custom_call"] == NUM_LAYERS - num_recurrent + num_grouped_products
+            num_in_plain_xla = sum(isinstance(spec, RecurrentSpec | CrossAttentionSpec) for spec in specs)
+            assert calls["tpu_custom_call"] == NUM_LAYERS - num_in_plain_xla + num_grouped_products
             assert ("int8" in {weight.dtype.name for weight in weights.values()}) == quantized
             kv_pages = [layer[0] for spec, layer in zip(specs, pages) if isinstance(spec, AttentionSpec)]
             assert {array.dtype.name for array in kv_pages} == {"float8_e4m3fn" if quantized else "bfloat16"}

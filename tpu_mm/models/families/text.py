@@ -33,6 +33,7 @@ class TextOnly(Model):
         if bidirectional not in (None, False, "vision") or not getattr(config, "is_causal", True):
             raise CheckpointError("a text model that attends in both directions is not supported")
         self.decoder = Decoder(config, tied)
+        self.drop_cross_attention()
         self.names = Names(dict.fromkeys(self.decoder.config.prefixes, DECODER) | head_prefixes)
 
 
@@ -44,6 +45,7 @@ class LanguageModel(TextOnly):
         "Qwen3_5ForCausalLM",
         "Qwen3_5MoeForCausalLM",
         "Gemma4ForCausalLM",
+        "MllamaForCausalLM",
         "GPT2LMHeadModel",
     )
 
