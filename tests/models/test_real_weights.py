@@ -1,7 +1,8 @@
-"""The published Smol models, GPT-2 and whisper-tiny against transformers, in float32."""
+"""The published Smol models, granite-docling, GPT-2 and whisper-tiny against transformers, in float32."""
 
 import numpy as np
 import pytest
+from PIL import Image, ImageDraw, ImageFont
 from transformers.video_utils import load_video
 
 from tests.support.asking import EXAMPLES, PHOTOS, chat, flags, greedy, limited, photo, run_command, sound
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.slow
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+DOCLING = "ibm-granite/granite-docling-258M"
 CLIP = EXAMPLES / "clip.mp4"
 GPT2 = "openai-community/gpt2"
 FEW_BUCKETS = {"max_model_len": 2048, "max_num_batched_tokens": 16, "max_num_seqs": 4}
@@ -72,6 +74,25 @@ def test_smolvlm2_describes_a_clip_with_transformers_own_tokens():
         text=[text], videos=[frames], video_metadata=[metadata], do_sample_frames=False, return_tensors="pt"
     )
     reference.assert_matches(output, inputs)
+
+
+def test_granite_docling_converts_a_page_as_transformers_does():
+    title, sentence = "Introduction", "This page has one short sentence."
+    page = Image.new("RGB", (512, 512), "white")
+    pen = ImageDraw.Draw(page)
+    pen.text((40, 40), title, fill="black", font=ImageFont.load_default(32))
+    pen.text((40, 110), sentence, fill="black", font=ImageFont.load_default(24))
+    messages = chat(page, "Convert this page to docling.")
+    with two_buckets():
+        llm = LLM(DOCLING, **FEW_BUCKETS | {"max_model_len": 256}, enable_mm_embeds=False)
+    params = greedy(64, ignore_eos=False, skip_special_tokens=False)
+    (output,) = llm.chat(messages, params, mm_processor_kwargs=ONE_TILE)
+
+    answer = output.outputs[0]
+    assert answer.finish_reason == "stop"
+    assert answer.text.startswith("<doctag>") and f">{title}</" in answer.text and f">{sentence}</" in answer.text
+    reference = Transformers(DOCLING)
+    reference.assert_matches(output, reference.inputs(messages, **ONE_TILE))
 
 
 def test_the_audio_tower_matches_whisper_tiny_on_speech(tmp_path):
