@@ -83,6 +83,8 @@ def test_preempted_equals_not(family, caching, llm_of):
     """With seeded sampling and penalties, which must survive too."""
     llm = llm_of(family)
     chats = conversations(family)
+    if family == "DeepseekOcr2":  # its tiled image leaves pages for only a very short prompt to start beside it
+        chats = [chat("Hi"), chats[1]]
     params = greedy(40, temperature=0.8, seed=5, repetition_penalty=1.3, frequency_penalty=0.5)
     expected = llm.chat(chats, params)
     pages = max(len(output.prompt_token_ids) + 40 for output in expected) // 16 + 1
