@@ -45,6 +45,8 @@ SHARING = {
     "hidden_size_per_layer_input": 6,
 }
 LARGE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+# What an image's tokens see in the last layer reaches no logit, so another full layer comes before it.
+TWO_FULL = {"num_hidden_layers": 3, "layer_types": [SLIDING, FULL, FULL]}
 EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 20}
 VISION = {"hidden_size": 32, "intermediate_size": 50, "num_hidden_layers": 1, "patch_size": 4}
 VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 24, "position_embedding_size": 210}
@@ -120,7 +122,7 @@ def gemma4_text(folder):
 
 BUILDERS = {
     "Gemma4E": partial(gemma4, text=SHARING, vision={"use_clipped_linears": True}, audio=AUDIO),
-    "Gemma4Moe": partial(gemma4, text=LARGE | EXPERTS, vision={"standardize": True}),
+    "Gemma4Moe": partial(gemma4, text=LARGE | TWO_FULL | EXPERTS, vision={"standardize": True}),
     "Gemma4Text": gemma4_text,
 }
 SIBLINGS = {"Gemma4Moe-31B": partial(gemma4, text=LARGE, vision={"standardize": True})}
