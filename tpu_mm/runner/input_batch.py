@@ -46,7 +46,7 @@ class Packing(Generic[Record]):
             packed[..., columns].view(like.dtype).reshape(like.shape)
             for like, columns in zip(self._arrays, self._columns)
         ]
-        record: Record = self._structure.unflatten(arrays)
+        record: Record = jax.tree.unflatten(self._structure, arrays)
         return record
 
 
