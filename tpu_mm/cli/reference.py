@@ -133,7 +133,7 @@ class Reference:
         self.model.generation_config = transformers.GenerationConfig(pad_token_id=self.tokenizer.pad_token_id)
         inputs = dict(inputs)
         for name, tensor in inputs.items():
-            if name.startswith(MEDIA_INPUT_PREFIXES):
+            if name.startswith(MEDIA_INPUT_PREFIXES) and not name.endswith("_mask"):
                 inputs[name] = tensor.to(self._dtype)
         output = self.model.generate(**inputs, max_new_tokens=num_tokens, do_sample=False, eos_token_id=None, **hooks)
         return output[:, -num_tokens:]
