@@ -12,13 +12,27 @@ seconds = Counter()
 
 def slow_unless(quick, cases):
     """For `parametrize`: the cases that are not in `quick` run with the slow tier."""
-    assert set(quick) <= set(cases)
-    marks = {case: [] if case in quick else [pytest.mark.slow] for case in cases}
+    return exhaustive_unless(quick, slow=[case for case in cases if case not in quick], cases=cases)
+
+
+def exhaustive_unless(quick, slow, cases):
+    """For `parametrize`: the cases that are in neither list run with the exhaustive tier, which CI leaves out."""
+    assert {*quick, *slow} <= set(cases)
+    marks = dict.fromkeys(cases, pytest.mark.exhaustive) | dict.fromkeys(slow, pytest.mark.slow)
+    marks |= dict.fromkeys(quick, ())
     return [pytest.param(*(case if type(case) is tuple else [case]), marks=marks[case]) for case in cases]
 
 
+def group_of(item):
+    """Tests that share an engine or a file's fixtures run in one process. Only one at a time may load libtpu."""
+    if item.get_closest_marker("libtpu"):
+        return "libtpu"
+    family = item.callspec.params.get("family") if hasattr(item, "callspec") else None
+    return family if family and "engines" in item.fixturenames else item.path.stem
+
+
 def tier_of(item):
-    for tier in ("slow", "families", "features"):
+    for tier in ("exhaustive", "slow", "families", "features"):
         if item.get_closest_marker(tier):
             return tier
     return "features" if "engines" in item.fixturenames else "no-model"
@@ -31,8 +45,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        # A file's tests share their fixtures, and only one process at a time may load libtpu.
-        item.add_marker(pytest.mark.xdist_group("libtpu" if item.get_closest_marker("libtpu") else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
         item.user_properties.append(("tier", tier_of(item)))
     if wanted := config.getoption("tier"):
         config.hook.pytest_deselected(items=[item for item in items if tier_of(item) != wanted])
