@@ -52,6 +52,13 @@ def test_a_prefix_needs_only_its_last_window_in_the_cache():
     assert cached_tokens(steps) == [0, 96, 0]  # the window at 40 has been reused
 
 
+def test_a_long_prompt_does_not_flush_the_windows_that_others_end_in():
+    limits = replace(LIMITS, cache_groups=WINDOW, max_num_batched_tokens=16, max_model_len=400, num_kv_pages=400)
+    assert limits.cache_sizes.num_pages(WINDOW[1]) == 15
+    steps = steps_for(limits, [[TEXT]], [[[1], TEXT * 3]], [[TEXT, [1]]])
+    assert cached_tokens(steps) == [0, 0, 100]
+
+
 def test_a_second_question_starts_from_the_state_after_the_image():
     image = ITEMS[2]  # it ends at token 20
     steps = steps_for(replace(LIMITS, cache_groups=HYBRID), [[[3], image, TEXT[:9]]], [[[3], image, TEXT[9:20]]])

@@ -1,6 +1,6 @@
 """The decoder that every family uses: an embedding table, layers over the KV cache, and a head."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -127,7 +127,7 @@ class Decoder(nn.Module):
 
 
 def decoder_config_of(config: Any, axes: RopeAxes) -> DecoderConfig:
-    by_model_type = {}
+    by_model_type: dict[str, Callable[[Any, RopeAxes], DecoderConfig]] = {}
     for module in modules_in(decoders):
         by_model_type.update(getattr(module, "BY_MODEL_TYPE", {}))
     model_type = type(config).model_type  # the class's, since config.json may override the instance's

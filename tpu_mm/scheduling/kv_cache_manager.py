@@ -18,6 +18,7 @@ class _HeldPages:
     pages: list[int]  # by their place in the request. Those before `first` are no longer its own
     first: int
     num_offered: int  # to the prefix cache
+    resume_points: list[int]
 
 
 class AttentionPages:
@@ -58,10 +59,10 @@ class AttentionPages:
             num_spare_pages=max(most_pages - (end_page - first_page), 0),
         )
 
-    def start(self, request: Request, num_prefix_pages: int, claim: Claim) -> None:
+    def start(self, request: Request, num_prefix_pages: int, claim: Claim, resume_points: list[int]) -> None:
         first = num_prefix_pages - len(claim.cached_pages)
         pages = [0] * first + self.pool.take(claim)
-        self._held[request] = _HeldPages(pages, first=first, num_offered=num_prefix_pages)
+        self._held[request] = _HeldPages(pages, first=first, num_offered=num_prefix_pages, resume_points=resume_points)
 
     def page_table(self, request: Request) -> list[int]:
         return list(self._held[request].pages)
@@ -72,7 +73,8 @@ class AttentionPages:
         first = self._first_page(request.num_computed_tokens)
         if first > held.first:
             self.cache_full_pages(request)
-            self.pool.release(held.pages[held.first : first])
+            for index in range(held.first, first):
+                self.pool.release([held.pages[index]], expendable=not self._serves_resuming(held, index))
             held.first = first
         claim = Claim(self._end_page(request, request.num_computed_tokens) - len(held.pages))
         if not self.pool.has_room(claim):
@@ -101,6 +103,14 @@ class AttentionPages:
         held = self._held.pop(request)
         # A prefix's tail is useless without its head, so the tail is queued to be reused first.
         self.pool.release(reversed(held.pages[held.first :]))
+
+    def _serves_resuming(self, held: _HeldPages, index: int) -> bool:
+        """Whether the page is under the window at a resume point, or at up to half a window before one.
+
+        The group has room for only about a window of each request, so one long prompt's other pages could flush it.
+        """
+        margin = self._group.window // 2
+        return any(self._first_page(end - margin) <= index < end // self._page_size for end in held.resume_points)
 
     def _find(self, request: Request, index: int) -> int | None:
         return self.pool.find(prefix_hash(request, index, self._page_size))
@@ -143,24 +153,16 @@ class RecurrentStates:
         saved = self._find(request, num_prefix_pages) if num_prefix_pages else None
         return Claim(num_new_pages=1, cached_pages=[] if saved is None else [saved])
 
-    def start(self, request: Request, num_prefix_pages: int, claim: Claim) -> None:
+    def start(self, request: Request, num_prefix_pages: int, claim: Claim, resume_points: list[int]) -> None:
         *saved, own_page = self.pool.take(claim)
-        self._held[request] = _HeldState(own_page, latest=saved[0] if saved else NO_STATE, save_points=[])
+        save_points = []
+        if self._prefix_caching:
+            interval = pages_for(TOKENS_PER_SAVED_STATE, self._page_size) * self._page_size
+            save_points = sorted({*resume_points, *range(0, len(request.token_ids), interval)})
+        self._held[request] = _HeldState(own_page, latest=saved[0] if saved else NO_STATE, save_points=save_points)
 
     def page_table(self, request: Request) -> list[int]:
         return [self._held[request].own_page]
-
-    def plan_saves(self, request: Request, num_shared_tokens: int) -> None:
-        """Choose the places where another prompt is likely to part from this one.
-
-        An earlier prompt did so after `num_shared_tokens`, as after a system prompt.
-        """
-        if not self._prefix_caching:
-            return
-        last_token = len(request.token_ids) - 1
-        ends = [num_shared_tokens, last_token, *range(0, last_token, TOKENS_PER_SAVED_STATE)]
-        ends += [min(placeholder.end, last_token) for placeholder in request.prompt.placeholders[-1:]]
-        self._held[request].save_points = sorted({end - end % self._page_size for end in ends})
 
     def segments(self, request: Request, num_new_tokens: int, batch_start: int) -> list[StateSegment]:
         """For the request's next chunk. Empty if it only updates its own page in place."""
@@ -238,10 +240,9 @@ class KVCacheManager:
         claims = [group.claim(request, num_prefix_pages) for group in self._groups]
         if not all(group.pool.has_room(claim) for group, claim in zip(self._groups, claims)):
             return None
+        resume_points = self._resume_points(request, [num_prefix_pages, num_shared_pages])
         for group, claim in zip(self._groups, claims):
-            group.start(request, num_prefix_pages, claim)
-        if self._recurrent:
-            self._recurrent.plan_saves(request, num_shared_pages * self._page_size)
+            group.start(request, num_prefix_pages, claim, resume_points)
         request.has_borrowed_pages |= bool(num_prefix_pages)
         return num_prefix_pages * self._page_size
 
@@ -288,6 +289,16 @@ class KVCacheManager:
     def reset_prefix_cache(self) -> None:
         for group in self._groups:
             group.pool.evict_all()
+
+    def _resume_points(self, request: Request, shared_lengths: list[int]) -> list[int]:
+        """The numbers of tokens after which a later prompt is likely to part from this one.
+
+        They are its end, its media's end, and `shared_lengths`, in pages, after which an earlier prompt did so.
+        """
+        last_token = len(request.token_ids) - 1
+        ends = [last_token, *(min(placeholder.end, last_token) for placeholder in request.prompt.placeholders[-1:])]
+        lengths = [*shared_lengths, *(end // self._page_size for end in ends)]
+        return [num_pages * self._page_size for num_pages in lengths]
 
     def _num_shared_pages(self, request: Request) -> int:
         """How far full attention's cache has the request's tokens."""

@@ -25,25 +25,32 @@ class PagePool:
 
     def __init__(self, num_pages: int) -> None:
         self._ref_counts = [0] * num_pages
-        self._free_pages: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_pages))  # the next to go is first
+        # The free pages, in the order in which they go: the empty and the expendable ones, and then the rest.
+        self._expendable_pages: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_pages))
+        self._kept_pages: OrderedDict[int, None] = OrderedDict()
         self._page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
 
     @property
+    def num_free_pages(self) -> int:
+        return len(self._expendable_pages) + len(self._kept_pages)
+
+    @property
     def usage(self) -> float:
-        return 1 - len(self._free_pages) / len(self._ref_counts)
+        return 1 - self.num_free_pages / len(self._ref_counts)
 
     def has_room(self, claim: Claim) -> bool:
-        num_free_cached = sum(page in self._free_pages for page in claim.cached_pages)
-        return claim.num_new_pages + claim.num_spare_pages + num_free_cached <= len(self._free_pages)
+        num_free_cached = sum(not self._ref_counts[page] for page in claim.cached_pages)
+        return claim.num_new_pages + claim.num_spare_pages + num_free_cached <= self.num_free_pages
 
     def take(self, claim: Claim) -> list[int]:
         """The cached pages, followed by the new ones. The pool must have room."""
         for page in claim.cached_pages:
-            self._free_pages.pop(page, None)
+            self._expendable_pages.pop(page, None)
+            self._kept_pages.pop(page, None)
         pages = list(claim.cached_pages)
         for _ in range(claim.num_new_pages):
-            page, _ = self._free_pages.popitem(last=False)
+            page, _ = (self._expendable_pages or self._kept_pages).popitem(last=False)
             if page in self._hash_by_page:
                 self.evict(self._hash_by_page[page])
             pages.append(page)
@@ -51,13 +58,16 @@ class PagePool:
             self._ref_counts[page] += 1
         return pages
 
-    def release(self, pages: Iterable[int]) -> None:
-        """Of those that are cached, the first is reused first."""
+    def release(self, pages: Iterable[int], *, expendable: bool = False) -> None:
+        """Of those that are cached, the first is reused first. `expendable` ones go before any other cached page."""
         for page in pages:
             self._ref_counts[page] -= 1
-            if not self._ref_counts[page]:
-                self._free_pages[page] = None
-                self._free_pages.move_to_end(page, last=page in self._hash_by_page)
+            if self._ref_counts[page]:
+                continue
+            is_cached = page in self._hash_by_page
+            queue = self._kept_pages if is_cached and not expendable else self._expendable_pages
+            queue[page] = None
+            queue.move_to_end(page, last=is_cached)
 
     def find(self, page_hash: bytes) -> int | None:
         return self._page_by_hash.get(page_hash)
@@ -74,6 +84,8 @@ class PagePool:
     def evict_all(self) -> None:
         self._page_by_hash.clear()
         self._hash_by_page.clear()
+        self._expendable_pages.update(self._kept_pages)
+        self._kept_pages.clear()
 
 
 def prefix_hash(request: Request, index: int, page_size: int) -> bytes:

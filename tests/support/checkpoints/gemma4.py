@@ -130,5 +130,3 @@ MODALITIES = {"Gemma4E": ("image", "video", "audio"), "Gemma4Moe": ("image", "vi
 BIDIRECTIONAL = ("Gemma4Moe",)
 LONG_CONTEXT = {"max_model_len": 640, "max_num_batched_tokens": 640}
 ENGINE_OPTIONS = dict.fromkeys(["Gemma4E", "Gemma4Moe", *SIBLINGS], LONG_CONTEXT)
-# So that the window's share of the pages keeps every one of its chats in the prefix cache.
-ENGINE_OPTIONS["Gemma4E"] = LONG_CONTEXT | {"num_gpu_blocks_override": 1600}
