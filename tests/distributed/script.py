@@ -21,7 +21,7 @@ if address := os.environ.get("PERMUTED_AT"):  # as on a TPU, where JAX's process
     )
 
 if kernels := os.environ.get("KERNELS"):  # the hosts must agree on their name
-    backend.CPU = replace(backend.CPU, attention=replace(backend_with(kernels).attention, name="pallas"))
+    backend.CPU = replace(backend.CPU, kernel_set=replace(backend_with(kernels).kernel_set, name="pallas"))
 
 
 def counted_read(folder, name, *span, read=HeldFolder.read):

@@ -56,7 +56,7 @@ def test_a_bad_kernel_is_named_in_one_line_and_the_answers_are_right(
 
 @pytest.mark.slow
 def test_a_towers_kernels_are_checked_too(checked, log):
-    assert checked("wrong tower", "Qwen25VL").backend.attention is XLA_KERNELS
+    assert checked("wrong tower", "Qwen25VL").backend.kernel_set is XLA_KERNELS
     assert "window attention" in warnings(log)[0]
 
 
@@ -65,13 +65,13 @@ def test_the_experts_kernel_is_checked_too(checked, log, monkeypatch):
         return XLA_KERNELS.experts(rows, jnp.roll(group_sizes, -1), weights, **options)
 
     monkeypatch.setitem(KERNELS, "wrong experts", {"experts": gives_each_expert_the_next_ones_rows})
-    assert checked("wrong experts", "Qwen3Moe").backend.attention is XLA_KERNELS
+    assert checked("wrong experts", "Qwen3Moe").backend.kernel_set is XLA_KERNELS
     assert "experts at 16x96 in float32 differs from its XLA twin" in warnings(log)[0]
 
 
 @pytest.mark.parametrize(("kernels", "in_use"), [("sound", "sound"), ("wrong decoder", "xla")])
 def test_the_next_start_repeats_nothing(kernels, in_use, checked, compiles):
-    assert checked(kernels).backend.attention.name == in_use
+    assert checked(kernels).backend.kernel_set.name == in_use
     assert compiles
     compiles.clear()
     assert checked(kernels).graphs()[0].key["kernels"] == in_use
@@ -104,4 +104,4 @@ def test_the_real_kernels_pass_at_a_models_shapes(family, options, checkpoint_of
     engine_config = EngineConfig(load_config({"model": checkpoint_of(family), "kernels": "interpret", **options}))
     cases = kernel_cases(engine_config)[:2]
     device = engine_config.target.devices[0]
-    assert [Twins(case, INTERPRETER.attention, device).compare().problem for case in cases] == [None, None]
+    assert [Twins(case, INTERPRETER.kernel_set, device).compare().problem for case in cases] == [None, None]

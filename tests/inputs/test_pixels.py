@@ -167,7 +167,7 @@ def test_so_it_does_for_the_published_processors(name, monkeypatch):
         units = processor.layout.split({field: np.asarray(value) for field, value in output.items()})
         return MultiModalItem(processor.modality, key, tuple(units), np.zeros(0), np.zeros(0), processor.graphs)
 
-    monkeypatch.setattr("tpu_mm.runner.memory_plan._check_host_memory", lambda *arguments: None)
+    monkeypatch.setattr("tpu_mm.runner.shape_planner._check_host_memory", lambda *arguments: None)
     engine_config = configured(CONFIGS / name, max_model_len=None, max_num_batched_tokens=None)
     engine_config.checkpoint.processor = SimpleNamespace(tokenizer=SimpleNamespace(init_kwargs={}))
     monkeypatch.setattr(ModalityProcessor, "_process", process)

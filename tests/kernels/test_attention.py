@@ -93,7 +93,7 @@ def test_spans_see_ahead_and_nothing_else_does(backend, window):
     metadata = metadata_of(slots, counts, table, starts, [3], [ends[span] for span in spans])
     q, (k, v) = normal(tokens, 4, 8), normal(2, tokens, 2, 8)
     pages = empty_pages(backend, 60, page)
-    options = {"scale": 0.3, "window": window, "soft_cap": None, "kernel": backend.attention.paged}
+    options = {"scale": 0.3, "window": window, "soft_cap": None, "kernel": backend.kernel_set.paged}
     ours, _ = run(paged_attention, q, k, v, pages, metadata, **options)
 
     behind = place[:, None] - place
@@ -134,7 +134,7 @@ def test_packed_attention_stays_within_segments():
 def test_the_tpus_tower_kernels_match_torch(shape, lengths, window):
     q, k, v = normal(3, *shape)
     segments = lengths and np.repeat(np.arange(len(lengths), dtype=np.int32)[::-1], lengths)
-    ours = run(INTERPRETER.attention.tower, q, k, v, segments, scale=0.3, window=window)
+    ours = run(INTERPRETER.kernel_set.tower, q, k, v, segments, scale=0.3, window=window)
     expected = torch_attention(q, k, v, lengths and torch.from_numpy(segments[:, None] == segments))
     np.testing.assert_allclose(ours, expected, atol=1e-5)
 
@@ -150,7 +150,7 @@ def test_the_tpus_paged_kernels_match_torch_and_give_padding_zeros(heads, kv_hea
     pages = np.zeros((6, *layout.page_shape(page_size=8, num_kv_heads=kv_heads, head_dim=dim, bidirectional=False)))
     table, chunks = np.array([[4, 0, 5, 2]]), []
     slots = np.where(np.arange(32) < 27, (table.T * 8 + np.arange(8)).ravel(), 6 * 8)
-    options = {"scale": 0.3, "window": window, "soft_cap": None, "kernel": INTERPRETER.attention.paged}
+    options = {"scale": 0.3, "window": window, "soft_cap": None, "kernel": INTERPRETER.kernel_set.paged}
     for start, end in [(0, 16), (16, 27)]:
         step = [x[start : start + 16] for x in (q, k, v)] + [pages]
         metadata = metadata_of(slots[start : start + 16], [end], table, [0, end - start], [1])
@@ -169,7 +169,7 @@ def test_an_fp8_cache_holds_the_nearest_values_and_saturates(backend, spans):
     v[3, 0, 0] = 1000
     pages = empty_pages(backend, 2, 8, backend.page_layout.page_dtype("float32", fp8=True), spans)
     metadata = metadata_of(range(16), [16], [[0, 1]], [0, 16], [1], *[[0] * 16] * spans)
-    options = {"scale": 0.3, "window": None, "soft_cap": None, "kernel": backend.attention.paged}
+    options = {"scale": 0.3, "window": None, "soft_cap": None, "kernel": backend.kernel_set.paged}
     ours, _ = run(paged_attention, q, k, v, pages, metadata, **options)
     near = (torch.from_numpy(x).clamp(max=448).to(torch.float8_e4m3fn).float().numpy() for x in (k, v))
     mask = torch.ones(16, 16, dtype=torch.bool).tril()
@@ -181,7 +181,7 @@ def test_an_fp8_cache_holds_the_nearest_values_and_saturates(backend, spans):
 @pytest.mark.parametrize(("fp8", "bad_value"), [(False, np.nan), (False, np.inf), (True, np.nan)])
 def test_a_value_that_is_not_finite_reaches_only_the_tokens_that_attend_to_it(backend, spans, fp8, bad_value):
     """Two requests share a block of queries. Then a shorter one takes over the broken one's page."""
-    attend = partial(run, paged_attention, scale=0.3, window=None, soft_cap=None, kernel=backend.attention.paged)
+    attend = partial(run, paged_attention, scale=0.3, window=None, soft_cap=None, kernel=backend.kernel_set.paged)
     q, (k, v) = normal(16, 4, 8), normal(2, 16, 2, 8)
     broken_v = v.copy()
     broken_v[5, :, 0] = bad_value

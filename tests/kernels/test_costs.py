@@ -48,7 +48,7 @@ def test_packed_images_cost_only_their_own_blocks():
     v = np.ones_like(q)
     for index in range(num_blocks):  # each block has a column of its own
         v[0, index * block, 0, index] = np.nan
-    output = np.asarray(jax.jit(partial(INTERPRETER.attention.tower, scale=0.1))(q, k, v, segments))
+    output = np.asarray(jax.jit(partial(INTERPRETER.kernel_set.tower, scale=0.1))(q, k, v, segments))
     read = np.isnan(output[0, :, 0, :num_blocks]).reshape(num_blocks, block, num_blocks).any(1)
     np.testing.assert_array_equal(read, own)
 

@@ -15,7 +15,7 @@ from tpu_mm.kernels.experts import ExpertWeights, experts_xla, mix_experts, top_
 from tpu_mm.kernels.interpreter import run_alone
 from tpu_mm.kernels.twins import ExpertsCase
 
-KERNELS = {"xla": XLA_KERNELS.experts, "pallas": INTERPRETER.attention.experts}
+KERNELS = {"xla": XLA_KERNELS.experts, "pallas": INTERPRETER.kernel_set.experts}
 each_kernel = pytest.mark.parametrize("kernel", KERNELS)
 each_dtype = pytest.mark.parametrize("stored_as", ["float32", "int8"])
 

@@ -17,7 +17,7 @@ def test_heads_of_512_match_torch_for_the_layer_that_writes_and_one_that_shares(
     shape = INTERPRETER.page_layout.page_shape(page_size=8, num_kv_heads=kv_heads, head_dim=512, bidirectional=False)
     table = np.array([[4, 0, 5, 2]])
     metadata = metadata_of((table.T * 8 + np.arange(8)).ravel(), [32], table, [0, 32], [1])
-    options = {"scale": 0.3, "window": None, "soft_cap": None, "kernel": INTERPRETER.attention.paged}
+    options = {"scale": 0.3, "window": None, "soft_cap": None, "kernel": INTERPRETER.kernel_set.paged}
     written, pages = run(paged_attention, q, k, v, np.zeros((6, *shape), np.float32), metadata, **options)
     shared, _ = run(paged_attention, shared_q, 0 * k, 0 * v, pages, metadata, write=False, **options)
 

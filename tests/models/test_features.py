@@ -9,16 +9,17 @@ import pytest
 from tests.support.asking import assert_same, chat, greedy, limited
 from tests.support.checkpoints import BIDIRECTIONAL, BUILDERS, CROSS_ATTENDING, MODALITIES
 from tests.support.conversations import MULTIMODAL, conversations, min_encoder_pages, min_step_tokens, of_any_size
-from tests.support.tiers import slow_unless
+from tests.support.tiers import exhaustive_unless
 from tpu_mm import SamplingParams
 from tpu_mm.request import TEXT
 from tpu_mm.scheduling.limits import padded_size
 
 pytestmark = pytest.mark.features
 # Text, tiles, packed patches with video, bidirectional spans with a window, audio, and recurrent layers.
-every_family = pytest.mark.parametrize(
-    "family", slow_unless(["Llama", "Idefics3", "Qwen3VL", "Gemma3", "Qwen2Audio", "Qwen35"], BUILDERS)
-)
+QUICK = ["Llama", "Idefics3", "Qwen3VL", "Gemma3", "Qwen2Audio", "Qwen35"]
+# Only windows, experts, shared caches, cross-attention, the other kinds of span, and items that depend on their place.
+SLOW = ["Mistral", "Qwen35Moe", "Gemma4E", "Gemma4Moe", "Mllama", "PaliGemma", "Molmo2", "MiniCPMV47", "LlavaOnevision"]
+every_family = pytest.mark.parametrize("family", exhaustive_unless(QUICK, SLOW, BUILDERS))
 
 
 def alone(llm, chats, params):

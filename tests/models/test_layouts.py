@@ -10,7 +10,7 @@ from tests.support.asking import greedy
 from tests.support.checkpoints import BIDIRECTIONAL, BUILDERS, ENGINE_OPTIONS, SIBLINGS
 from tests.support.conversations import conversations
 from tests.support.fixtures import SMALL, few_quick_graphs
-from tests.support.tiers import slow_unless
+from tests.support.tiers import exhaustive_unless
 from tpu_mm import LLM
 from tpu_mm.engine.kernel_check import kernel_cases
 from tpu_mm.kernels.backend import TPU, XLA_KERNELS
@@ -26,6 +26,9 @@ QUICK = [
     for family in ("Idefics3", "Qwen25VL", "Pixtral", "Qwen2Audio", "Gemma3", "Blip2", "Chameleon")
 ]
 QUICK += [("Llava", "bfloat16", 1)]
+# No other suite runs the siblings. The rest add each further kind of layer.
+SLOW = [(family, "float32", 4) for family in (*SIBLINGS, "GPT2", "Qwen35Moe", "Gemma4E", "Mllama", "DeepseekOcr2")]
+SLOW += [(family, "bfloat16", 1) for family in ("Gemma3", "Qwen35")]
 
 
 @pytest.mark.slow
@@ -39,14 +42,14 @@ def test_matches_transformers_over_three_devices(family, checkpoint_of, transfor
         reference.assert_matches(output, reference.inputs(messages))
 
 
-@pytest.mark.parametrize(("family", "dtype", "tp_size"), slow_unless(QUICK, CASES))
+@pytest.mark.parametrize(("family", "dtype", "tp_size"), exhaustive_unless(QUICK, SLOW, CASES))
 def test_matches_transformers_in_the_tpu_layout(family, dtype, tp_size, checkpoint_of, transformers_of, monkeypatch):
     """As a TPU runs it with --kernels xla, warm-up too."""
     two_tile_buckets = replace(TPU.defaults, max_encoder_batch_embeds=8)
-    monkeypatch.setattr("tpu_mm.kernels.backend.CPU", replace(TPU, defaults=two_tile_buckets, attention=XLA_KERNELS))
+    monkeypatch.setattr("tpu_mm.kernels.backend.CPU", replace(TPU, defaults=two_tile_buckets, kernel_set=XLA_KERNELS))
     step = {"max_num_batched_tokens": 128} if family.startswith(BIDIRECTIONAL) else {}
     with few_quick_graphs(), monkeypatch.context() as patch:
-        patch.setattr("tpu_mm.runner.memory_plan.bucket_sizes", lambda _, largest, gap=0: (largest,))
+        patch.setattr("tpu_mm.runner.shape_planner.bucket_sizes", lambda _, largest, gap=0: (largest,))
         llm = LLM(
             checkpoint_of(family),
             **FEW_GRAPHS | step | ENGINE_OPTIONS.get(family, {}),

@@ -39,7 +39,7 @@ def paged(query, kv, dim, tp_size, dtype, spans=False):
     def attend(q, k, v, pages, *fields):
         metadata = AttentionMetadata(*fields)
         return paged_attention(
-            q, k, v, pages, metadata, kernel=TPU.attention.paged, scale=0.1, window=None, soft_cap=None
+            q, k, v, pages, metadata, kernel=TPU.kernel_set.paged, scale=0.1, window=None, soft_cap=None
         )
 
     return attend, shapes
@@ -47,7 +47,7 @@ def paged(query, kv, dim, tp_size, dtype, spans=False):
 
 def flash(tiles, patches, heads, dim, segments, dtype):
     shapes = [((tiles, patches, heads, dim), dtype)] * 3 + [((patches,), jnp.int32)] * segments
-    return partial(TPU.attention.tower, scale=0.1), shapes
+    return partial(TPU.kernel_set.tower, scale=0.1), shapes
 
 
 def is_sound(target, function, shapes):

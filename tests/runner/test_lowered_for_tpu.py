@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from itertools import product
 
 import pytest
 
@@ -9,6 +10,7 @@ from precompile.compile import lower_graph
 from precompile.cost import operations, work_of
 from scripts.plan_families import CONFIGS, INT8_AND_FP8, SMALLEST_MODELS
 from tests.support.shallow import NUM_LAYERS, few_layers, planned_for
+from tests.support.tiers import exhaustive_unless
 from tpu_mm.layers.experts import ExpertStack
 from tpu_mm.layers.kv_cache import AttentionSpec, CrossAttentionSpec, RecurrentSpec
 from tpu_mm.layers.linear import Linear
@@ -18,6 +20,12 @@ from tpu_mm.runner.memory_plan import plan_memory
 
 COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "collective_permute")
 EVERY_FAMILY = pytest.mark.parametrize("case", SMALLEST_MODELS, ids=lambda case: case.model.partition("/")[2])
+BY_MODEL = {case.model.partition("/")[2]: case for case in SMALLEST_MODELS}
+SETTINGS = {"v5e-1": (True, min), "v6e-1": (True, max), "v5e-4": (False, max)}  # whether quantised, and which bucket
+# CI takes every family on one target, and each kind of layer and of tower quantised too.
+IN_CI = [(model, "v5e-4") for model in BY_MODEL]
+IN_CI += [(model, "v5e-1") for model in ("llava-1.5-7b-hf", "Qwen3.5-0.8B", "gemma-4-E2B-it", "chameleon-7b")]
+IN_CI += [(model, "v6e-1") for model in ("Qwen2.5-VL-3B-Instruct", "Qwen3-30B-A3B", "Llama-3.2-11B-Vision-Instruct")]
 
 
 def one_of_each_kind(graphs, choose):
@@ -37,14 +45,10 @@ def custom_calls(ops):
     return Counter(op.attributes["call_target_name"].value for op in ops if op.name == "stablehlo.custom_call")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("target", "quantized", "choose"),
-    [("v5e-1", True, min), ("v6e-1", True, max), ("v5e-4", False, max)],
-    ids=["v5e", "v6e", "split"],
-)
-@EVERY_FAMILY
-def test_every_family_lowers_to_mosaics_input(case, target, quantized, choose, tmp_path, lowering_process):
+@pytest.mark.parametrize(("model", "target"), exhaustive_unless([], IN_CI, list(product(BY_MODEL, SETTINGS))))
+def test_every_family_lowers_to_mosaics_input(model, target, tmp_path, lowering_process):
+    case = BY_MODEL[model]
+    quantized, choose = SETTINGS[target]
     options = INT8_AND_FP8 if quantized else {}
     engine_config = planned_for(target, few_layers(case.folder(), tmp_path), **options)
     for graph in one_of_each_kind(engine_config.graphs(), choose):

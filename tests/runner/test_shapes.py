@@ -8,7 +8,8 @@ from precompile.target import attached
 from tpu_mm.config.sources import load_config
 from tpu_mm.kernels.backend import backend_for
 from tpu_mm.models.families.text import LanguageModel
-from tpu_mm.runner.memory_plan import choose_shapes, plan_memory
+from tpu_mm.runner.memory_plan import plan_memory
+from tpu_mm.runner.shape_planner import choose_shapes
 from tpu_mm.runner.weight_layout import WeightLayout
 from tpu_mm.scheduling.limits import bucket_sizes
 

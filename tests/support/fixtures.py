@@ -53,7 +53,7 @@ def two_buckets():
         return (largest,) if largest <= 16 else (16, largest)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tpu_mm.runner.memory_plan.bucket_sizes", bucket_sizes)
+        patch.setattr("tpu_mm.runner.shape_planner.bucket_sizes", bucket_sizes)
         yield
 
 

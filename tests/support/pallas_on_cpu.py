@@ -17,11 +17,11 @@ KERNELS = {
     "sound": {},
     "wrong decoder": {"paged": has_the_wrong_scale},
     "wrong tower": {"tower": ignores_windows},
-    "uncompilable": {"paged": TPU.attention.paged},  # the CPU's compiler takes no Mosaic kernel
+    "uncompilable": {"paged": TPU.kernel_set.paged},  # the CPU's compiler takes no Mosaic kernel
 }
 
 
 def backend_with(kernels):
     """Its name keeps each kind's graphs and verdict apart in a bundle."""
-    attention = replace(XLA_KERNELS, name=kernels, needs_check=True, **KERNELS[kernels])
-    return replace(INTERPRETER, attention=attention)
+    kernel_set = replace(XLA_KERNELS, name=kernels, needs_check=True, **KERNELS[kernels])
+    return replace(INTERPRETER, kernel_set=kernel_set)

@@ -21,7 +21,7 @@ from tpu_mm.models.encoder_inputs.base import MediaBudget
 from tpu_mm.models.registry import ModelDefinition
 from tpu_mm.process import show_logs
 from tpu_mm.runner.graphs import GraphList
-from tpu_mm.runner.memory_plan import choose_shapes, wanted_length
+from tpu_mm.runner.shape_planner import choose_shapes, wanted_length
 from tpu_mm.runner.shapes import Shapes
 from tpu_mm.runner.weight_layout import WeightLayout
 
@@ -67,7 +67,7 @@ class EngineConfig(InputConfig):
 
     def use_xla_kernels(self) -> None:
         """For the graphs that are listed from now on. No shape changes."""
-        self.backend = replace(self.backend, attention=XLA_KERNELS)
+        self.backend = replace(self.backend, kernel_set=XLA_KERNELS)
         self.layout.backend = self.backend
 
     def builder(self, group: Group | None = None) -> Builder:

@@ -237,7 +237,7 @@ def start_runner(engine_config: EngineConfig, group: Group | None = None) -> Mod
 
     graphs = engine_config.graphs()
     builder = engine_config.builder(group)
-    is_interpreted = engine_config.backend.attention.runs_on_host
+    is_interpreted = engine_config.backend.kernel_set.runs_on_host
     executables: dict[str, Any] = builder.compile_afresh(graphs) if is_interpreted else builder.load(graphs)
     weight_names = {graph.name: weights_of(executables[graph.name]) for graph in graphs if graph.weighted}
     if is_interpreted:

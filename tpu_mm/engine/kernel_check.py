@@ -36,7 +36,7 @@ class KeptVerdict(NamedTuple):
 
 def check_kernels(engine_config: EngineConfig, group: Group | None) -> None:
     """If a kernel fails on any host, every host's `engine_config` changes to the XLA kernels."""
-    if not engine_config.backend.attention.needs_check:
+    if not engine_config.backend.kernel_set.needs_check:
         return
     key = _verdict_key(engine_config)
     # A slice's bundle is often read-only, and then each machine's cache keeps the verdict.
@@ -108,7 +108,7 @@ def _first_problem(engine_config: EngineConfig) -> str | None:
     cases = kernel_cases(engine_config)
     log.info("checking the Pallas kernels against their XLA twins, at %d shapes. This happens once", len(cases))
     device = next(device for device in engine_config.target.devices if device in jax.local_devices())
-    compile_twins = partial(Twins, kernels=engine_config.backend.attention, device=device)
+    compile_twins = partial(Twins, kernels=engine_config.backend.kernel_set, device=device)
     threads = ThreadPoolExecutor(MAX_THREADS)
     try:
         for twins in threads.map(compile_twins, cases):

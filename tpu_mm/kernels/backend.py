@@ -50,7 +50,7 @@ class CompilerOptions:
 
 
 @dataclass(frozen=True)
-class AttentionKernels:
+class KernelSet:
     """The kernels that `--kernels` chooses: attention's, and the experts'."""
 
     name: str  # in the graphs' keys
@@ -61,13 +61,13 @@ class AttentionKernels:
     runs_on_host: bool = False  # whether the graphs call Python, so that they can be neither stored nor queued
 
 
-def pallas_kernels(chip: str) -> AttentionKernels:
+def pallas_kernels(chip: str) -> KernelSet:
     paged = partial(attend_pallas, chip=chip)
-    return AttentionKernels("pallas", paged, tower_attention_pallas, experts_pallas, needs_check=True)
+    return KernelSet("pallas", paged, tower_attention_pallas, experts_pallas, needs_check=True)
 
 
-def interpreted_kernels(pallas: AttentionKernels) -> AttentionKernels:
-    return AttentionKernels(
+def interpreted_kernels(pallas: KernelSet) -> KernelSet:
+    return KernelSet(
         "interpret",
         paged=interpreted(pallas.paged),
         tower=interpreted(pallas.tower),
@@ -76,7 +76,7 @@ def interpreted_kernels(pallas: AttentionKernels) -> AttentionKernels:
     )
 
 
-XLA_KERNELS = AttentionKernels("xla", attend_xla, tower_attention, experts_xla)
+XLA_KERNELS = KernelSet("xla", attend_xla, tower_attention, experts_xla)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Backend:
 
     defaults: Defaults
     page_layout: PageLayout
-    attention: AttentionKernels
+    kernel_set: KernelSet
     linear_kernel: LinearKernel
     fuses_linears: bool  # whether the matrices of a module's `packed_modules` are worth holding as one
     needs_warm_up: bool  # whether each graph must run once before serving, to load it and to show that it fits
@@ -99,12 +99,12 @@ class Backend:
     def kernels(self, mesh: Mesh, expert_parallel: bool = False) -> Kernels:
         """The function that the linker puts in place of each of the models' markers."""
         return {
-            "paged_attention": partial(_sharded_paged_attention, mesh, self.attention.paged),
-            "tower_attention": partial(_sharded_tower_attention, mesh, self.attention.tower),
+            "paged_attention": partial(_sharded_paged_attention, mesh, self.kernel_set.paged),
+            "tower_attention": partial(_sharded_tower_attention, mesh, self.kernel_set.tower),
             "cross_attention": partial(sharded_cross_attention, mesh),
             "gated_delta": partial(sharded_gated_delta, mesh),
             "linear": partial(_sharded_linear, mesh, self.linear_kernel),
-            "experts": partial(_sharded_experts, mesh, self.attention.experts, expert_parallel),
+            "experts": partial(_sharded_experts, mesh, self.kernel_set.experts, expert_parallel),
             "top_k": top_k,
             "barrier": jax.lax.optimization_barrier,
         }
@@ -124,7 +124,7 @@ CPU = Backend(
         step_cost=16,
     ),
     page_layout=PageLayout(),
-    attention=XLA_KERNELS,
+    kernel_set=XLA_KERNELS,
     linear_kernel=cpu_matmul,
     fuses_linears=True,  # a CPU's threads meet after each product, which costs a small model's decode up to a tenth
     needs_warm_up=False,
@@ -146,7 +146,7 @@ TPU = Backend(
         step_cost=256,
     ),
     page_layout=PallasPageLayout(),
-    attention=pallas_kernels("v6e"),  # `backend_for` tunes them for the target's chip
+    kernel_set=pallas_kernels("v6e"),  # `backend_for` tunes them for the target's chip
     linear_kernel=tpu_matmul,
     fuses_linears=False,
     needs_warm_up=True,
@@ -163,7 +163,7 @@ INTERPRETER = replace(
         small_token_buckets=TPU.defaults.small_token_buckets,
         small_request_buckets=TPU.defaults.small_request_buckets,
     ),
-    attention=interpreted_kernels(TPU.attention),
+    kernel_set=interpreted_kernels(TPU.kernel_set),
     needs_warm_up=False,
     waits_for_host=False,
 )
@@ -185,8 +185,8 @@ def backend_for(target: Target, kernels: str = "auto") -> Backend:
     if kernels == "interpret":
         backend = INTERPRETER
     elif target.chip:
-        attention = XLA_KERNELS if kernels == "xla" else pallas_kernels(target.chip.name)
-        backend = replace(TPU, attention=attention, device_memory=target.chip.memory)
+        kernel_set = XLA_KERNELS if kernels == "xla" else pallas_kernels(target.chip.name)
+        backend = replace(TPU, kernel_set=kernel_set, device_memory=target.chip.memory)
     else:
         backend = CPU
     return replace(

@@ -14,7 +14,7 @@ from jax.sharding import SingleDeviceSharding
 from precompile.errors import first_line, is_out_of_memory
 from precompile.tracing import Shape
 from tpu_mm.kernels.attention_metadata import AttentionMetadata
-from tpu_mm.kernels.backend import XLA_KERNELS, AttentionKernels
+from tpu_mm.kernels.backend import XLA_KERNELS, KernelSet
 from tpu_mm.kernels.experts import ExpertWeights, mix_experts
 from tpu_mm.kernels.page_types import FLOAT_FOR_INTEGER, has_token_rows
 from tpu_mm.kernels.paged_attention import paged_attention
@@ -49,7 +49,7 @@ class PagedCase(NamedTuple):
     def shape(self) -> Shape:
         return self.q
 
-    def function(self, kernels: AttentionKernels) -> Callable[..., jax.Array]:
+    def function(self, kernels: KernelSet) -> Callable[..., jax.Array]:
         options: dict[str, Any] = {"scale": self.scale, "window": self.window, "soft_cap": self.soft_cap}
         return lambda *operands: paged_attention(*operands, kernel=kernels.paged, **options)[0]
 
@@ -117,7 +117,7 @@ class TowerCase(NamedTuple):
     def shape(self) -> Shape:
         return self.q
 
-    def function(self, kernels: AttentionKernels) -> Callable[..., jax.Array]:
+    def function(self, kernels: KernelSet) -> Callable[..., jax.Array]:
         return partial(kernels.tower, scale=self.scale, window=self.window)
 
     def operands(self) -> tuple[Any, ...]:
@@ -146,7 +146,7 @@ class ExpertsCase(NamedTuple):
     def name(self) -> str:
         return "int8 experts" if self.stack.dtype == "int8" else "experts"
 
-    def function(self, kernels: AttentionKernels) -> Callable[..., jax.Array]:
+    def function(self, kernels: KernelSet) -> Callable[..., jax.Array]:
         return partial(mix_experts, kernel=kernels.experts, act=self.act)
 
     def operands(self) -> tuple[Any, ...]:
@@ -184,7 +184,7 @@ class Comparison(NamedTuple):
 class Twins:
     """A case's kernel and its twin. Making one compiles them, which several threads may do at once."""
 
-    def __init__(self, case: Case, kernels: AttentionKernels, device: Any) -> None:
+    def __init__(self, case: Case, kernels: KernelSet, device: Any) -> None:
         self._case = case
         self._sharding = SingleDeviceSharding(device)
         shapes = jax.tree.map(self._shape_of, case.operands())

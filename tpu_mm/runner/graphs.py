@@ -27,7 +27,6 @@ from tpu_mm.models.interfaces import Model
 from tpu_mm.models.registry import ModelDefinition
 from tpu_mm.request import TEXT
 from tpu_mm.runner import traces
-from tpu_mm.runner.attention_work import attention_work
 from tpu_mm.runner.input_batch import (
     KEEP,
     ON_DEVICE,
@@ -38,6 +37,7 @@ from tpu_mm.runner.input_batch import (
     pack_sampled,
     sampling_packing,
 )
+from tpu_mm.runner.kernel_work import kernel_work
 from tpu_mm.runner.shapes import DeviceState, Shapes, encoder_kwargs, state_shapes
 from tpu_mm.runner.weight_layout import WeightLayout, regroup_graphs
 from tpu_mm.scheduling.cache_groups import CacheGroup
@@ -233,7 +233,7 @@ class GraphList:
             "quantization": "int8" if layout.int8 else None,
             "enable_expert_parallel": layout.expert_parallel,
         }
-        self._kernels_key = {"kernels": self._backend.attention.name}
+        self._kernels_key = {"kernels": self._backend.kernel_set.name}
         self._slots_key = {"max_num_seqs": shapes.max_num_seqs}
         self._encoder_cache_key = {"encoder_cache_size": shapes.encoder_cache_size}
         self._kv_dtype_key = {"kv_cache_dtype": "fp8" if shapes.fp8 else "auto"}
@@ -384,7 +384,7 @@ class GraphList:
             donate=(1,) if updates_state else (),
             results=results,
             kernels=self._backend.kernels(self._target.mesh, self._layout.expert_parallel),
-            kernel_work=attention_work(self._shapes, self._layout.tp_size),
+            kernel_work=kernel_work(self._shapes, self._layout.tp_size),
             compiler_options=compiler_options,
             weighted=True,
         )

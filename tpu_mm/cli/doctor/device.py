@@ -116,7 +116,7 @@ def _check_kernels(report: Report, target: Target) -> Iterator[None]:
     else:
         cases = TPU_CASES
         device = target.devices[0]
-    kernels = backend_for(target, "interpret" if is_interpreted else "auto").attention
+    kernels = backend_for(target, "interpret" if is_interpreted else "auto").kernel_set
     with ThreadPoolExecutor(MAX_THREADS) as threads:
         futures = [threads.submit(Twins, case, kernels, device) for case in cases]
     for case, future in zip(cases, futures):

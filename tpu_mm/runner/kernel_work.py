@@ -22,7 +22,7 @@ class AssumedStep(NamedTuple):
     seq_len: int  # the context, this step's tokens included
 
 
-def attention_work(shapes: Shapes, tp_size: int) -> KernelWork:
+def kernel_work(shapes: Shapes, tp_size: int) -> KernelWork:
     return {
         "paged_attention": partial(_paged_attention_work, shapes, tp_size),
         "cross_attention": partial(_cross_attention_work, shapes, tp_size),
