@@ -49,7 +49,7 @@ def write_model(folder: Path, layer_types: list[str]) -> None:
 
 def start_engine(folder: Path) -> LLM:
     """With a graph for one token and one for a full step, since compiling the others would take most of the time."""
-    with patch("tpu_mm.runner.memory_plan.bucket_sizes", lambda _, largest, gap=0: tuple(sorted({1, largest}))):
+    with patch("tpu_mm.runner.shape_planner.bucket_sizes", lambda _, largest, gap=0: tuple(sorted({1, largest}))):
         return LLM(
             folder / "model",
             bundle_dir=str(folder / "bundle"),

@@ -96,6 +96,7 @@ OTHER_CASES = [
     Case("google/gemma-3-27b-it", "gemma-3-27b", "v5e-4"),
     Case("google/gemma-4-31B-it", "gemma-4-31b", "v5e-8"),
     Case("google/gemma-4-31B-it", "gemma-4-31b", "v5e-4", quantized=True),
+    Case("Qwen/Qwen3.5-397B-A17B", "qwen3.5-397b-a17b", "v6e-32"),
 ]
 
 
