@@ -115,7 +115,7 @@ class Config:
     max_num_seqs: CountFrom1 | None = option(None, "the most requests that run at once; the others wait")
     block_size: CountFrom1 | None = option(None, "the number of tokens in a page of the KV cache; a power of two")
     num_gpu_blocks_override: CountFrom1 | None = option(
-        None, "the number of pages in the KV cache; by default it follows from --gpu-memory-utilization"
+        None, "the number of full-attention pages in the KV cache; by default it follows from --gpu-memory-utilization"
     )
     gpu_memory_utilization: Share = option(
         0.9, "the share of a TPU device's memory that the engine plans to use; on a CPU, the KV cache is this x 1 GiB"
