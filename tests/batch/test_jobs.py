@@ -5,6 +5,7 @@ import json
 import os
 
 import pytest
+from transformers import AutoTokenizer
 
 from tests.support.asking import film, photo
 from tests.support.jobs import look, many_rows, outcomes, row
@@ -146,6 +147,17 @@ def test_what_cannot_be_read_is_named(tmp_path):
     ]:
         with pytest.raises(ValueError, match=cause):
             rows(data)
+
+
+def test_a_folder_job_can_keep_special_tokens(batch, checkpoint_of, tmp_path):
+    (tmp_path / "media").mkdir()
+    (tmp_path / "media/a.png").write_bytes(CAT)
+    tag = "<fake_token_around_image>"
+    bias = {AutoTokenizer.from_pretrained(checkpoint_of("SmolVLM2")).convert_tokens_to_ids(tag): 100}
+    options = "--prompt=What?", "--max-tokens=2", f"--logit-bias={json.dumps(bias)}"
+    assert batch(tmp_path / "media", tmp_path / "skipped", *options)[0] == 0
+    assert batch(tmp_path / "media", tmp_path / "kept", *options, "--no-skip-special-tokens")[0] == 0
+    assert [outcomes((tmp_path / name).read_bytes())["a.png"] for name in ("skipped", "kept")] == ["", tag * 2]
 
 
 def test_a_folder_or_a_pattern_of_media(batch, gcs, tmp_path):

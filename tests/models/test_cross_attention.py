@@ -128,15 +128,13 @@ def test_a_second_question_goes_to_the_replica_that_has_the_image(llm_of):
     assert [router.route(engine.preprocessor.prepare(Chat(messages)), 1) for messages in chats] == [0, 1, 1]
 
 
-@pytest.mark.parametrize(
-    ("options", "images_per_request"), [({}, 1), ({"limit_mm_per_prompt": {"image": 3}}, 3)], ids=["one", "three"]
-)
-def test_the_groups_fill_together(options, images_per_request):
+@pytest.mark.parametrize("options", [{}, {"limit_mm_per_prompt": {"image": 999}}], ids=["default", "a high limit"])
+def test_the_groups_fill_together(options):
     engine_config = planned_for("v5e-4", PUBLISHED, **options)
     own, cross = cache_shares(engine_config.shapes, 4)
     assert (own.layers, cross.group, cross.layers) == (32, "cross-attention", 8)
     assert cross.bytes_per_request == pytest.approx(8 * 4 * 1601 * 2 * 8 * 128 * 2 / 4, rel=0.05)
-    assert 0 <= cross.pages / images_per_request - own.bytes / own.bytes_per_request < 1
+    assert 0 <= cross.pages - own.bytes / own.bytes_per_request < 1
     plan = plan_memory(engine_config.model, engine_config.layout, engine_config.shapes)
     assert plan.kv_pages == own.bytes + cross.bytes and plan.embedding_pool == 0
     assert 0.89 < plan.resident / engine_config.target.chip.memory <= 0.9

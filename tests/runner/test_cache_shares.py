@@ -34,7 +34,25 @@ def test_the_groups_fill_together_and_take_what_the_plan_leaves(max_model_len):
     assert 0 <= unused < full.bytes / full.pages + sliding.bytes / sliding.pages
 
 
-def test_an_unknown_layer_type_is_refused():
-    config = hf.Qwen2Config(num_hidden_layers=2, layer_types=["full_attention", "chunked_attention"])
-    with pytest.raises(CheckpointError, match="layer 1 has the type chunked_attention, which is not supported"):
-        LanguageModel(config)
+@pytest.mark.parametrize(("max_model_len", "warns"), [(262144, True), (8192, False)])
+def test_a_length_that_leaves_a_window_room_for_few_requests_gets_a_warning(max_model_len, warns, log):
+    planned_for("v6e-4", CONFIGS / "gemma-4-31b", max_model_len=max_model_len).announce()
+    assert ("holds only 3 that fill the window at once; to run more, lower --max-model-len" in log.text) == warns
+    assert ("to run more" in log.text) == warns
+
+
+def test_a_refusal_names_the_group_that_does_not_fit():
+    with pytest.raises(ValueError, match=r"\[full attention 0\.00, cross-attention 50\.\d\d\].*--encoder-cache-size"):
+        planned_for("v5e-4", CONFIGS / "llama-3.2-11b-vision", encoder_cache_size=999 * 6404)
+
+
+@pytest.mark.parametrize(
+    ("layer_type", "cause"),
+    [
+        ("chunked_attention", "layer 1 has the type chunked_attention, which is not supported"),
+        ("sliding_attention", "has no sliding window in use"),
+    ],
+)
+def test_a_layer_never_falls_back_to_full_attention(layer_type, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        LanguageModel(hf.Qwen2Config(num_hidden_layers=2, layer_types=["full_attention", layer_type]))

@@ -55,6 +55,10 @@ SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
         "help": "end the answer at this token id; may be repeated",
     },
     "ignore_eos": {"action": "store_true", "help": "keep generating after the end-of-sequence token"},
+    "skip_special_tokens": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "leave special tokens out of the text, which is the default; a document model's tags may be such",
+    },
 }
 
 

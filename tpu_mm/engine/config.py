@@ -27,6 +27,8 @@ from tpu_mm.runner.weight_layout import WeightLayout
 
 log = logging.getLogger(__name__)
 
+FEW_REQUESTS = 8
+
 
 class EngineConfig(InputConfig):
     """The options, resolved for one checkpoint and one target. By default the target is this machine's devices."""
@@ -109,6 +111,24 @@ class EngineConfig(InputConfig):
             log.info("%s", status)
         summary = ", ".join(f"{name} {value}" for name, value in self.summary().items())
         log.info("%s for %s: %s", self.config.model, self.target.name, summary)
+        self._warn_of_small_cache_groups()
+
+    def _warn_of_small_cache_groups(self) -> None:
+        """The groups fill together at max_model_len, so a very long one leaves these little room."""
+        shapes = self.shapes
+        sizes = shapes.cache_sizes
+        for group in shapes.cache_groups[1:]:
+            pages_each = 1 if group.recurrent else sizes.pages_per_request(group)
+            num_requests = sizes.num_pages(group) // pages_each
+            if group.window < shapes.max_model_len and num_requests < min(FEW_REQUESTS, shapes.max_num_seqs):
+                log.warning(
+                    "the cache (%s) is divided for requests of %d tokens, and holds only %d%s at once; "
+                    "to run more, lower --max-model-len",
+                    group.name,
+                    shapes.max_model_len,
+                    num_requests,
+                    "" if group.recurrent else " that fill the window",
+                )
 
     def _check_task(self) -> None:
         """In vLLM these options can convert a model. Here they must agree with its architecture."""

@@ -309,7 +309,8 @@ def _check_option(name: str, value: Any, processor: ModalityProcessor, engine_op
     if name == "size" and not isinstance(value, dict):
         raise RequestError('mm_processor_kwargs: size must be an object, such as {"longest_edge": 512}')
     if not all(0 < number <= maximum for number in _numbers_in(value)):
-        raise RequestError(f"mm_processor_kwargs: {name} may be at most {maximum} here, and must be above 0")
+        remedy = "" if name in FRAME_OPTIONS else "; for more, start the engine with it in --mm-processor-kwargs"
+        raise RequestError(f"mm_processor_kwargs: {name} may be at most {maximum} here, and must be above 0{remedy}")
 
 
 def _largest_value(processor: ModalityProcessor, engine_options: Options, names: Collection[str]) -> float:

@@ -18,7 +18,15 @@ from tpu_mm.models.encoder_inputs.base import packed_buckets
 from tpu_mm.models.encoder_inputs.patches import Patches
 from tpu_mm.models.interfaces import Model
 from tpu_mm.runner.cache_layout import cache_arrays, cross_attention_layout
-from tpu_mm.runner.memory_plan import REMEDY, MemoryPlan, device_capacity, gib, kv_cache_bytes, plan_memory
+from tpu_mm.runner.memory_plan import (
+    REMEDY,
+    MemoryPlan,
+    cache_shares,
+    device_capacity,
+    gib,
+    kv_cache_bytes,
+    plan_memory,
+)
 from tpu_mm.runner.shapes import BucketsByEncoder, Shapes
 from tpu_mm.runner.weight_layout import WeightLayout
 from tpu_mm.scheduling.cache_groups import pages_for
@@ -204,15 +212,14 @@ class ShapePlanner:
         return shapes
 
     def _num_cross_pages(self, shapes: Shapes) -> int:
-        """An item for each request of max_model_len that the KV pages hold, or as many as the options allow it."""
+        """An item for each request of max_model_len that the KV pages hold, and a few for one prompt."""
         config = self.config
         if config.encoder_cache_size:
             return pages_for(config.encoder_cache_size, shapes.encoder_page_size)
         ((modality, encoder),) = self.model.encoders.items()
-        limits = [(config.limit_mm_per_prompt or {}).get(modality), encoder.max_items]
-        max_items = min(filter(None, limits), default=None)
+        limits = [(config.limit_mm_per_prompt or {}).get(modality), encoder.max_items, MIN_CROSS_ITEMS]
         num_requests = min(pages_for(shapes.num_kv_pages, shapes.max_pages_per_request), shapes.max_num_seqs)
-        return num_requests * max_items if max_items else max(num_requests, MIN_CROSS_ITEMS)
+        return max(num_requests, min(filter(None, limits)))
 
     def _draft_shapes(self, length: int) -> Shapes:
         """The shapes with a single KV page. Their memory plan tells how many pages fit."""
@@ -315,9 +322,12 @@ class ShapePlanner:
         reserve = max(plan.headroom, int(memory * (1 - utilization)))
         left_out = f"--gpu-memory-utilization {utilization} leaves out"
         reason = "temporaries and code" if reserve == plan.headroom else left_out
+        shares = cache_shares(shapes, self.tp_size)
+        by_group = ", ".join(f"{share.group} {gib(share.bytes)}" for share in shares)
+        groups = f" [{by_group}]" if len(shares) > 1 else ""
         return (
             f"in {shapes.dtype}, a device needs {gib(plan.resident + reserve)} GiB and has {gib(memory)} "
-            f"(weights {gib(plan.weights)}, KV pages for {shapes.num_kv_tokens} tokens {gib(plan.kv_pages)}, "
+            f"(weights {gib(plan.weights)}, KV pages for {shapes.num_kv_tokens} tokens {gib(plan.kv_pages)}{groups}, "
             f"encoder cache {gib(plan.embedding_pool)}, sampler {gib(plan.sampler)}, {reason} {gib(reserve)})"
         )
 

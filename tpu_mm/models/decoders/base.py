@@ -81,6 +81,8 @@ def shared_head_norm(norm_type: type[Norm], eps: float) -> HeadNorm:
 def attention_specs(config: Any, heads: Heads) -> list[KVCacheSpec]:
     """Each layer's, for a model whose layers all attend."""
     window = getattr(config, "sliding_window", None)
+    if not window and "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        raise CheckpointError("layer_types has sliding_attention, but the config has no sliding window in use")
     by_type = {"full_attention": AttentionSpec(heads), "sliding_attention": AttentionSpec(heads, window)}
     return specs_by_layer_type(config, by_type)
 
