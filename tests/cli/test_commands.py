@@ -8,8 +8,9 @@ import pytest
 from jax.profiler import ProfileData
 
 from tests.support.asking import EXAMPLES, PHOTOS, SPEECH, chat, flags, imported, photo, run_command
+from tests.support.checkpoints import ENGINE_OPTIONS
 from tests.support.fixtures import SMALL, buckets_of, few_quick_graphs
-from tests.support.tiers import slow_unless
+from tests.support.tiers import exhaustive_unless, slow_unless
 from tpu_mm import SamplingParams
 from tpu_mm.cli.main import run
 
@@ -103,26 +104,31 @@ def test_generate_reads_a_file_as_the_library_does(family, modality, path, check
     assert capsys.readouterr().out == expected.lstrip() + "\n" and expected.strip()
 
 
+IMAGE_CASES = ["text", "one image", "two images"]
+CHECK_CASES = {
+    **{family: ["text"] for family in ("Llama", "Gemma2", "GPT2", "Qwen3Moe")},
+    **dict.fromkeys(["Llava", "LlavaNext", "Gemma3", "Chameleon", "Mllama", "Mistral3"], IMAGE_CASES),
+    "PaddleOCRVL": IMAGE_CASES,
+    "DeepseekOcr2": ["text", "one image"],  # two do not fit its context here
+    **{family: [*IMAGE_CASES, "video"] for family in (*WATCHING, "Qwen35", "GlmOcr", "MiniCPMV47")},
+    "Gemma4E": [*IMAGE_CASES, "video", "audio"],
+    "PaliGemma": ["one image", "two images"],
+    "Blip2": ["one image"],
+    "Fuyu": ["text", "one image"],
+    "Qwen2Audio": ["text", "audio"],
+}
+
+
 @pytest.mark.families
 @pytest.mark.parametrize(
-    ("family", "cases"),
-    [
-        ("Llama", ["text"]),
-        ("Gemma2", ["text"]),
-        ("GPT2", ["text"]),
-        *((family, ["text", "one image", "two images"]) for family in ("Llava", "LlavaNext", "Gemma3", "Chameleon")),
-        *((family, ["text", "one image", "two images", "video"]) for family in WATCHING),
-        ("PaliGemma", ["one image", "two images"]),
-        ("Blip2", ["one image"]),
-        ("Fuyu", ["text", "one image"]),
-        ("Qwen2Audio", ["text", "audio"]),
-    ],
+    "family", exhaustive_unless(["Llama", "Llava", "Qwen25VL", "Qwen2Audio", "PaliGemma"], [], CHECK_CASES)
 )
-def test_check_passes(family, cases, checkpoint_of, capsys):
+def test_check_passes(family, checkpoint_of, capsys):
+    options = SMALL | ENGINE_OPTIONS.get(family, {}) | {"model": checkpoint_of(family)}
     with buckets_of(family):
-        assert run(["check", "--json", *flags(SMALL | {"model": checkpoint_of(family)})]) == 0
+        assert run(["check", "--json", *flags(options)]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert [case["case"] for case in report["cases"]] == cases
+    assert [case["case"] for case in report["cases"]] == CHECK_CASES[family]
     assert all(0 < case["largest_difference"] < 1e-4 for case in report["cases"])
 
 

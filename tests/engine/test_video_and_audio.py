@@ -221,7 +221,8 @@ def test_modalities_that_are_off_cost_no_graph_and_no_memory(family, checkpoint_
     _, usual, every = cost(checkpoint_of(family))
     encodes, plan, held = cost(checkpoint_of(family), **dict.fromkeys(MODALITIES[family], 0))
     assert not encodes and plan.embedding_pool == 0 and plan.weights < usual.weights
-    assert held == {name for name in every if name.startswith("decoder.")}
+    cross_layers = tuple(name.partition("cross_attn.")[0] for name in every if ".cross_attn.q_proj" in name)
+    assert held == {name for name in every if name.startswith("decoder.") and not name.startswith(cross_layers)}
 
 
 def test_images_and_video_share_one_set_of_graphs(checkpoint_of):
