@@ -79,7 +79,7 @@ def test_a_lost_replicas_rows_are_redone(real_batch, checkpoint_of, tmp_path):
     assert int(re.search(r"killed at (\d+)", done.stdout)[1]) < 1400 and outcomes(output.read_bytes()) == expected
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_row_that_kills_its_replica_fails_and_no_other_does(real_batch, checkpoint_of, tmp_path):
     source, expected = uninterrupted(real_batch, 40, tmp_path)
     output = tmp_path / "out"
