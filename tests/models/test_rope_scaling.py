@@ -88,7 +88,7 @@ def test_dynamic_rope_follows_each_prompts_length_through_chunks_caches_and_pree
         assert_as_transformers(llm.generate([tokens(length)], greedy(16))[0], folder)
     assert llm.generate([tokens(150)], greedy())[0].num_cached_tokens == 144
 
-    with limited(llm, num_kv_pages=9):
+    with limited(llm, num_kv_pages=9, max_model_len=96):  # so that a window has room for both to start
         outputs = llm.generate([tokens(60), tokens(61)], greedy(30))
         assert llm._engine.core.scheduler.num_preemptions
     for output in outputs:
