@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import transformers
 from PIL import Image
 
 from tpu_mm.cli.generate import MediaInput
@@ -53,9 +54,20 @@ def _sample_source(modality: str) -> Any:
 
 def as_prompt(engine_config: EngineConfig, asked: Question) -> Chat | str:
     """Returns a chat, or the bare text for a model with no chat template."""
+    if any(item.modality == "audio" for item in asked.media) and not _template_takes_text(engine_config):
+        return Chat(question("", asked.media))
     if asked.media or engine_config.preprocessor.chats.template:
         return Chat(question(asked.text, asked.media))
     return asked.text
+
+
+def _template_takes_text(engine_config: EngineConfig) -> bool:
+    """Qwen3-ASR's writes only the audio of a user's message, and the engine refuses text that would be left out."""
+    try:
+        engine_config.preprocessor.chats.render(Chat(question("Hello", [])))
+    except RequestError:
+        return False
+    return True
 
 
 def can_ask(engine_config: EngineConfig, asked: Question, params: SamplingParams) -> bool:
@@ -90,11 +102,15 @@ def require_reference(checkpoint: Checkpoint) -> None:
 def reference_for(engine_config: EngineConfig) -> Reference:
     """Returns the same model in transformers, with the engine's chat template and processor options."""
     engine_config.checkpoint.fetch_weights()
+    # A family builds a processor only where transformers' needs another library, as Voxtral's does.
+    processor = engine_config.checkpoint.processor
+    is_transformers_own = isinstance(processor, transformers.ProcessorMixin | transformers.PreTrainedTokenizerBase)
     return Reference(
         folder=engine_config.checkpoint.folder,
         prepare=partial(_prepare_for_reference, engine_config),
         template=engine_config.preprocessor.chats.template,
         config=engine_config.checkpoint.config,
+        processor=None if is_transformers_own else processor,
     )
 
 

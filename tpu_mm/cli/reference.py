@@ -60,6 +60,7 @@ class Reference:
         prepare: Callable[["MediaInput"], PreparedMedia] | None = None,
         template: str | None = None,
         config: Any = None,
+        processor: Any = None,  # in place of transformers' own
     ) -> None:
         transformers.logging.disable_progress_bar()
         self._folder = folder
@@ -70,7 +71,7 @@ class Reference:
         self.load(torch.float32)
 
         processor_class = transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
-        self.processor = processor_class.from_pretrained(folder, trust_remote_code=False)
+        self.processor = processor or processor_class.from_pretrained(folder, trust_remote_code=False)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token

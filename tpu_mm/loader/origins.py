@@ -39,6 +39,7 @@ WATCHED_FILES = (
     "*config.json",
     "*.index.json",
     "tokenizer.*",
+    "tekken.json",
     "*tokens*.json",
     "vocab.*",
     "merges.txt",

@@ -50,7 +50,7 @@ class Conformer(nn.Module):
         halved = self.conv1(kwargs["mel"].to(dtype)[..., None], kwargs["halved_positions"])
         halved = halved * kwargs["inside"][:, None, None].to(dtype)
         hidden = self.input_proj(self.conv2(halved, positions).flatten(1))
-        distances = _sinusoids(self.config.attention_context_left - 1, self.config.hidden_size, hidden.device)
+        distances = sinusoids(self.config.attention_context_left - 1, self.config.hidden_size, hidden.device)
         for layer in self.layers:
             hidden = layer(hidden, positions, distances.to(dtype))
         return self.output_proj(hidden)
@@ -70,7 +70,7 @@ def _in_clip(positions: Tensor, count: int) -> Tensor:
     return torch.arange(count, dtype=positions.dtype, device=positions.device) <= positions[:, None]
 
 
-def _sinusoids(count: int, width: int, device: torch.device) -> Tensor:
+def sinusoids(count: int, width: int, device: torch.device) -> Tensor:
     """[count, width]: the encoding of each distance from 0 on."""
     num_rates = width // 2
     rates = torch.exp(torch.arange(num_rates) * -(math.log(MAX_TIMESCALE) / (num_rates - 1)))
