@@ -1,6 +1,6 @@
 """Mixes audio's channels down to one, without letting a channel that is wired the wrong way round cancel the rest."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -14,26 +14,32 @@ CANCELLING_CORRELATION = -0.85
 
 
 def mix_down(blocks: Iterable[np.ndarray], rate: float) -> np.ndarray:
-    """The mean of the channels of consecutive blocks, each of them [channels, about BLOCK_SAMPLES].
+    """The mean of the channels of consecutive blocks, each of them [channels, about BLOCK_SAMPLES]."""
+    return np.concatenate(list(mix_blocks(blocks, rate)))
+
+
+def mix_blocks(blocks: Iterable[np.ndarray], rate: float) -> Iterator[np.ndarray]:
+    """The same, a block at a time.
 
     A block is mixed together with the end of the one before, and the two results are crossfaded. So a stretch that
     lies across their boundary is judged whole, and the boundary does not click.
     """
     window = max(round(rate * WINDOW_SECONDS), MIN_WINDOW_SAMPLES)
-    pieces: list[np.ndarray] = []
+    previous = np.zeros(0, np.float32)
     overlap = None
     for block in blocks:
         if overlap is None:
-            pieces.append(_mix_block(block, window))
+            previous = _mix_block(block, window)
         else:
             mono = _mix_block(np.concatenate([overlap, block], axis=1), window)
             num_shared = overlap.shape[1]
-            shared = pieces[-1][-num_shared:]
+            shared = previous[-num_shared:]
             fade = np.clip((np.arange(num_shared) - num_shared / 2) / window, 0, 1)
             shared += (mono[:num_shared] - shared) * fade
-            pieces.append(mono[num_shared:])
+            yield previous
+            previous = mono[num_shared:]
         overlap = block[:, -2 * SPAN_WINDOWS * window :]
-    return np.concatenate(pieces)
+    yield previous
 
 
 def _mix_block(channels: np.ndarray, window: int) -> np.ndarray:
