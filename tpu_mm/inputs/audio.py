@@ -12,7 +12,7 @@ import numpy as np
 import soxr
 
 from tpu_mm.inputs.base import DEFAULT_LIMITS, MediaLimits, ModalityProcessor, decode_listener
-from tpu_mm.inputs.channels import BLOCK_SAMPLES, mix_down
+from tpu_mm.inputs.channels import BLOCK_SAMPLES, mix_blocks, mix_down
 from tpu_mm.inputs.containers import CLOCK_JUMP_SECONDS, DAMAGED, File, may_restart_clock, opened, reading, split_joined
 from tpu_mm.inputs.fetch import MAX_CHANNELS, MAX_SAMPLING_RATE
 from tpu_mm.models.encoder_inputs.base import Options
@@ -127,6 +127,26 @@ def load_audio(source: Any, name: str, limits: MediaLimits = DEFAULT_LIMITS) -> 
         samples = _to_mono(_to_float(np.asarray(array)), rate or SPEECH_RATE)
         _check_samples(samples)
         return Audio(samples, None if rate is None else float(rate))
+
+
+def stream_audio(file: File, name: str, limits: MediaLimits, rate: int) -> Iterator[np.ndarray]:
+    """A file of any length as consecutive blocks of samples at `rate`."""
+    with reading(name):
+        seconds = 0.0
+        frames = itertools.chain.from_iterable(_read_frames(part, limits) for part in split_joined(file))
+        for (own_rate, _), section in itertools.groupby(frames, _rate_and_channels):
+            resampler = soxr.ResampleStream(own_rate, rate, num_channels=1)
+            for block in mix_blocks(_blocks(section), own_rate):
+                _check_samples(block)
+                seconds += len(block) / own_rate
+                limits.check_seconds(seconds)
+                # A second at a time, since a block at a very low rate would grow to fill the memory.
+                for second in np.split(block, range(own_rate, len(block), own_rate)):
+                    yield second if own_rate == rate else resampler.resample_chunk(second)
+            if own_rate != rate:
+                yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+        if not seconds:
+            raise ValueError("it has no samples")
 
 
 def is_array_and_rate(source: Any) -> bool:

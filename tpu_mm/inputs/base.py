@@ -109,6 +109,10 @@ class ItemCache:
         info = self.get.cache_info()
         return CacheStats(queries=info.hits + info.misses, hits=info.hits)
 
+    def discard(self, key: bytes) -> None:
+        with self._lock:
+            self._items.pop(key, None)
+
     def clear(self) -> None:
         """Unlike `cache_clear`, this keeps the counts, which are exported as counters."""
         with self._lock:
