@@ -13,11 +13,13 @@ from precompile import compile as build
 from precompile.tracing import LoweringProcess
 from tests.support.buckets import cloud_storage
 from tests.support.checkpoints import BUILDERS, CLASSIFIERS, ENGINE_OPTIONS, SIBLINGS
+from tests.support.checkpoints.whisper import TRANSCRIBERS
 from tests.support.processes import running_hosts
 from tests.support.scripted import start_runner
 from tests.support.servers import SCRIPTED, serving
 from tests.support.transformers_side import Transformers
 from tests.support.ultravox import Ultravox
+from tests.support.whisper_side import TransformersWhisper
 from tpu_mm import LLM
 
 SMALL = {"max_model_len": 256, "max_num_batched_tokens": 256, "max_num_seqs": 8}
@@ -34,7 +36,7 @@ def checkpoint_of(tmp_path_factory):
     @cache
     def write(family):
         folder = tmp_path_factory.mktemp(family)
-        (BUILDERS | SIBLINGS | CLASSIFIERS)[family](folder)
+        (BUILDERS | SIBLINGS | CLASSIFIERS | TRANSCRIBERS)[family](folder)
         return folder
 
     return write
@@ -42,7 +44,8 @@ def checkpoint_of(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def transformers_of(checkpoint_of):
-    return cache(lambda family: (Ultravox if family == "Ultravox" else Transformers)(checkpoint_of(family)))
+    own_references = {"Ultravox": Ultravox, **dict.fromkeys(TRANSCRIBERS, TransformersWhisper)}
+    return cache(lambda family: own_references.get(family, Transformers)(checkpoint_of(family)))
 
 
 @contextmanager

@@ -92,6 +92,9 @@ class Script:
             context = np.arange(batch.seq_lens[0, request])
             kv = pages[page_table[request, context // page_size] * page_size + context % page_size]
             hidden[slot] = kv @ weights(self.shapes.max_model_len)[context]
+            if items := batch.cross_attention:
+                held_pages = items.page_table[request, items.num_real_keys[request] > 0]
+                hidden[slot] += encoder_cache[held_pages * self.shapes.encoder_page_size].sum()
         return hidden, pages
 
     def sample(self, packing, slots, hidden, packed, bitmask):
@@ -131,9 +134,8 @@ def start_runner(engine_config):
         packing = batch_packing(shapes, engine_config.model.position_axes, tokens)
         executables[graphs.decode_name(tokens)] = partial(script.decode, packing)
     for requests in shapes.request_buckets:
-        executables[graphs.sample_name(requests)] = partial(
-            script.sample, sampling_packing(requests, shapes.max_num_seqs)
-        )
+        packing = sampling_packing(requests, shapes.max_num_seqs, shapes.transcript_rules)
+        executables[graphs.sample_name(requests)] = partial(script.sample, packing)
     return ModelRunner(engine_config.model, shapes, engine_config.target, executables)
 
 

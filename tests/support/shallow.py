@@ -40,6 +40,8 @@ def few_layers(folder, scratch):
             "layer_types": fields.get("layer_types", [])[-NUM_LAYERS:],
         }
         shortened = fields | {name: value for name, value in replacements.items() if name in fields}
+        if fields.get("model_type") == "whisper":  # each of its blocks is two of our layers
+            shortened["decoder_layers"] = NUM_LAYERS // 2
         if fields.get("model_type") == "gemma3_text":
             shortened["layer_types"] = ["sliding_attention", "full_attention"]
         return shortened

@@ -49,6 +49,8 @@ class EngineConfig(InputConfig):
         self._media_length = wanted_length(config, self.model, self.backend)  # the context that media are sized for
         self.mm_processor = self._make_mm_processor(self._media_length)
         if self.model.encoders and not self.mm_processor.processors:  # the options turn every modality off
+            if self.model.is_encoder_decoder:
+                raise OptionError(f"--limit-mm-per-prompt allows no audio, and {config.model} takes nothing else")
             self.model_definition = replace(self.model_definition, towers=False)
             self.model.drop_towers()
 
@@ -152,7 +154,10 @@ class EngineConfig(InputConfig):
         )
         self._size_media_for(shapes.max_model_len)
         return replace(
-            shapes, encoder_buckets=self.mm_processor.buckets, uint8_encoders=self.mm_processor.uint8_encoders
+            shapes,
+            encoder_buckets=self.mm_processor.buckets,
+            uint8_encoders=self.mm_processor.uint8_encoders,
+            transcript_rules=self.checkpoint.generation_config.transcript_rules,
         )
 
     def _max_image_embeds(self) -> int:

@@ -23,6 +23,7 @@ from tpu_mm.engine.messages import NewPrompt
 from tpu_mm.engine.structured_output import Constraint
 from tpu_mm.errors import RequestError, readable_errors
 from tpu_mm.inputs.chat import Chat
+from tpu_mm.inputs.encoder_decoder import multi_modal_data_of
 from tpu_mm.request import EngineCoreRequest, Prompt, TokenArrays
 from tpu_mm.sampling_params import PoolingParams, SamplingParams, StructuredOutputsParams
 
@@ -123,7 +124,7 @@ class InputProcessor:
         """For a prompt that a program has passed. One that is malformed counts as text, and is refused there."""
         if isinstance(prompt, Chat):
             return Work.MEDIA if self._input_config.preprocessor.chats.sources(prompt) else Work.TEXT
-        media = prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None
+        media = multi_modal_data_of(prompt)
         if isinstance(media, Mapping) and media:
             return Work.LARGE_MEDIA if "video" in media else Work.MEDIA
         text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
@@ -337,7 +338,7 @@ def _reading_open_images(prompt: Any) -> Iterator[None]:
 
 def _leaves(prompt: Any) -> Iterator[Any]:
     """All that is in a chat's messages or a prompt's media, within dicts, lists and tuples of any depth."""
-    pending = [prompt.messages if isinstance(prompt, Chat) else prompt["multi_modal_data"]]
+    pending = [prompt.messages if isinstance(prompt, Chat) else multi_modal_data_of(prompt)]
     while pending:
         value = pending.pop()
         if isinstance(value, Mapping):

@@ -26,6 +26,7 @@ from tpu_mm.inputs.chat_template import (
     text_part,
     token_pattern,
 )
+from tpu_mm.inputs.encoder_decoder import TRANSCRIPTION
 from tpu_mm.inputs.fetch import read_url
 from tpu_mm.inputs.multimodal import describe_unsupported
 from tpu_mm.inputs.placeholders import PromptText
@@ -66,6 +67,7 @@ class ChatRenderer:
         self._tokenizer = checkpoint.tokenizer
         self._placeholders = placeholders
         self._config = config
+        self._only_transcribes = checkpoint.family.is_encoder_decoder
         adapter = checkpoint.hf_adapter
 
         # `template` is the source of the one that a chat gets unless it brings its own.
@@ -96,6 +98,7 @@ class ChatRenderer:
                 self._wrapped_placeholders[modality] = self._checkpoint_template.wrapped_placeholder(modality, token)
 
     def render(self, chat: Chat) -> RenderedChat:
+        self._check_model()
         template_source = load_template(chat.template) if chat.template else self.template
         if not template_source:
             raise RequestError("this model has no chat template; give one with --chat-template")
@@ -115,7 +118,12 @@ class ChatRenderer:
 
     def sources(self, chat: Chat) -> dict[str, list[Any]]:
         """Each modality's URLs and media, in order. Nothing is fetched."""
+        self._check_model()
         return _media_sources(self._read_messages(chat))
+
+    def _check_model(self) -> None:
+        if self._only_transcribes:
+            raise RequestError(f"this model transcribes speech, and takes no chat; {TRANSCRIPTION}")
 
     def _read_messages(self, chat: Chat) -> list[Message]:
         if not isinstance(chat.messages, list | tuple) or not chat.messages:

@@ -8,6 +8,7 @@ from tpu_mm.config.options import Config
 from tpu_mm.errors import CheckpointError, OptionError, RequestError, suggest
 from tpu_mm.inputs.audio import AudioProcessor
 from tpu_mm.inputs.base import ItemCache, MediaLimits, ModalityProcessor
+from tpu_mm.inputs.encoder_decoder import WindowProcessor
 from tpu_mm.inputs.image import ImageEmbeddings, ImageProcessor, are_embeddings, load_embeddings
 from tpu_mm.inputs.prompt_budget import PromptBudget
 from tpu_mm.inputs.video import VideoProcessor
@@ -61,7 +62,7 @@ class MultiModalProcessor:
         self.cache = ItemCache(int(config.mm_processor_cache_gb * GIB))
         self._all_processors: dict[str, ModalityProcessor] = {}  # of each modality that the model takes
         self.processors: dict[str, ModalityProcessor] = {}  # of those that are not turned off
-        for processor_class in PROCESSOR_CLASSES:
+        for processor_class in (WindowProcessor,) if model.is_encoder_decoder else PROCESSOR_CLASSES:
             modality = processor_class.modality
             if modality not in model.encoders:
                 continue

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from tpu_mm.errors import ContextLengthError, RequestError, suggest
 from tpu_mm.inputs.audio import is_array_and_rate
 from tpu_mm.inputs.chat import Chat, ChatRenderer
 from tpu_mm.inputs.chat_messages import NO_UUIDS
+from tpu_mm.inputs.encoder_decoder import TRANSCRIPTION, as_one_prompt
 from tpu_mm.inputs.image import are_embeddings
 from tpu_mm.inputs.multimodal import MultiModalProcessor
 from tpu_mm.inputs.placeholders import PlaceholderExpander, PromptText
@@ -54,7 +55,8 @@ class InputPreprocessor:
         add_special_tokens = checkpoint.hf_adapter.adds_special_tokens
         self._encode = partial(checkpoint.tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False)
         self._frame_text = partial(checkpoint.hf_adapter.frame_text, checkpoint.processor)
-        self._expander = PlaceholderExpander(checkpoint, model.encoders)
+        self._expander = PlaceholderExpander(checkpoint, {} if model.is_encoder_decoder else model.encoders)
+        self._transcript_rules = checkpoint.generation_config.transcript_rules
         self.chats = ChatRenderer(checkpoint, self._expander.tokens, config)
 
     def prepare(self, prompt: Any, cache_salt: str = "", check_only: bool = False) -> Prompt:
@@ -91,6 +93,21 @@ class InputPreprocessor:
     def _parse_dict(self, prompt: Any) -> _ParsedPrompt:
         if not isinstance(prompt, Mapping):
             raise RequestError(f"a prompt must be a string or a dict, not {type(prompt).__name__}")
+        if not self._model.is_encoder_decoder:
+            return self._parse_fields(prompt)
+        parsed = self._parse_fields(as_one_prompt(prompt))
+        if not parsed.sources:
+            raise RequestError(
+                f"this model transcribes speech, and the prompt has no audio; put a clip in multi_modal_data, "
+                f"or {TRANSCRIPTION}"
+            )
+        assert self._transcript_rules
+        start_token_id = self._transcript_rules.start_token_id
+        if start_token_id in parsed.token_ids:
+            return parsed
+        return replace(parsed, token_ids=[start_token_id, *parsed.token_ids])
+
+    def _parse_fields(self, prompt: Mapping[str, Any]) -> _ParsedPrompt:
         for field, value in prompt.items():
             if field not in PROMPT_FIELDS and value is not None:
                 hint = suggest(str(field), PROMPT_FIELDS)
@@ -127,7 +144,9 @@ class InputPreprocessor:
 
         placeholders: list[Placeholder] = []
         items = self._make_items(parsed, cache_salt, check_only)
-        if items:
+        if self._model.is_encoder_decoder:
+            placeholders = [Placeholder(item, start=0) for item in items["audio"]]
+        elif items:
             token_ids, placeholders = self._expander.expand(token_ids, parsed.text, items)
         elif parsed.text:  # without media, a placeholder is an ordinary token
             token_ids = self._expander.add_prompt_tokens(token_ids)
@@ -178,8 +197,7 @@ class InputPreprocessor:
         at_least = "at least " if is_lower_bound else ""
         message = f"the prompt is too long: it has {at_least}{num_tokens} tokens"
         modalities = dict.fromkeys(item.modality for item in items)
-        if items:
-            num_item_tokens = sum(len(item.token_ids) for item in items)
+        if num_item_tokens := sum(len(item.token_ids) for item in items):
             nouns = ["images" if modality == "image" else modality for modality in modalities]
             message += f" ({num_item_tokens} of them for {' and '.join(nouns)})"
         message += f", and --max-model-len is {self._max_model_len}"

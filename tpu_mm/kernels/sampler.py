@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tpu_mm.kernels.transcript_rules import Progress, TranscriptMetadata, TranscriptRules
 from tpu_mm.sampling_params import MAX_LOGPROBS
 from tpu_mm.scheduling.output import NON_FINITE, SamplerOutput
 
@@ -38,6 +39,7 @@ class SlotState(NamedTuple):
     last_token: Any  # [slots] int32
     penalties: Any  # a Penalties, with a first axis of slots
     bias_rows: Any  # [bias rows, vocab] float32: the logit biases that are too long to list. Requests share them
+    progress: Progress | None = None  # [slots] in each field, for a model with `TranscriptRules`
 
 
 class SamplingMetadata(NamedTuple):
@@ -56,6 +58,7 @@ class SamplingMetadata(NamedTuple):
     presence_penalty: Any
     frequency_penalty: Any
     logprobs: Any  # how many of the likeliest tokens to report; -1 for no logprobs at all
+    transcript: TranscriptMetadata | None = None  # for a model with `TranscriptRules`
 
 
 class _TopLogprobs(NamedTuple):
@@ -74,7 +77,13 @@ def load_bias(state: SlotState, bias_row: jax.Array, bias: jax.Array) -> SlotSta
 
 
 def sample(
-    logits: jax.Array, state: SlotState, metadata: SamplingMetadata, bitmask: jax.Array, *, radix: int
+    logits: jax.Array,
+    state: SlotState,
+    metadata: SamplingMetadata,
+    bitmask: jax.Array,
+    *,
+    radix: int,
+    rules: TranscriptRules | None = None,
 ) -> tuple[SamplerOutput, SlotState]:
     """`logits` is [rows, vocab] float32. `bitmask` has a 1 for each allowed token, in little-endian uint32 words.
 
@@ -82,18 +91,26 @@ def sample(
     """
     any_penalties = metadata.has_penalties.any()
     is_random = metadata.temperature >= MIN_TEMPERATURE
+    transcripts = _Transcripts(rules, state, metadata) if rules else None
 
     def masked_logits() -> jax.Array:
         return _masked(logits, bitmask)
 
+    def within_rules(scores: jax.Array) -> jax.Array:
+        return transcripts.apply_rules(scores) if transcripts else scores
+
+    def sample_greedily() -> jax.Array:
+        return within_rules(masked_logits()).argmax(-1)
+
     def sample_with_options() -> jax.Array:
         scores = jax.lax.cond(any_penalties, lambda: _apply_penalties(logits, state, metadata, bitmask), masked_logits)
+        scores = within_rules(scores)
         return jax.lax.cond(
             is_random.any(), lambda: _random_sample(scores, metadata, is_random, radix), lambda: scores.argmax(-1)
         )
 
     # Whatever passes between branches is written to memory, so the plain greedy case has a branch of its own.
-    token = jax.lax.cond(any_penalties | is_random.any(), sample_with_options, lambda: masked_logits().argmax(-1))
+    token = jax.lax.cond(any_penalties | is_random.any(), sample_with_options, sample_greedily)
     max_logprobs = metadata.logprobs.max()
     output = jax.lax.cond(
         max_logprobs >= 0, lambda: _with_logprobs(token, logits, max_logprobs), lambda: _without_logprobs(token)
@@ -102,8 +119,35 @@ def sample(
     state = state._replace(
         last_token=state.last_token.at[metadata.slot].set(token, mode="drop"),
         penalties=_count(state.penalties, metadata, token),
+        progress=transcripts.progress_after(token) if transcripts else None,
     )
     return _mark_non_finite(output, logits), state
+
+
+class _Transcripts:
+    """How far each row's transcript has come."""
+
+    def __init__(self, rules: TranscriptRules, state: SlotState, metadata: SamplingMetadata) -> None:
+        assert metadata.transcript and state.progress
+        self._rules = rules
+        self._slot = metadata.slot
+        self._mode = metadata.transcript.mode
+        self._is_first = metadata.num_output_tokens == 0
+        self._by_slot = state.progress
+        is_new_in_slot = metadata.num_output_tokens == metadata.transcript.num_known_output_tokens
+        self._by_row = jax.tree.map(
+            lambda known, table: jnp.where(is_new_in_slot, known, table.at[self._slot].get(mode="clip")),
+            metadata.transcript.known_progress,
+            state.progress,
+        )
+
+    def apply_rules(self, scores: jax.Array) -> jax.Array:
+        return self._rules.apply(scores, mode=self._mode, progress=self._by_row, is_first=self._is_first)
+
+    def progress_after(self, token: jax.Array) -> Progress:
+        """By slot."""
+        advanced = self._rules.advance(self._by_row, token)
+        return Progress(*(table.at[self._slot].set(rows, mode="drop") for table, rows in zip(self._by_slot, advanced)))
 
 
 def _masked(scores: jax.Array, bitmask: jax.Array) -> jax.Array:

@@ -11,7 +11,12 @@ import transformers
 
 from precompile.graph import digest
 from tpu_mm.errors import CheckpointError, UserError
-from tpu_mm.loader.generation_config import GenerationConfig, read_generation_config, settings_in_config
+from tpu_mm.loader.generation_config import (
+    GenerationConfig,
+    read_generation_config,
+    read_whisper_settings,
+    settings_in_config,
+)
 from tpu_mm.loader.origins import Origin, origin_of
 from tpu_mm.loader.tensor_files import SAFETENSORS, PickledFile, TensorFile
 from tpu_mm.loader.weights import has_own_head
@@ -163,7 +168,10 @@ class Checkpoint:
         elif (self.folder / "generation_config.json").exists():
             file_name = "generation_config.json"
             settings = self._read_json(file_name)
-        return read_generation_config(f"{file_name} of {self.name}", settings, default_eos_token_id)
+        source = f"{file_name} of {self.name}"
+        if self.family.is_encoder_decoder:
+            return read_whisper_settings(source, settings, self.config)
+        return read_generation_config(source, settings, default_eos_token_id)
 
     def _untie_own_head(self) -> None:
         """As in transformers, a stored head that differs from the embedding table is used, whatever the config says."""

@@ -3,10 +3,11 @@
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tpu_mm.errors import CheckpointError
+from tpu_mm.kernels.transcript_rules import TranscriptRules
 
 # The settings that are defaults for a request: transformers' name, and the one in SamplingParams.
 SAMPLING_DEFAULTS = {
@@ -34,6 +35,7 @@ UNSUPPORTED = {
 # More of those. These affect only random sampling, so a greedy request can still be served.
 UNSUPPORTED_FILTERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 OLD_DEFAULT_MAX_LENGTH = 20  # transformers used to write this default of its own into config.json
+MIN_MULTILINGUAL_VOCAB_SIZE = 51865  # of Whisper
 
 Tokens = tuple[int, ...]
 
@@ -55,6 +57,7 @@ class GenerationConfig:
     no_repeat_ngram_size: int
     encoder_no_repeat_ngram_size: int  # for n-grams of the prompt
     lacking_filters: tuple[str, ...]  # those of UNSUPPORTED_FILTERS that are turned on
+    transcript_rules: TranscriptRules | None = None  # of an encoder-decoder model
 
 
 class _Settings:
@@ -118,6 +121,30 @@ def read_generation_config(source: str, published: Mapping[str, Any], default_eo
         encoder_no_repeat_ngram_size=settings.count("encoder_no_repeat_ngram_size"),
         lacking_filters=settings.turned_on(UNSUPPORTED_FILTERS),
     )
+
+
+def read_whisper_settings(source: str, published: Mapping[str, Any], config: Any) -> GenerationConfig:
+    """The suppressed tokens go into the rules, which the device applies. `config` is transformers'."""
+    settings = _Settings(source, _without_nulls(published))
+    others = {**published, "suppress_tokens": None, "begin_suppress_tokens": None}
+    generation_config = read_generation_config(source, others, config.eos_token_id)
+    # Old fine-tunes name no token. Their vocabulary ends with a timestamp for each edge of the encoder's frames.
+    num_timestamps = config.max_source_positions + 1
+    rules = TranscriptRules(
+        eos_token_id=min(generation_config.eos_token_ids, default=config.bos_token_id),
+        start_token_id=settings.read("decoder_start_token_id", _count, config.decoder_start_token_id),
+        no_timestamps_token_id=settings.read("no_timestamps_token_id", _count, config.vocab_size - num_timestamps - 1),
+        is_multilingual=settings.read("is_multilingual", bool, config.vocab_size >= MIN_MULTILINGUAL_VOCAB_SIZE),
+        suppress_tokens=settings.tokens("suppress_tokens"),
+        begin_suppress_tokens=settings.tokens("begin_suppress_tokens"),
+        max_initial_timestamp=settings.read("max_initial_timestamp_index", _count, None),
+    )
+    if not rules.start_token_id < rules.no_timestamps_token_id < config.vocab_size - 1:
+        raise CheckpointError(
+            f"{source} has a bad no_timestamps_token_id: it must lie after the start token, {rules.start_token_id}, "
+            f"and before the last of the vocabulary of {config.vocab_size}"
+        )
+    return replace(generation_config, transcript_rules=rules)
 
 
 def settings_in_config(config: Mapping[str, Any]) -> dict[str, Any]:

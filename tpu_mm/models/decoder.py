@@ -34,7 +34,7 @@ class Decoder(nn.Module):
         self.width = self.config.embedding_width or layer_config.width
         self.vocab_size = config.vocab_size
         self.input_vocab_size = self.vocab_size + num_extra_tokens
-        self.max_length = scaled_length(config)
+        self.max_length = self.config.max_length or scaled_length(config)
         self.logit_cap = getattr(config, "final_logit_softcapping", None)
 
         self.embed_tokens = Embedding(self.vocab_size, self.width, axes=VOCAB_PARALLEL)

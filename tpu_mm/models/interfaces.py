@@ -76,6 +76,8 @@ class Model(nn.Module):
     architectures: ClassVar[tuple[str, ...]]
     tower_type: ClassVar[str | None] = None  # the vision config's model type, if two families share an architecture
     hf_adapter: ClassVar[type[HFAdapter]] = HFAdapter
+    # Whether every prompt has one clip, which stands among none of its tokens, and Whisper's rules bind the answer.
+    is_encoder_decoder: ClassVar[bool] = False
     names: Names
     # Regexes for the checkpoint's tensors that the model does not need. They match after `names` has been applied.
     # A submodule may list more.

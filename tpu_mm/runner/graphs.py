@@ -5,6 +5,7 @@ which splices a function of `traces` into the graph, and then the weights.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from tpu_mm.kernels.attention_metadata import AttentionMetadata, StepMetadata
 from tpu_mm.kernels.cross_attention import CROSS_PAGE_AXES, write_cross_pages
 from tpu_mm.kernels.pixels import normalise
 from tpu_mm.kernels.sharding import partition_spec
+from tpu_mm.kernels.transcript_rules import TranscriptRules
 from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, EncoderBuckets
 from tpu_mm.models.encoder_inputs.pixels import NORMALISATION, RawPixels
 from tpu_mm.models.interfaces import Model
@@ -166,12 +168,13 @@ def sample(
     bitmask: jax.Array,
     *,
     radix: int,
+    rules: TranscriptRules | None,
 ) -> tuple[jax.Array, sampler.SlotState]:
     num_rows = len(bitmask)
-    metadata = sampling_packing(num_rows, 0).unpack(packed_metadata)  # unpacking does not depend on the slots
+    metadata = sampling_packing(num_rows, 0, rules).unpack(packed_metadata)  # unpacking does not depend on the slots
     rows = hidden_states.at[metadata.slot].get(mode="fill", fill_value=0)  # padding's slot is past the end
     logits = run_torch(traces.logits, weights, rows)
-    output, slot_state = sampler.sample(logits, slot_state, metadata=metadata, bitmask=bitmask, radix=radix)
+    output, slot_state = sampler.sample(logits, slot_state, metadata, bitmask, radix=radix, rules=rules)
     return pack_sampled(output), slot_state
 
 
@@ -306,13 +309,15 @@ class GraphList:
         )
 
     def _sample(self, num_requests: int) -> Graph:
-        packed_metadata = sampling_packing(num_requests, self._shapes.max_num_seqs).padding
+        rules = self._shapes.transcript_rules
+        rules_key = {"generation_config": asdict(rules)} if rules else {}
+        packed_metadata = sampling_packing(num_requests, self._shapes.max_num_seqs, rules).padding
         bitmask = all_allowed(num_requests, self._model.decoder.vocab_size)
         return self._model_graph(
             sample_name(num_requests),
-            partial(sample, radix=self._backend.sampler_radix),
+            partial(sample, radix=self._backend.sampler_radix, rules=rules),
             args=[self._state.slot_state, self._state.hidden_states, packed_metadata, bitmask],
-            key=self._slots_key,
+            key=self._slots_key | rules_key,
             compiler_options=self._backend.compiler_options.decoder,
         )
 

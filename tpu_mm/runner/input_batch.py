@@ -9,6 +9,7 @@ import numpy as np
 
 from tpu_mm.kernels.attention_metadata import CrossAttentionMetadata, RecurrentMetadata
 from tpu_mm.kernels.sampler import NO_BIAS_ROW, SamplingMetadata
+from tpu_mm.kernels.transcript_rules import Mode, Progress, TranscriptMetadata, TranscriptRules
 from tpu_mm.request import TEXT
 from tpu_mm.runner.page_tables import AttentionTable, ItemTable, StateTable, StepTokenLayout, no_items, no_segments
 from tpu_mm.runner.penalties import has_penalties
@@ -232,8 +233,28 @@ def empty_sampling_metadata(num_rows: int, num_slots: int) -> SamplingMetadata:
     )
 
 
-def sampling_packing(num_rows: int, num_slots: int) -> Packing[SamplingMetadata]:
-    return Packing(empty_sampling_metadata(num_rows, num_slots), leading_shape=(num_rows,))
+def sampling_packing(num_rows: int, num_slots: int, rules: TranscriptRules | None = None) -> Packing[SamplingMetadata]:
+    template = empty_sampling_metadata(num_rows, num_slots)
+    if rules:
+        zeros = np.zeros(num_rows, np.int32)
+        transcript = TranscriptMetadata(
+            mode=np.full(num_rows, Mode.FREE, np.int32),
+            num_known_output_tokens=zeros,
+            known_progress=Progress(stage=zeros, last_timestamp=zeros),
+        )
+        template = template._replace(transcript=transcript)
+    return Packing(template, leading_shape=(num_rows,))
+
+
+def transcript_row(request: NewRequestData, rules: TranscriptRules) -> TranscriptMetadata:
+    """A request that says which tokens it allows gets no rules, since the two together might leave it none."""
+    prompt_ids, output_ids = (part.tolist() for part in np.split(request.token_ids, [request.num_prompt_tokens]))
+    has_own_rules = request.token_arrays.allowed_token_ids.size or request.params.structured_outputs
+    return TranscriptMetadata(
+        mode=Mode.FREE if has_own_rules else rules.mode_after(prompt_ids),
+        num_known_output_tokens=len(output_ids),
+        known_progress=rules.progress_of(prompt_ids, output_ids),
+    )
 
 
 def all_allowed(num_rows: int, vocab_size: int) -> np.ndarray:
@@ -250,10 +271,11 @@ class SamplingInputs(NamedTuple):
 class SamplingBatch:
     """Each slot's sampling options."""
 
-    def __init__(self, num_slots: int, vocab_size: int) -> None:
+    def __init__(self, num_slots: int, vocab_size: int, rules: TranscriptRules | None = None) -> None:
         self._vocab_size = vocab_size
+        self._rules = rules
         # A row for each slot, and a last one that stays padding.
-        packing = sampling_packing(num_slots + 1, num_slots)
+        packing = sampling_packing(num_slots + 1, num_slots, rules)
         self._padding_row = num_slots
         self._packed = packing.padding
         self._metadata = packing.unpack(self._packed)
@@ -279,8 +301,10 @@ class SamplingBatch:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             logprobs=-1 if params.logprobs is None else params.logprobs,
+            transcript=transcript_row(request, self._rules) if self._rules else None,
         )
-        for column, value in zip(self._metadata, row):
+        columns, structure = jax.tree.flatten(self._metadata)
+        for column, value in zip(columns, structure.flatten_up_to(row)):
             column[slot] = value
 
         self._min_tokens[slot] = min(params.min_tokens, 2**31)

@@ -72,10 +72,11 @@ class ModelRunner:
         self.encoder_padding = PaddingStats()
         self._model = model
         self._input_batch = InputBatch(shapes, model.position_axes)
-        self._sampling_batch = SamplingBatch(shapes.max_num_seqs, model.decoder.vocab_size)
+        self._sampling_batch = SamplingBatch(shapes.max_num_seqs, model.decoder.vocab_size, shapes.transcript_rules)
         self._slot_shapes = state_shapes(model, shapes).slot_state
         self._sampling_packings = {
-            bucket: sampling_packing(bucket, shapes.max_num_seqs) for bucket in shapes.request_buckets
+            bucket: sampling_packing(bucket, shapes.max_num_seqs, shapes.transcript_rules)
+            for bucket in shapes.request_buckets
         }
         self._all_allowed = {
             bucket: _replicate(all_allowed(bucket, model.decoder.vocab_size), target)

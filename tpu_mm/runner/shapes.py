@@ -8,6 +8,7 @@ from jax import ShapeDtypeStruct
 
 from tpu_mm.config.options import Config
 from tpu_mm.kernels.sampler import COUNT_BASE, SCATTER_WIDTH, Penalties, SlotState
+from tpu_mm.kernels.transcript_rules import Progress, TranscriptRules
 from tpu_mm.models.encoder_inputs.base import EncoderBuckets
 from tpu_mm.models.encoder_inputs.pixels import RawPixels
 from tpu_mm.models.interfaces import Model
@@ -39,6 +40,7 @@ class Shapes:
     fp8: bool = False  # whether the KV pages are in fp8
     cache_arrays: CacheArrays = ()
     cross_attention: CrossAttentionLayout | None = None
+    transcript_rules: TranscriptRules | None = None  # their token ids are constants of the graphs that sample
 
     @property
     def encoder_page_size(self) -> int:
@@ -157,6 +159,9 @@ def state_shapes(model: Model, shapes: Shapes) -> DeviceState:
     # The model's own limit, so that max_model_len does not change the graphs that sample.
     max_length = model.decoder.max_length
     slot_state = slot_state_shapes(num_slots=shapes.max_num_seqs, vocab_size=vocab_size, max_length=max_length)
+    if shapes.transcript_rules:
+        per_slot = slot_state.last_token
+        slot_state = slot_state._replace(progress=Progress(stage=per_slot, last_timestamp=per_slot))
     return DeviceState(
         pages=[list(map(pages_of, layer)) for layer in shapes.cache_arrays],
         encoder_cache=encoder_cache,

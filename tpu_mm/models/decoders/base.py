@@ -33,6 +33,7 @@ class DecoderConfig:
     make_per_layer: Callable[[], nn.Module] | None = None
     rotaries: list[Rotary] = field(default_factory=list)  # for each layer; empty if positions are learned
     position_offset: int | None = None  # if positions are learned, the table's row for position 0
+    max_length: int | None = None  # the number of positions, if the config has no max_position_embeddings
     soft_cap: float | None = None  # on the attention scores
     scale_embeddings: bool = False  # by the square root of their width
     embedding_width: int | None = None  # None if it is the layers' width
