@@ -138,7 +138,7 @@ def test_follows_the_contract(family, llm_of):
         if encoder.max_spare_embeds is None:
             assert 0 <= taken[0] < taken[-1] < item.num_embeds
         else:
-            assert taken in [list(range(item.num_embeds - n)) for n in {0, encoder.max_spare_embeds}]
+            assert taken in [list(range(item.num_embeds - n)) for n in range(encoder.max_spare_embeds + 1)]
         inputs = engine_config.mm_processor.processors[modality].inputs
         for unit in item.units:
             declared = {name: shape for name, shape in inputs.shapes(unit.num_embeds).items() if name != SEGMENT_IDS}

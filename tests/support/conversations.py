@@ -1,7 +1,7 @@
 """Media and chats that suit each family."""
 
 from tests.support.asking import chat, film, photo, sound
-from tests.support.checkpoints import BUILDERS, MODALITIES, ONE_IMAGE
+from tests.support.checkpoints import BUILDERS, MODALITIES, ONE_CLIP, ONE_IMAGE
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.scheduling.cache_groups import pages_for
 
@@ -40,7 +40,7 @@ def conversations(family):
         return [[{"role": "user", "content": text}] for text in [greeting, question, non_ascii, question * 2]]
 
     large, middling, small = samples(MODALITIES[family][0])
-    if family in ONE_IMAGE:
+    if family in ONE_IMAGE + ONE_CLIP:
         several = chat("First ", middling, "Compare.")
     else:
         several = chat("First ", middling, " then ", small, middling, "Compare.")

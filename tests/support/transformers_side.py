@@ -1,5 +1,6 @@
 """The reference, written apart from the one that `tpu-mm check` uses."""
 
+import math
 import re
 
 import numpy as np
@@ -46,6 +47,10 @@ class Transformers:
             joined = "\0".join(text for text in texts if text)
             text = re.sub("\0?<image>\0?", "<image>", joined).replace("\0", "\n")  # a line break between two texts
             return self.from_text(form.format(text), images, **options)
+        if self.kind == "voxtral":  # as mistral-common lays out one message from the user
+            content = "\n\n".join(part.get("text", "[BEGIN_AUDIO][AUDIO]") for part in parts)
+            content = re.sub(r"(\n\n)?(\[BEGIN_AUDIO]\[AUDIO])(\n\n)?", r"\2", content)
+            return self._voxtral_inputs(f"[INST]{content}[/INST]", clips)
         if videos or clips:
             text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
             return self.from_text(text, image=images, video=videos, audio=clips, **options)
@@ -56,6 +61,8 @@ class Transformers:
 
     def from_text(self, text, image=(), video=(), audio=(), **options):
         """A video is (frames, metadata), and all its frames are used. A clip gets a placeholder for each window."""
+        if self.kind == "voxtral":
+            return self._voxtral_inputs(text, audio)
         if image:
             options["images"] = [list(image)] if self.kind in ("paligemma", "llava_onevision") else list(image)
         elif self.kind == "paligemma":  # its processor wants an image
@@ -71,7 +78,9 @@ class Transformers:
                 "do_sample_frames": False,
                 "input_data_format": "channels_last",
             }
-        if audio:
+        if audio and self.kind == "qwen3_asr":  # it takes a clip of any length
+            options |= {"audio": list(audio), "sampling_rate": 16000}
+        elif audio:
             window = 30 * 16000 if self.kind == "gemma4" else self.processor.feature_extractor.n_samples
             token = self.processor.audio_token
             text, *texts_after = text.split(token)
@@ -81,6 +90,22 @@ class Transformers:
                 options["audio"] += windows
                 text += token * len(windows) + text_after
         return self.processor(text=[text], return_tensors="pt", **options)
+
+    def _voxtral_inputs(self, text, clips):
+        """Its processor takes no audio without mistral-common, which starts with BOS and counts 12.5 tokens a second."""
+        extractor = self.processor.feature_extractor
+        options = self.processor.audio_kwargs | {
+            "pad_to_multiple_of": extractor.n_samples,
+            "max_source_positions": extractor.nb_max_frames,
+        }
+        text, *texts_after = text.split("[AUDIO]")
+        for samples, text_after in zip(clips, texts_after, strict=True):
+            seconds = math.ceil(len(samples) / extractor.n_samples) * extractor.chunk_length
+            text += "[AUDIO]" * int(seconds * 12.5) + text_after
+        inputs = {"input_ids": torch.tensor([self.processor.tokenizer.encode("<s>" + text)])}
+        if clips:
+            inputs["input_features"] = self.processor._retrieve_input_features(clips, **options)
+        return inputs
 
     def greedy(self, inputs, tokens, **settings):
         """The tokens, and [tokens, vocab] logprobs."""

@@ -47,6 +47,7 @@ CLASSIFIERS = {
 BIDIRECTIONAL = ("PaliGemma", "Gemma3", "Molmo2")
 CROSS_ATTENDING = ("Mllama",)
 ONE_IMAGE = ("Blip2", "Fuyu")
+ONE_CLIP = ("Qwen3Asr",)
 WATCHERS = (
     "SmolVLM2",
     "Qwen2VL",

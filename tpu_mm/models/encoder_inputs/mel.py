@@ -1,6 +1,6 @@
 """Mel frames for an audio tower, packed into buckets by their count. A unit is one window of up to 30 seconds.
 
-transformers pads a window and masks the padding. Leaving the padding out gives the same embeddings.
+Where transformers pads a window and masks the padding, leaving the padding out gives the same embeddings.
 """
 
 import math
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tpu_mm.models.encoder_inputs.base import (
+    MIN_PACKED_BUCKET,
     SEGMENT_IDS,
     SUBSEGMENTS,
     Arrays,
@@ -22,6 +23,7 @@ from tpu_mm.models.encoder_inputs.base import (
     Options,
     packed_buckets,
 )
+from tpu_mm.models.encoder_inputs.tiles import MAX_BATCH_PATCHES
 from tpu_mm.request import EncoderUnit
 
 STRIDE = 2  # mel frames for each frame of the tower
@@ -31,6 +33,10 @@ RECEPTIVE_FIELD = 2 * KERNEL_SIZE - 1  # the mel frames that one frame of the to
 SUBSAMPLING = STRIDE**2  # mel frames for each row of Gemma 4's tower, whose convolutions both have that stride
 SUBSAMPLED_WINDOW = 480_000  # samples. Its feature extractor drops the rest, and has no field that says so
 SUBSAMPLED_WINDOW_EMBEDS = 750
+
+CHUNK_FRAMES = 100  # mel frames that Qwen3-ASR's tower convolves together: one second
+CHUNK_STRIDE = STRIDE**3  # of its three convolutions
+CHUNK_EMBEDS = math.ceil(CHUNK_FRAMES / CHUNK_STRIDE)
 
 
 class SampleCounts(NamedTuple):
@@ -43,6 +49,11 @@ class MelLayout(EncoderLayout):
     @abstractmethod
     def sample_counts(self, extractor: Any) -> SampleCounts:
         """`extractor` is transformers' feature extractor."""
+
+    def _doubling_buckets(self, unit_embeds: int, budget: MediaBudget) -> list[int]:
+        """Room for one unit, for two, for four and so on."""
+        max_embeds = min(budget.batch, MAX_BATCH_PATCHES * unit_embeds // self.num_patches(unit_embeds))
+        return [unit_embeds << power for power in range(max(max_embeds // unit_embeds, 1).bit_length())]
 
 
 @dataclass(kw_only=True)
@@ -109,6 +120,60 @@ class MelFrames(MelLayout):
             SUBSEGMENTS: (frames >= num_audio_frames).astype(np.int32),
         }
         return EncoderUnit(kwargs, num_embeds)
+
+
+class WholeWindows(MelFrames):
+    """For Voxtral, whose tower also hears the silence that fills a clip's last window. So all units are of one size."""
+
+    def buckets(self, options: Options, budget: MediaBudget) -> list[int]:
+        embeds_per_window = self.frames_per_window // self.frames_per_embed
+        rounded = math.ceil(embeds_per_window / MIN_PACKED_BUCKET) * MIN_PACKED_BUCKET
+        return self._doubling_buckets(rounded, budget)
+
+    def split(self, processed: Arrays) -> list[EncoderUnit]:
+        return [self._unit(window.T, window.shape[1]) for window in processed["input_features"]]
+
+
+@dataclass(kw_only=True)
+class MelChunks(MelLayout):
+    """For Qwen3-ASR. A unit is a block of chunks that attend together. A clip's last chunk has spare embeddings."""
+
+    token_id: int
+    num_mel_bins: int
+    chunks_per_block: int
+    max_items = 1
+    max_spare_embeds = CHUNK_EMBEDS - 1
+
+    def sample_counts(self, extractor: Any) -> SampleCounts:
+        per_embed = math.ceil(CHUNK_FRAMES * extractor.hop_length / CHUNK_EMBEDS)
+        return SampleCounts(window=extractor.n_samples, shortest=extractor.n_fft, per_embed=per_embed)
+
+    def num_patches(self, num_embeds: int) -> int:
+        """In mel frames. The first convolution's output takes about what the layers would for so many rows."""
+        return num_embeds // CHUNK_EMBEDS * CHUNK_FRAMES
+
+    def shapes(self, num_embeds: int) -> KwargShapes:
+        return {
+            "mel": KwargShape((num_embeds // CHUNK_EMBEDS, self.num_mel_bins, CHUNK_FRAMES), "float32"),
+            SEGMENT_IDS: KwargShape((num_embeds,), "int32"),
+            SUBSEGMENTS: KwargShape((num_embeds,), "int32"),  # 1 for the spare rows
+        }
+
+    def buckets(self, options: Options, budget: MediaBudget) -> list[int]:
+        half_block = math.ceil(self.chunks_per_block / 2) * CHUNK_EMBEDS
+        return sorted({half_block, *self._doubling_buckets(self.chunks_per_block * CHUNK_EMBEDS, budget)})
+
+    def split(self, processed: Arrays) -> list[EncoderUnit]:
+        (mel,) = processed["input_features"]  # [bins, frames], with zeros that fill the last chunk
+        chunks = mel.reshape(len(mel), -1, CHUNK_FRAMES).transpose(1, 0, 2)
+        chunk_lengths = processed["input_features_mask"].reshape(-1, CHUNK_FRAMES).sum(-1)
+        is_spare = np.arange(CHUNK_EMBEDS) * CHUNK_STRIDE >= chunk_lengths[:, None]  # [chunks, rows]
+        units = []
+        for start in range(0, len(chunks), self.chunks_per_block):
+            block = slice(start, start + self.chunks_per_block)
+            kwargs = {"mel": chunks[block].copy(), SUBSEGMENTS: is_spare[block].ravel().astype(np.int32)}
+            units.append(EncoderUnit(kwargs, is_spare[block].size))
+        return units
 
 
 @dataclass(kw_only=True)

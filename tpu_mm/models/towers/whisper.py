@@ -13,9 +13,11 @@ from tpu_mm.layers.linear import Embedding, Linear
 from tpu_mm.layers.transformer import LayerConfig, LayerStack
 from tpu_mm.models.encoder_inputs.base import SEGMENT_IDS, SUBSEGMENTS
 from tpu_mm.models.encoder_inputs.mel import KERNEL_SIZE
-from tpu_mm.models.names import under
+from tpu_mm.models.names import OPT_LAYER, under
 
 EPS = 1e-5
+# For a family whose `projector` is an `MLP`. If a prefix renamed its layers, the rule for the tower's would match too.
+SUBSTRINGS_WITH_MLP = OPT_LAYER | {"projector.linear_": ("projector.fc",)}
 
 
 class WhisperTower(nn.Module):
@@ -23,17 +25,10 @@ class WhisperTower(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        if type(config).model_type not in ("whisper", "qwen2_audio_encoder"):
+        if type(config).model_type not in ("whisper", "qwen2_audio_encoder", "voxtral_encoder"):
             raise CheckpointError(f"the audio tower {config.model_type} is not supported; Whisper is")
         width = config.d_model
-        layer_config = LayerConfig.of_tower(
-            width=width,
-            num_heads=config.encoder_attention_heads,
-            intermediate_size=config.encoder_ffn_dim,
-            act=config.activation_function,
-            eps=EPS,
-            biased="qvo",
-        )
+        layer_config = layer_config_of(config, biased="qvo")
         self.conv1 = Linear((config.num_mel_bins, KERNEL_SIZE), width)
         self.conv2 = Linear((width, KERNEL_SIZE), width)
         self.embed_positions = Embedding(config.max_source_positions, width)
@@ -51,6 +46,18 @@ class WhisperTower(nn.Module):
         hidden = hidden + self.embed_positions(kwargs["frame_positions"])
         states = self.encoder(hidden[None], within_segments(kwargs[SEGMENT_IDS], kwargs[SUBSEGMENTS]))
         return states[-1][0]
+
+
+def layer_config_of(config: Any, biased: str) -> LayerConfig:
+    """For an encoder whose config has Whisper's names."""
+    return LayerConfig.of_tower(
+        width=config.d_model,
+        num_heads=config.encoder_attention_heads,
+        intermediate_size=config.encoder_ffn_dim,
+        act=config.activation_function,
+        eps=EPS,
+        biased=biased,
+    )
 
 
 def prefixes(*parents: str) -> dict[str, str]:
