@@ -92,7 +92,7 @@ class Transformers:
         return self.processor(text=[text], return_tensors="pt", **options)
 
     def _voxtral_inputs(self, text, clips):
-        """Its processor takes no audio without mistral-common, which starts with BOS and counts 12.5 tokens a second."""
+        """Its processor takes audio only through mistral-common, which adds BOS and counts 12.5 tokens a second."""
         extractor = self.processor.feature_extractor
         options = self.processor.audio_kwargs | {
             "pad_to_multiple_of": extractor.n_samples,

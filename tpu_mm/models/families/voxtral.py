@@ -73,7 +73,7 @@ TEMPLATE = r"""
 {{- bos_token }}
 {%- for turn in state.turns %}
     {%- if turn.role == 'system' %}
-        {%- if state.has_audio %}{{ raise_exception('Voxtral takes no system message in a chat with audio') }}{% endif %}
+        {{- raise_exception('Voxtral takes no system message in a chat with audio') if state.has_audio }}
         {{- '[SYSTEM_PROMPT]' + content_of(turn) + '[/SYSTEM_PROMPT]' }}
     {%- elif turn.role == 'user' %}
         {%- if tools and loop.index0 == state.last_user_turn %}
