@@ -10,6 +10,7 @@ from tests.support.checkpoints.audio import ultravox
 from tests.support.fixtures import two_buckets
 from tests.support.transformers_side import Transformers
 from tests.support.ultravox import Ultravox
+from tests.support.whisper_side import START, TIMED, UNTIMED, TransformersWhisper, heard
 from tpu_mm import LLM, SamplingParams
 
 pytestmark = pytest.mark.slow
@@ -20,6 +21,7 @@ SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 DOCLING = "ibm-granite/granite-docling-258M"
 CLIP = EXAMPLES / "clip.mp4"
 GPT2 = "openai-community/gpt2"
+WHISPER = "openai/whisper-tiny"
 FEW_BUCKETS = {"max_model_len": 2048, "max_num_batched_tokens": 16, "max_num_seqs": 4}
 ONE_TILE = {"size": {"longest_edge": 512}}
 
@@ -97,7 +99,7 @@ def test_granite_docling_converts_a_page_as_transformers_does():
 
 def test_the_audio_tower_matches_whisper_tiny_on_speech(tmp_path):
     """In an Ultravox that, like v0.3, names Whisper's own checkpoint and has its last norm after the projector."""
-    ultravox(tmp_path, audio_model_id="openai/whisper-tiny", projector_ln_mid=False)
+    ultravox(tmp_path, audio_model_id=WHISPER, projector_ln_mid=False)
     with two_buckets():
         llm = LLM(tmp_path, **FEW_BUCKETS)
     reference = Ultravox(tmp_path)
@@ -109,6 +111,25 @@ def test_the_audio_tower_matches_whisper_tiny_on_speech(tmp_path):
             np.asarray(llm._engine.core.executor._encoder_cache)[rows], reference.whole.hear(clip[0]), atol=1e-3
         )
         reference.assert_matches(output, reference.inputs(chat(clip, "What is said?")))
+
+
+def test_whisper_tiny_transcribes_with_transformers_own_tokens():
+    with two_buckets():
+        llm = LLM(WHISPER, **FEW_BUCKETS | {"max_model_len": 448})
+    reference = TransformersWhisper(WHISPER)
+    cases = [
+        (text, clip, {"language": "en", "return_timestamps": text == TIMED})
+        for text in (TIMED, UNTIMED)
+        for clip in (sound(2.1), sound(9, start=0.7), sound(29.9))
+    ]
+    cases.append((f"{START}<|de|><|translate|><|notimestamps|>", sound(2.1), {"language": "de", "task": "translate"}))
+    outputs = llm.generate([heard(text, clip) for text, clip, _ in cases], greedy(48, ignore_eos=False))
+    for output, (_, clip, settings) in zip(outputs, cases, strict=True):
+        reference.assert_matches(output, clip, 48, **settings)
+    assert outputs[0].outputs[0].finish_reason == "stop" and "<|" not in outputs[0].outputs[0].text
+
+    (bare,) = llm.generate(heard(START, sound(2.1)), greedy(48, ignore_eos=False))  # as in vLLM's example
+    assert bare.prompt_token_ids + bare.outputs[0].token_ids[:3] == outputs[3].prompt_token_ids
 
 
 def test_smollm_matches_transformers():

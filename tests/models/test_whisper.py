@@ -8,15 +8,17 @@ import numpy as np
 import pytest
 
 from scripts.plan_families import CONFIGS
-from tests.support.asking import SPEECH, assert_same, chat, greedy, limited, photo, sound
+from tests.support.asking import SPEECH, assert_same, chat, flags, greedy, limited, photo, sound
 from tests.support.checkpoints.parts import weights_of
 from tests.support.fixtures import SMALL, few_quick_graphs
 from tests.support.shallow import planned_for
 from tests.support.whisper_side import START, TIMED, UNTIMED, heard
 from tpu_mm import LLM, SamplingParams
+from tpu_mm.cli.main import run
 from tpu_mm.distributed.serialization import decode_message, encode_message
 from tpu_mm.kernels.backend import TPU, XLA_KERNELS
 from tpu_mm.loader.checkpoint import Checkpoint
+from tpu_mm.models.encoder_inputs.padded_window import INPUT_FEATURES, PaddedWindow
 from tpu_mm.runner.memory_plan import cache_shares
 from tpu_mm.sampling_params import StructuredOutputsParams
 
@@ -153,6 +155,36 @@ def test_two_clips_share_no_page_of_a_long_prompt(llm, reference):
         reference.assert_same_logprobs(output, clip)
         num_cached.append(output.num_cached_tokens)
     assert num_cached == [0, 0, 32]
+
+
+def checked(folder, capsys, *words):
+    with few_quick_graphs():
+        status = run(["check", "--json", *flags(SMALL | {"model": folder}), *words])
+    return status, json.loads(capsys.readouterr().out)["cases"]
+
+
+def test_check_compares_a_transcript_with_timestamps_and_one_without(llm, checkpoint_of, capsys, monkeypatch):
+    status, cases = checked(checkpoint_of("Whisper"), capsys)
+    assert (status, [case["case"] for case in cases]) == (0, ["audio", "audio with timestamps"])
+    assert all(0 < case["largest_difference"] < 1e-4 and case["same_top_token"] == 1 for case in cases)
+
+    split = PaddedWindow.split
+    monkeypatch.setattr(  # subtly wrong audio
+        PaddedWindow, "split", lambda self, mel: split(self, {INPUT_FEATURES: np.roll(mel[INPUT_FEATURES], 2)})
+    )
+    status, cases = checked(checkpoint_of("Whisper"), capsys, f"--audio={SPEECH}")
+    assert (status, [case["case"] for case in cases]) == (1, ["audio 1", "audio 1 with timestamps"])
+
+
+@pytest.mark.slow
+def test_check_passes_an_english_only_model_in_bfloat16(checkpoint_of, capsys):
+    status, cases = checked(checkpoint_of("WhisperEnglish"), capsys, "--dtype=bfloat16")
+    assert status == 0 and all(case["transformers_bfloat16"] for case in cases)
+
+
+def test_warmup_transcribes_the_sample(scripted, checkpoint_of, capsys):
+    assert run(["warmup", "--model", str(checkpoint_of("Whisper"))]) == 0
+    assert "it answered an audio request" in capsys.readouterr().out
 
 
 def test_every_form_of_vllms_prompts_gives_one_answer(scripted_llm):

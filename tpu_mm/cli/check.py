@@ -20,6 +20,7 @@ from tpu_mm.cli.questions import (
     run_until_done,
     sample_photos,
     sample_question,
+    transcript_question,
 )
 from tpu_mm.cli.reference import Question, Reference
 from tpu_mm.cli.table import print_table
@@ -93,6 +94,9 @@ class Answer(NamedTuple):
         """transformers is made to follow our answer, so that one near tie does not spoil every later position."""
         return reference.logprobs(self.reference_inputs, self.token_ids).numpy()  # [positions, vocab]
 
+    def reference_tokens(self, reference: Reference, logprobs: np.ndarray) -> list[int]:
+        return reference.greedy_tokens(self.reference_inputs, self.token_ids, torch.from_numpy(logprobs))
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -152,6 +156,7 @@ def _check(arguments: Namespace, config: Config) -> int:
             compare,
             answer=answer,
             float32_logprobs=float32_logprobs,
+            float32_tokens=answer.reference_tokens(reference, float32_logprobs),
             bfloat16_logprobs=answer.reference_logprobs(reference) if in_bfloat16 else None,
             num_quantizations=len(quantizations),
         )
@@ -169,6 +174,8 @@ def _check(arguments: Namespace, config: Config) -> int:
 
 def _choose_questions(engine_config: EngineConfig, media: list[MediaInput]) -> dict[str, Question]:
     """Returns the questions by their cases' names: about the user's files if there are any, or else about samples."""
+    if engine_config.model.is_encoder_decoder:
+        return _transcript_questions(engine_config, media)
     questions = {}
     if engine_config.checkpoint.hf_adapter.takes_text_alone:
         questions["text"] = Question("Explain in a few sentences why the sky is blue.")
@@ -189,6 +196,15 @@ def _choose_questions(engine_config: EngineConfig, media: list[MediaInput]) -> d
     return questions
 
 
+def _transcript_questions(engine_config: EngineConfig, media: list[MediaInput]) -> dict[str, Question]:
+    clips = {f"{item.modality} {number}": item for number, item in enumerate(media, 1)}
+    questions = {}
+    for name, clip in (clips or {"audio": sample_question("audio").media[0]}).items():
+        questions[name] = transcript_question(engine_config, clip, timestamps=False)
+        questions[f"{name} with timestamps"] = transcript_question(engine_config, clip, timestamps=True)
+    return questions
+
+
 def _scaling_kwargs(engine_config: EngineConfig, question: Question) -> dict[str, Any] | None:
     """The engine scales down images that the context cannot hold. These options make transformers do the same."""
     images = [item.source for item in question.media if item.modality == "image"]
@@ -200,7 +216,9 @@ def _scaling_kwargs(engine_config: EngineConfig, question: Question) -> dict[str
     if not largest_image(processors["image"], image_options):
         return None
 
-    text_token_ids = engine_config.preprocessor.tokenize(as_prompt(engine_config, Question(question.text)))
+    text_prompt = as_prompt(engine_config, Question(question.text))
+    assert not isinstance(text_prompt, dict)
+    text_token_ids = engine_config.preprocessor.tokenize(text_prompt)
     template_token_ids = [-1] * (MAX_TOKENS_AROUND_IMAGE * len(images))
     budget = PromptBudget(processors, {"image": images}, engine_options, text_token_ids + template_token_ids)
     for options in budget.bounded("image", [image_options] * len(images)):
@@ -235,6 +253,7 @@ def _quantizations(engine_config: EngineConfig) -> list[str]:
 def compare(
     answer: Answer,
     float32_logprobs: np.ndarray,
+    float32_tokens: Sequence[int],
     bfloat16_logprobs: np.ndarray | None,
     num_positions: int,
     num_quantizations: int,
@@ -256,7 +275,7 @@ def compare(
         own_errors = abs(np.take_along_axis(bfloat16_logprobs, compared, axis=1) - expected)
         own_error = Difference.highest([Difference.of(own_errors[:num_positions]), Difference.of(own_errors)])
 
-    same_top_token = float32_logprobs.argmax(-1) == answer.token_ids
+    same_top_token = np.equal(float32_tokens, answer.token_ids)
     divergences = [divergence(theirs, ours) for theirs, ours in zip(float32_logprobs[:num_positions], answer.logprobs)]
     return Comparison(
         case=answer.case.name,

@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from tpu_mm.cli.generate import MediaInput
-from tpu_mm.cli.reference import PreparedMedia, Question, Reference
+from tpu_mm.cli.reference import PreparedMedia, Question, Reference, WhisperReference
 from tpu_mm.engine.config import EngineConfig
 from tpu_mm.engine.input_processor import process_inputs
 from tpu_mm.engine.llm_engine import LLMEngine
@@ -40,6 +40,14 @@ def sample_question(modality: str) -> Question:
     return question_about(MediaInput(modality, _sample_source(modality)))
 
 
+def transcript_question(engine_config: EngineConfig, clip: MediaInput, timestamps: bool) -> Question:
+    """For Whisper, whose question is the header of a transcript."""
+    rules = engine_config.shapes.transcript_rules
+    assert rules
+    header = "<|startoftranscript|><|en|><|transcribe|>" if rules.is_multilingual else "<|startoftranscript|>"
+    return Question(header if timestamps else f"{header}<|notimestamps|>", [clip])
+
+
 def _sample_source(modality: str) -> Any:
     if modality == "audio":
         return load_audio(PACKAGE / "sounds" / "speech.wav", "the sample of speech")
@@ -52,8 +60,10 @@ def _sample_source(modality: str) -> Any:
     return load_video((frames, {"fps": 1}), "the sample video")
 
 
-def as_prompt(engine_config: EngineConfig, asked: Question) -> Chat | str:
-    """Returns a chat, or the bare text for a model with no chat template."""
+def as_prompt(engine_config: EngineConfig, asked: Question) -> Chat | str | dict[str, Any]:
+    """Returns a chat, or the bare text for a model with no chat template, or Whisper's text and clip."""
+    if engine_config.model.is_encoder_decoder:
+        return {"prompt": asked.text, "multi_modal_data": {item.modality: item.source for item in asked.media}}
     if any(item.modality == "audio" for item in asked.media) and not _template_takes_text(engine_config):
         return Chat(question("", asked.media))
     if asked.media or engine_config.preprocessor.chats.template:
@@ -105,7 +115,8 @@ def reference_for(engine_config: EngineConfig) -> Reference:
     # A family builds a processor only where transformers' needs another library, as Voxtral's does.
     processor = engine_config.checkpoint.processor
     is_transformers_own = isinstance(processor, transformers.ProcessorMixin | transformers.PreTrainedTokenizerBase)
-    return Reference(
+    reference_class = WhisperReference if engine_config.model.is_encoder_decoder else Reference
+    return reference_class(
         folder=engine_config.checkpoint.folder,
         prepare=partial(_prepare_for_reference, engine_config),
         template=engine_config.preprocessor.chats.template,

@@ -67,7 +67,7 @@ class Reference:
         self._prepare = prepare
         self._template = template
         self._config = config or transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        self.multimodal = bool(self._config.sub_configs)
+        self.multimodal = bool(self._config.sub_configs or self._config.is_encoder_decoder)
         self.load(torch.float32)
 
         processor_class = transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
@@ -78,14 +78,11 @@ class Reference:
 
     def load(self, dtype: torch.dtype) -> None:
         """Reads the weights again. A cast would also round what transformers keeps in float32, such as rotary rates."""
-        model_class = transformers.AutoModelForMultimodalLM if self.multimodal else transformers.AutoModelForCausalLM
-        if not self.multimodal and type(self._config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            model_class = getattr(transformers, self._config.architectures[0])  # as for Llama 3.2 Vision's text model
         options = {}
         if getattr(self._config.get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # the default implementation ignores the cap
         self.model: Any = None  # frees the old model first, so that the host needs memory for only one
-        self.model = model_class.from_pretrained(
+        self.model = self._model_class().from_pretrained(
             self._folder, config=copy.deepcopy(self._config), dtype=dtype, trust_remote_code=False, **options
         )
         self._dtype = dtype
@@ -129,6 +126,10 @@ class Reference:
             self.generate(inputs, len(answer), logits_processor=[force_next_token])
         return torch.stack(rows)  # [answer, vocab]
 
+    def greedy_tokens(self, inputs: Any, answer: Sequence[int], logprobs: torch.Tensor) -> list[int]:
+        """What transformers would choose at each position of the answer, given its `logprobs` there."""
+        return logprobs.argmax(-1).tolist()
+
     def generate(self, inputs: Any, num_tokens: int, **hooks: Any) -> torch.Tensor:
         """Generates exactly `num_tokens` tokens greedily, whatever the checkpoint's generation config says."""
         self.model.generation_config = transformers.GenerationConfig(pad_token_id=self.tokenizer.pad_token_id)
@@ -138,6 +139,13 @@ class Reference:
                 inputs[name] = tensor.to(self._dtype)
         output = self.model.generate(**inputs, max_new_tokens=num_tokens, do_sample=False, eos_token_id=None, **hooks)
         return output[:, -num_tokens:]
+
+    def _model_class(self) -> Any:
+        if self.multimodal:
+            return transformers.AutoModelForMultimodalLM
+        if type(self._config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForCausalLM
+        return getattr(transformers, self._config.architectures[0])  # as for Llama 3.2 Vision's text model
 
     def _content(self, question: Question) -> Any:
         if not self.multimodal:
@@ -163,3 +171,52 @@ class Reference:
                 arguments.setdefault(name, []).extend(sources)
             arguments[f"{name}_kwargs"] = prepared_items[0].processor_kwargs
         return text
+
+
+class WhisperReference(Reference):
+    """A question's text is the decoder's prompt, and its one clip is the encoder's input."""
+
+    def inputs(self, questions: Sequence[Question], options: Mapping[str, Any] | None = None) -> Any:
+        assert self._prepare
+        (question,) = questions
+        clip = self._prepare(question.media[0])
+        features = self.processor.feature_extractor(clip.sources, return_tensors="pt", **clip.processor_kwargs)
+        prompt = self.tokenizer(question.text, add_special_tokens=False, return_tensors="pt")
+        return {"input_features": features["input_features"], "input_ids": prompt["input_ids"]}
+
+    @torch.inference_mode()
+    def logprobs(self, inputs: Any, answer: Sequence[int]) -> torch.Tensor:
+        token_ids = _joined(inputs["input_ids"], answer[:-1])
+        with QuickBfloat16():
+            output = self.model(inputs["input_features"].to(self._dtype), decoder_input_ids=token_ids)
+        logprobs: torch.Tensor = output.logits[0, -len(answer) :].float().log_softmax(-1)
+        return logprobs
+
+    def greedy_tokens(self, inputs: Any, answer: Sequence[int], logprobs: torch.Tensor) -> list[int]:
+        """Under transformers' own rules for suppressed tokens and timestamps."""
+        prompt_ids = inputs["input_ids"]
+        num_prompt_tokens = prompt_ids.shape[1]
+        settings = copy.copy(self.model.generation_config)
+        settings.no_timestamps_token_id = self.tokenizer.convert_tokens_to_ids("<|notimestamps|>")
+        rules = transformers.LogitsProcessorList(
+            [
+                transformers.SuppressTokensAtBeginLogitsProcessor(
+                    settings.begin_suppress_tokens or [], num_prompt_tokens
+                ),
+                transformers.SuppressTokensLogitsProcessor(settings.suppress_tokens or []),
+            ]
+        )
+        if settings.no_timestamps_token_id not in prompt_ids:
+            rules.append(transformers.WhisperTimeStampLogitsProcessor(settings, num_prompt_tokens))
+        token_ids: Any = _joined(prompt_ids, answer)
+        return [
+            int(rules(token_ids[:, : num_prompt_tokens + position], scores).argmax())
+            for position, scores in enumerate(logprobs.split(1))
+        ]
+
+    def _model_class(self) -> Any:
+        return transformers.AutoModelForSpeechSeq2Seq
+
+
+def _joined(prompt_ids: torch.Tensor, answer: Sequence[int]) -> torch.Tensor:
+    return torch.tensor([[*prompt_ids[0].tolist(), *answer]])

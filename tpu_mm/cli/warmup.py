@@ -3,7 +3,7 @@
 import time
 from argparse import Namespace
 
-from tpu_mm.cli.questions import ask, can_ask, run_until_done, sample_question
+from tpu_mm.cli.questions import ask, can_ask, run_until_done, sample_question, transcript_question
 from tpu_mm.cli.reference import Question
 from tpu_mm.config.options import Config
 from tpu_mm.engine.bootstrap import on_every_host
@@ -31,6 +31,8 @@ def _choose_question(engine_config: EngineConfig) -> Question:
     """Asks about a sample of the first modality that the model and the limits allow, if there is one."""
     for modality in engine_config.mm_processor.processors:
         question = sample_question(modality)
+        if engine_config.model.is_encoder_decoder:
+            return transcript_question(engine_config, question.media[0], timestamps=False)
         if can_ask(engine_config, question, SamplingParams(max_tokens=NUM_TOKENS)):
             return question
     return Question("Hello")
