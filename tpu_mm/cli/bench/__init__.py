@@ -51,6 +51,8 @@ def _bench(arguments: Namespace, config: Config) -> int:
     show_logs()
     checkpoint = Checkpoint(config.model, config.revision, config.download_dir)
     require_reference(checkpoint)
+    if checkpoint.family.is_encoder_decoder:
+        raise OptionError(f"the workloads are chats, and {config.model} only transcribes")
     results = []
     if "start" in workloads:  # first, while this process does not hold the TPU
         log.info("measuring start")
