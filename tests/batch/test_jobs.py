@@ -11,7 +11,8 @@ from tests.support.asking import film, photo
 from tests.support.jobs import look, many_rows, outcomes, row
 from tests.support.media_files import image_file, video_file
 from tests.support.servers import part, says
-from tpu_mm.batch.requests import MediaFiles, RequestFile
+from tpu_mm.batch.folders import MediaFiles
+from tpu_mm.batch.requests import RequestFile
 from tpu_mm.batch.results import Ledger, LocalOutput
 from tpu_mm.config.options import Config
 
@@ -184,4 +185,4 @@ def test_a_folder_or_a_pattern_of_media(batch, gcs, tmp_path):
     }
     for base in (tmp_path, "gs://bucket"):
         for pattern, names in patterns.items():
-            assert [each.custom_id for each in MediaFiles.at(f"{base}/media/{pattern}", "", {}).rows()] == names
+            assert [each.custom_id for each in MediaFiles(f"{base}/media/{pattern}", "", {}).rows()] == names

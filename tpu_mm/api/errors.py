@@ -4,6 +4,7 @@ from typing import Any
 
 from tpu_mm.errors import EngineDeadError, RequestError, UserError, WorkerCrashed
 from tpu_mm.outputs import AnswerError, ErrorCause
+from tpu_mm.transcripts import WindowFailed
 
 MAX_MESSAGE_CHARS = 600  # a message may quote a name or a value, but never a payload
 UNSERVABLE = "the prompt, its media or its options cannot be served"
@@ -38,7 +39,7 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(400, str(error), code=error.code, param=error.param, summary=summary)
     if isinstance(error, UserError):
         return ApiError(400, str(error), summary=UNSERVABLE)
-    if isinstance(error, WorkerCrashed):
+    if isinstance(error, WorkerCrashed | WindowFailed):
         return ApiError(500, str(error))
     if isinstance(error, EngineDeadError):
         return ApiError(503, f"the engine has failed: {error}")
@@ -47,7 +48,7 @@ def as_api_error(error: Exception) -> ApiError:
 
 def is_unexpected(error: Exception) -> bool:
     """Whether it is a bug, whose traceback belongs in the log."""
-    return not isinstance(error, ApiError | UserError | WorkerCrashed | EngineDeadError)
+    return not isinstance(error, ApiError | UserError | WorkerCrashed | WindowFailed | EngineDeadError)
 
 
 def failed_answer(error: AnswerError) -> ApiError:

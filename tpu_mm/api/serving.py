@@ -19,11 +19,15 @@ from tpu_mm.api.protocol import (
     TokenizeCompletionRequest,
 )
 from tpu_mm.api.responses import Json, ResponseBuilder, ServedPrompt
+from tpu_mm.api.routes import TRANSCRIPTIONS_ROUTE
+from tpu_mm.api.transcription import TranscriptionRequest
 from tpu_mm.engine.async_llm import AsyncLLM
 from tpu_mm.engine.input_config import InputConfig
 from tpu_mm.engine.input_processor import ProcessedRequest, model_defaults
 from tpu_mm.engine.output_collector import RequestOutputCollector
+from tpu_mm.engine.transcriber import Transcriber, Transcription, can_transcribe, cannot_transcribe
 from tpu_mm.errors import OptionError, RequestError, readable_errors
+from tpu_mm.inputs.containers import File
 from tpu_mm.outputs import CompletionDelta
 from tpu_mm.sampling_params import SamplingParams
 
@@ -55,6 +59,7 @@ class OpenAIServing:
         self._created = int(time.time())
         self._sampling_defaults = model_defaults(self._input_config)
         self._token_bytes = _token_bytes_reader(self._input_config)
+        self._transcriber = Transcriber(async_llm) if can_transcribe(self._input_config) else None
 
     @staticmethod
     def check_model(input_config: InputConfig) -> None:
@@ -100,6 +105,9 @@ class OpenAIServing:
         """
         arrival_time = arrival_time or time.monotonic()
         model = self._model_name(request.model)
+        if self._input_config.model.is_encoder_decoder:
+            message = f"{model} only transcribes, and answers no chat or completion; use {TRANSCRIPTIONS_ROUTE}"
+            raise ApiError(400, message, param="model", summary="the model only transcribes")
         raw_prompts, params = await self.input_processor.run(partial(self._read_request, request))
         kind = await self._fetcher.fetch(
             raw_prompts[0],  # only a chat has media, and it is the request's one prompt
@@ -126,6 +134,14 @@ class OpenAIServing:
             token_bytes=self._token_bytes,
         )
         return Completion(builder, collector)
+
+    async def create_transcription(
+        self, request: TranscriptionRequest, file: File, name: str, cache_salt: str = ""
+    ) -> Transcription:
+        """`name` is what errors call the file. The caller must close the result."""
+        if self._transcriber is None:
+            raise cannot_transcribe(self._input_config)
+        return await self._transcriber.start(file, name, request.to_params(), cache_salt)
 
     async def tokenize(
         self,

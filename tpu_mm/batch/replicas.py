@@ -16,6 +16,7 @@ from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import ray
@@ -47,7 +48,7 @@ PATH_OPTIONS = ("model", "chat_template", "download_dir", "allowed_local_media_p
 class Replicas:
     """A job's engines on a Ray cluster. The interface is that of `LocalEngine`."""
 
-    def __init__(self, address: str, num_replicas: int, config: Config) -> None:
+    def __init__(self, address: str, num_replicas: int, config: Config, source: RowSource) -> None:
         self._num_replicas = num_replicas
         self._config = _with_absolute_paths(config)
         self._threads = ThreadPoolExecutor(1)
@@ -59,7 +60,7 @@ class Replicas:
                 "num_cpus": 0.25,  # less than one, or the tasks that feed the replicas might get no CPU
                 "resources": {"TPU": num_chips} if num_chips else {},
             }
-            self.contents: Contents = self._run_on_a_node(Contents.of)
+            self.contents: Contents = self._run_on_a_node(partial(_checked_contents, source))
         except BaseException:
             self.close()
             raise
@@ -214,6 +215,13 @@ def _call_with_engine_config(function: Callable[["EngineConfig"], Any], config: 
         return function(checked_engine_config(config))
     except (UserError, PrecompileError) as error:
         return error
+
+
+def _checked_contents(source: RowSource, engine_config: "EngineConfig") -> Contents:
+    from tpu_mm.batch.worker import check_source
+
+    check_source(source, engine_config)
+    return Contents.of(engine_config)
 
 
 def _fill_bundle(engine_config: "EngineConfig") -> None:

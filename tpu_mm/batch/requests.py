@@ -1,20 +1,17 @@
-"""A job's input: its rows, which come from a file of requests or from a folder of media."""
+"""A job's input: its rows, and the file of requests that they may come from."""
 
 import codecs
 import gzip
 import hashlib
 import io
 import json
-import math
 import os
 import posixpath
-import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, Self
 
 from pydantic import model_validator
@@ -22,29 +19,17 @@ from pydantic import model_validator
 from precompile.storage import GCS, Folder, open_folder
 from tpu_mm.api.errors import ApiError
 from tpu_mm.api.fields import RequestModel, field_error
+from tpu_mm.api.routes import AUDIO_ROUTES, CHAT_ROUTE, COMPLETION_ROUTE
 from tpu_mm.errors import UserError
 
 BLOCK = 2**23  # read from a bucket at a time
 KEY_DIGITS = 24
-CHAT_ROUTE = "/v1/chat/completions"
-COMPLETION_ROUTE = "/v1/completions"
 GZIP_MAGIC = b"\x1f\x8b"
 
 # A decoding error handler that puts a lone surrogate in place of bad bytes, so that they fail only their own line.
 # Python's surrogateescape does that for UTF-8, but not for UTF-16.
 MARK_BAD_BYTES = "tpu-mm-mark"
 codecs.register_error(MARK_BAD_BYTES, lambda error: ("\udcff", getattr(error, "end", 0)))
-
-EXTENSIONS = {
-    "image": "jpg jpeg jfif png webp gif bmp tif tiff avif heic heif",
-    "video": "mp4 m4v mov webm mkv avi mpg mpeg wmv 3gp",
-    "audio": "wav flac mp3 ogg oga opus m4a aac aif aiff wma",
-}
-MODALITY_OF_EXTENSION = {
-    f".{extension}": modality for modality, extensions in EXTENSIONS.items() for extension in extensions.split()
-}
-# Without --max-tokens, a media file's key is computed as if it were this. Stored results depend on that.
-MAX_TOKENS_IN_KEY = 512
 
 
 class Row(NamedTuple):
@@ -53,7 +38,7 @@ class Row(NamedTuple):
     key: str  # a fingerprint of the request, by which its result is found when the job resumes
     line: int | None  # None for a file of media
     custom_id: str | int | None
-    chat: bool = True  # False for /v1/completions
+    route: str = CHAT_ROUTE
     body: Any = None
     size: int = 0  # the length of its line
     fault: str | None = None  # why it cannot be run
@@ -67,10 +52,7 @@ class RowResult(NamedTuple):
     reply: dict[str, Any] | None
     error: dict[str, Any] | None
     files: str = ""  # fingerprints of the files that the row read, which end its result's id
-
-    @property
-    def num_output_tokens(self) -> int:
-        return self.reply["usage"]["completion_tokens"] if self.reply else 0
+    num_output_tokens: int = 0
 
 
 def fingerprint(value: Any, digits: int) -> str:
@@ -87,8 +69,10 @@ def failed(row: Row, error: ApiError) -> RowResult:
     return RowResult(key=row.key, custom_id=row.custom_id, reply=None, error=described)
 
 
-def _request_key(custom_id: str | int, chat: bool, body: Any) -> str:
-    return fingerprint([custom_id, chat, body], KEY_DIGITS)
+def request_key(custom_id: str | int, route: str, body: Any) -> str:
+    """Stored keys tell a chat from a completion by a boolean."""
+    kind = route if route in AUDIO_ROUTES else route == CHAT_ROUTE
+    return fingerprint([custom_id, kind, body], KEY_DIGITS)
 
 
 @dataclass(frozen=True)
@@ -174,9 +158,8 @@ def _parse_row(number: int, text: str) -> Row:
         custom_id = _custom_id(fields)  # read first, so that a row with another fault still has its id
         request = BatchRequest.parse(fields)
         body = request.body
-        chat = request.route == CHAT_ROUTE
-        key = _request_key(custom_id, chat, body)
-        return Row(key=key, line=number, custom_id=custom_id, chat=chat, body=body, size=len(text))
+        key = request_key(custom_id, request.route, body)
+        return Row(key=key, line=number, custom_id=custom_id, route=request.route, body=body, size=len(text))
     except UnicodeError:
         fault = "it is not UTF-8 or UTF-16; save the file as UTF-8"
     except json.JSONDecodeError as error:
@@ -224,124 +207,6 @@ class BatchRequest(RequestModel):
 
 def _faulty_row(number: int, text: str, fault: str, custom_id: str | int | None = None) -> Row:
     return Row(key=fingerprint(text, KEY_DIGITS), line=number, custom_id=custom_id, fault=fault)
-
-
-@dataclass
-class MediaFiles:
-    """One row for each file of media that matches a pattern. Every row asks the same prompt."""
-
-    base: str
-    pattern: Sequence[str]  # one glob for each level of folders below `base`
-    prompt: str
-    sampling: Mapping[str, Any]
-    num_skipped: int = 0  # the files that match but are not named as media, in the latest pass over the rows
-    last_skipped: str = ""
-
-    @classmethod
-    def at(cls, location: str, prompt: str, sampling: Mapping[str, Any]) -> Self:
-        """`location` is a pattern, one file, or a folder."""
-        location = absolute(location).rstrip("/")
-        levels = location.split("/")
-        first_glob = _first_glob(levels)
-        if first_glob is not None:
-            base = "/".join(levels[:first_glob]) or "/"
-            pattern = levels[first_glob:]
-        elif _modality(location) and not os.path.isdir(location):
-            base = posixpath.dirname(location)
-            pattern = [levels[-1].replace("[", "[[]")]
-        else:
-            base = location
-            pattern = ["**"]
-        return cls(base=base, pattern=pattern, prompt=prompt, sampling=sampling)
-
-    @property
-    def max_tokens(self) -> int | None:
-        return self.sampling.get("max_tokens")
-
-    def rows(self) -> Iterator[Row]:
-        self.num_skipped = 0
-        with reporting_io_errors("list", self.base):
-            for name in filter(self._selects, self._names()):
-                if modality := _modality(name):
-                    yield self._row(name, modality)
-                else:
-                    self.num_skipped += 1
-                    self.last_skipped = name
-
-    def key_of_file(self, name: str) -> str | None:
-        modality = _modality(name)
-        if modality and self._selects(name):
-            return self._row(name, modality).key
-        return None
-
-    def _selects(self, name: str) -> bool:
-        levels = name.split("/")
-        is_hidden = any(level.startswith(".") for level in levels)
-        return not is_hidden and _matches(levels, self.pattern)
-
-    def _row(self, name: str, modality: str) -> Row:
-        media = {"type": f"{modality}_url", f"{modality}_url": {"url": f"./{name}"}}
-        messages = [{"role": "user", "content": [media, {"type": "text", "text": self.prompt}]}]
-        body = {"messages": messages, **self.sampling}
-        key = _request_key(name, chat=True, body={"max_tokens": MAX_TOKENS_IN_KEY} | body)
-        return Row(key=key, line=None, custom_id=name, body=body)
-
-    def _names(self) -> Iterator[str]:
-        if self.base.startswith(GCS):
-            return open_folder(self.base).walk()  # type: ignore[attr-defined]
-        max_depth = math.inf if "**" in self.pattern else len(self.pattern) - 1
-        return _walk(self.base, max_depth)
-
-
-def _modality(name: str) -> str | None:
-    extension = posixpath.splitext(name)[1]
-    return MODALITY_OF_EXTENSION.get(extension.lower())
-
-
-def _first_glob(levels: Sequence[str]) -> int | None:
-    """Returns the index of the first level with wildcards. A name such as "in [1]" is literal if it exists."""
-    for index, level in enumerate(levels):
-        if re.search(r"[*?]|\[.+\]", level) and not _exists(levels[: index + 1]):
-            return index
-    return None
-
-
-def _exists(levels: Sequence[str]) -> bool:
-    location = "/".join(levels)
-    if not location.startswith(GCS):
-        return os.path.exists(location)
-    parent: Any = open_folder("/".join(levels[:-1]))
-    folder: Any = open_folder(location)
-    if len(levels) <= 3:  # "gs:", "" and the bucket
-        return False
-    with reporting_io_errors("list", location):
-        is_object = parent.generation(levels[-1])
-        return bool(is_object or next(folder.walk(), None))
-
-
-def _walk(folder: str, max_depth: float, prefix: str = "", ancestors: Sequence[str] = ()) -> Iterator[str]:
-    """Yields the files' relative paths, unsorted since there may be millions. Links to an ancestor are not followed."""
-    real_path = os.path.realpath(folder)
-    if any(f"{ancestor}/".startswith(f"{real_path}/") for ancestor in ancestors):
-        return
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            # DirEntry.is_dir raises for a link that loops, and os.path.isdir does not.
-            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-            if not is_folder:
-                yield prefix + entry.name
-            elif max_depth > 0 and not entry.name.startswith("."):
-                yield from _walk(
-                    entry.path, max_depth - 1, prefix=f"{prefix}{entry.name}/", ancestors=[*ancestors, real_path]
-                )
-
-
-def _matches(levels: Sequence[str], pattern: Sequence[str]) -> bool:
-    if not pattern:
-        return not levels
-    if pattern[0] == "**":
-        return any(_matches(levels[num_skipped:], pattern[1:]) for num_skipped in range(len(levels) + 1))
-    return bool(levels) and fnmatchcase(levels[0], pattern[0]) and _matches(levels[1:], pattern[1:])
 
 
 def absolute(location: str) -> str:

@@ -28,7 +28,7 @@ LineFilter = Callable[[bytes], bool]
 
 
 class RowSource(Protocol):
-    """A job's input: a `RequestFile` or `MediaFiles`."""
+    """A job's input: a `RequestFile`, `MediaFiles` or `Recordings`."""
 
     @property
     def base(self) -> str:
@@ -150,7 +150,7 @@ class Ledger:
         result_id = ResultId(command=self._command, contents=self._contents, key=result.key, files=result.files)
         response = None
         if result.reply:
-            response = {"status_code": 200, "request_id": result.reply["id"], "body": result.reply}
+            response = {"status_code": 200, "request_id": result.reply.get("id", result.key), "body": result.reply}
         fields = {"id": str(result_id), "custom_id": result.custom_id, "response": response, "error": result.error}
         return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
@@ -223,7 +223,7 @@ class Ledger:
         if answered:
             raise self._refusal(
                 f"it is another job's: {len(answered)} of its answers are to requests that the input lacks, such as "
-                f"{answered[0]!r}, whose row, pattern, --prompt or sampling flags differ"
+                f"{answered[0]!r}, whose row, pattern, --prompt, or flags for sampling or transcription differ"
             )
         if custom_ids and not self._retry_errors:
             raise self._refusal(

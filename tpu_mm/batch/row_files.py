@@ -5,18 +5,20 @@ import hashlib
 import os
 import posixpath
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 from precompile.errors import PrecompileError
 from precompile.storage import GCS, Listed, NoCredentials, open_folder
-from tpu_mm.batch.requests import Row, fingerprint, split
+from tpu_mm.api.routes import AUDIO_ROUTES
+from tpu_mm.batch.requests import Row, fingerprint, split, stream
 from tpu_mm.batch.result_ids import DIGITS
 from tpu_mm.config.options import Config
 from tpu_mm.errors import MediaError, RequestError
@@ -25,6 +27,8 @@ from tpu_mm.inputs.fetch import MAX_BYTES, read_url
 MAX_PATH_LENGTH = 4096
 MAX_QUOTED_LENGTH = 300  # a longer source is left out of messages
 NUM_READERS = 16
+COPY_BYTES = 2**20
+RECORDING = "the recording"  # in messages
 ROWS_AT_ONCE = 256
 # A bucket's folder may hold far more than the job names, so it is listed only once this many of its files are needed.
 READS_BEFORE_LISTING = 64
@@ -59,7 +63,7 @@ class RowFiles:
         location = self.locate(source)
         if location is None:
             return read_url(source, name, self._config)
-        try:
+        with _reporting(name, source, location):
             if len(source) > MAX_PATH_LENGTH:
                 raise ValueError("it is too long for a path; base64 must follow data:;base64,")
             folder, file_name = split(self._resolve_allowed(location))
@@ -67,12 +71,13 @@ class RowFiles:
             if len(data) > MAX_BYTES:
                 raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
             return data
-        except (OSError, ValueError) as error:
-            if isinstance(error, NoCredentials):  # every row would fail, so the job stops
-                raise PrecompileError(f"cannot read {location}: {error.strerror}") from error
-            place = f" at {location}" if len(source) <= MAX_QUOTED_LENGTH else ""
-            reason = getattr(error, "strerror", None) or error
-            raise MediaError(f"cannot read {name}{place}: {reason}") from error
+
+    def open_recording(self, source: str) -> "RecordingFile":
+        """`source` is a path below `base`. The file may have any size."""
+        location = self.locate(source)
+        assert location
+        with _reporting(RECORDING, source, location):
+            return RecordingFile(source, self._resolve_allowed(location))
 
     def locate(self, source: str) -> str | None:
         """Returns the source's full path or gs:// address, or None if it is any other URL."""
@@ -88,14 +93,7 @@ class RowFiles:
         """Returns the mark of one source that held this data."""
         if _is_inline(source):  # its data is in the row, and so in the row's key
             return {}
-        location = self.locate(source)
-        if location and location.startswith(GCS):
-            import google_crc32c  # comes with Google's client
-
-            contents = f"{google_crc32c.value(data):08x}"  # the checksum that a listing of the bucket gives
-        else:
-            contents = hashlib.sha256(data).hexdigest()[:DIGITS]
-        return {fingerprint(source, DIGITS): contents}
+        return _mark(source, self.locate(source), [data])
 
     def _resolve_allowed(self, location: str) -> str:
         """Returns what to open, with links resolved. A refusal does not reveal whether the file exists."""
@@ -115,6 +113,45 @@ class RowFiles:
         return any(Path(path).is_relative_to(folder) for folder in self._allowed_folders)
 
 
+class RecordingFile:
+    """A recording, which is read a block at a time. The decoder needs an object of a bucket as a local file."""
+
+    def __init__(self, source: str, location: str) -> None:
+        self._source = source
+        self._location = location
+        self._file = stream(location)
+        self._copy: IO[bytes] | None = None
+        self.download_bytes = self._file.seek(0, os.SEEK_END) if location.startswith(GCS) else 0
+
+    @property
+    def path(self) -> Path:
+        """It is valid from `fetch` until `close`, in other processes too. It names the file that was marked."""
+        return Path(f"/proc/{os.getpid()}/fd/{(self._copy or self._file).fileno()}")
+
+    def fetch(self) -> Marks:
+        with _reporting(RECORDING, self._source, self._location):
+            if self._location.startswith(GCS):
+                self._copy = tempfile.TemporaryFile()  # noqa: SIM115
+            return self.mark()
+
+    def mark(self) -> Marks:
+        with _reporting(RECORDING, self._source, self._location):
+            return _mark(self._source, self._location, self._blocks())
+
+    def close(self) -> None:
+        self._file.close()
+        if self._copy:
+            self._copy.close()
+
+    def _blocks(self) -> Iterator[bytes]:
+        self._file.seek(0)
+        while block := self._file.read(COPY_BYTES):
+            if self._copy:
+                self._copy.write(block)
+                self._copy.flush()
+            yield block
+
+
 class ChangeDetector:
     """Finds the finished rows whose files now have other contents. A file that is gone does not count as changed."""
 
@@ -130,7 +167,7 @@ class ChangeDetector:
                 checks = {}
                 for row, marks in islice(remaining, ROWS_AT_ONCE):
                     sources = self._sources_to_read(row, marks)
-                    checks[row.key] = threads.submit(self._any_changed, sources, marks)
+                    checks[row.key] = threads.submit(self._any_changed, row, sources, marks)
                 if not checks:
                     return
                 yield from (key for key, check in checks.items() if check.result())
@@ -144,16 +181,21 @@ class ChangeDetector:
                 sources.append(source)
         return sources
 
-    def _any_changed(self, sources: list[str], marks: Marks) -> bool:
+    def _any_changed(self, row: Row, sources: list[str], marks: Marks) -> bool:
         for source in sources:
             try:
-                data = self._files.read(source, "a row's file")
+                current = self._current_mark(row, source)
             except RequestError:
                 continue
-            current = self._files.mark(source, data)
             if any(marks.get(name) != contents for name, contents in current.items()):
                 return True
         return False
+
+    def _current_mark(self, row: Row, source: str) -> Marks:
+        if row.route not in AUDIO_ROUTES:
+            return self._files.mark(source, self._files.read(source, "a row's file"))
+        with closing(self._files.open_recording(source)) as recording:
+            return recording.mark()
 
     def _listed_checksum(self, source: str) -> str | None:
         """Returns an object's checksum if its folder has been listed. One request lists a thousand objects."""
@@ -169,6 +211,31 @@ class ChangeDetector:
         if listed and listed.checksum:
             return base64.b64decode(listed.checksum).hex()
         return None
+
+
+@contextmanager
+def _reporting(name: str, source: str, location: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError:
+        raise
+    except (OSError, ValueError) as error:
+        if isinstance(error, NoCredentials):  # every row would fail, so the job stops
+            raise PrecompileError(f"cannot read {location}: {error.strerror}") from error
+        place = f" at {location}" if len(source) <= MAX_QUOTED_LENGTH else ""
+        reason = getattr(error, "strerror", None) or error
+        raise MediaError(f"cannot read {name}{place}: {reason}") from error
+
+
+def _mark(source: str, location: str | None, blocks: Iterable[bytes]) -> Marks:
+    digest: Any = hashlib.sha256()
+    if location and location.startswith(GCS):
+        import google_crc32c  # comes with Google's client
+
+        digest = google_crc32c.Checksum()  # the checksum that a listing of the bucket gives
+    for block in blocks:
+        digest.update(block)
+    return {fingerprint(source, DIGITS): digest.digest().hex()[:DIGITS]}
 
 
 def _normal_address(location: str) -> str:

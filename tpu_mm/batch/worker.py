@@ -7,35 +7,65 @@ import queue
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, nullcontext
+from typing import NamedTuple
 
 from precompile.errors import PrecompileError
 from tpu_mm.api.errors import ApiError, as_api_error, is_unexpected
 from tpu_mm.api.fetching import UrlReader
 from tpu_mm.api.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest
 from tpu_mm.api.responses import Json
+from tpu_mm.api.routes import AUDIO_ROUTES, CHAT_ROUTE, TRANSLATIONS_ROUTE
 from tpu_mm.api.serving import OpenAIServing
+from tpu_mm.api.transcription import TranscriptionRequest, TranslationRequest
+from tpu_mm.batch.folders import NEEDS_PROMPT, MediaFiles, Recordings
 from tpu_mm.batch.requests import Row, RowResult, failed, fingerprint
 from tpu_mm.batch.result_ids import Contents, join_marks
 from tpu_mm.batch.results import RowSource
-from tpu_mm.batch.row_files import RowFiles
+from tpu_mm.batch.row_files import RECORDING, RowFiles
 from tpu_mm.config.options import Config
 from tpu_mm.engine.async_llm import AsyncLLM
 from tpu_mm.engine.config import EngineConfig, create_engine_config
 from tpu_mm.engine.core_client import CoreClient
+from tpu_mm.engine.input_config import InputConfig
 from tpu_mm.engine.messages import Start
-from tpu_mm.errors import EngineDeadError
+from tpu_mm.engine.transcriber import can_transcribe, check_params, transcription_format
+from tpu_mm.errors import EngineDeadError, OptionError
 
 log = logging.getLogger(__name__)
 
 MAX_PREPARING_ROWS = 32  # whose files are being fetched and processed
 TICK_SECONDS = 0.5
+# A recording in a bucket is copied to disk while it is transcribed, so only a few large ones are open at once.
+LARGE_DOWNLOAD_BYTES = 2**24
+MAX_LARGE_DOWNLOADS = 8
+
+
+class Reply(NamedTuple):
+    body: Json
+    num_output_tokens: int
 
 
 def checked_engine_config(config: Config) -> EngineConfig:
     engine_config = create_engine_config(config)
     OpenAIServing.check_model(engine_config)
     return engine_config
+
+
+def check_source(source: RowSource, input_config: InputConfig) -> None:
+    """Refuses a folder that the model cannot answer, since every row would fail."""
+    model = input_config.config.model
+    if isinstance(source, MediaFiles) and input_config.model.is_encoder_decoder:
+        raise OptionError(f"{model} only transcribes, so it takes no --prompt; --initial-prompt gives it earlier text")
+    if isinstance(source, Recordings):
+        if not can_transcribe(input_config):
+            raise OptionError(NEEDS_PROMPT)
+        request = _transcription_type(source.route).parse(source.options)
+        check_params(transcription_format(input_config), request.to_params())
+
+
+def _transcription_type(route: str) -> type[TranscriptionRequest]:
+    return TranslationRequest if route == TRANSLATIONS_ROUTE else TranscriptionRequest
 
 
 class LocalEngine:
@@ -62,6 +92,7 @@ class Worker:
         self._files = RowFiles(base, config)
         self._max_open_rows = 2 * core.input_config.limits.max_num_seqs + MAX_PREPARING_ROWS
         self._preparing = asyncio.Semaphore(MAX_PREPARING_ROWS)
+        self._large_downloads = asyncio.Semaphore(MAX_LARGE_DOWNLOADS)
         self._failure: BaseException | None = None  # the first error that ends the whole job
         self._serving = OpenAIServing(self._async_llm)
         self._event_loop = asyncio.new_event_loop()
@@ -108,7 +139,8 @@ class Worker:
             return data
 
         try:
-            result = RowResult(row.key, row.custom_id, await self._complete(row, read), None)
+            reply = await (self._transcribe(row, marks) if row.route in AUDIO_ROUTES else self._complete(row, read))
+            result = RowResult(row.key, row.custom_id, reply.body, None, num_output_tokens=reply.num_output_tokens)
         except (PrecompileError, EngineDeadError):  # Cloud Storage or the engine is down, which would fail every row
             raise
         except Exception as error:
@@ -117,7 +149,7 @@ class Worker:
             result = failed(row, as_api_error(error))
         return result._replace(files=join_marks(marks.copy()))  # a failed row's other fetches may still add marks
 
-    async def _complete(self, row: Row, read: UrlReader) -> Json:
+    async def _complete(self, row: Row, read: UrlReader) -> Reply:
         """The row's whole response, even if it asks for a stream."""
         if row.fault:
             raise ApiError(400, row.fault)
@@ -126,15 +158,34 @@ class Worker:
             completion = await self._serving.create_completion(request, body_size=row.size, read=read)
         with closing(completion.collector):
             deltas = [delta async for delta in completion.deltas()]
-        return completion.builder.full_response(deltas)
+        response = completion.builder.full_response(deltas)
+        return Reply(response, response["usage"]["completion_tokens"])
+
+    async def _transcribe(self, row: Row, marks: dict[str, str]) -> Reply:
+        """A format that is no JSON comes as the reply's `text`."""
+        fields = {"seed": self._seed_of(row), **row.body}
+        source = fields.pop("file")
+        request = _transcription_type(row.route).parse(fields)
+        with closing(await asyncio.to_thread(self._files.open_recording, source)) as recording:
+            async with self._large_downloads if recording.download_bytes > LARGE_DOWNLOAD_BYTES else nullcontext():
+                marks.update(await asyncio.to_thread(recording.fetch))
+                with closing(await self._serving.create_transcription(request, recording.path, RECORDING)) as job:
+                    response = request.to_response(await job.whole())
+        num_output_tokens = sum(stats.num_generated_tokens for stats in job.stats)
+        return Reply({"text": response} if isinstance(response, str) else response, num_output_tokens)
 
     async def _parse(self, row: Row) -> GenerationRequest:
-        request_type: type[GenerationRequest] = ChatCompletionRequest if row.chat else CompletionRequest
+        request_type: type[GenerationRequest] = CompletionRequest
+        if row.route == CHAT_ROUTE:
+            request_type = ChatCompletionRequest
         request = await self._serving.parse_request(request_type, row.body)
         if request.seed in (None, -1):
-            # A row's samples must not depend on which rows ran before it, or where.
-            request.seed = int(fingerprint([self._seed, row.custom_id], 15), 16)
+            request.seed = self._seed_of(row)
         return request
+
+    def _seed_of(self, row: Row) -> int:
+        """A row's samples must not depend on which rows ran before it, or where."""
+        return int(fingerprint([self._seed, row.custom_id], 15), 16)
 
 
 def _take_all(finished: "queue.SimpleQueue[Future[RowResult]]") -> list[Future[RowResult]]:

@@ -1,7 +1,6 @@
-"""tpu-mm batch: answers a file of requests or a folder of media."""
+"""tpu-mm batch: answers a file of requests or a folder of media, or transcribes a folder of recordings."""
 
 import logging
-import os
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -12,10 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tqdm import tqdm
 
 from precompile.extras import require_extra
-from tpu_mm.batch.requests import MediaFiles, RequestFile, RowResult, absolute
+from tpu_mm.batch.folders import NEEDS_PROMPT, FileRows, MediaFiles, Recordings, names_media
+from tpu_mm.batch.requests import RequestFile, RowResult, absolute
 from tpu_mm.batch.results import Ledger, RowSource
-from tpu_mm.cli.main import DEFAULT_TEMPERATURE, sampling_options
-from tpu_mm.config.options import Config, flag
+from tpu_mm.cli.main import DEFAULT_TEMPERATURE, TRANSCRIPTION_FLAGS, sampling_options, transcription_options
+from tpu_mm.config.options import DEFAULT_MODEL, Config, flag
 from tpu_mm.engine.core_client import CoreClient, open_core
 from tpu_mm.errors import OptionError, UserError
 from tpu_mm.process import logs_to_terminal, show_logs
@@ -46,11 +46,13 @@ def run(arguments: Namespace, config: Config) -> int:
     on_ray = _wants_ray(arguments, config)
     with ExitStack() as cleanup:
         core = None if on_ray else cleanup.enter_context(open_core(config))
+        if core and isinstance(source, Recordings):  # a forgotten --prompt must leave no empty output behind
+            _check_source(source, core)
         ledger = Ledger(arguments.output, source, config, retry_errors=arguments.retry_errors)
         _warn_of_skipped_files(source)
         engines = None
         if ledger.needs_model:
-            engines = _open_engines(arguments, config, core, cleanup)
+            engines = _open_engines(arguments, config, source, core, cleanup)
         ledger.resume(engines.contents if engines else None)
 
         totals = RunTotals()
@@ -67,9 +69,12 @@ def run(arguments: Namespace, config: Config) -> int:
 
 def _open_source(arguments: Namespace, config: Config) -> RowSource:
     sampling = sampling_options(arguments)
+    if arguments.prompt is None and names_media(arguments.input):
+        return _open_recordings(arguments, config)
+    for name in (*TRANSCRIPTION_FLAGS.values(), "translate"):
+        if getattr(arguments, name):
+            raise OptionError(f"{flag(name)} is for transcribing a folder, a file or a pattern, with no --prompt")
     if arguments.prompt is None:
-        if os.path.isdir(arguments.input) or arguments.input.endswith("/") or "*" in arguments.input:
-            raise OptionError("a folder or a pattern of media needs --prompt")
         if sampling:
             first_flag = flag(next(iter(sampling)))
             raise OptionError(f"{first_flag} goes with --prompt; a row of a file has its own sampling options")
@@ -80,7 +85,17 @@ def _open_source(arguments: Namespace, config: Config) -> RowSource:
     sampling.setdefault("temperature", DEFAULT_TEMPERATURE)
     defaults: dict[str, Any] = {"max_tokens": None}
     SamplingParams(**defaults | sampling)  # checks the flags now, or every row would fail
-    return MediaFiles.at(arguments.input, arguments.prompt, sampling)
+    return MediaFiles(arguments.input, arguments.prompt, sampling)
+
+
+def _open_recordings(arguments: Namespace, config: Config) -> Recordings:
+    if config.model == DEFAULT_MODEL:
+        raise OptionError(NEEDS_PROMPT)
+    for name in sampling_options(arguments):
+        if name != "temperature":
+            raise OptionError(f"{flag(name)} goes with --prompt; a transcription takes only --temperature")
+    options = {"response_format": "verbose_json", "temperature": DEFAULT_TEMPERATURE} | transcription_options(arguments)
+    return Recordings(arguments.input, arguments.translate, options)
 
 
 def _wants_ray(arguments: Namespace, config: Config) -> bool:
@@ -95,24 +110,32 @@ def _wants_ray(arguments: Namespace, config: Config) -> bool:
 
 
 def _warn_of_skipped_files(source: RowSource) -> None:
-    if isinstance(source, MediaFiles) and source.num_skipped:
-        log.warning(
-            "%d file(s) are not named as media, and are left out: %s is one", source.num_skipped, source.last_skipped
-        )
+    if isinstance(source, FileRows) and source.num_skipped:
+        kinds = "audio or video" if isinstance(source, Recordings) else "media"
+        message = "%d file(s) are not named as %s, and are left out: %s is one"
+        log.warning(message, source.num_skipped, kinds, source.last_skipped)
 
 
 def _open_engines(
-    arguments: Namespace, config: Config, core: CoreClient | None, cleanup: ExitStack
+    arguments: Namespace, config: Config, source: RowSource, core: CoreClient | None, cleanup: ExitStack
 ) -> "LocalEngine | Replicas":
     # Both are imported on demand: Ray is an optional extra, and the engine takes seconds to import.
     if core is None:
         from tpu_mm.batch.replicas import Replicas
 
-        replicas = Replicas(arguments.ray_address or "local", arguments.replicas or 1, replace(config, num_hosts=1))
+        address = arguments.ray_address or "local"
+        replicas = Replicas(address, arguments.replicas or 1, replace(config, num_hosts=1), source)
         return cleanup.enter_context(closing(replicas))
     from tpu_mm.batch.worker import LocalEngine
 
+    _check_source(source, core)
     return LocalEngine(core)
+
+
+def _check_source(source: RowSource, core: CoreClient) -> None:
+    from tpu_mm.batch.worker import check_source
+
+    check_source(source, core.input_config)
 
 
 def _record_results(batches: Iterator[list[RowResult]], ledger: Ledger) -> RunTotals:

@@ -12,14 +12,18 @@ from importlib import metadata
 from typing import Any, NamedTuple, NoReturn
 
 from precompile.errors import PrecompileError
-from tpu_mm.config.options import OPTIONS, flag
+from tpu_mm.config.options import DEFAULT_MODEL, OPTIONS, flag
 from tpu_mm.config.sources import load_config
 from tpu_mm.config.values import read_location
 from tpu_mm.errors import EngineDeadError, HostError, OptionError, UserError, suggest
 from tpu_mm.process import collector_paused
+from tpu_mm.transcripts import RESPONSE_FORMATS, TranscriptionParams
 
 WORKLOADS = ("caption", "latency", "revisit", "text", "start", "step-cost")
 DEFAULT_TEMPERATURE = 0.0
+MODEL_FOR_DEVICE = "auto"  # as the model of `transcribe`: a Whisper that suits the device
+# The flags of a transcription, by the names that a request to the server has for them.
+TRANSCRIPTION_FLAGS = {"response_format": "format", "language": "language", "prompt": "initial_prompt"}
 
 # The fields of SamplingParams that have a flag, with the flag's keywords for argparse.
 SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
@@ -73,6 +77,7 @@ class Subcommand(NamedTuple):
     help: str
     add_flags: Callable[[argparse.ArgumentParser], None] | None = None  # every command has the engine's flags too
     usage: str = "%(prog)s [options]"
+    default_model: str = DEFAULT_MODEL
 
 
 class Parser(argparse.ArgumentParser):
@@ -108,7 +113,7 @@ def run(argv: list[str]) -> int:
     """Runs a command line, and returns its exit status."""
     try:
         arguments = parse(argv)
-        config = load_config(engine_options(arguments), flag)
+        config = load_config(engine_options(arguments), flag, COMMANDS[arguments.command].default_model)
         # A command's imports take seconds, so they wait until the options are known to be right.
         with collector_paused():
             command = importlib.import_module(f"tpu_mm.cli.{arguments.command}")
@@ -128,7 +133,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         subparser = subparsers.add_parser(name, help=command.help, description=command.help, usage=command.usage)
         if command.add_flags:
             command.add_flags(subparser)
-        _add_engine_flags(subparser, lists_take_many_words=name == "serve")
+        _add_engine_flags(subparser, command.default_model, lists_take_many_words=name == "serve")
 
     arguments, unknown = parser.parse_known_args([_with_dashes(word) for word in argv])
     unknown_flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
@@ -161,6 +166,14 @@ def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in SAMPLING_FLAGS if getattr(arguments, name) is not None}
 
 
+def transcription_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the flags of a transcription that have a value, as the fields of a request to the server."""
+    options = {field: getattr(arguments, name) for field, name in TRANSCRIPTION_FLAGS.items()}
+    options["temperature"] = arguments.temperature
+    TranscriptionParams(temperature=arguments.temperature or 0)  # checks it before the model loads
+    return {field: value for field, value in options.items() if value is not None}
+
+
 def _with_dashes(word: str) -> str:
     """Turns --max_model_len, which vLLM accepts too, into --max-model-len."""
     name, equals, value = word.partition("=")
@@ -169,7 +182,7 @@ def _with_dashes(word: str) -> str:
     return word
 
 
-def _add_engine_flags(parser: argparse.ArgumentParser, lists_take_many_words: bool) -> None:
+def _add_engine_flags(parser: argparse.ArgumentParser, default_model: str, lists_take_many_words: bool) -> None:
     """vLLM's server takes "--api-key a b". In other commands that form would swallow the prompt, so a flag repeats."""
     group = parser.add_argument_group(
         "engine options", "Each can also be set by an environment variable: --max-model-len by TPU_MM_MAX_MODEL_LEN."
@@ -185,7 +198,9 @@ def _add_engine_flags(parser: argparse.ArgumentParser, lists_take_many_words: bo
             group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=option.help)
             continue
         settings: dict[str, Any] = {"metavar": "VALUE", "help": option.help}
-        if option.default not in (None, ()):
+        if name == "model":
+            settings["help"] += f" (default: {default_model})"
+        elif option.default not in (None, ()):
             default = ",".join(option.default) if option.is_list else option.default
             settings["help"] += f" (default: {default})"
         if option.is_list:
@@ -225,6 +240,30 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_transcription_flags(group: Any, default_format: str) -> None:
+    group.add_argument(
+        "--format", choices=RESPONSE_FORMATS, help=f"the form of each transcript (default: {default_format})"
+    )
+    group.add_argument("--language", help="the spoken language, such as de or German (default: it is detected)")
+    group.add_argument("--translate", action="store_true", help="write English, whatever the spoken language")
+    group.add_argument("--initial-prompt", metavar="TEXT", help="text whose spellings and style the transcript follows")
+
+
+def _add_transcribe_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="a file of audio or video, of any length")
+    parser.add_argument(
+        "-o",
+        "--output-dir",
+        metavar="DIR",
+        type=_location,
+        help="a local or gs:// folder for the transcripts, each named after its file (default: standard output)",
+    )
+    _add_transcription_flags(parser, default_format="text")
+    parser.add_argument(
+        "--temperature", type=float, help="from 0, the default, to 1; it rises for a window that has to be tried again"
+    )
+
+
 def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-i",
@@ -232,7 +271,7 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
         dest="input",
         required=True,
         type=_location,
-        help="a JSON Lines file of requests, or with --prompt a folder, file or pattern of media; local or gs://",
+        help="a JSON Lines file of requests, or a folder, file or pattern of media; local or gs://",
     )
     parser.add_argument(
         "-o",
@@ -242,7 +281,11 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
         type=_location,
         help="the JSON Lines file for the results, local or gs://; if it already has some, the job resumes",
     )
-    parser.add_argument("--prompt", metavar="TEXT", help="the message to send with each file of media")
+    parser.add_argument(
+        "--prompt",
+        metavar="TEXT",
+        help="the message to send with each file of media; without it, a speech model transcribes each",
+    )
     parser.add_argument("--retry-errors", action="store_true", help="run the rows that failed in an earlier run again")
     parser.add_argument(
         "--ray-address",
@@ -254,6 +297,8 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
     for name, settings in SAMPLING_FLAGS.items():
         action = group.add_argument(flag(name), **settings)
         action.default = None  # so that the command can tell which flags the user gave
+    group = parser.add_argument_group("transcription options", "With --temperature, for media and no --prompt.")
+    _add_transcription_flags(group, default_format="verbose_json")
 
 
 def _location(word: str) -> str:
@@ -302,6 +347,12 @@ COMMANDS = {
         help="answer one prompt, and stream the answer to standard output",
         add_flags=_add_generate_flags,
         usage="%(prog)s [--image FILE]... [--video FILE]... [--audio FILE]... [options] PROMPT",
+    ),
+    "transcribe": Subcommand(
+        help="turn files of audio or video into text or subtitles, by default with a Whisper that suits the device",
+        add_flags=_add_transcribe_flags,
+        usage="%(prog)s FILE... [--format srt] [-o DIR] [options]",
+        default_model=MODEL_FOR_DEVICE,
     ),
     "serve": Subcommand(
         help="run an HTTP server with an OpenAI-compatible API",

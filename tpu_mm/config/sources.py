@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from precompile.storage import read_file
-from tpu_mm.config.options import OPTIONS, Config, flag, variable
+from tpu_mm.config.options import DEFAULT_MODEL, OPTIONS, Config, flag, variable
 from tpu_mm.config.values import read_location
 from tpu_mm.errors import OptionError, suggest
 
@@ -39,14 +39,18 @@ class Setting(NamedTuple):
     value: Any  # None if it is blank
 
 
-def load_config(arguments: Mapping[str, Any], display_name: Callable[[str], str] = str) -> Config:
+def load_config(
+    arguments: Mapping[str, Any], display_name: Callable[[str], str] = str, default_model: str = DEFAULT_MODEL
+) -> Config:
     """`arguments` may hold `config`, the file's path. `display_name` gives an argument's name as the user wrote it."""
     from_arguments = _from_arguments(arguments, display_name)
     path = _config_path(arguments, display_name)
     settings = _from_file(path) if path else {}
     settings |= _from_variables()
     settings |= from_arguments
-    config = Config(**{name: _read_setting(name, setting) for name, setting in settings.items()})
+    values = {name: _read_setting(name, setting) for name, setting in settings.items()}
+    values.setdefault("model", default_model)
+    config = Config(**values)
     _check_combinations(config)
     return config
 

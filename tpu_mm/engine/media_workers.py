@@ -1,13 +1,18 @@
 """Prepares prompts that have media files in worker processes, so that a decoder's crash or hang costs one request.
 
 The cache of processed media stays in the parent. For each item, a worker first asks whether the parent has it. An
-item's arrays cross once, from the worker that makes it.
+item's arrays cross once, from the worker that makes it. A recording that is to be transcribed crosses a window at a
+time, as the parent asks.
 """
 
 import math
 import os
 import queue
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +22,7 @@ from tpu_mm.engine.input_pool import Job, Work
 from tpu_mm.engine.workers import Serve, Worker, WorkerFactory, log_bug
 from tpu_mm.errors import MediaError, UserError, WorkerCrashed, readable_errors
 from tpu_mm.inputs.base import MakeItem, decode_listener
+from tpu_mm.inputs.windows import Recording, Window
 from tpu_mm.process import Priority
 from tpu_mm.request import EncoderUnit, MultiModalItem, Placeholder, Prompt
 
@@ -31,6 +37,13 @@ class ItemWanted(NamedTuple):
     """From a worker. The reply is the item without its arrays, or None, and then the worker makes and sends it."""
 
     key: bytes
+
+
+class RecordingOrder(Enum):
+    """To a worker that has been sent a `Recording`, and has replied with its first window."""
+
+    NEXT_WINDOW = auto()
+    CLOSE = auto()  # it has no reply
 
 
 class MediaWorkers:
@@ -49,25 +62,32 @@ class MediaWorkers:
 
     def prepare(self, prompt: Any, cache_salt: str, job: Job) -> Prompt:
         """As `InputPreprocessor.prepare`. Closing the job kills the worker."""
-        worker = self._take_worker()
-        is_reusable = False
+        worker = self.take_worker()
+        with self.working(worker, job):
+            prepared = self._converse(worker, prompt, cache_salt, is_small=job.kind is Work.MEDIA)
+        self.give_back(worker)
+        return prepared
+
+    @contextmanager
+    def working(self, worker: Worker, job: Job) -> Iterator[None]:
+        """If the block fails, the caller has the worker no longer."""
         try:
             with job.interruptible(worker.kill):
-                prepared = self._converse(worker, prompt, cache_salt, is_small=job.kind is Work.MEDIA)
-            is_reusable = True
-            return prepared
+                yield
         except UserError:
-            is_reusable = True
+            self.give_back(worker)
             raise
         except TimeoutError:
+            worker.close()
             raise MediaError(f"reading a file took over {self._deadline_seconds} s (--media-timeout)") from None
-        finally:
-            if is_reusable:
-                self._idle_workers.put(worker)
-            else:
-                worker.close()
+        except BaseException:
+            worker.close()
+            raise
 
-    def _take_worker(self) -> Worker:
+    def give_back(self, worker: Worker) -> None:
+        self._idle_workers.put(worker)
+
+    def take_worker(self) -> Worker:
         while True:
             try:
                 worker = self._idle_workers.get_nowait()
@@ -94,6 +114,43 @@ class MediaWorkers:
                 worker.send(_without_arrays(items[message.key]))
         placeholders = [Placeholder(items[place.item.key], place.start) for place in message.placeholders]
         return replace(message, placeholders=tuple(placeholders))
+
+
+class WorkerWindows:
+    """One recording's windows, from a worker that it keeps until it is closed."""
+
+    def __init__(self, workers: MediaWorkers, recording: Recording) -> None:
+        self._workers = workers
+        self._recording = recording
+        self._lock = threading.Lock()
+        self._resting_worker: Worker | None = None  # between two reads
+        self._is_closed = False
+
+    def read(self, job: Job) -> Window:
+        """Closing the job kills the worker. Nothing may be read after an error."""
+        resting_worker = self._take_resting_worker()
+        worker = resting_worker or self._workers.take_worker()
+        with self._workers.working(worker, job):
+            worker.send(RecordingOrder.NEXT_WINDOW if resting_worker else self._recording)
+            window = _receive(worker)
+        with self._lock:
+            self._resting_worker = worker
+        if self._is_closed:
+            self.close()
+        return window
+
+    def close(self) -> None:
+        self._is_closed = True
+        if worker := self._take_resting_worker():
+            with suppress(WorkerCrashed):  # whoever takes it next sees that
+                worker.send(RecordingOrder.CLOSE)
+            self._workers.give_back(worker)
+
+    def _take_resting_worker(self) -> Worker | None:
+        with self._lock:
+            worker = self._resting_worker
+            self._resting_worker = None
+        return worker
 
 
 def _receive(worker: Worker) -> Any:
@@ -134,9 +191,22 @@ def serve(input_config: InputConfig, channel: Channel) -> None:
 
     input_config.mm_processor.cache.get = get_item  # type: ignore[assignment]
     while True:
-        prompt, cache_salt, is_small = channel.receive()
+        message = channel.receive()
+        if isinstance(message, Recording):
+            _send_windows(channel, message)
+            continue
+        prompt, cache_salt, is_small = message
         decode_listener.set(DecodeBudget(channel, MAX_SMALL_DECODE if is_small else math.inf).spend)
-        channel.send(_prepare(input_config, prompt, cache_salt))
+        channel.send(_result_or_error(partial(input_config.preprocessor.prepare, prompt, cache_salt)))
+
+
+def _send_windows(channel: Channel, recording: Recording) -> None:
+    windows = recording.windows()
+    while True:
+        reply = _result_or_error(partial(next, windows))
+        channel.send(reply)
+        if isinstance(reply, Exception) or channel.receive() is RecordingOrder.CLOSE:
+            return
 
 
 class DecodeBudget:
@@ -152,10 +222,10 @@ class DecodeBudget:
             os._exit(0)
 
 
-def _prepare(input_config: InputConfig, prompt: Any, cache_salt: str) -> Prompt | Exception:
+def _result_or_error(work: Callable[[], Prompt | Window]) -> Prompt | Window | Exception:
     try:
         with readable_errors():
-            return input_config.preprocessor.prepare(prompt, cache_salt)
+            return work()
     except UserError as error:
         return error.with_traceback(None)
     except EOFError:

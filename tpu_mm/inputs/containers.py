@@ -78,6 +78,16 @@ def opened(file: File, kind: str) -> Iterator[Any]:
                 raise ValueError(f"{DAMAGED} ({error.strerror})") from error
 
 
+def stated_seconds(file: File, name: str) -> float:
+    """How long a file with audio says that it lasts, or 0. It decodes nothing, and `name` is for errors."""
+    with reading(name):
+        seconds = 0.0
+        for part in split_joined(file):
+            with opened(part, "audio") as container:
+                seconds += max(container.duration or 0, 0) / 10**6
+        return seconds
+
+
 def may_restart_clock(container: Any) -> bool:
     """Whether its format lets recordings follow each other, each with its own clock, as MPEG-TS and Ogg do."""
     from av.format import Flags

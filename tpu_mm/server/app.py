@@ -9,7 +9,7 @@ from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from tpu_mm.api.errors import ApiError, as_api_error
+from tpu_mm.api.errors import ApiError, as_api_error, is_unexpected
 from tpu_mm.api.fetching import UrlReader, max_open_requests
 from tpu_mm.api.fields import parse_json
 from tpu_mm.api.protocol import (
@@ -20,8 +20,10 @@ from tpu_mm.api.protocol import (
     TokenizeChatRequest,
     TokenizeCompletionRequest,
 )
-from tpu_mm.api.responses import ResponseBuilder
+from tpu_mm.api.responses import Json, ResponseBuilder
+from tpu_mm.api.routes import CHAT_ROUTE, COMPLETION_ROUTE, TRANSCRIPTIONS_ROUTE, TRANSLATIONS_ROUTE
 from tpu_mm.api.serving import Completion, OpenAIServing, served_model_names
+from tpu_mm.api.transcription import TranscriptionRequest, TranslationRequest, stream_events
 from tpu_mm.engine.async_llm import AsyncLLM
 from tpu_mm.engine.input_pool import Work
 from tpu_mm.errors import EngineDeadError, UserError, WorkerCrashed
@@ -30,6 +32,7 @@ from tpu_mm.outputs import CompletionDelta
 from tpu_mm.server.http_server import RequestContext, json_bytes, json_response, stream_event
 from tpu_mm.server.metrics import Metrics, StatsLine
 from tpu_mm.server.state import ServedApp, ServerState
+from tpu_mm.transcripts import Transcript, WindowFailed
 
 # Below these, the work takes less time than waking a thread for it.
 SMALL_BODY_BYTES = 2**16
@@ -94,11 +97,34 @@ def make_routes(serving: OpenAIServing, metrics: Metrics, read: UrlReader) -> Fa
             return respond()
         return await serving.input_processor.run(respond, Work.TEXT if num_values < MANY_VALUES else Work.LONG_TEXT)
 
-    @app.post("/v1/chat/completions")
+    async def transcribe(context: RequestContext, request_type: type[TranscriptionRequest]) -> Response:
+        assert context.form
+        fields, file = context.form.finish()
+        request = await serving.parse_request(request_type, fields)
+        transcription = await serving.create_transcription(request, file, "the file", context.cache_salt)
+        context.prompt_stats = transcription.stats
+        context.cleanup.callback(transcription.close)
+        if not request.stream:
+            respond = partial(_transcript_response, request, await transcription.whole())
+            return await serving.input_processor.run(respond)
+        later_events = stream_events(transcription)
+        first_event = await anext(later_events)  # so that a file which cannot be opened gets an error's status
+        events = _stream_transcript(context, first_event, later_events)
+        return StreamingResponse(events, headers=STREAM_HEADERS, media_type="text/event-stream")
+
+    @app.post(TRANSCRIPTIONS_ROUTE)
+    async def transcriptions(http_request: Request) -> Response:
+        return await transcribe(http_request.scope["context"], TranscriptionRequest)
+
+    @app.post(TRANSLATIONS_ROUTE)
+    async def translations(http_request: Request) -> Response:
+        return await transcribe(http_request.scope["context"], TranslationRequest)
+
+    @app.post(CHAT_ROUTE)
     async def chat_completions(http_request: Request) -> Response:
         return await complete(http_request.scope["context"], ChatCompletionRequest)
 
-    @app.post("/v1/completions")
+    @app.post(COMPLETION_ROUTE)
     async def completions(http_request: Request) -> Response:
         return await complete(http_request.scope["context"], CompletionRequest)
 
@@ -139,7 +165,7 @@ def make_routes(serving: OpenAIServing, metrics: Metrics, read: UrlReader) -> Fa
     async def scrape() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    for error_type in (HTTPException, ApiError, UserError, WorkerCrashed, EngineDeadError):
+    for error_type in (HTTPException, ApiError, UserError, WorkerCrashed, WindowFailed, EngineDeadError):
         app.add_exception_handler(error_type, _error_response)
     app.add_exception_handler(Exception, _error_response)  # this one is raised again, and the middleware logs it
     return app
@@ -150,6 +176,13 @@ def _whole_response(builder: ResponseBuilder, deltas: list[CompletionDelta]) -> 
     choices = b",".join(map(json_bytes, builder.whole_choices(deltas)))
     envelope = json_bytes(builder.envelope()).removesuffix(b"}")
     return Response(b'%s,"choices":[%s]}' % (envelope, choices), media_type="application/json")
+
+
+def _transcript_response(request: TranscriptionRequest, transcript: Transcript) -> Response:
+    response = request.to_response(transcript)
+    if isinstance(response, str):
+        return Response(response, media_type="text/vtt" if request.response_format == "vtt" else "text/plain")
+    return json_response(response)
 
 
 async def _error_response(http_request: Request, error: Exception) -> Response:
@@ -175,4 +208,20 @@ async def _stream_events(context: RequestContext, completion: Completion, includ
         return
     if include_usage:
         yield stream_event(completion.builder.usage_chunk())
+    yield b"data: [DONE]\n\n"
+
+
+async def _stream_transcript(
+    context: RequestContext, first_event: Json, later_events: AsyncIterator[Json]
+) -> AsyncIterator[bytes]:
+    yield stream_event(first_event)
+    try:
+        async for event in later_events:
+            yield stream_event(event)
+    except Exception as error:
+        if is_unexpected(error):
+            raise
+        context.error = as_api_error(error)
+        yield stream_event(context.error.body)
+        return
     yield b"data: [DONE]\n\n"

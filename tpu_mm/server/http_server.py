@@ -21,9 +21,11 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tpu_mm.api.errors import ApiError, as_api_error, is_unexpected
+from tpu_mm.api.routes import AUDIO_ROUTES
 from tpu_mm.config.options import Config
 from tpu_mm.errors import OptionError
 from tpu_mm.server.access import Access
+from tpu_mm.server.forms import Form
 from tpu_mm.server.state import ServedApp, ServerState
 
 if TYPE_CHECKING:
@@ -58,6 +60,7 @@ class RequestContext:
         self.request_id = offered_id if REQUEST_ID.fullmatch(offered_id) else uuid.uuid4().hex
         self.cache_salt = ""  # its client's
         self.body = bytearray()  # the route empties it when it has parsed it
+        self.form: Form | None = None  # if there is one, it gets the body instead
         self.body_size = 0
         self.cleanup = ExitStack()  # closed when the request ends, however it does
         self.status: int | None = None  # once the response has begun
@@ -106,9 +109,12 @@ class RequestContext:
         if self not in self._state.arriving:  # it gave way as this part came
             raise TimeoutError
         self._body_timeout.reschedule(asyncio.get_running_loop().time() + MAX_SILENT_SECONDS)
-        self.body += part
-        self.body_size = len(self.body)
+        self.body_size += len(part)
         self.hold(len(part))
+        if self.form:
+            self.form.feed(part)
+        else:
+            self.body += part
 
     def _give_way(self) -> None:
         assert self._body_timeout
@@ -240,14 +246,18 @@ class AdmissionMiddleware:
     async def _read_body(self, scope: Scope, receive: Receive) -> bool:
         """Reads it into the request's context. Returns False if the client has gone."""
         context: RequestContext = scope["context"]
-        self._check_body_size(int(Headers(scope=scope).get("content-length", 0)))
+        headers = Headers(scope=scope)
+        self._check_body_size(int(headers.get("content-length", 0)))
+        if scope["path"] in AUDIO_ROUTES:  # every other route takes JSON
+            context.form = Form(headers.get("content-type", ""))
+            context.cleanup.callback(context.form.close)
         async with context.reading_body():
             while True:
                 message = await receive()
                 if message["type"] == "http.disconnect":
                     return False
+                self._check_body_size(context.body_size + len(message["body"]))
                 context.add_to_body(message["body"])
-                self._check_body_size(context.body_size)
                 if not message["more_body"]:
                     return True
 

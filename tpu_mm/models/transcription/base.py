@@ -31,6 +31,13 @@ class Answer(NamedTuple):
     resume_at: float | None = None  # the model has left the audio from this second on for another window
 
 
+class DetectionStep(NamedTuple):
+    """A prompt that is run for one token, to learn a window's language and whether it has speech."""
+
+    token_ids: Sequence[int]
+    choices: Sequence[int]  # the tokens that may follow it
+
+
 class Detection(NamedTuple):
     language: str | None
     no_speech_prob: float
@@ -44,8 +51,7 @@ class TranscriptionFormat(ABC):
     translates = False
     takes_context = False
     max_tokens = 448  # of a window's answer
-    # A prompt whose first token's likeliest values go to `detect`. With one, every instruction has its language.
-    detection_prompt: Sequence[int] | None = None
+    detection_step: DetectionStep | None = None  # with one, every instruction has its language
 
     def __init__(self, tokenizer: Any, folder: Path) -> None:
         """`folder` has the checkpoint's small files."""
@@ -60,7 +66,7 @@ class TranscriptionFormat(ABC):
         """`token_ids` has no end token. It may be cut short or be nonsense, and that must raise nothing."""
 
     def detect(self, logprobs: Mapping[int, float]) -> Detection:
-        """`logprobs` has the likeliest tokens after `detection_prompt`, by their ids."""
+        """`logprobs` is from the detection step, by token id: the likeliest choice, and the likeliest tokens of all."""
         raise NotImplementedError
 
     def encode_context(self, text: str) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-from tpu_mm.models.transcription.base import Answer, Detection, Instruction, Phrase, TranscriptionFormat
+from tpu_mm.models.transcription.base import Answer, Detection, DetectionStep, Instruction, Phrase, TranscriptionFormat
 
 TIMESTAMPS_PER_SECOND = 50
 MAX_CONTEXT_TOKENS = 223  # with its marker, half of the decoder's positions
@@ -26,14 +26,15 @@ class WhisperFormat(TranscriptionFormat):
         self._end_id = self._ids["<|endoftext|>"]
         self._start_id = self._ids["<|startoftranscript|>"]
         self._first_timestamp_id = self._ids["<|notimestamps|>"] + 1
-        self._no_speech_id = self._ids.get("<|nospeech|>", self._ids.get("<|nocaptions|>"))  # renamed in large-v3
+        self._no_speech_id = self._ids["<|notimestamps|>"] - 1  # tokenizers spell it in two ways
 
         # An English-only tokenizer has the languages' tokens too, but its model was never trained on them.
         self._is_multilingual = _is_multilingual(folder)
         codes = [code for code in LANGUAGES if f"<|{code}|>" in self._ids] if self._is_multilingual else ["en"]
         self.languages = {code: LANGUAGES[code] for code in codes}
         self.translates = self._is_multilingual
-        self.detection_prompt = [self._start_id]
+        choices = [self._ids[f"<|{code}|>"] for code in codes] if self._is_multilingual else [self._no_speech_id]
+        self.detection_step = DetectionStep([self._start_id], choices)
 
     def prompt(self, instruction: Instruction) -> list[int]:
         token_ids = []
@@ -66,7 +67,7 @@ class WhisperFormat(TranscriptionFormat):
         return Answer([self._phrase(text_ids, start, None)] if text_ids else phrases)
 
     def detect(self, logprobs: Mapping[int, float]) -> Detection:
-        no_speech_prob = math.exp(logprobs.get(self._no_speech_id or -1, -math.inf))
+        no_speech_prob = math.exp(logprobs.get(self._no_speech_id, -math.inf))
         if not self._is_multilingual:
             return Detection("en", no_speech_prob)
         by_code = {code: logprobs.get(self._ids[f"<|{code}|>"], -math.inf) for code in self.languages}

@@ -1,0 +1,395 @@
+"""Transcribes recordings of any length, for the server, the command and batch jobs.
+
+A recording's windows are requests of their own, which run together. Only a window's text outlives it.
+"""
+
+import asyncio
+import math
+import time
+import unicodedata
+import zlib
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, closing
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from tpu_mm.engine.async_llm import AsyncLLM
+from tpu_mm.engine.input_config import InputConfig
+from tpu_mm.engine.input_pool import Work
+from tpu_mm.engine.output_collector import RequestStats
+from tpu_mm.engine.recordings import RecordingReader
+from tpu_mm.errors import RequestError, suggest
+from tpu_mm.inputs.base import MediaLimits
+from tpu_mm.inputs.containers import File
+from tpu_mm.inputs.windows import Recording, Window
+from tpu_mm.models.transcription.base import Answer, Detection, Instruction, SupportsTranscription, TranscriptionFormat
+from tpu_mm.outputs import CompletionOutput
+from tpu_mm.sampling_params import MAX_LOGPROBS, SamplingParams
+from tpu_mm.transcripts import MAX_TEMPERATURE, Segment, Transcript, TranscriptionParams, WindowFailed
+
+# These four are the defaults of OpenAI's reference.
+TEMPERATURE_STEP = 0.2
+MAX_COMPRESSION_RATIO = 2.4
+MIN_AVG_LOGPROB = -1.0
+MAX_NO_SPEECH_PROB = 0.6
+
+MIN_CLIP_SECONDS = 0.1  # a shorter one has no word
+MIN_PART_SECONDS = 1.5  # of a window that is split
+MIN_UNHEARD_SECONDS = 0.7  # of speech after an answer's last time. Less may be an error in that time
+PAUSE_SEARCH_SECONDS = 2  # on each side of that time
+
+
+class WindowText(NamedTuple):
+    segments: list[Segment]
+    language: str | None  # a code
+
+
+class Attempt(NamedTuple):
+    """One run of the model on a window."""
+
+    answer: Answer
+    is_cut_off: bool  # by the limit on tokens
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+    @property
+    def loops(self) -> bool:
+        return self.compression_ratio > MAX_COMPRESSION_RATIO
+
+    @property
+    def is_unsure(self) -> bool:
+        return self.avg_logprob < MIN_AVG_LOGPROB
+
+    @property
+    def is_silence(self) -> bool:
+        return self.no_speech_prob > MAX_NO_SPEECH_PROB and self.is_unsure
+
+
+def can_transcribe(input_config: InputConfig) -> bool:
+    return isinstance(input_config.model, SupportsTranscription) and "audio" in input_config.mm_processor.processors
+
+
+def cannot_transcribe(input_config: InputConfig) -> RequestError:
+    if isinstance(input_config.model, SupportsTranscription):
+        return RequestError("--limit-mm-per-prompt allows no audio", param="model")
+    message = f"{input_config.config.model} is not a speech model; use one such as openai/whisper-small"
+    return RequestError(message, param="model")
+
+
+def transcription_format(input_config: InputConfig) -> TranscriptionFormat:
+    """Refuses an engine that cannot transcribe. It needs nothing compiled."""
+    model = input_config.model
+    if not can_transcribe(input_config):
+        raise cannot_transcribe(input_config)
+    assert isinstance(model, SupportsTranscription)
+    checkpoint = input_config.checkpoint
+    with checkpoint.reading("the tokenizer"):
+        return model.transcription_format(checkpoint.tokenizer, checkpoint.folder)
+
+
+def check_params(speech_format: TranscriptionFormat, params: TranscriptionParams) -> Instruction:
+    """Refuses what the model cannot do."""
+    if params.translate and not speech_format.translates:
+        raise RequestError("this model does not translate; a multilingual Whisper does", param="model")
+    if params.needs_times and not speech_format.gives_times:
+        raise RequestError("this model gives no times, so it writes no subtitles or segments", param="response_format")
+    if params.prompt and not speech_format.takes_context:
+        raise RequestError("this model takes no prompt with a recording", param="prompt")
+    language = _language_code(speech_format, params.language) if params.language else None
+    instruction = Instruction(language, params.translate, params.prompt)
+    speech_format.prompt(instruction._replace(language=language or next(iter(speech_format.languages))))
+    return instruction
+
+
+def _language_code(speech_format: TranscriptionFormat, language: str) -> str:
+    codes = {name.lower(): code for code, name in speech_format.languages.items()}
+    codes |= {code: code for code in speech_format.languages}
+    if language.lower() not in codes:
+        hint = suggest(language.lower()[:40], codes) if len(language) > 3 else ""
+        known = ", ".join(sorted(speech_format.languages))
+        raise RequestError(f"the language {language!r:.40} is not one of this model's: {known}{hint}", param="language")
+    return codes[language.lower()]
+
+
+class Transcriber:
+    """What all of an engine's transcriptions share. It is for one event loop."""
+
+    def __init__(self, async_llm: AsyncLLM) -> None:
+        input_config = async_llm.input_config
+        self.async_llm = async_llm
+        self.format = transcription_format(input_config)
+        self.reader = RecordingReader(async_llm.input_processor)
+        self.room = asyncio.Semaphore(_max_open_windows(input_config))
+        self._limits = MediaLimits.of(input_config.config)
+        self._rate = input_config.mm_processor.processors["audio"].hf_preprocessor.sampling_rate
+
+    async def start(self, file: File, name: str, params: TranscriptionParams, cache_salt: str = "") -> "Transcription":
+        """`file` is bytes or an absolute path, and `name` is what errors call it. The caller must close the result."""
+        instruction = await self.async_llm.input_processor.run(partial(check_params, self.format, params))
+        return Transcription(self, Recording(file, name, self._limits, self._rate), params, instruction, cache_salt)
+
+
+def _max_open_windows(input_config: InputConfig) -> int:
+    """A few more than the engine runs, so that it never waits for one."""
+    limits = input_config.limits
+    num_windows = math.ceil(1.25 * limits.max_num_seqs)
+    if input_config.model.cross_attends:  # or a window would lose its encoding between two of its runs
+        num_windows = min(num_windows, limits.num_encoder_pages)
+    return num_windows * input_config.config.data_parallel_size
+
+
+class Transcription:
+    """One recording on its way through the engine. It goes on whether or not the caller keeps up."""
+
+    def __init__(
+        self,
+        transcriber: Transcriber,
+        recording: Recording,
+        params: TranscriptionParams,
+        instruction: Instruction,
+        cache_salt: str,
+    ) -> None:
+        self.transcript = Transcript(has_times=transcriber.format.gives_times)
+        self.stats: list[RequestStats] = []  # of each run of the model
+        self._transcriber = transcriber
+        self._async_llm = transcriber.async_llm
+        self._format = transcriber.format
+        self._params = params
+        self._instruction = instruction
+        self._cache_salt = cache_salt
+        self._detecting = asyncio.Lock()
+        self._running: set[asyncio.Task[WindowText]] = set()
+        # Each window's task and its end, in order. None follows the last.
+        self._started: asyncio.Queue[tuple[asyncio.Task[WindowText], float] | None] = asyncio.Queue()
+        self._reading = asyncio.create_task(self._start_windows(recording))
+        self._reading.add_done_callback(self._on_reading_done)
+        self._name_language("en" if params.translate else instruction.language)
+
+    async def windows(self) -> AsyncGenerator[list[Segment], None]:
+        """Yields each window's segments in order, once they are in `transcript`."""
+        while started := await self._started.get():
+            task, end = started
+            await asyncio.wait([task, self._reading], return_when=asyncio.FIRST_COMPLETED)
+            if self._reading.done():
+                self._reading.result()  # a file that is damaged further on is not worth waiting for
+            text = await task
+            self._name_language(text.language)
+            self.transcript.segments += text.segments
+            self.transcript.seconds = end
+            yield text.segments
+        self._reading.result()
+
+    async def whole(self) -> Transcript:
+        async for _ in self.windows():
+            pass
+        return self.transcript
+
+    def close(self) -> None:
+        """Stops the reading, and aborts the windows that are in the engine."""
+        for task in (self._reading, *self._running):
+            task.cancel()
+
+    async def _start_windows(self, recording: Recording) -> None:
+        async with aclosing(self._transcriber.reader.windows(recording)) as windows:
+            async for window in windows:
+                trimmed = await self._trimmed(window)
+                await self._transcriber.room.acquire()
+                task = asyncio.create_task(self._transcribe(trimmed))
+                task.add_done_callback(self._on_window_done)
+                self._running.add(task)
+                self._started.put_nowait((task, window.end))
+
+    def _on_reading_done(self, task: "asyncio.Task[None]") -> None:
+        _mark_as_seen(task)
+        self._started.put_nowait(None)
+
+    def _on_window_done(self, task: "asyncio.Task[WindowText]") -> None:
+        _mark_as_seen(task)
+        self._running.remove(task)
+        self._transcriber.room.release()
+
+    def _name_language(self, code: str | None) -> None:
+        if code and not self.transcript.language:
+            self.transcript.language = self._format.languages.get(code, code).lower()
+
+    async def _trimmed(self, window: Window) -> Window | None:
+        return await self._async_llm.input_processor.run(window.without_silent_edges)
+
+    async def _transcribe(self, window: Window | None) -> WindowText:
+        """If the model stops early, the window is split at a pause near there, and each part is run.
+
+        The first part is run again because the model's times are too rough to say which words it holds.
+        """
+        if window is None or window.seconds < MIN_CLIP_SECONDS:
+            return WindowText([], language=None)
+        item_keys: set[bytes] = set()
+        try:
+            detection = await self._detect(window, item_keys)
+            attempt = await self._best_attempt(window, detection, item_keys)
+        finally:
+            for key in item_keys:  # or a long recording would fill the cache with windows that never come again
+                self._async_llm.input_config.mm_processor.cache.discard(key)
+        if attempt.is_silence:
+            return WindowText([], language=None)
+
+        segments = _segments(window, attempt)
+        language = (attempt.answer.language or detection.language) if segments else None
+        pause = await self._async_llm.input_processor.run(partial(_pause_at_early_stop, window, attempt))
+        if pause is None:
+            return WindowText(segments, language)
+        head, tail = window.split(pause)
+        tail_text = await self._transcribe(await self._trimmed(tail))
+        if not tail_text.segments:
+            return WindowText(segments, language)
+        head_text = await self._transcribe(await self._trimmed(head))
+        return WindowText(head_text.segments + tail_text.segments, language)
+
+    async def _detect(self, window: Window, item_keys: set[bytes]) -> Detection:
+        """The first window that has speech gives the whole recording its language."""
+        step = self._format.detection_step
+        if step is None:
+            return Detection(self._instruction.language, no_speech_prob=0.0)
+        params = SamplingParams(
+            max_tokens=1, temperature=0, allowed_token_ids=step.choices, logprobs=MAX_LOGPROBS, detokenize=False
+        )
+
+        async def detect() -> Detection:
+            output = await self._generate(step.token_ids, window, params, item_keys)
+            assert output.logprobs
+            return self._format.detect({token_id: each.logprob for token_id, each in output.logprobs[0].items()})
+
+        async with self._detecting:
+            if self._instruction.language is None:
+                detection = await detect()
+                if detection.no_speech_prob <= MAX_NO_SPEECH_PROB:
+                    self._instruction = self._instruction._replace(language=detection.language)
+                return detection
+        return (await detect())._replace(language=self._instruction.language)
+
+    async def _best_attempt(self, window: Window, detection: Detection, item_keys: set[bytes]) -> Attempt:
+        """The first that neither loops nor is unsure, as the temperature rises. Failing that, the likeliest."""
+        instruction = self._instruction._replace(language=detection.language)
+        prompt = await self._async_llm.input_processor.run(partial(self._format.prompt, instruction))
+        attempts = []
+        for temperature in _temperatures(self._params.temperature):
+            params = SamplingParams(
+                max_tokens=self._format.max_tokens,
+                temperature=temperature,
+                seed=self._seed(window, temperature),
+                logprobs=0,
+                detokenize=False,
+            )
+            output = await self._generate(prompt, window, params, item_keys)
+            is_cut_off = output.finish_reason == "length"
+            answer = self._format.parse(output.token_ids if is_cut_off else output.token_ids[:-1], instruction)
+            attempt = Attempt(
+                answer=answer,
+                is_cut_off=is_cut_off,
+                temperature=temperature,
+                avg_logprob=(output.cumulative_logprob or 0.0) / len(output.token_ids),
+                compression_ratio=_compression_ratio("".join(phrase.text for phrase in answer.phrases)),
+                no_speech_prob=detection.no_speech_prob,
+            )
+            if attempt.is_silence or not (attempt.loops or attempt.is_unsure):
+                return attempt
+            attempts.append(attempt)
+        return max(attempts, key=lambda attempt: (not attempt.loops, attempt.avg_logprob))
+
+    def _seed(self, window: Window, temperature: float) -> int | None:
+        """At temperature 0 a recording always gives the same text, even where a window is tried again."""
+        seed = self._params.seed
+        if seed is None and not self._params.temperature:
+            seed = self._async_llm.input_config.config.seed
+        return None if seed is None else zlib.crc32(f"{seed} {window.first_sample} {temperature}".encode())
+
+    async def _generate(
+        self, token_ids: Sequence[int], window: Window, params: SamplingParams, item_keys: set[bytes]
+    ) -> CompletionOutput:
+        arrival_time = time.monotonic()
+        prompt = {"prompt_token_ids": token_ids, "multi_modal_data": {"audio": (window.samples, window.rate)}}
+        requests = await self._async_llm.input_processor.process_async(
+            [prompt], params, kind=Work.MEDIA, cache_salt=self._cache_salt
+        )
+        item_keys.update(placeholder.item.key for placeholder in requests[0].prompt.placeholders)
+        with closing(self._async_llm.add_requests(requests, arrival_time)) as collector:
+            self.stats += collector.stats
+            while await collector.wait():
+                collector.deltas.clear()
+        output = collector.outputs[0].outputs[0]
+        if output.error:
+            raise WindowFailed(output.error.message)
+        return output
+
+
+def _mark_as_seen(task: "asyncio.Task[object]") -> None:
+    """Only the first error reaches the caller, and asyncio would log the others."""
+    if not task.cancelled():
+        task.exception()
+
+
+def _temperatures(first: float) -> list[float]:
+    num_steps = math.floor((MAX_TEMPERATURE - first) / TEMPERATURE_STEP + 1e-6)
+    return [round(first + step * TEMPERATURE_STEP, 6) for step in range(num_steps + 1)]
+
+
+def _compression_ratio(text: str) -> float:
+    data = text.strip().encode(errors="replace")
+    return len(data) / len(zlib.compress(data))
+
+
+def _pause_at_early_stop(window: Window, attempt: Attempt) -> float | None:
+    """Where to split a window whose answer leaves some of its speech out, or None if it leaves none."""
+    phrases = attempt.answer.phrases
+    if attempt.loops or not phrases or window.seconds <= 2 * MIN_PART_SECONDS + 0.1:
+        return None
+    stop = attempt.answer.resume_at
+    if stop is None and attempt.is_cut_off:
+        stop = window.seconds / 2
+    elif stop is None:
+        stop = phrases[-1].end
+        if stop is None or window.loud_seconds_after(stop) < MIN_UNHEARD_SECONDS:
+            return None
+    elif not window.loud_seconds_after(stop) and not attempt.is_cut_off:
+        return None
+    stop = min(stop, window.seconds)
+    earliest = max(stop - PAUSE_SEARCH_SECONDS, MIN_PART_SECONDS)
+    latest = min(stop + PAUSE_SEARCH_SECONDS, window.seconds - MIN_PART_SECONDS)
+    return window.find_pause(earliest, latest, preferred=stop)
+
+
+def _segments(window: Window, attempt: Attempt) -> list[Segment]:
+    """Their times stay inside the window, and in order. A phrase with no time of its own joins the one before it."""
+    segments: list[Segment] = []
+    for phrase in attempt.answer.phrases:
+        text = phrase.text.rstrip()
+        if not text:
+            continue
+        start = max(window.start + (phrase.start or 0), segments[-1].end if segments else 0)
+        end = window.end if phrase.end is None else min(window.start + phrase.end, window.end)
+        has_time = round(start, 3) < round(end, 3)
+        if segments and not has_time:
+            last = segments[-1]
+            segments[-1] = replace(last, text=last.text + text, token_ids=[*last.token_ids, *phrase.token_ids])
+            continue
+        segment = Segment(
+            text=text if segments else _with_joining_space(text),
+            token_ids=phrase.token_ids,
+            start=round(start if has_time else window.start, 3),
+            end=round(end if has_time else window.end, 3),
+            window_start=window.start,
+            temperature=attempt.temperature,
+            avg_logprob=attempt.avg_logprob,
+            compression_ratio=attempt.compression_ratio,
+            no_speech_prob=attempt.no_speech_prob,
+        )
+        segments.append(segment)
+    return segments
+
+
+def _with_joining_space(text: str) -> str:
+    """Chinese and Japanese have no spaces."""
+    is_unspaced = unicodedata.name(text[0], "").startswith(("CJK", "HIRAGANA", "KATAKANA"))
+    return text if is_unspaced or text[0].isspace() else " " + text
