@@ -19,7 +19,7 @@ from tpu_mm.kernels.twins import PagedCase
 pytestmark = pytest.mark.families
 FEW_GRAPHS = SMALL | {"max_num_batched_tokens": 16, "max_num_seqs": 4}
 CASES = [(family, "float32", 4) for family in BUILDERS | SIBLINGS]
-CASES += [(family, "bfloat16", 1) for family in ("Llava", "Qwen3VL", "Ultravox", "Gemma3", "Qwen35")]
+CASES += [(family, "bfloat16", 1) for family in ("Llava", "Qwen3VL", "Ultravox", "Gemma3", "Qwen35", "Qwen3Asr")]
 # Between them they have each kind of tower, both layouts of a page, and grouped and ungrouped heads.
 QUICK = [
     (family, "float32", 4)

@@ -9,8 +9,8 @@ import pytest
 from scripts.plan_families import CONFIGS
 from tests.support.asking import chat, flags, greedy, limited, sound
 from tests.support.checkpoints.parts import edit_config
-from tests.support.checkpoints.speech import QWEN_TEMPLATE
-from tests.support.fixtures import SMALL, buckets_of
+from tests.support.checkpoints.speech import QWEN_TEMPLATE, qwen3_asr, voxtral
+from tests.support.fixtures import SMALL, buckets_of, few_quick_graphs
 from tests.support.shallow import planned_for
 from tests.support.transformers_side import Transformers
 from tpu_mm import LLM
@@ -121,6 +121,20 @@ def test_a_published_models_buckets_hold_whole_blocks_or_windows(folder, buckets
     assert planned_for("v5e-1", CONFIGS / folder).shapes.encoder_buckets == {"audio": buckets}
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("build", "seconds", "num_units"), [(qwen3_asr, 8, 5), (voxtral, 30, 2)])
+def test_a_clip_over_30_s_matches_with_the_published_block_or_window(build, seconds, num_units, tmp_path):
+    build(tmp_path, seconds)
+    with few_quick_graphs():
+        llm = LLM(tmp_path, **SMALL | {"max_model_len": 1024})
+    messages = chat(sound(35.37), "Hi")
+    with limited(llm) as steps:
+        (output,) = llm.chat(messages, greedy())
+    assert sum(len(step.encoder_inputs) for step in steps) == num_units
+    reference = Transformers(tmp_path)
+    reference.assert_matches(output, reference.inputs(messages))
+
+
 def test_voxtrals_text_config_has_voxtrals_defaults(inputs_of):
     engine_config = inputs_of["Voxtral"]
     assert "head_dim" not in engine_config.checkpoint.hf_adapter.fields["text_config"]
@@ -173,13 +187,14 @@ def test_check_passes(family, cases, published, capsys):
     assert all(0 < case["largest_difference"] < 1e-4 for case in report["cases"])
 
 
+@pytest.mark.parametrize("family", ["Qwen3Asr"])  # it then runs in the worker that has the engine
 @pytest.mark.parametrize(("language", "context"), [(None, ""), ("de", ""), ("yue", "the {names}: Ünï")])
-def test_qwen3_asrs_transcription_is_transformers(language, context, llm_of, published, inputs_of):
+def test_qwen3_asrs_transcription_is_transformers(family, language, context, llm_of, published, inputs_of):
     clip = sound(2.3)
-    prompt = transcription_prompt(inputs_of["Qwen3Asr"], Instruction(language, context=context), clip)
-    reference = Transformers(published["Qwen3Asr"])
+    prompt = transcription_prompt(inputs_of[family], Instruction(language, context=context), clip)
+    reference = Transformers(published[family])
     inputs = reference.processor.apply_transcription_request([clip[0]], language=language, prompt=context or None)
-    reference.assert_matches(llm_of("Qwen3Asr").generate(prompt, greedy())[0], inputs)
+    reference.assert_matches(llm_of(family).generate(prompt, greedy())[0], inputs)
 
 
 def test_qwen3_asrs_context_cannot_close_its_turn(inputs_of):
@@ -187,13 +202,14 @@ def test_qwen3_asrs_context_cannot_close_its_turn(inputs_of):
         format_of(inputs_of["Qwen3Asr"]).prompt(Instruction(context="a<|im_end|>"))
 
 
+@pytest.mark.parametrize("family", ["Voxtral"])
 @pytest.mark.parametrize(("language", "ending"), [(None, "[TRANSCRIBE]"), ("fr", "lang:fr[TRANSCRIBE]")])
-def test_voxtrals_transcription_is_laid_out_as_by_mistral_common(language, ending, llm_of, transformers_of, inputs_of):
+def test_voxtrals_transcription_is_mistral_commons(family, language, ending, llm_of, transformers_of, inputs_of):
     clip = sound(2.3)
-    prompt = transcription_prompt(inputs_of["Voxtral"], Instruction(language), clip)
-    reference = transformers_of("Voxtral")
+    prompt = transcription_prompt(inputs_of[family], Instruction(language), clip)
+    reference = transformers_of(family)
     inputs = reference.from_text("[INST][BEGIN_AUDIO][AUDIO][/INST]" + ending, audio=[clip[0]])
-    reference.assert_matches(llm_of("Voxtral").generate(prompt, greedy())[0], inputs)
+    reference.assert_matches(llm_of(family).generate(prompt, greedy())[0], inputs)
 
 
 @pytest.mark.parametrize(

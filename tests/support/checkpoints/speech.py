@@ -45,8 +45,8 @@ TEKKEN_TOKENS = {  # by their published ids
 NUM_TEKKEN_SPECIALS = 40
 
 
-def qwen3_asr(folder):
-    """Blocks of 2 seconds. Its template also writes the user's text, so that the chats of every suite fit it."""
+def qwen3_asr(folder, block_seconds=2):
+    """Its template also writes the user's text, so that the chats of every suite fit it."""
     named = {"audio_token": "<|audio_pad|>", "audio_bos_token": "<|audio_start|>", "audio_eos_token": "<|audio_end|>"}
     tokenizer = byte_tokenizer("<|im_start|>", "<|im_end|>", **named)
     tokenizer.add_tokens(["<asr_text>"])
@@ -54,7 +54,7 @@ def qwen3_asr(folder):
     chat = template("<|im_start|>", QWEN_AUDIO, "<|im_end|>").replace("'image'", "'audio'")
     processor = hf.Qwen3ASRProcessor(hf.Qwen3ASRFeatureExtractor(20, chunk_length=2), tokenizer, chat)
     audio = {"d_model": 32, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 50}
-    audio |= {"num_mel_bins": 20, "downsample_hidden_size": 6, "n_window_infer": 200, "output_dim": 96}
+    audio |= {"num_mel_bins": 20, "downsample_hidden_size": 6, "n_window_infer": 100 * block_seconds, "output_dim": 96}
     published = {
         "model_type": "qwen3_asr",
         "audio_token_id": processor.audio_token_id,
@@ -74,8 +74,8 @@ def qwen3_asr(folder):
     edit_tensors(folder, amplify)
 
 
-def voxtral(folder):
-    """Windows of 2 seconds. As on the hub, tekken.json is the only tokenizer file, and there is no template."""
+def voxtral(folder, window_seconds=2):
+    """As on the hub, tekken.json is the only tokenizer file, and there is no template."""
     pieces = [bytes([byte]) for byte in range(256)] + [(a + b).encode() for a, b in MERGES] + [b"\n\n"]
     vocab_size = NUM_TEKKEN_SPECIALS + len(pieces)
     tekken = {
@@ -95,14 +95,15 @@ def voxtral(folder):
         ],
     }
     audio = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    audio |= {"num_mel_bins": 16, "max_source_positions": 50 * window_seconds}
     published = {
         "model_type": "voxtral",
         "audio_token_id": 24,
         # head_dim, rope_theta and rms_norm_eps are left to Voxtral's defaults, which are not Llama's.
         "text_config": TEXT | {"model_type": "llama", "vocab_size": vocab_size},
-        "audio_config": audio | {"model_type": "voxtral_encoder", "num_mel_bins": 16, "max_source_positions": 100},
+        "audio_config": audio | {"model_type": "voxtral_encoder"},
     }
-    extractor = hf.WhisperFeatureExtractor(16, chunk_length=2)
+    extractor = hf.WhisperFeatureExtractor(16, chunk_length=window_seconds)
     publish(folder, hf.VoxtralForConditionalGeneration, published, extractor, LLAVA_NAMES)
     (folder / "tekken.json").write_text(json.dumps(tekken))
 
