@@ -259,6 +259,15 @@ def test_turbo_holds_a_window_for_every_request_on_one_v5e_chip():
     assert len(shapes.transcript_rules.language_token_ids) == 100
 
 
+def test_fp8_halves_the_audios_cache_though_the_paged_kernel_takes_no_twenty_heads_in_it():
+    def bytes_per_request(**options):
+        shapes = planned_for("v5e-1", CONFIGS / "whisper-large-v3-turbo", **options).shapes
+        return [share.bytes_per_request for share in cache_shares(shapes, tp_size=1)]
+
+    text_bytes, audio_bytes = bytes_per_request()
+    assert bytes_per_request(kv_cache_dtype="fp8") == [text_bytes, audio_bytes // 2]
+
+
 @pytest.mark.slow
 def test_matches_transformers_over_four_devices_in_the_tpu_layout(checkpoint_of, reference, monkeypatch, compiles):
     """As a TPU runs it with --kernels xla, warm-up too."""

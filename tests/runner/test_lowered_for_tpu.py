@@ -67,7 +67,8 @@ def test_every_family_lowers_to_mosaics_input(model, target, tmp_path, lowering_
             assert calls["tpu_custom_call"] == NUM_LAYERS - num_in_plain_xla + num_grouped_products
             assert ("int8" in {weight.dtype.name for weight in weights.values()}) == quantized
             kv_pages = [layer[0] for spec, layer in zip(specs, pages) if isinstance(spec, AttentionSpec)]
-            assert {array.dtype.name for array in kv_pages} == {"float8_e4m3fn" if quantized else "bfloat16"}
+            in_fp8 = quantized and not engine_config.model.is_encoder_decoder
+            assert {array.dtype.name for array in kv_pages} == {"float8_e4m3fn" if in_fp8 else "bfloat16"}
 
 
 @pytest.mark.slow

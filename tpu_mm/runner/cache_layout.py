@@ -52,10 +52,12 @@ def cache_arrays(model: Model, layout: WeightLayout, *, page_size: int, dtype: s
             head_dim=spec.heads.dim,
             bidirectional=model.max_span_tokens > 0 and spec.sees_spans,
         )
-        if fp8:
+        # Most of what Whisper's steps read is the audio's keys and values, so fp8 rounds only those.
+        in_fp8 = fp8 and not model.is_encoder_decoder
+        if in_fp8:
             heads_per_device = num_kv_heads // layout.tp_size
             _check_fp8(heads_per_device, page_layout.fp8_kv_heads(heads_per_device, page_shape))
-        return CacheArray(CacheGroup(spec.window or 0), page_shape, page_layout.page_dtype(dtype, fp8), PAGE_AXES)
+        return CacheArray(CacheGroup(spec.window or 0), page_shape, page_layout.page_dtype(dtype, in_fp8), PAGE_AXES)
 
     def states(spec: StateSpec) -> CacheArray:
         padded = layout.padded(ParamSource(spec.shape, axes=spec.axes, heads=spec.heads))

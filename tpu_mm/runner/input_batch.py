@@ -303,9 +303,11 @@ class SamplingBatch:
             logprobs=-1 if params.logprobs is None else params.logprobs,
             transcript=transcript_row(request, self._rules) if self._rules else None,
         )
-        columns, structure = jax.tree.flatten(self._metadata)
-        for column, value in zip(columns, structure.flatten_up_to(row)):
+
+        def fill_in(column: np.ndarray, value: Any) -> None:
             column[slot] = value
+
+        jax.tree.map(fill_in, self._metadata, row)
 
         self._min_tokens[slot] = min(params.min_tokens, 2**31)
         allowed_token_ids = request.token_arrays.allowed_token_ids
