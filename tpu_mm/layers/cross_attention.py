@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from precompile.marker import mark
 from tpu_mm.kernels.attention_metadata import CrossAttentionMetadata
+from tpu_mm.kernels.cross_attention import CrossPages
 from tpu_mm.layers.attention import Angles, Attention
 from tpu_mm.layers.linear import fused_linear
 
@@ -13,7 +14,7 @@ from tpu_mm.layers.linear import fused_linear
 class CrossAttentionCache(NamedTuple):
     """One layer's pages, and what this step's tokens see of them."""
 
-    pages: Tensor
+    pages: CrossPages
     metadata: CrossAttentionMetadata
 
 
@@ -30,7 +31,8 @@ class CrossAttention(Attention):
 
     def attend(self, x: Tensor, cache: CrossAttentionCache) -> Tensor:
         q = self.q_norm(self.q_proj(x).unflatten(-1, (-1, self.head_dim)))
-        (output,) = mark("cross_attention", [q, cache.pages, *cache.metadata], [(q.shape, q.dtype)], scale=self.scale)
+        operands = [q, *cache.pages, *cache.metadata]
+        (output,) = mark("cross_attention", operands, [(q.shape, q.dtype)], scale=self.scale)
         return self.o_proj(output.flatten(-2))
 
 

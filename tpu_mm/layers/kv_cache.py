@@ -11,6 +11,7 @@ from torch import Tensor
 
 from precompile.marker import mark
 from tpu_mm.kernels.attention_metadata import AttentionMetadata, RecurrentMetadata, StepMetadata
+from tpu_mm.kernels.cross_attention import CrossPages
 from tpu_mm.layers.attention import Attend
 from tpu_mm.layers.cross_attention import CrossAttentionCache
 from tpu_mm.layers.linear import Axes, Heads
@@ -76,7 +77,7 @@ class KVCache:
     specs: list[KVCacheSpec]
     arrays: list[list[Tensor]]
     metadata: StepMetadata
-    cross_pages: dict[int, Tensor] = field(default_factory=dict)  # by layer. A step only reads them
+    cross_pages: dict[int, CrossPages] = field(default_factory=dict)  # by layer. A step only reads them
     _new_kv: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # this step's, by layer
 
     def layer(self, index: int, soft_cap: float | None = None) -> LayerCache:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from tpu_mm.errors import OptionError
-from tpu_mm.kernels.cross_attention import CROSS_PAGE_AXES, cross_page_shape
+from tpu_mm.kernels.cross_attention import CROSS_PAGE_AXES, CrossPages, cross_page_shape
 from tpu_mm.kernels.page_types import PAGE_AXES
 from tpu_mm.kernels.sharding import MESH_AXES
 from tpu_mm.layers.kv_cache import AttentionSpec, CrossAttentionSpec, RecurrentSpec, StateSpec
@@ -36,7 +36,7 @@ CacheArrays = tuple[tuple[CacheArray, ...], ...]  # each layer's. One that share
 class CrossAttentionLayout(NamedTuple):
     """The cross-attention group. Its arrays are the encoder cache, which the encode graphs write."""
 
-    arrays: dict[int, CacheArray]  # by layer
+    arrays: dict[int, CrossPages]  # by layer: a `CacheArray` for the keys, and one for the values
     page_size: int  # an item's embeddings
     max_items: int | None  # in a prompt, if the model has a limit
 
@@ -83,7 +83,8 @@ def cross_attention_layout(
         if isinstance(spec, CrossAttentionSpec):
             num_kv_heads = len(arrange_heads(spec.heads, layout.tp_size, page_layout)["kv_heads"])
             page_shape = cross_page_shape(page_size=page_size, num_kv_heads=num_kv_heads, head_dim=spec.heads.dim)
-            arrays[index] = CacheArray(CROSS_ATTENTION, page_shape, page_layout.page_dtype(dtype, fp8), CROSS_PAGE_AXES)
+            array = CacheArray(CROSS_ATTENTION, page_shape, page_layout.page_dtype(dtype, fp8), CROSS_PAGE_AXES)
+            arrays[index] = CrossPages(keys=array, values=array)
     (encoder,) = model.encoders.values()
     return CrossAttentionLayout(arrays, page_size, encoder.max_items)
 

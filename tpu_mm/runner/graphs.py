@@ -19,7 +19,7 @@ from precompile.graph import Graph, TorchCall, source_digest, version
 from precompile.target import AXIS, Target
 from tpu_mm.kernels import sampler
 from tpu_mm.kernels.attention_metadata import AttentionMetadata, StepMetadata
-from tpu_mm.kernels.cross_attention import CROSS_PAGE_AXES, write_cross_pages
+from tpu_mm.kernels.cross_attention import CROSS_PAGE_AXES, CrossPages, write_cross_pages
 from tpu_mm.kernels.pixels import normalise
 from tpu_mm.kernels.sharding import partition_spec
 from tpu_mm.kernels.transcript_rules import TranscriptRules
@@ -93,13 +93,13 @@ def encode(
 def encode_for_cross_attention(
     run_torch: RunTorch,
     weights: Any,
-    cross_pages: dict[int, jax.Array],
+    cross_pages: dict[int, CrossPages],
     kwargs: Any,
     cache_rows: jax.Array,
     *,
     inputs: EncoderBuckets,
     page_size: int,
-) -> dict[int, jax.Array]:
+) -> dict[int, CrossPages]:
     """Encode a batch of items into the pages of each layer that cross-attends."""
     by_layer = run_torch(traces.encode_keys_and_values, weights, tower_kwargs(inputs, kwargs))
     page_numbers = cache_rows[::page_size] // page_size

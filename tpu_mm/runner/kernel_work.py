@@ -72,14 +72,15 @@ def _cross_attention_work(
     shapes: Shapes,
     tp_size: int,
     q: ShapeDtypeStruct,  # [tokens, heads, dim]
-    pages: ShapeDtypeStruct,  # [pages, 2, blocks, kv heads, keys in a block, dim]
+    keys: ShapeDtypeStruct,  # [pages, blocks, kv heads, keys in a block, dim]
+    values: ShapeDtypeStruct,
     *metadata_fields: ShapeDtypeStruct,
     **options: Any,
 ) -> Work:
     """Every token sees all of one item."""
     num_tokens, num_heads, head_dim = q.shape
     num_keys_read = assumed_step(shapes, num_tokens).num_requests * shapes.encoder_page_size
-    bytes_per_key = 2 * pages.shape[3] * head_dim * pages.dtype.itemsize  # with its value
+    bytes_per_key = 2 * keys.shape[2] * head_dim * keys.dtype.itemsize  # with its value
     return Work(
         attention_flops=4 * num_tokens * shapes.encoder_page_size * num_heads * head_dim // tp_size,
         kv_bytes=num_keys_read * bytes_per_key // tp_size,

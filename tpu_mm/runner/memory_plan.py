@@ -81,11 +81,11 @@ def cache_shares(shapes: Shapes, tp_size: int) -> list[CacheShare]:
         )
         shares.append(share)
     if shapes.cross_attention:
-        arrays = shapes.cross_attention.arrays.values()
-        bytes_per_item = sum(array.bytes_per_page(tp_size) for array in arrays)
+        by_layer = shapes.cross_attention.arrays
+        bytes_per_item = sum(array.bytes_per_page(tp_size) for layer in by_layer.values() for array in layer)
         share = CacheShare(
             group=CROSS_ATTENTION.name,
-            layers=len(arrays),
+            layers=len(by_layer),
             pages=shapes.num_encoder_pages,
             bytes=shapes.num_encoder_pages * bytes_per_item,
             bytes_per_request=bytes_per_item,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from tpu_mm.config.options import Config
+from tpu_mm.kernels.cross_attention import CrossPages
 from tpu_mm.kernels.sampler import COUNT_BASE, SCATTER_WIDTH, Penalties, SlotState
 from tpu_mm.kernels.transcript_rules import Progress, TranscriptRules
 from tpu_mm.models.encoder_inputs.base import EncoderBuckets
@@ -145,14 +146,13 @@ def slot_state_shapes(*, num_slots: int, vocab_size: int, max_length: int) -> Sl
 
 def state_shapes(model: Model, shapes: Shapes) -> DeviceState:
     def pages_of(array: CacheArray) -> ShapeDtypeStruct:
-        return ShapeDtypeStruct((shapes.cache_sizes.num_pages(array.group), *array.page_shape), jnp.dtype(array.dtype))
+        num_pages = shapes.num_encoder_pages if array.group.cross else shapes.cache_sizes.num_pages(array.group)
+        return ShapeDtypeStruct((num_pages, *array.page_shape), jnp.dtype(array.dtype))
 
     encoder_cache: Any = None
     if shapes.cross_attention:
-        encoder_cache = {
-            layer: ShapeDtypeStruct((shapes.num_encoder_pages, *array.page_shape), jnp.dtype(array.dtype))
-            for layer, array in shapes.cross_attention.arrays.items()
-        }
+        by_layer = shapes.cross_attention.arrays
+        encoder_cache = {layer: CrossPages(*map(pages_of, arrays)) for layer, arrays in by_layer.items()}
     elif shapes.encoder_cache_size:
         encoder_cache = ShapeDtypeStruct((shapes.encoder_cache_size, model.embeds_width), jnp.dtype(shapes.dtype))
     vocab_size = 1 if model.num_labels else model.decoder.vocab_size  # a classifier samples nothing

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tpu_mm.kernels.attention_metadata import StepMetadata
+from tpu_mm.kernels.cross_attention import CrossPages
 from tpu_mm.layers.cross_attention import CrossAttention
 from tpu_mm.layers.kv_cache import KVCache
 from tpu_mm.models.interfaces import Model, MultiModalModel
@@ -71,7 +72,7 @@ def decode(
     positions: Tensor,
     multimodal: MultiModalEmbeds | None,
     pages: list[list[Tensor]],
-    cross_pages: dict[int, Tensor],
+    cross_pages: dict[int, CrossPages],
     metadata: StepMetadata,
 ) -> tuple[Tensor, list[list[Tensor]]]:
     """Returns the hidden states and the updated pages."""
