@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tpu_mm.kernels.attention_metadata import CrossAttentionMetadata
-from tpu_mm.kernels.cross_attention import cross_attention, cross_page_shape, write_cross_pages
+from tpu_mm.kernels.cross_attention import CrossPages, cross_attention, cross_page_shape, write_cross_pages
 
 pytestmark = pytest.mark.features
 PAGE_SIZE, KV_HEADS, HEADS, DIM = 1100, 2, 4, 8  # three blocks, of which the last is not full
@@ -21,10 +21,26 @@ REQUESTS = [
     ([], [], [(1, 0, 0, 0)]),
     ([1, 4], [7, 384], [(1, 0, 2, 1)]),
 ]
+# With one item at most for each request, a sweep serves a decode on each page, and the loop the others.
+SINGLE_ITEMS = [
+    ([4], [384], [(1, 0, 1, 0)]),
+    ([], [], [(1, 0, 0, 0)]),
+    ([3], [385], [(4, 0, 1, 1)]),
+    ([1], [7], [(1, 0, 1, 1)]),
+    ([4], [384], [(1, 0, 1, 1)]),
+    ([3], [385], [(1, 0, 0, 0)]),
+]
+STEPS = {
+    "mixed": (REQUESTS, 160),
+    "one token": (REQUESTS[2:3], 1),
+    "swept": (SINGLE_ITEMS, 16),
+    "too few to sweep": (SINGLE_ITEMS[:3], 16),
+}
 
 
 def metadata_of(requests, num_tokens):
-    table = np.zeros((2, len(requests) + 1, 3), np.int32)
+    max_items = max(len(pages) for pages, _, _ in requests)
+    table = np.zeros((2, len(requests) + 1, max_items), np.int32)
     seen, starts = [], [0]
     for index, (pages, num_real_keys, runs) in enumerate(requests):
         table[:, index, : len(pages)] = pages, num_real_keys
@@ -48,15 +64,15 @@ def written_out(q, kv_by_page, metadata):
     return output
 
 
-@pytest.mark.parametrize(("requests", "num_tokens"), [(REQUESTS, 160), (REQUESTS[2:3], 1)], ids=["mixed", "one token"])
+@pytest.mark.parametrize(("requests", "num_tokens"), STEPS.values(), ids=STEPS)
 def test_each_token_sees_its_own_keys_and_no_nan_of_another_item(requests, num_tokens):
     random = np.random.default_rng(0)
     page_numbers = np.array([3, 1, NUM_PAGES, 4])  # one item is padding
     kv = random.standard_normal((2, len(page_numbers), PAGE_SIZE, KV_HEADS, DIM), np.float32)
     page_shape = cross_page_shape(page_size=PAGE_SIZE, num_kv_heads=KV_HEADS, head_dim=DIM)
     stale = jnp.full((NUM_PAGES, *page_shape), jnp.nan)
-    pages = jax.jit(write_cross_pages)(stale, *kv.reshape(2, -1, KV_HEADS, DIM), page_numbers)
-    assert np.isnan(np.asarray(pages)[[POISONED, 2]]).all()
+    pages = jax.jit(write_cross_pages)(CrossPages(stale, stale), *kv.reshape(2, -1, KV_HEADS, DIM), page_numbers)
+    assert np.isnan(np.asarray(pages)[:, [POISONED, 2]]).all()
 
     q = random.standard_normal((num_tokens, HEADS, DIM), np.float32)
     metadata = metadata_of(requests, num_tokens)
