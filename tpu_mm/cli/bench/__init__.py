@@ -21,6 +21,7 @@ from tpu_mm.config.values import read_local_path
 from tpu_mm.engine.bootstrap import current_hosts, on_every_host
 from tpu_mm.errors import OptionError
 from tpu_mm.loader.checkpoint import Checkpoint
+from tpu_mm.models.transcription.base import SupportsTranscription
 from tpu_mm.process import show_logs
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def _bench(arguments: Namespace, config: Config) -> int:
     show_logs()
     checkpoint = Checkpoint(config.model, config.revision, config.download_dir)
     require_reference(checkpoint)
-    if checkpoint.family.is_encoder_decoder:
+    if issubclass(checkpoint.family, SupportsTranscription) and not checkpoint.hf_adapter.takes_text_alone:
         raise OptionError(f"the workloads are chats, and {config.model} only transcribes")
     results = []
     if "start" in workloads:  # first, while this process does not hold the TPU
