@@ -6,15 +6,22 @@ A recording's windows are requests of their own, which run together. Only a wind
 import asyncio
 import math
 import time
-import unicodedata
 import zlib
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, closing
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from tpu_mm.engine.async_llm import AsyncLLM
+from tpu_mm.engine.attempts import (
+    Attempt,
+    avg_logprob_of,
+    compression_ratio_of,
+    hears_no_speech,
+    pause_at_early_stop,
+    rising_temperatures,
+    segments_of,
+)
 from tpu_mm.engine.input_config import InputConfig
 from tpu_mm.engine.input_pool import Work
 from tpu_mm.engine.output_collector import RequestStats
@@ -23,49 +30,20 @@ from tpu_mm.errors import RequestError, suggest
 from tpu_mm.inputs.base import MediaLimits
 from tpu_mm.inputs.containers import File
 from tpu_mm.inputs.windows import Recording, Window
-from tpu_mm.models.transcription.base import Answer, Detection, Instruction, SupportsTranscription, TranscriptionFormat
+from tpu_mm.models.transcription.base import Detection, Instruction, SupportsTranscription, TranscriptionFormat
 from tpu_mm.outputs import CompletionOutput
 from tpu_mm.sampling_params import MAX_LOGPROBS, SamplingParams
-from tpu_mm.transcripts import MAX_TEMPERATURE, Segment, Transcript, TranscriptionParams, WindowFailed
+from tpu_mm.transcripts import Segment, Transcript, TranscriptionParams, WindowFailed
 
-# These four are the defaults of OpenAI's reference.
-TEMPERATURE_STEP = 0.2
-MAX_COMPRESSION_RATIO = 2.4
-MIN_AVG_LOGPROB = -1.0
-MAX_NO_SPEECH_PROB = 0.6
+MIN_LANGUAGE_PROB = 0.5
+MAX_LANGUAGE_GUESSES = 3  # windows with speech that are less sure than that, before the surest is taken
 
 MIN_CLIP_SECONDS = 0.1  # a shorter one has no word
-MIN_PART_SECONDS = 1.5  # of a window that is split
-MIN_UNHEARD_SECONDS = 0.7  # of speech after an answer's last time. Less may be an error in that time
-PAUSE_SEARCH_SECONDS = 2  # on each side of that time
 
 
 class WindowText(NamedTuple):
     segments: list[Segment]
     language: str | None  # a code
-
-
-class Attempt(NamedTuple):
-    """One run of the model on a window."""
-
-    answer: Answer
-    is_cut_off: bool  # by the limit on tokens
-    temperature: float
-    avg_logprob: float
-    compression_ratio: float
-    no_speech_prob: float
-
-    @property
-    def loops(self) -> bool:
-        return self.compression_ratio > MAX_COMPRESSION_RATIO
-
-    @property
-    def is_unsure(self) -> bool:
-        return self.avg_logprob < MIN_AVG_LOGPROB
-
-    @property
-    def is_silence(self) -> bool:
-        return self.no_speech_prob > MAX_NO_SPEECH_PROB and self.is_unsure
 
 
 def can_transcribe(input_config: InputConfig) -> bool:
@@ -161,12 +139,12 @@ class Transcription:
         self._instruction = instruction
         self._cache_salt = cache_salt
         self._detecting = asyncio.Lock()
+        self._guesses: list[Detection] = []
         self._running: set[asyncio.Task[WindowText]] = set()
         # Each window's task and its end, in order. None follows the last.
         self._started: asyncio.Queue[tuple[asyncio.Task[WindowText], float] | None] = asyncio.Queue()
         self._reading = asyncio.create_task(self._start_windows(recording))
         self._reading.add_done_callback(self._on_reading_done)
-        self._name_language("en" if params.translate else instruction.language)
 
     async def windows(self) -> AsyncGenerator[list[Segment], None]:
         """Yields each window's segments in order, once they are in `transcript`."""
@@ -211,8 +189,12 @@ class Transcription:
         self._running.remove(task)
         self._transcriber.room.release()
 
-    def _name_language(self, code: str | None) -> None:
-        if code and not self.transcript.language:
+    def _name_language(self, window_language: str | None) -> None:
+        """Unless the recording has a language, the first window that names one gives it."""
+        code = "en" if self._params.translate else self._instruction.language
+        if code is None and self.transcript.language is None:
+            code = window_language
+        if code:
             self.transcript.language = self._format.languages.get(code, code).lower()
 
     async def _trimmed(self, window: Window) -> Window | None:
@@ -235,9 +217,9 @@ class Transcription:
         if attempt.is_silence:
             return WindowText([], language=None)
 
-        segments = _segments(window, attempt)
+        segments = segments_of(window, attempt)
         language = (attempt.answer.language or detection.language) if segments else None
-        pause = await self._async_llm.input_processor.run(partial(_pause_at_early_stop, window, attempt))
+        pause = await self._async_llm.input_processor.run(partial(pause_at_early_stop, window, attempt))
         if pause is None:
             return WindowText(segments, language)
         head, tail = window.split(pause)
@@ -248,10 +230,10 @@ class Transcription:
         return WindowText(head_text.segments + tail_text.segments, language)
 
     async def _detect(self, window: Window, item_keys: set[bytes]) -> Detection:
-        """The first window that has speech gives the whole recording its language."""
+        """Until the recording has a language, its windows take turns, and each keeps its own guess."""
         step = self._format.detection_step
         if step is None:
-            return Detection(self._instruction.language, no_speech_prob=0.0)
+            return Detection(self._instruction.language)
         params = SamplingParams(
             max_tokens=1, temperature=0, allowed_token_ids=step.choices, logprobs=MAX_LOGPROBS, detokenize=False
         )
@@ -264,17 +246,25 @@ class Transcription:
         async with self._detecting:
             if self._instruction.language is None:
                 detection = await detect()
-                if detection.no_speech_prob <= MAX_NO_SPEECH_PROB:
-                    self._instruction = self._instruction._replace(language=detection.language)
-                return detection
+                self._consider_language(detection)
+                return detection._replace(language=self._instruction.language or detection.language)
         return (await detect())._replace(language=self._instruction.language)
+
+    def _consider_language(self, detection: Detection) -> None:
+        """Music or noise at the start must not decide it."""
+        if hears_no_speech(detection):
+            return
+        self._guesses.append(detection)
+        surest = max(self._guesses, key=lambda guess: guess.language_prob)
+        if surest.language_prob > MIN_LANGUAGE_PROB or len(self._guesses) == MAX_LANGUAGE_GUESSES:
+            self._instruction = self._instruction._replace(language=surest.language)
 
     async def _best_attempt(self, window: Window, detection: Detection, item_keys: set[bytes]) -> Attempt:
         """The first that neither loops nor is unsure, as the temperature rises. Failing that, the likeliest."""
         instruction = self._instruction._replace(language=detection.language)
         prompt = await self._async_llm.input_processor.run(partial(self._format.prompt, instruction))
         attempts = []
-        for temperature in _temperatures(self._params.temperature):
+        for temperature in rising_temperatures(self._params.temperature):
             params = SamplingParams(
                 max_tokens=self._format.max_tokens,
                 temperature=temperature,
@@ -289,9 +279,9 @@ class Transcription:
                 answer=answer,
                 is_cut_off=is_cut_off,
                 temperature=temperature,
-                avg_logprob=(output.cumulative_logprob or 0.0) / len(output.token_ids),
-                compression_ratio=_compression_ratio("".join(phrase.text for phrase in answer.phrases)),
-                no_speech_prob=detection.no_speech_prob,
+                avg_logprob=avg_logprob_of(output, self._format.num_forced_tokens),
+                compression_ratio=compression_ratio_of(answer),
+                detection=detection,
             )
             if attempt.is_silence or not (attempt.loops or attempt.is_unsure):
                 return attempt
@@ -328,68 +318,3 @@ def _mark_as_seen(task: "asyncio.Task[object]") -> None:
     """Only the first error reaches the caller, and asyncio would log the others."""
     if not task.cancelled():
         task.exception()
-
-
-def _temperatures(first: float) -> list[float]:
-    num_steps = math.floor((MAX_TEMPERATURE - first) / TEMPERATURE_STEP + 1e-6)
-    return [round(first + step * TEMPERATURE_STEP, 6) for step in range(num_steps + 1)]
-
-
-def _compression_ratio(text: str) -> float:
-    data = text.strip().encode(errors="replace")
-    return len(data) / len(zlib.compress(data))
-
-
-def _pause_at_early_stop(window: Window, attempt: Attempt) -> float | None:
-    """Where to split a window whose answer leaves some of its speech out, or None if it leaves none."""
-    phrases = attempt.answer.phrases
-    if attempt.loops or not phrases or window.seconds <= 2 * MIN_PART_SECONDS + 0.1:
-        return None
-    stop = attempt.answer.resume_at
-    if stop is None and attempt.is_cut_off:
-        stop = window.seconds / 2
-    elif stop is None:
-        stop = phrases[-1].end
-        if stop is None or window.loud_seconds_after(stop) < MIN_UNHEARD_SECONDS:
-            return None
-    elif not window.loud_seconds_after(stop) and not attempt.is_cut_off:
-        return None
-    stop = min(stop, window.seconds)
-    earliest = max(stop - PAUSE_SEARCH_SECONDS, MIN_PART_SECONDS)
-    latest = min(stop + PAUSE_SEARCH_SECONDS, window.seconds - MIN_PART_SECONDS)
-    return window.find_pause(earliest, latest, preferred=stop)
-
-
-def _segments(window: Window, attempt: Attempt) -> list[Segment]:
-    """Their times stay inside the window, and in order. A phrase with no time of its own joins the one before it."""
-    segments: list[Segment] = []
-    for phrase in attempt.answer.phrases:
-        text = phrase.text.rstrip()
-        if not text:
-            continue
-        start = max(window.start + (phrase.start or 0), segments[-1].end if segments else 0)
-        end = window.end if phrase.end is None else min(window.start + phrase.end, window.end)
-        has_time = round(start, 3) < round(end, 3)
-        if segments and not has_time:
-            last = segments[-1]
-            segments[-1] = replace(last, text=last.text + text, token_ids=[*last.token_ids, *phrase.token_ids])
-            continue
-        segment = Segment(
-            text=text if segments else _with_joining_space(text),
-            token_ids=phrase.token_ids,
-            start=round(start if has_time else window.start, 3),
-            end=round(end if has_time else window.end, 3),
-            window_start=window.start,
-            temperature=attempt.temperature,
-            avg_logprob=attempt.avg_logprob,
-            compression_ratio=attempt.compression_ratio,
-            no_speech_prob=attempt.no_speech_prob,
-        )
-        segments.append(segment)
-    return segments
-
-
-def _with_joining_space(text: str) -> str:
-    """Chinese and Japanese have no spaces."""
-    is_unspaced = unicodedata.name(text[0], "").startswith(("CJK", "HIRAGANA", "KATAKANA"))
-    return text if is_unspaced or text[0].isspace() else " " + text

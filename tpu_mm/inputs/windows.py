@@ -16,7 +16,8 @@ MIN_WINDOW_SECONDS = 18  # but for the last. The encoder's cost is for each wind
 FRAMES_PER_SECOND = 50
 BANDS = ((100, 700), (700, 1700), (1700, 4000))  # in Hz. Speech stands out of most noises in one of them
 PAUSE_SECONDS = 0.8  # a longer pause is no better a place to cut
-PAUSE_DECIBELS = 40  # nor is one that is further than this below the speech
+GAP_SECONDS = 0.12  # between two words. A short word between two gaps is no pause
+PAUSE_DECIBELS = 40  # below the speech; a deeper pause is no better either
 DECIBELS_PER_SECOND = 0.3  # a pause must be so much deeper for each second that it is from the preferred place
 
 SYLLABLE_SECONDS = 0.2
@@ -59,9 +60,10 @@ class Window:
         """The middle of the deepest and longest pause between two times. With no pause, the quietest moment."""
         levels = _decibels(self._band_powers().sum(axis=0))
         levels = np.maximum(levels, np.percentile(levels, 95) - PAUSE_DECIBELS)
-        smoothed = _smoothed(levels, np.hanning(round(PAUSE_SECONDS * FRAMES_PER_SECOND) + 1))
+        of_pause = _smoothed(levels, np.hanning(round(PAUSE_SECONDS * FRAMES_PER_SECOND) + 1))
+        of_gap = _smoothed(levels, np.hanning(round(GAP_SECONDS * FRAMES_PER_SECOND) + 1))
         times = (np.arange(len(levels)) + 0.5) / FRAMES_PER_SECOND
-        costs = smoothed + DECIBELS_PER_SECOND * np.abs(times - preferred)
+        costs = of_pause + of_gap + DECIBELS_PER_SECOND * np.abs(times - preferred)
         costs[(times < earliest) | (times > latest)] = np.inf
         return float(times[costs.argmin()])
 

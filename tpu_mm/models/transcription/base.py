@@ -40,7 +40,8 @@ class DetectionStep(NamedTuple):
 
 class Detection(NamedTuple):
     language: str | None
-    no_speech_prob: float
+    language_prob: float = 1.0
+    no_speech_prob: float = 0.0
 
 
 class TranscriptionFormat(ABC):
@@ -51,6 +52,7 @@ class TranscriptionFormat(ABC):
     translates = False
     takes_context = False
     max_tokens = 448  # of a window's answer
+    num_forced_tokens = 0  # at an answer's start. Their logprobs say nothing of how sure the model is
     detection_step: DetectionStep | None = None  # with one, every instruction has its language
 
     def __init__(self, tokenizer: Any, folder: Path) -> None:

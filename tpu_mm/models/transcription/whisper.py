@@ -19,6 +19,7 @@ class WhisperFormat(TranscriptionFormat):
     gives_times = True
     takes_context = True
     max_tokens = 224  # the other half
+    num_forced_tokens = 1  # a timestamp, where the model would often choose to give none
 
     def __init__(self, tokenizer: Any, folder: Path) -> None:
         super().__init__(tokenizer, folder)
@@ -69,9 +70,10 @@ class WhisperFormat(TranscriptionFormat):
     def detect(self, logprobs: Mapping[int, float]) -> Detection:
         no_speech_prob = math.exp(logprobs.get(self._no_speech_id, -math.inf))
         if not self._is_multilingual:
-            return Detection("en", no_speech_prob)
+            return Detection("en", language_prob=1 - no_speech_prob, no_speech_prob=no_speech_prob)
         by_code = {code: logprobs.get(self._ids[f"<|{code}|>"], -math.inf) for code in self.languages}
-        return Detection(max(by_code, key=by_code.__getitem__), no_speech_prob)
+        likeliest = max(by_code, key=by_code.__getitem__)
+        return Detection(likeliest, language_prob=math.exp(by_code[likeliest]), no_speech_prob=no_speech_prob)
 
     def _phrase(self, text_ids: list[int], start: float | None, end: float | None) -> Phrase:
         text = self.tokenizer.backend_tokenizer.decode(text_ids)
