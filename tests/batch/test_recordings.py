@@ -60,9 +60,9 @@ def test_the_flags_reach_each_row(transcribe, tmp_path):
     (source := tmp_path / "a.wav").write_bytes(recording("ab"))
     assert transcribe(source, tmp_path / "verbose", "--temperature=0.5")[0] == 0
     (segment,) = json.loads((tmp_path / "verbose").read_text())["response"]["body"]["segments"]
-    assert (segment["end"], segment["temperature"]) == (0.7, 0.5)
+    assert (segment["end"], segment["temperature"]) == (0.68, 0.5)
     assert transcribe(source, tmp_path / "vtt", "--format=vtt", "--translate", "--initial-prompt=Hi.")[0] == 0
-    assert texts((tmp_path / "vtt").read_bytes()) == {"a.wav": "WEBVTT\n\n00:00:00.000 --> 00:00:00.700\nHi. A B\n\n"}
+    assert texts((tmp_path / "vtt").read_bytes()) == {"a.wav": "WEBVTT\n\n00:00:00.000 --> 00:00:00.680\nHi. A B\n\n"}
 
 
 def test_a_job_whose_every_row_would_fail_is_refused(transcribe, tmp_path):

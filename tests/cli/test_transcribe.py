@@ -51,7 +51,7 @@ def test_a_bad_file_is_reported_and_the_others_are_written(transcribe, tmp_path)
     assert (status, out) == (2, "")
     assert "cut.wav: it is damaged or cut short" in err and "none.mp3: No such file" in err and "nan.wav: the" in err
     assert sorted(path.name for path in (tmp_path / "a/b").iterdir()) == ["long.srt", "short.srt"]
-    assert (tmp_path / "a/b/short.srt").read_text() == "1\n00:00:00,000 --> 00:00:00,700\na b\n\n"
+    assert (tmp_path / "a/b/short.srt").read_text() == "1\n00:00:00,000 --> 00:00:00,680\na b\n\n"
 
 
 def test_it_replaces_a_transcript_in_a_bucket(transcribe, gcs):

@@ -242,3 +242,8 @@ def test_only_allowed_hosts_and_folders_are_read(seer, hearer, web, media_folder
         with pytest.raises(openai.BadRequestError, match=message):
             server.chat(says(given))
     assert web.asked == ["/away"]
+
+
+def test_a_model_that_only_chats_about_audio_transcribes_nothing(hearer):
+    with pytest.raises(openai.BadRequestError, match="is not a speech model"):
+        hearer.client.audio.transcriptions.create(model=hearer.model, file=b"RIFF")

@@ -122,13 +122,11 @@ def test_bad_input_is_refused_by_name(file, fields, status, cause, server):
     assert transcribe(server, SHORT).text == "a b c d e"
 
 
-def test_a_route_or_a_model_of_the_wrong_kind(server, hearer):
+def test_a_request_of_the_wrong_kind_or_with_no_key(server):
     with pytest.raises(openai.BadRequestError, match=f"only transcribes.*{ROUTE}"):
         server.chat(says("Hello"))
     with pytest.raises(openai.BadRequestError, match="only transcribes"):
         server.client.completions.create(model=server.model, prompt="Hello")
-    with pytest.raises(openai.BadRequestError, match="is not a speech model"):
-        transcribe(hearer, SHORT)
     assert server.request(ROUTE, {"file": "a.wav"}).status == 415
     assert server.request(ROUTE, b"", Authorization="Bearer barley").status == 401
 
