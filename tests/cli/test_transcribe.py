@@ -2,10 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from tests.support import listener
+from tests.support.asking import flags, sound
+from tests.support.fixtures import two_buckets
 from tests.support.listener import phrases_of, recording, spelled
+from tests.support.media_files import audio_file
 from tpu_mm.cli import transcribe as command
 from tpu_mm.cli.main import run
 
@@ -87,3 +91,23 @@ def test_the_default_model_suits_the_device(monkeypatch, capsys):
     assert (chosen(), chosen("--translate")) == ("openai/whisper-large-v3-turbo", "openai/whisper-large-v3")
     monkeypatch.setenv("TPU_MM_MODEL", "org/own")
     assert chosen() == "org/own"
+
+
+@pytest.mark.slow
+def test_whisper_tiny_hears_speech_where_it_is_and_nothing_in_between(tmp_path, capsys, monkeypatch):
+    """The hiss has a thump in it, so that the model must judge that window."""
+    speech, rate = sound(2.1)
+    starts = [3, 41, 110]
+    samples = np.random.default_rng(0).normal(0, 1e-3, 115 * rate)
+    samples[75 * rate : 75 * rate + rate // 10] *= 50
+    for start in starts:
+        samples[start * rate : start * rate + len(speech)] += speech
+    (file := tmp_path / "talk.wav").write_bytes(audio_file(samples, rate))
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    sizes = flags({"max_model_len": 448, "max_num_batched_tokens": 16, "max_num_seqs": 4})
+    with two_buckets():
+        assert run(["transcribe", str(file), "--model=openai/whisper-tiny", "--format=verbose_json", *sizes]) == 0
+    reply = json.loads(capsys.readouterr().out)
+    assert (reply["language"], reply["duration"]) == ("english", 115)
+    assert [segment["start"] for segment in reply["segments"]] == pytest.approx(starts, abs=0.6)
+    assert all(segment["text"].startswith(" The ca") for segment in reply["segments"])
