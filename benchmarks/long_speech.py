@@ -108,24 +108,31 @@ def peak_memory(pid: int) -> Iterator[list[float]]:
         thread.join()
 
 
+@contextmanager
+def serving(model: str, folder: Path) -> Iterator[Server]:
+    """With every option at its default."""
+    port = free_port()
+    host = Host(["-m", "tpu_mm", "serve", model, f"--port={port}"], {}, folder)
+    try:
+        yield Server(host, port).ready()
+    finally:
+        host.process.terminate()
+        host.process.communicate()
+
+
 def memory(model: str, folder: Path) -> None:
     """Through the server, so that the upload counts. Each length has a server of its own, and no minute comes twice."""
     for minutes in (6, 60):
         spoken = [sentences(SENTENCES_PER_MINUTE, seed) for seed in range(minutes)]
         file = write_wav(folder / "long.wav", map(speak, spoken))
-        port = free_port()
-        host = Host(["-m", "tpu_mm", "serve", model, f"--port={port}"], {}, folder)
-        try:
-            server = Server(host, port).ready()
-            idle = memory_mib(host.process.pid)
+        with serving(model, folder) as server:
+            pid = server.host.process.pid
+            idle = memory_mib(pid)
             client: openai.OpenAI = server.client.with_options(timeout=None)
             start = time.monotonic()
-            with peak_memory(host.process.pid) as samples, file.open("rb") as upload:
+            with peak_memory(pid) as samples, file.open("rb") as upload:
                 reply = client.audio.transcriptions.create(model=model, file=upload)
             seconds = time.monotonic() - start
-        finally:
-            host.process.terminate()
-            host.process.communicate()
         error_rate = word_error_rate(" ".join(spoken), reply.text)
         print(
             f"{reply.usage.seconds:.0f} s of audio in {seconds:.0f} s: {idle:.0f} MiB idle, {max(samples):.0f} MiB at "
