@@ -93,7 +93,7 @@ def test_the_default_model_suits_the_device(monkeypatch, capsys):
     assert chosen() == "org/own"
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_whisper_tiny_hears_speech_where_it_is_and_nothing_in_between(tmp_path, capsys, monkeypatch):
     """The hiss has a thump in it, so that the model must judge that window."""
     speech, rate = sound(2.1)

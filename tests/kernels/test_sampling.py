@@ -12,7 +12,7 @@ import transformers as hf
 
 from precompile.cost import operations
 from tpu_mm.kernels.backend import CPU, TPU
-from tpu_mm.kernels.sampler import find_cutoff, sample
+from tpu_mm.kernels.sampler import ARGMAX_BLOCK, find_cutoff, sample
 from tpu_mm.runner.input_batch import all_allowed, empty_sampling_metadata
 from tpu_mm.runner.shapes import slot_state_shapes
 from tpu_mm.scheduling.output import NON_FINITE
@@ -42,6 +42,18 @@ def sample_tokens(**options):
         logits, empty_state(1, VOCAB), metadata, all_allowed(ROWS, VOCAB), radix=CPU.sampler_radix
     )
     return np.asarray(output.token)
+
+
+def test_greedy_sampling_takes_the_first_best_token_in_any_block():
+    vocab_size = 2 * ARGMAX_BLOCK + 7
+    best_tokens = [[0], [ARGMAX_BLOCK - 1, ARGMAX_BLOCK], [ARGMAX_BLOCK + 3, ARGMAX_BLOCK + 4], [vocab_size - 1]]
+    logits = np.full((len(best_tokens), vocab_size), -9, np.float32)
+    for row, tokens in zip(logits, best_tokens):
+        row[tokens] = -1
+    metadata = empty_sampling_metadata(len(logits), 1)
+    allowed = all_allowed(len(logits), vocab_size)
+    output, _ = jitted_sample(logits, empty_state(1, vocab_size), metadata, allowed, radix=CPU.sampler_radix)
+    assert output.token.tolist() == [tokens[0] for tokens in best_tokens]
 
 
 @pytest.mark.parametrize(

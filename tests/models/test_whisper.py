@@ -16,11 +16,14 @@ from tests.support.whisper_side import START, TIMED, UNTIMED, heard
 from tpu_mm import LLM, SamplingParams
 from tpu_mm.cli.main import run
 from tpu_mm.distributed.serialization import decode_message, encode_message
+from tpu_mm.engine.transcriber import check_params
 from tpu_mm.kernels.backend import TPU, XLA_KERNELS
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.models.encoder_inputs.padded_window import INPUT_FEATURES, PaddedWindow
+from tpu_mm.models.transcription.whisper import WhisperFormat
 from tpu_mm.runner.memory_plan import cache_shares
 from tpu_mm.sampling_params import StructuredOutputsParams
+from tpu_mm.transcripts import TranscriptionParams
 
 FEW_GRAPHS = SMALL | {"max_num_batched_tokens": 16, "max_num_seqs": 4}
 CLIPS = [sound(2.53), sound(30, start=0.5), sound(0.001, start=1), sound(11, start=2)]
@@ -257,6 +260,13 @@ def test_turbo_holds_a_window_for_every_request_on_one_v5e_chip():
     assert (shapes.max_model_len, shapes.num_encoder_pages) == (448, shapes.max_num_seqs)
     assert [share.layers for share in cache_shares(shapes, tp_size=1)] == [4, 4]
     assert len(shapes.transcript_rules.language_token_ids) == 100
+
+
+def test_turbo_is_not_asked_to_translate(scripted_llm, checkpoint_of):
+    tokenizer = scripted_llm.get_tokenizer()
+    assert WhisperFormat(tokenizer, checkpoint_of("Whisper")).translates
+    with pytest.raises(ValueError, match="does not translate"):
+        check_params(WhisperFormat(tokenizer, CONFIGS / "whisper-large-v3-turbo"), TranscriptionParams(translate=True))
 
 
 def test_fp8_halves_the_audios_cache_though_the_paged_kernel_takes_no_twenty_heads_in_it():

@@ -122,6 +122,12 @@ def test_bad_input_is_refused_by_name(file, fields, status, cause, server):
     assert transcribe(server, SHORT).text == "a b c d e"
 
 
+def test_a_field_that_we_lack_may_be_turned_off(server):
+    assert transcribe(server, SHORT, extra_body={"use_beam_search": False, "length_penalty": 1}).text == "a b c d e"
+    with pytest.raises(openai.BadRequestError, match="use_beam_search is unknown or not supported"):
+        transcribe(server, SHORT, extra_body={"use_beam_search": True})
+
+
 def test_a_request_of_the_wrong_kind_or_with_no_key(server):
     with pytest.raises(openai.BadRequestError, match=f"only transcribes.*{ROUTE}"):
         server.chat(says("Hello"))

@@ -134,10 +134,15 @@ def field_error(path: str, problem: str) -> ApiError:
 
 def _first_unknown(fields: Mapping[str, Any], known: Collection[str]) -> str | None:
     for name, value in fields.items():
-        is_ignored = value is None or name in INCIDENTAL_FIELDS or value == NEUTRAL_VALUES.get(name)
+        is_ignored = value is None or name in INCIDENTAL_FIELDS or _is_neutral(name, value)
         if name not in known and not is_ignored:
             return name
     return None
+
+
+def _is_neutral(name: str, value: Any) -> bool:
+    """A form's values are text, such as "false"."""
+    return name in NEUTRAL_VALUES and value in (NEUTRAL_VALUES[name], json.dumps(NEUTRAL_VALUES[name]))
 
 
 def _unknown_field(path: str, name: str, known: Iterable[str]) -> ApiError:

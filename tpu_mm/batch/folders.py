@@ -16,7 +16,7 @@ from tpu_mm.batch.requests import Row, absolute, reporting_io_errors, request_ke
 EXTENSIONS = {
     "image": "jpg jpeg jfif png webp gif bmp tif tiff avif heic heif",
     "video": "mp4 m4v mov webm mkv avi mpg mpeg wmv 3gp",
-    "audio": "wav flac mp3 ogg oga opus m4a aac aif aiff wma",
+    "audio": "wav flac mp3 mpga ogg oga opus m4a aac aif aiff wma",
 }
 MODALITY_OF_EXTENSION = {
     f".{extension}": modality for modality, extensions in EXTENSIONS.items() for extension in extensions.split()

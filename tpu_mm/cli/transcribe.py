@@ -176,18 +176,19 @@ async def _transcribe_all(
     """The files run together, and are written in their order. Returns how many were."""
 
     async def transcribe(file: InputFile) -> dict[str, object] | str:
-        seconds = 0.0
-        expected_seconds = file.seconds
+        seconds_left = file.seconds
+
+        def count_window(seconds: float) -> None:
+            nonlocal seconds_left
+            progress.add(seconds, unexpected_seconds=max(seconds - seconds_left, 0))
+            seconds_left = max(seconds_left - seconds, 0)
+
         try:
             with closing(await transcriber.start(Path(file.name).absolute(), file.name, request.to_params())) as job:
-                async for _ in job.windows():
-                    end = job.transcript.seconds
-                    progress.add(end - seconds, unexpected_seconds=max(end - expected_seconds, 0))
-                    expected_seconds = max(end, expected_seconds)
-                    seconds = end
-                return request.to_response(job.transcript)
+                job.on_progress = count_window
+                return request.to_response(await job.whole())
         finally:
-            progress.add(0, unexpected_seconds=seconds - expected_seconds)
+            progress.add(0, unexpected_seconds=-seconds_left)
 
     num_written = 0
     with closing(Progress(sum(file.seconds for file in files))) as progress:

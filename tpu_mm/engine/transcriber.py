@@ -7,7 +7,7 @@ import asyncio
 import math
 import time
 import zlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, closing
 from functools import partial
 from typing import NamedTuple
@@ -71,7 +71,8 @@ def transcription_format(input_config: InputConfig) -> TranscriptionFormat:
 def check_params(speech_format: TranscriptionFormat, params: TranscriptionParams) -> Instruction:
     """Refuses what the model cannot do."""
     if params.translate and not speech_format.translates:
-        raise RequestError("this model does not translate; a multilingual Whisper does", param="model")
+        message = "this model does not translate; a multilingual Whisper other than turbo does"
+        raise RequestError(message, param="model")
     if params.needs_times and not speech_format.gives_times:
         raise RequestError("this model gives no times, so it writes no subtitles or segments", param="response_format")
     if params.prompt and not speech_format.takes_context:
@@ -132,6 +133,7 @@ class Transcription:
     ) -> None:
         self.transcript = Transcript(has_times=transcriber.format.gives_times)
         self.stats: list[RequestStats] = []  # of each run of the model
+        self.on_progress: Callable[[float], None] = lambda seconds: None  # with each window's length, in any order
         self._transcriber = transcriber
         self._async_llm = transcriber.async_llm
         self._format = transcriber.format
@@ -176,7 +178,7 @@ class Transcription:
                 trimmed = await self._trimmed(window)
                 await self._transcriber.room.acquire()
                 task = asyncio.create_task(self._transcribe(trimmed))
-                task.add_done_callback(self._on_window_done)
+                task.add_done_callback(partial(self._on_window_done, window.seconds))
                 self._running.add(task)
                 self._started.put_nowait((task, window.end))
 
@@ -184,10 +186,12 @@ class Transcription:
         _mark_as_seen(task)
         self._started.put_nowait(None)
 
-    def _on_window_done(self, task: "asyncio.Task[WindowText]") -> None:
+    def _on_window_done(self, seconds: float, task: "asyncio.Task[WindowText]") -> None:
         _mark_as_seen(task)
         self._running.remove(task)
         self._transcriber.room.release()
+        if not task.cancelled():
+            self.on_progress(seconds)
 
     def _name_language(self, window_language: str | None) -> None:
         """Unless the recording has a language, the first window that names one gives it."""

@@ -11,6 +11,7 @@ from tpu_mm.inputs.base import MediaLimits
 from tpu_mm.inputs.containers import File
 
 MAX_WINDOW_SECONDS = 30
+LATEST_CUT_SECONDS = 28  # Whisper takes a phrase that ends later for one that goes on, and leaves it out
 MIN_WINDOW_SECONDS = 18  # but for the last. The encoder's cost is for each window, however short
 
 FRAMES_PER_SECOND = 50
@@ -130,8 +131,8 @@ def cut_at_pauses(blocks: Iterable[np.ndarray], rate: int) -> Iterator[Window]:
         unjoined = []
         while rest.seconds > MAX_WINDOW_SECONDS:
             longest, _ = rest.split(MAX_WINDOW_SECONDS)
-            latest = MAX_WINDOW_SECONDS - PAUSE_SECONDS / 2  # a later moment cannot be judged
-            window, rest = rest.split(longest.find_pause(MIN_WINDOW_SECONDS, latest, preferred=latest))
+            pause = longest.find_pause(MIN_WINDOW_SECONDS, LATEST_CUT_SECONDS, preferred=LATEST_CUT_SECONDS)
+            window, rest = rest.split(pause)
             yield window
     yield replace(rest, samples=np.concatenate([rest.samples, *unjoined]), is_last=True)
 

@@ -18,6 +18,7 @@ BITS_OF_ONE = 0x3F800000  # float32 numbers from 0 to 1 have the bits of the int
 COUNT_BASE = 128  # `Penalties.seen` has 7 bits for a count
 SCATTER_WIDTH = 16  # how many entries of each row's list are scattered at a time
 NO_BIAS_ROW = -1
+ARGMAX_BLOCK = 256  # tokens
 
 MassOf = Callable[[jax.Array], jax.Array]  # what each token counts for, given the weights
 
@@ -100,13 +101,13 @@ def sample(
         return transcripts.apply_rules(scores) if transcripts else scores
 
     def sample_greedily() -> jax.Array:
-        return within_rules(masked_logits()).argmax(-1)
+        return _argmax(within_rules(masked_logits()))
 
     def sample_with_options() -> jax.Array:
         scores = jax.lax.cond(any_penalties, lambda: _apply_penalties(logits, state, metadata, bitmask), masked_logits)
         scores = within_rules(scores)
         return jax.lax.cond(
-            is_random.any(), lambda: _random_sample(scores, metadata, is_random, radix), lambda: scores.argmax(-1)
+            is_random.any(), lambda: _random_sample(scores, metadata, is_random, radix), lambda: _argmax(scores)
         )
 
     # Whatever passes between branches is written to memory, so the plain greedy case has a branch of its own.
@@ -148,6 +149,21 @@ class _Transcripts:
         """By slot."""
         advanced = self._rules.advance(self._by_row, token)
         return Progress(*(table.at[self._slot].set(rows, mode="drop") for table, rows in zip(self._by_slot, advanced)))
+
+
+def _argmax(scores: jax.Array) -> jax.Array:
+    """Each row's first best token."""
+    token: jax.Array = jax.lax.platform_dependent(scores, cpu=_argmax_by_blocks, default=partial(jnp.argmax, axis=-1))
+    return token
+
+
+def _argmax_by_blocks(scores: jax.Array) -> jax.Array:
+    """On a CPU, XLA's max is 20 times as fast as its argmax, so the max finds the block to search."""
+    num_rows, vocab_size = scores.shape
+    padded = jnp.pad(scores, ((0, 0), (0, -vocab_size % ARGMAX_BLOCK)), constant_values=-jnp.inf)
+    blocks = padded.reshape(num_rows, -1, ARGMAX_BLOCK)
+    best_block = blocks.max(-1).argmax(-1)
+    return best_block * ARGMAX_BLOCK + blocks[jnp.arange(num_rows), best_block].argmax(-1)
 
 
 def _masked(scores: jax.Array, bitmask: jax.Array) -> jax.Array:
@@ -268,7 +284,7 @@ def _random_sample(scores: jax.Array, metadata: SamplingMetadata, is_random: jax
     cutoff = jax.lax.cond((is_random & (metadata.top_p < 1)).any(), apply_top_p, unchanged, cutoff)
     noise = jax.vmap(gumbel_noise)(metadata.seed, metadata.num_output_tokens)
     noisy = scaled + jnp.where(is_random[:, None], noise, 0)
-    return jnp.where(weights >= cutoff[:, None], noisy, -jnp.inf).argmax(-1)
+    return _argmax(jnp.where(weights >= cutoff[:, None], noisy, -jnp.inf))
 
 
 def find_cutoff(weights: jax.Array, *, mass_of: MassOf, min_mass: jax.Array, radix: int) -> jax.Array:
@@ -322,7 +338,7 @@ def _with_logprobs(token: Any, logits: jax.Array, num_top: jax.Array) -> Sampler
     token_logprob: Any = jnp.take_along_axis(logprobs, token[:, None], axis=1)
 
     def take_next_best(index: jax.Array, top: _TopLogprobs) -> _TopLogprobs:
-        best = top.remaining.argmax(-1)
+        best = _argmax(top.remaining)
         is_best = jnp.arange(logprobs.shape[1]) == best[:, None]
         return _TopLogprobs(
             remaining=jnp.where(is_best, -jnp.inf, top.remaining),

@@ -13,6 +13,7 @@ from tpu_mm.models.transcription.base import Answer, Detection, DetectionStep, I
 TIMESTAMPS_PER_SECOND = 50
 MAX_CONTEXT_TOKENS = 223  # with its marker, half of the decoder's positions
 MIN_MULTILINGUAL_VOCAB_SIZE = 51865
+TURBO_LAYERS = {"encoder_layers": 32, "decoder_layers": 4}  # asked to translate, it writes the spoken language
 
 
 class WhisperFormat(TranscriptionFormat):
@@ -29,11 +30,13 @@ class WhisperFormat(TranscriptionFormat):
         self._first_timestamp_id = self._ids["<|notimestamps|>"] + 1
         self._no_speech_id = self._ids["<|notimestamps|>"] - 1  # tokenizers spell it in two ways
 
+        config = json.loads((folder / "config.json").read_bytes())
+        is_turbo = all(config.get(name) == count for name, count in TURBO_LAYERS.items())
         # An English-only tokenizer has the languages' tokens too, but its model was never trained on them.
-        self._is_multilingual = _is_multilingual(folder)
+        self._is_multilingual = _is_multilingual(folder, config)
         codes = [code for code in LANGUAGES if f"<|{code}|>" in self._ids] if self._is_multilingual else ["en"]
         self.languages = {code: LANGUAGES[code] for code in codes}
-        self.translates = self._is_multilingual
+        self.translates = self._is_multilingual and not is_turbo
         choices = [self._ids[f"<|{code}|>"] for code in codes] if self._is_multilingual else [self._no_speech_id]
         self.detection_step = DetectionStep([self._start_id], choices)
 
@@ -80,11 +83,10 @@ class WhisperFormat(TranscriptionFormat):
         return Phrase(text, text_ids, start, end)
 
 
-def _is_multilingual(folder: Path) -> bool:
+def _is_multilingual(folder: Path, config: Mapping[str, Any]) -> bool:
     """An old fine-tune does not say, and then its vocabulary's size tells."""
     settings_file = folder / "generation_config.json"
     settings = json.loads(settings_file.read_bytes()) if settings_file.exists() else {}
     if settings.get("is_multilingual") is not None:
         return bool(settings["is_multilingual"])
-    config = json.loads((folder / "config.json").read_bytes())
     return bool(config.get("vocab_size", MIN_MULTILINGUAL_VOCAB_SIZE) >= MIN_MULTILINGUAL_VOCAB_SIZE)
