@@ -187,6 +187,7 @@ def renderer_for(template, declares_parts, **placeholders):
         tokenizer=byte_tokenizer("<|im_start|>", "<|im_end|>", "<loc>", *placeholders.values()),
         processor=SimpleNamespace(chat_template=template),
         hf_adapter=SimpleNamespace(template_takes_parts=declares_parts, adds_special_tokens=False),
+        family=SimpleNamespace(is_encoder_decoder=False),
         eos_token_ids=(),
     )
     return ChatRenderer(checkpoint, placeholders, Config())

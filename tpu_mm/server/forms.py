@@ -2,54 +2,56 @@
 
 import os
 import tempfile
-from email.message import Message
-from email.parser import BytesHeaderParser
-from email.utils import collapse_rfc2231_value
-from enum import Enum, auto
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
 
 from tpu_mm.api.errors import ApiError
 from tpu_mm.api.fields import MAX_NAME_CHARS, field_error
 
 FILE_FIELD = "file"
 MAX_TEXT_BYTES = 2**16  # of all the parts' headers, and of the other fields' values
-MAX_BOUNDARY_CHARS = 200
-BLANK_LINE = b"\r\n\r\n"
-
-
-class Place(Enum):
-    PREAMBLE = auto()
-    HEADERS = auto()
-    CONTENT = auto()
-    EPILOGUE = auto()
 
 
 class Form:
     """Call `feed` with each piece of the body, then `finish`, and in any case `close`."""
 
     def __init__(self, content_type: str) -> None:
-        headers = Message()
-        headers["Content-Type"] = content_type
-        boundary = headers.get_boundary("")
-        if headers.get_content_type() != "multipart/form-data" or not 0 < len(boundary) <= MAX_BOUNDARY_CHARS:
+        media_type, options = parse_options_header(content_type)
+        if media_type != b"multipart/form-data" or not options.get(b"boundary"):
             raise ApiError(415, "the body must be multipart/form-data, with the recording in the field file")
-        self._delimiter = b"\r\n--" + boundary.encode("latin-1", errors="replace")
-        self._unread = b"\r\n"  # so that the first delimiter looks like the others
-        self._place = Place.PREAMBLE
         self._num_text_bytes = 0
+        self._header_name = b""
+        self._header_value = b""
+        self._headers: dict[bytes, bytes] = {}  # of the part that is being read
         self._texts: list[tuple[str, bytearray]] = []
         self._text: bytearray | None = None  # of the part that is being read, unless that is the file
         self._file: IO[bytes] | None = None
+        self._is_whole = False
+        with _reporting():
+            self._parser = MultipartParser(
+                options[b"boundary"],
+                {
+                    "on_header_field": self._on_header_name,
+                    "on_header_value": self._on_header_value,
+                    "on_header_end": self._on_header_end,
+                    "on_headers_finished": self._start_part,
+                    "on_part_data": self._on_content,
+                    "on_end": self._on_end,
+                },
+            )
 
     def feed(self, data: bytes) -> None:
-        self._unread += data
-        while self._read_headers() if self._place is Place.HEADERS else self._read_content():
-            pass
+        with _reporting():
+            self._parser.write(data)
 
     def finish(self) -> tuple[dict[str, Any], Path]:
         """Returns the other fields, and a path by which this user's processes can read the file until `close`."""
-        if self._place is not Place.EPILOGUE:
+        if not self._is_whole:
             raise ApiError(400, "the form is cut short, or its boundary is not the one in its Content-Type")
         if self._file is None:
             raise field_error(FILE_FIELD, "is missing")
@@ -59,26 +61,24 @@ class Form:
         if self._file:
             self._file.close()
 
-    def _read_headers(self) -> bool:
-        """Returns whether there may be more to read, as `_read_content` does."""
-        if self._unread.startswith(b"--"):
-            self._place = Place.EPILOGUE
-            return True
-        head, blank_line, rest = self._unread.partition(BLANK_LINE)
-        self._check_text(len(head))
-        if not blank_line:
-            return False
-        self._num_text_bytes += len(head)
-        self._unread = rest
-        self._place = Place.CONTENT
-        name = BytesHeaderParser().parsebytes(head.lstrip()).get_param("name", header="content-disposition")
+    def _on_header_name(self, data: bytes, start: int, end: int) -> None:
+        self._header_name += self._counted(data[start:end])
+
+    def _on_header_value(self, data: bytes, start: int, end: int) -> None:
+        self._header_value += self._counted(data[start:end])
+
+    def _on_header_end(self) -> None:
+        self._headers[self._header_name.lower()] = self._header_value
+        self._header_name = b""
+        self._header_value = b""
+
+    def _start_part(self) -> None:
+        _, options = parse_options_header(self._headers.get(b"content-disposition"))
+        name = options.get(b"name", b"").decode(errors="replace")
+        self._headers = {}
+        self._text = None
         if not name:
             raise ApiError(400, "a part of the form has no name")
-        self._start_part(collapse_rfc2231_value(name))
-        return True
-
-    def _start_part(self, name: str) -> None:
-        self._text = None
         if name != FILE_FIELD:
             self._text = bytearray()
             self._texts.append((name, self._text))
@@ -87,24 +87,14 @@ class Form:
         else:
             self._write_file(b"")
 
-    def _read_content(self) -> bool:
-        if self._place is Place.EPILOGUE:
-            self._unread = b""
-            return False
-        content, delimiter, rest = self._unread.partition(self._delimiter)
-        if not delimiter:  # one may have begun in the last bytes
-            content = self._unread[: -len(self._delimiter)]
-            rest = self._unread[len(content) :]
-        self._unread = rest
-        if self._text is not None:
-            self._check_text(len(content))
-            self._num_text_bytes += len(content)
-            self._text += content
-        elif self._place is Place.CONTENT:
-            self._write_file(content)
-        if delimiter:
-            self._place = Place.HEADERS
-        return bool(delimiter)
+    def _on_content(self, data: bytes, start: int, end: int) -> None:
+        if self._text is None:
+            self._write_file(data[start:end])
+        else:
+            self._text += self._counted(data[start:end])
+
+    def _on_end(self) -> None:
+        self._is_whole = True
 
     def _write_file(self, content: bytes) -> None:
         """The file has no name, so it is gone however the server ends."""
@@ -115,9 +105,11 @@ class Form:
         except OSError as error:
             raise ApiError(507, f"the server cannot store the upload: {error.strerror}") from error
 
-    def _check_text(self, num_more_bytes: int) -> None:
-        if self._num_text_bytes + num_more_bytes > MAX_TEXT_BYTES:
+    def _counted(self, text: bytes) -> bytes:
+        self._num_text_bytes += len(text)
+        if self._num_text_bytes > MAX_TEXT_BYTES:
             raise ApiError(400, f"the form has over {MAX_TEXT_BYTES >> 10} KiB outside its field {FILE_FIELD}")
+        return text
 
     def _fields(self) -> dict[str, Any]:
         """A name that ends in [] makes a list. An empty value is the same as none."""
@@ -135,6 +127,14 @@ class Form:
             else:
                 fields[name] = value or None
         return fields | lists
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except FormParserError as error:
+        raise ApiError(400, f"the form is malformed: {error}") from None
 
 
 def _bad_field(name: str, problem: str) -> ApiError:
