@@ -43,7 +43,7 @@ def test_it_may_arrive_in_any_pieces(data, piece_bytes):
         (encoded(("model", "a"), ("model", "b"), ("file", "c")), "model is given twice"),
         (encoded(("prompt", b"\xff"), ("file", "c")), "prompt is not UTF-8"),
         (encoded(("audio", bytes(2**17))), "over 64 KiB outside its field file"),
-        (b"--edge\r\n" + bytes(2**17), "malformed: Maximum header size"),
+        (b"--edge\r\n" + bytes(2**17), "the form is malformed"),
         (b"--edge\r\nContent-Type: audio/wav\r\n\r\nabc\r\n--edge--", "has no name"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
