@@ -67,7 +67,7 @@ class LocalFolder:
     def write(self, name: str, data: bytes) -> None:
         path = Path(self.location, name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+        temporary = path.with_name(f"{uuid.uuid4().hex}.partial")  # a longer one might be too long
         try:
             temporary.write_bytes(data)
             temporary.replace(path)

@@ -58,6 +58,15 @@ def test_a_bad_file_is_reported_and_the_others_are_written(transcribe, tmp_path)
     assert (tmp_path / "a/b/short.srt").read_text() == "1\n00:00:00,000 --> 00:00:00,680\na b\n\n"
 
 
+def test_a_transcript_that_cannot_be_written_costs_no_other(transcribe, tmp_path):
+    (tmp_path / "out/long.txt").mkdir(parents=True)
+    longest_name = "é" * 125
+    (tmp_path / "short.flac").rename(f"{longest_name}.flac")
+    status, _, err = transcribe("long.wav", f"{longest_name}.flac", "-o", "out")
+    assert status == 2 and "cannot write long.txt in out" in err
+    assert (tmp_path / f"out/{longest_name}.txt").read_text() == "a b\n"
+
+
 def test_it_replaces_a_transcript_in_a_bucket(transcribe, gcs):
     gcs.put("texts/short.txt", b"old")
     assert transcribe("short.flac", "-o", "gs://bucket/texts", "--initial-prompt=Hi.")[0] == 0
@@ -70,6 +79,7 @@ def test_what_cannot_be_done_is_refused_before_the_engine_starts(transcribe, mon
         (transcribe("long.wav", "--language=xx"), "the language 'xx'"),
         (transcribe("long.wav", "--temperature=3"), "temperature must be from 0 to 1"),
         (transcribe("long.wav", "long.mp3", "-o", "out"), "would both be written to long.txt"),
+        (transcribe("long.wav", "-o", "long.srt"), "-o names a folder"),
         (transcribe("none.wav"), "No such file"),
         (transcribe("long.wav", family="Llama"), "is not a speech model"),
         (transcribe("long.wav", "--format=srt", family="Qwen3Asr"), "gives no times"),

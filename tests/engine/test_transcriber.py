@@ -122,7 +122,8 @@ def test_the_first_window_that_is_sure_gives_the_language(transcribe):
     detected = transcribe(file)
     assert (detected.text, detected.language) == (f"c {french} d! {german}! e! f!", "german")
     assert transcribe(recording(*[french, 30] * 3, german)).language == "french"
-    for language in ("en", "English"):
+    assert transcribe(file, language="auto").language == "german"
+    for language in ("en", "English", "en-US", "en_GB"):
         assert transcribe(file, language=language).text == f"c {french} d {german} e f"
     translated = transcribe(recording("a" + german), translate=True)
     assert (translated.text, translated.language) == (f"A! {german.upper()}!", "english")
@@ -131,6 +132,10 @@ def test_the_first_window_that_is_sure_gives_the_language(transcribe):
 def test_every_window_gets_the_prompt(transcribe):
     assert transcribe(recording("ab", 30, "cd"), prompt="Hi.").text == "Hi. a b Hi. c d"
     assert "first" not in transcribe(recording("ab"), prompt=" ".join(["first", *phrases_of(99)]), temperature=1).text
+
+
+def test_a_window_that_always_loops_is_tried_without_the_prompt(transcribe):
+    assert transcribe(recording("ab"), prompt="word " * 30).text == "a b"
 
 
 def test_an_english_only_model(transcribe):
@@ -152,6 +157,7 @@ def test_a_model_with_no_times_gives_a_segment_for_each_window(family, transcrib
     ("family", "params", "cause"),
     [
         ("Whisper", {"language": "Germen"}, "'Germen' is not one of this model's: de, en, fr; did you mean german"),
+        ("Whisper", {"language": "trench"}, "de, en, fr$"),
         ("Whisper", {"prompt": "a <|translate|>"}, r"has <\|translate\|>, which is one of the model's own"),
         ("Whisper", {"temperature": float("nan")}, "temperature must be from 0 to 1"),
         ("WhisperEnglish", {"language": "de"}, "not one of this model's: en"),

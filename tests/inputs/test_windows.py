@@ -1,8 +1,10 @@
 """A recording is decoded as a stream, and cut at its pauses."""
 
+import io
 import tracemalloc
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import soxr
@@ -56,6 +58,31 @@ def test_a_stream_gives_the_samples_of_the_whole_file():
     streamed = np.concatenate([window.samples for window in windows_of(first + second)])
     whole = np.concatenate([load_audio(first, "it").resampled(RATE), SPEECH])
     assert len(streamed) == len(whole) and np.abs(streamed - whole).max() < 1e-5
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])
+def test_a_sound_that_starts_after_the_picture_keeps_its_time(container):
+    data = io.BytesIO()
+    with av.open(data, "w", container) as file:
+        picture = file.add_stream("mpeg4", rate=5, width=16, height=16)
+        sound = file.add_stream("aac", RATE, layout="mono")
+        for _ in range(5 * 15):
+            file.mux(picture.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))))
+        frame = av.AudioFrame.from_ndarray(noise(2, 0.1)[None], "fltp", "mono")
+        frame.sample_rate, frame.pts = RATE, 12 * RATE
+        file.mux([*sound.encode(frame), *sound.encode(), *picture.encode()])
+    (window,) = windows_of(data.getvalue())
+    assert np.flatnonzero(np.abs(window.samples) > 0.1)[0] / RATE == pytest.approx(12, abs=0.05)
+    assert len(load_audio(data.getvalue(), "it").samples) < 3 * RATE  # a chat's clip has no times
+
+
+def test_a_phrase_is_not_given_the_pause_beside_it():
+    samples, (first, second, third) = beep(["abcde", 15, "fghij", "k"])
+    window = Window(samples, RATE, 0)
+    assert window.narrowed_to_sound(0, second.start + 0.3) == pytest.approx((0, first.end + 0.4), abs=0.1)
+    assert window.narrowed_to_sound(first.end, second.end) == pytest.approx((second.start - 0.4, second.end), abs=0.1)
+    for times in [(0, second.end), (third.start, third.end), (5, 9)]:
+        assert window.narrowed_to_sound(*times) == times
 
 
 def test_memory_does_not_follow_the_length(tmp_path):

@@ -215,6 +215,8 @@ def test_bad_prompts_are_refused_by_their_cause(scripted_llm):
         "audio 1 lasts 30.01 s, .* at most 30 s in a prompt; use tpu-mm transcribe": heard(TIMED, sound(30.01)),
         "lasts 31.00 s": heard(TIMED, (np.zeros(31 * 8000), 8000)),
         "the prompt has no audio": TIMED,
+        r"has <\|xx\|>, which is not one of this model's tokens": heard(f"{START}<|xx|>", CLIPS[0]),
+        r"earlier text follows <\|startofprev": heard(f"<|prev|>Hi{TIMED}", CLIPS[0]),
         "the prompt has 2 audios, and this model takes 1": heard(TIMED, CLIPS[:2]),
         "has an image, but this model takes only": {"prompt": TIMED, "multi_modal_data": {"image": photo("cat")}},
         "it has 301 tokens, and --max-model-len is 256": heard("x" * 300, CLIPS[0]),

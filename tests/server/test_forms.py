@@ -11,6 +11,7 @@ from tpu_mm.api.errors import ApiError
 from tpu_mm.server.forms import Form
 
 BOUNDARY = "edge"
+FILE = ("file", ("a.wav", "abc"))
 NEAR_MISSES = st.sampled_from([b"\r\n", b"--", b"\r\n--edg", b"x--edge", b"\r\n\r\n", b"\0"])
 
 
@@ -36,12 +37,14 @@ def test_it_may_arrive_in_any_pieces(data, piece_bytes):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (encoded(("file", "abc"))[:-9], "cut short"),
+        (encoded(FILE)[:-9], "cut short"),
         (b"", "cut short"),
+        (encoded(("file", "a.wav")), "file is text, and must be an upload"),
+        (encoded(("audio", ("a.wav", "abc"))), "audio is an upload; a recording goes in the field file"),
         (encoded(("model", "a")), "file is missing"),
-        (encoded(("file", "a"), ("file", "b")), "file is given twice"),
-        (encoded(("model", "a"), ("model", "b"), ("file", "c")), "model is given twice"),
-        (encoded(("prompt", b"\xff"), ("file", "c")), "prompt is not UTF-8"),
+        (encoded(FILE, FILE), "file is given twice"),
+        (encoded(("model", "a"), ("model", "b"), FILE), "model is given twice"),
+        (encoded(("prompt", b"\xff"), FILE), "prompt is not UTF-8"),
         (encoded(("audio", bytes(2**17))), "over 64 KiB outside its field file"),
         (b"--edge\r\n" + bytes(2**17), "the form is malformed"),
         (b"--edge\r\nContent-Type: audio/wav\r\n\r\nabc\r\n--edge--", "has no name"),

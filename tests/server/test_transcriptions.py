@@ -110,6 +110,7 @@ def test_the_fields_reach_the_model(server):
         (SHORT, {"timestamp_granularities": ["segment"]}, 400, "needs the response_format verbose_json"),
         (SHORT, {"response_format": "diarized_json"}, 400, "response_format must be one of"),
         (SHORT, {"response_format": "srt", "stream": True}, 400, "stream needs the response_format json or text"),
+        (SHORT, {"extra_body": {"to_language": "de"}}, 400, "to_language must be en, on /v1/audio/translations"),
         (SHORT, {"include": ["logprobs"]}, 400, "include is unknown or not supported"),
         (SHORT, {"chunking_strategy": {"type": "server_vad"}}, 400, r"chunking_strategy\[type\] is unknown"),
     ],

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, model_validator
 from tpu_mm.api.fields import RequestModel, field_error
 from tpu_mm.api.protocol import OpenAIRequest
 from tpu_mm.api.responses import Json
+from tpu_mm.api.routes import TRANSLATIONS_ROUTE
 from tpu_mm.api.subtitles import to_srt, to_vtt
 from tpu_mm.engine.transcriber import Transcription
 from tpu_mm.transcripts import RESPONSE_FORMATS, Segment, Transcript, TranscriptionParams
@@ -23,6 +24,7 @@ class TranscriptionRequest(OpenAIRequest):
     translates: ClassVar[bool] = False
 
     language: str | None = None
+    to_language: str | None = None  # vLLM's
     prompt: str = ""
     response_format: str = "json"
     temperature: float = 0.0
@@ -43,6 +45,8 @@ class TranscriptionRequest(OpenAIRequest):
             raise field_error("timestamp_granularities", "needs the response_format verbose_json")
         if self.stream and self.response_format not in ("json", "text"):
             raise field_error("stream", "needs the response_format json or text, since its events have no times")
+        if self.to_language and not (self.translates and self.to_language == "en"):
+            raise field_error("to_language", f"must be en, on {TRANSLATIONS_ROUTE}: no model translates into another")
         if self.chunking_strategy != "auto":
             raise field_error("chunking_strategy", "must be auto")
         return self

@@ -15,8 +15,8 @@ from tpu_mm.batch.requests import Row, absolute, reporting_io_errors, request_ke
 
 EXTENSIONS = {
     "image": "jpg jpeg jfif png webp gif bmp tif tiff avif heic heif",
-    "video": "mp4 m4v mov webm mkv avi mpg mpeg wmv 3gp",
-    "audio": "wav flac mp3 mpga ogg oga opus m4a aac aif aiff wma",
+    "video": "mp4 m4v mov webm mkv avi mpg mpeg wmv 3gp ts mts m2ts flv ogv",
+    "audio": "wav flac mp3 mpga ogg oga opus m4a aac aif aiff wma m4b mka weba caf amr ac3",
 }
 MODALITY_OF_EXTENSION = {
     f".{extension}": modality for modality, extensions in EXTENSIONS.items() for extension in extensions.split()

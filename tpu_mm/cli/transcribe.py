@@ -45,6 +45,10 @@ class InputFile(NamedTuple):
     seconds: float  # as its header says; 0 if it does not
 
 
+class WriteFailed(UserError):
+    """One file's transcript could not be stored."""
+
+
 class Progress:
     """In seconds of audio. A terminal gets a bar, and a log file gets lines."""
 
@@ -81,6 +85,8 @@ class Output:
         self._extension = EXTENSIONS[response_format]
         if location is None:
             return
+        if Path(location).suffix[1:] in EXTENSIONS.values() and not Path(location).is_dir():
+            raise OptionError(f"-o names a folder; for one file called {location}, use > {location}")
         inputs: dict[str, str] = {}  # by their outputs' names
         for name in names:
             other = inputs.setdefault(self._file_name(name), name)
@@ -108,7 +114,7 @@ class Output:
         try:
             _replace_file(self._location, file_name, data)
         except OSError as error:
-            raise UserError(f"cannot write {file_name} in {self._location}: {error.strerror}") from error
+            raise WriteFailed(f"cannot write {file_name} in {self._location}: {error.strerror}") from error
 
     def _file_name(self, name: str) -> str:
         return f"{Path(name).stem}.{self._extension}"
@@ -195,14 +201,12 @@ async def _transcribe_all(
         tasks = deque(asyncio.create_task(transcribe(file)) for file in files[:MAX_OPEN_FILES])
         for index, file in enumerate(files):
             try:
-                response = await tasks.popleft()
+                output.write(file.name, await tasks.popleft())
+                num_written += 1
             except RequestError as error:
                 _report(str(error) if file.name in str(error) else f"{file.name}: {error}")
-            except (WorkerCrashed, WindowFailed) as error:
+            except (WorkerCrashed, WindowFailed, WriteFailed) as error:
                 _report(f"{file.name}: {error}")
-            else:
-                output.write(file.name, response)
-                num_written += 1
             if index + MAX_OPEN_FILES < len(files):
                 tasks.append(asyncio.create_task(transcribe(files[index + MAX_OPEN_FILES])))
     return num_written

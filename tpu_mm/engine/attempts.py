@@ -94,8 +94,9 @@ def segments_of(window: Window, attempt: Attempt) -> list[Segment]:
         text = phrase.text.rstrip()
         if not text:
             continue
-        start = max(window.start + (phrase.start or 0), segments[-1].end if segments else 0)
-        end = window.end if phrase.end is None else min(window.start + phrase.end, window.end)
+        start, end = window.narrowed_to_sound(phrase.start or 0, window.seconds if phrase.end is None else phrase.end)
+        start = max(window.start + start, segments[-1].end if segments else 0)
+        end = min(window.start + end, window.end)
         has_time = round(start, 3) < round(end, 3)
         if segments and not has_time:
             last = segments[-1]

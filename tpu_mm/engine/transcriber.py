@@ -5,6 +5,7 @@ A recording's windows are requests of their own, which run together. Only a wind
 
 import asyncio
 import math
+import re
 import time
 import zlib
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -35,6 +36,8 @@ from tpu_mm.outputs import CompletionOutput
 from tpu_mm.sampling_params import MAX_LOGPROBS, SamplingParams
 from tpu_mm.transcripts import Segment, Transcript, TranscriptionParams, WindowFailed
 
+AUTO_LANGUAGE = "auto"
+LOCALE = re.compile(r"(?P<language>[a-z]{2,3})[-_]([a-z]{2}|[0-9]{3})")
 MIN_LANGUAGE_PROB = 0.5
 MAX_LANGUAGE_GUESSES = 3  # windows with speech that are less sure than that, before the surest is taken
 
@@ -77,20 +80,27 @@ def check_params(speech_format: TranscriptionFormat, params: TranscriptionParams
         raise RequestError("this model gives no times, so it writes no subtitles or segments", param="response_format")
     if params.prompt and not speech_format.takes_context:
         raise RequestError("this model takes no prompt with a recording", param="prompt")
-    language = _language_code(speech_format, params.language) if params.language else None
+    language = _language_code(speech_format, params.language or AUTO_LANGUAGE)
     instruction = Instruction(language, params.translate, params.prompt)
     speech_format.prompt(instruction._replace(language=language or next(iter(speech_format.languages))))
     return instruction
 
 
-def _language_code(speech_format: TranscriptionFormat, language: str) -> str:
+def _language_code(speech_format: TranscriptionFormat, language: str) -> str | None:
+    """None asks for detection. A locale's region, as in pt-BR, means nothing to a model."""
+    wanted = language.lower()
+    if wanted == AUTO_LANGUAGE:
+        return None
+    if locale := LOCALE.fullmatch(wanted):
+        wanted = locale["language"]
     codes = {name.lower(): code for code, name in speech_format.languages.items()}
     codes |= {code: code for code in speech_format.languages}
-    if language.lower() not in codes:
-        hint = suggest(language.lower()[:40], codes) if len(language) > 3 else ""
+    if wanted not in codes:
+        similar = [name for name in codes if len(name) > 3 and name[:3] == wanted[:3]]
+        hint = suggest(wanted[:40], similar)
         known = ", ".join(sorted(speech_format.languages))
         raise RequestError(f"the language {language!r:.40} is not one of this model's: {known}{hint}", param="language")
-    return codes[language.lower()]
+    return codes[wanted]
 
 
 class Transcriber:
@@ -214,14 +224,17 @@ class Transcription:
         item_keys: set[bytes] = set()
         try:
             detection = await self._detect(window, item_keys)
-            attempt = await self._best_attempt(window, detection, item_keys)
+            instruction = self._instruction._replace(language=detection.language)
+            attempt = await self._best_attempt(window, instruction, detection, item_keys)
+            if attempt.loops and instruction.context:  # the model may be repeating the prompt
+                attempt = await self._best_attempt(window, instruction._replace(context=""), detection, item_keys)
         finally:
             for key in item_keys:  # or a long recording would fill the cache with windows that never come again
                 self._async_llm.input_config.mm_processor.cache.discard(key)
         if attempt.is_silence:
             return WindowText([], language=None)
 
-        segments = segments_of(window, attempt)
+        segments = await self._async_llm.input_processor.run(partial(segments_of, window, attempt))
         language = (attempt.answer.language or detection.language) if segments else None
         pause = await self._async_llm.input_processor.run(partial(pause_at_early_stop, window, attempt))
         if pause is None:
@@ -263,9 +276,10 @@ class Transcription:
         if surest.language_prob > MIN_LANGUAGE_PROB or len(self._guesses) == MAX_LANGUAGE_GUESSES:
             self._instruction = self._instruction._replace(language=surest.language)
 
-    async def _best_attempt(self, window: Window, detection: Detection, item_keys: set[bytes]) -> Attempt:
+    async def _best_attempt(
+        self, window: Window, instruction: Instruction, detection: Detection, item_keys: set[bytes]
+    ) -> Attempt:
         """The first that neither loops nor is unsure, as the temperature rises. Failing that, the likeliest."""
-        instruction = self._instruction._replace(language=detection.language)
         prompt = await self._async_llm.input_processor.run(partial(self._format.prompt, instruction))
         attempts = []
         for temperature in rising_temperatures(self._params.temperature):

@@ -130,10 +130,11 @@ def load_audio(source: Any, name: str, limits: MediaLimits = DEFAULT_LIMITS) -> 
 
 
 def stream_audio(file: File, name: str, limits: MediaLimits, rate: int) -> Iterator[np.ndarray]:
-    """A file of any length as consecutive blocks of samples at `rate`."""
+    """A file of any length as consecutive blocks of samples at `rate`. They start when its picture does."""
     with reading(name):
         seconds = 0.0
-        frames = itertools.chain.from_iterable(_read_frames(part, limits) for part in split_joined(file))
+        parts = (_read_frames(part, limits, from_file_start=True) for part in split_joined(file))
+        frames = itertools.chain.from_iterable(parts)
         for (own_rate, _), section in itertools.groupby(frames, _rate_and_channels):
             resampler = soxr.ResampleStream(own_rate, rate, num_channels=1)
             for block in mix_blocks(_blocks(section), own_rate):
@@ -182,30 +183,36 @@ def _rate_and_channels(frame: _Frame) -> tuple[int, int]:
     return frame.rate, len(frame.channels)
 
 
-def _read_frames(file: File, limits: MediaLimits) -> Iterator[_Frame]:
+def _read_frames(file: File, limits: MediaLimits, from_file_start: bool = False) -> Iterator[_Frame]:
     with opened(file, "audio") as container:
-        stream = container.streams.best("audio")
+        # FFmpeg has no best if the sound starts later than it has looked.
+        stream = container.streams.best("audio") or next(each for each in container.streams.audio if each.codec_context)
         stated_seconds = float((stream.duration or 0) * (stream.time_base or 0))
         if container.format.name not in STREAMED_FORMATS:
             limits.check_seconds(stated_seconds)
         seconds = 0.0
-        for frame in _frames_and_gaps(container, stream):
+        for frame in _frames_and_gaps(container, stream, from_file_start):
             seconds += frame.seconds
             yield frame
         if container.format.name == "flac" and seconds < stated_seconds - 0.001:  # its header counts every sample
             raise ValueError(DAMAGED)
 
 
-def _frames_and_gaps(container: Any, stream: Any) -> Iterator[_Frame]:
-    """Where the timestamps skip ahead, as when a recorder was muted, there is silence."""
+def _frames_and_gaps(container: Any, stream: Any, from_file_start: bool) -> Iterator[_Frame]:
+    """Where the timestamps skip ahead, as when a recorder was muted, there is silence.
+
+    With `from_file_start`, so there is before a sound that starts later than the file's other streams.
+    """
     has_timestamps = container.format.name.split(",")[0] in TIMESTAMPED_FORMATS
     max_gap = CLOCK_JUMP_SECONDS if may_restart_clock(container) else math.inf
     clock = -math.inf  # the time at which the next frame is due
-    for decoded in _decode_frames(container, stream):
+    if from_file_start and container.start_time is not None:
+        clock = container.start_time / 10**6
+    for index, decoded in enumerate(_decode_frames(container, stream)):
         frame = _to_frame(decoded)
         if has_timestamps and decoded.time is not None:
             gap = decoded.time - clock
-            if not -MAX_JITTER_SECONDS < gap < max_gap:
+            if not -MAX_JITTER_SECONDS < gap < (max_gap if index else math.inf):
                 clock = decoded.time
             elif gap >= MIN_GAP_SECONDS:
                 yield from _silence(gap, like=frame)

@@ -9,6 +9,7 @@ MP3, AIFF or WebM. And packets that end before the stated duration may only mean
 
 import hashlib
 import io
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -48,6 +49,9 @@ MATROSKA_START = re.compile(MATROSKA_SIGNATURE + rb".{1,40}\x42\x82.{1,8}(webm|m
 SEARCH_BYTES = 2**16  # read at a time
 MAX_START_BYTES = 64  # that one of those matches
 MAX_JOINED_FILES = 10_000
+
+# torchvision turns FFmpeg's log on. Without a handler, Python would print its lines bare among ours.
+logging.getLogger("libav").addHandler(logging.NullHandler())
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The inputs of an encoder-decoder model: one clip for the encoder, and tokens for the decoder."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from tpu_mm.request import MultiModalItem
 ENCODER_PROMPT = "encoder_prompt"
 DECODER_PROMPT = "decoder_prompt"
 TEXT_FIELDS = ("prompt", "prompt_token_ids")
+CONTROL_TOKEN = re.compile(r"<\|[\w.-]{1,30}\|>", re.ASCII)
 TRANSCRIPTION = "use tpu-mm transcribe or /v1/audio/transcriptions"
 
 

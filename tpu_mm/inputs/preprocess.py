@@ -14,7 +14,7 @@ from tpu_mm.errors import ContextLengthError, RequestError, suggest
 from tpu_mm.inputs.audio import is_array_and_rate
 from tpu_mm.inputs.chat import Chat, ChatRenderer
 from tpu_mm.inputs.chat_messages import NO_UUIDS
-from tpu_mm.inputs.encoder_decoder import TRANSCRIPTION, as_one_prompt
+from tpu_mm.inputs.encoder_decoder import CONTROL_TOKEN, TRANSCRIPTION, as_one_prompt
 from tpu_mm.inputs.image import are_embeddings
 from tpu_mm.inputs.multimodal import MultiModalProcessor
 from tpu_mm.inputs.placeholders import PlaceholderExpander, PromptText
@@ -101,6 +101,10 @@ class InputPreprocessor:
                 f"this model transcribes speech, and the prompt has no audio; put a clip in multi_modal_data, "
                 f"or {TRANSCRIPTION}"
             )
+        for token in CONTROL_TOKEN.findall(parsed.text.text if parsed.text else ""):
+            if len(self._encode(token)) > 1:  # as text, it would spoil the answer
+                hint = "; earlier text follows <|startofprev|>" if token == "<|prev|>" else ""
+                raise RequestError(f"the prompt has {token}, which is not one of this model's tokens{hint}")
         assert self._transcript_rules
         start_token_id = self._transcript_rules.start_token_id
         if start_token_id in parsed.token_ids:

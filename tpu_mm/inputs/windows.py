@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -70,7 +71,7 @@ class Window:
 
     def without_silent_edges(self) -> Self | None:
         """None if it is all silence, or a noise that never changes."""
-        sounding = np.flatnonzero(self._loudness() > -np.inf) / FRAMES_PER_SECOND
+        sounding = self._sounding_times()
         if not len(sounding):
             return None
         kept = self
@@ -80,12 +81,32 @@ class Window:
             _, kept = kept.split(sounding[0] - KEPT_EDGE_SECONDS)
         return kept
 
+    def narrowed_to_sound(self, start: float, end: float) -> tuple[float, float]:
+        """A phrase's times without the long pauses at their edges, which a model often gives to the phrase."""
+        sounding = self._sounding_times()
+        stretches = np.split(sounding, np.flatnonzero(np.diff(sounding) > MAX_SILENT_EDGE_SECONDS) + 1)
+        own = []
+        for stretch in stretches:
+            inside = stretch[(start <= stretch) & (stretch <= end)]
+            is_brief = len(inside) < MAX_SILENT_EDGE_SECONDS * FRAMES_PER_SECOND
+            if len(inside) and not (is_brief and 2 * len(inside) < len(stretch)):  # or it is a neighbour's edge
+                own.append(inside)
+        if own and own[0][0] - start > MAX_SILENT_EDGE_SECONDS:
+            start = float(own[0][0]) - KEPT_EDGE_SECONDS
+        if own and end - own[-1][-1] > MAX_SILENT_EDGE_SECONDS:
+            end = float(own[-1][-1]) + KEPT_EDGE_SECONDS
+        return start, end
+
     def loud_seconds_after(self, seconds: float) -> float:
         """For how long it is about as loud as its speech, from this time on."""
-        loudness = self._loudness()
+        loudness = self._loudness
         is_loud = loudness > loudness.max() - FAINT_DECIBELS
         return np.count_nonzero(is_loud[round(seconds * FRAMES_PER_SECOND) :]) / FRAMES_PER_SECOND
 
+    def _sounding_times(self) -> np.ndarray:
+        return np.flatnonzero(self._loudness > -np.inf) / FRAMES_PER_SECOND
+
+    @cached_property
     def _loudness(self) -> np.ndarray:
         """Each frame's level in its loudest band. Minus infinity where nothing stands out of the background."""
         syllable = np.ones(round(SYLLABLE_SECONDS * FRAMES_PER_SECOND) + 1)

@@ -79,6 +79,11 @@ class Form:
         self._text = None
         if not name:
             raise ApiError(400, "a part of the form has no name")
+        is_upload = b"filename" in options
+        if name == FILE_FIELD and not is_upload:
+            raise field_error(FILE_FIELD, "is text, and must be an upload, as curl sends with -F file=@talk.wav")
+        if name != FILE_FIELD and is_upload:
+            raise _bad_field(name, f"is an upload; a recording goes in the field {FILE_FIELD}")
         if name != FILE_FIELD:
             self._text = bytearray()
             self._texts.append((name, self._text))
