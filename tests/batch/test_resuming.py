@@ -13,7 +13,7 @@ import pytest
 from tests.support.chips import unshare
 from tests.support.jobs import batch_words, many_rows, outcomes
 from tests.support.servers import FAULTY, until
-from tests.support.tiers import slow_unless
+from tests.support.tiers import exhaustive_unless
 from tpu_mm.batch.replicas import chips_per_replica
 from tpu_mm.batch.results import BucketOutput
 
@@ -26,7 +26,9 @@ def uninterrupted(batch, rows, folder):
     return source, expected
 
 
-@pytest.mark.parametrize(("place", "kills"), slow_unless([("local", 1)], [("local", 1), ("local", 3), ("bucket", 3)]))
+@pytest.mark.parametrize(
+    ("place", "kills"), exhaustive_unless([("local", 1)], [("bucket", 3)], [("local", 1), ("local", 3), ("bucket", 3)])
+)
 def test_every_row_is_answered_once_after_kills(place, kills, batch, checkpoint_of, gcs, tmp_path):
     source, expected = uninterrupted(batch, 200, tmp_path)
     output = tmp_path / "out" if place == "local" else "gs://bucket/out"
@@ -66,6 +68,7 @@ def test_a_join_that_was_cut_short_is_finished_and_each_byte_goes_up_twice(batch
 def run_without_network(script, *words):
     command = [*unshare("--net"), sys.executable, Path(__file__).with_name(script), *words]
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
+    variables["RAY_worker_niceness"] = "0"  # at Ray's 15, the other tests starve its workers
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     assert done.returncode == 0, done.stderr[-5000:]
     return done

@@ -41,7 +41,7 @@ def call(*words):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_generate_and_serve_describe_a_photo_with_no_extra(source, tmp_path, monkeypatch):
     """The git URL installs the last commit."""
     monkeypatch.chdir(tmp_path)

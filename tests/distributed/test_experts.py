@@ -10,7 +10,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "options", [{"quantization": "int8"}, {"enable_expert_parallel": True}], ids=["width", "whole"]
+    "options",
+    [
+        pytest.param({"quantization": "int8"}, id="width"),
+        pytest.param({"enable_expert_parallel": True}, id="whole", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_hosts_give_the_answers_of_one_device(options, checkpoint_of, hosts):
     """Six experts over four devices: the hosts read four and two of them, and trade if they split the width."""

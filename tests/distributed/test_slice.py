@@ -194,6 +194,7 @@ def test_sigterm_stops_a_slice_that_is_generating_from_a_bucket(options, gcs, ho
     follower.exits(0, within=30)
 
 
+@pytest.mark.exhaustive
 def test_real_weights_give_the_same_tokens_however_they_are_split(hosts, tmp_path):
     """SmolVLM has 9 query heads, 3 KV heads and a tower of 12. Four devices divide only the tower's."""
     options = {"model": SMOLVLM, "max_model_len": 512, "max_num_batched_tokens": 4, "max_num_seqs": 1}

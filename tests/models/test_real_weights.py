@@ -150,6 +150,7 @@ def test_gpt2_matches_transformers():
         reference.assert_matches(output, reference.from_text(text))
 
 
+@pytest.mark.exhaustive
 def test_smolvlm_in_bfloat16_passes_the_check():
     options = flags(FEW_BUCKETS | {"mm_processor_kwargs": '{"size": {"longest_edge": 512}}'})
     done = run_command("check", "--dtype", "bfloat16", "--max-tokens", "64", *options)

@@ -47,7 +47,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
         item.user_properties.append(("tier", tier_of(item)))
-    if wanted := config.getoption("tier"):
+    is_slow_run = config.getoption("markexpr") == "slow"  # a file of slow tests may have exhaustive ones too
+    if wanted := "slow" if is_slow_run else config.getoption("tier"):
         config.hook.pytest_deselected(items=[item for item in items if tier_of(item) != wanted])
         items[:] = [item for item in items if tier_of(item) == wanted]
 
