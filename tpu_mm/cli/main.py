@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from precompile.errors import PrecompileError
 from tpu_mm.config.options import DEFAULT_MODEL, OPTIONS, flag
-from tpu_mm.config.sources import load_config
+from tpu_mm.config.sources import load_config, read_text
 from tpu_mm.config.values import read_location
 from tpu_mm.errors import EngineDeadError, HostError, OptionError, UserError, suggest
 from tpu_mm.process import collector_paused
@@ -210,7 +210,7 @@ def _add_engine_flags(parser: argparse.ArgumentParser, default_model: str, lists
 
 def _add_media_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
     """All three append to one list, so that the files keep their order."""
-    for modality, noun in {"image": "an image file", "video": "a video file", "audio": "an audio file"}.items():
+    for modality, noun in {"image": "an image or a PDF", "video": "a video file", "audio": "an audio file"}.items():
         parser.add_argument(
             flag(modality),
             dest="media",
@@ -226,9 +226,32 @@ def _add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON instead of a table")
 
 
+def _add_prompt_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="a system message to send before the prompt")
+    parser.add_argument(
+        "--json-schema",
+        metavar="FILE",
+        type=_json_schema,
+        help="a local or gs:// file with a JSON Schema that the answer must follow",
+    )
+
+
+def _json_schema(word: str) -> dict[str, Any]:
+    try:
+        schema = json.loads(read_text(_location(word), "the schema"))
+    except OptionError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"{word} is not valid JSON: {error}") from error
+    if not isinstance(schema, dict):
+        raise argparse.ArgumentTypeError(f"{word} must hold a JSON object")
+    return schema
+
+
 def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="the message to send to the model")
     _add_media_flags(parser, "to send with the prompt")
+    _add_prompt_flags(parser)
     group = parser.add_argument_group("sampling options", "The random seed is --seed, among the engine options.")
     for name, settings in SAMPLING_FLAGS.items():
         group.add_argument(flag(name), **settings)
@@ -286,6 +309,7 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="the message to send with each file of media; without it, a speech model transcribes each",
     )
+    _add_prompt_flags(parser)
     parser.add_argument("--retry-errors", action="store_true", help="run the rows that failed in an earlier run again")
     parser.add_argument(
         "--ray-address",

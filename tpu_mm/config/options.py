@@ -16,23 +16,29 @@ from typing import Any
 from tpu_mm.config.values import (
     Address,
     CacheDtype,
+    CertificateRule,
     Convert,
     Count,
     CountFrom1,
     CountFrom2,
     Dtype,
     Gibibytes,
+    JsonObject,
     KernelChoice,
     Keys,
     LocalPath,
     Location,
     LogLevel,
+    MediaIoKwargs,
     ModalityCounts,
     Names,
+    Origins,
     Port,
     ProcessorKwargs,
     Quantization,
+    RootPath,
     Runner,
+    SchedulingPolicy,
     Share,
     Switch,
     Task,
@@ -55,9 +61,12 @@ class VllmSpelling:
 
 
 VLLM_SPELLINGS = {
-    "task": VllmSpelling(tasks={"generate": "generate", "classify": "classify"}),
-    "runner": VllmSpelling(tasks={"generate": "generate", "pooling": "classify"}),
-    "convert": VllmSpelling(tasks={"classify": "classify"}),
+    "task": VllmSpelling(
+        values={"embedding": "embed"},
+        tasks={"generate": "generate", "classify": "classify", "embed": "embed", "score": "pooling"},
+    ),
+    "runner": VllmSpelling(tasks={"generate": "generate", "pooling": "pooling"}),
+    "convert": VllmSpelling(tasks={"classify": "classify", "embed": "embed"}),
     "dtype": VllmSpelling(
         values={"float": "float32", "torch.float": "float32", "torch.float32": "float32", "torch.bfloat16": "bfloat16"}
     ),
@@ -100,12 +109,10 @@ class Config:
     chat_template: Text | None = option(
         None, "a Jinja chat template, or the path of a file with one, to use instead of the model's"
     )
-    task: Task = option(
-        "auto", "what the model must be for, generate or classify; a model of the other kind is refused"
-    )
-    runner: Runner = option("auto", "vLLM's other way to set --task: generate, or pooling for a classifier")
+    task: Task = option("auto", "the older way to set --runner and --convert: generate, embed, classify or score")
+    runner: Runner = option("auto", "generate for text, or pooling for embeddings, labels and scores")
     convert: Convert = option(
-        "auto", "for compatibility with vLLM, and converts nothing: none, or classify if the model is a classifier"
+        "auto", "embed makes an embedding model of any decoder; classify needs a classifier, and none changes nothing"
     )
 
     max_model_len: CountFrom2 | None = option(None, "the most tokens in one request, counting prompt and answer")
@@ -131,6 +138,9 @@ class Config:
         True,
         "give the engine and the media decoders processes of their own, in the server, a batch job or AsyncLLM; "
         "on by default",
+    )
+    scheduling_policy: SchedulingPolicy = option(
+        "fcfs", "the order of waiting requests: fcfs is by arrival, and priority takes the lowest priority value first"
     )
     grammar_timeout: CountFrom1 = option(
         10, "how many seconds a schema or regex may take to compile, or to find one token's choices"
@@ -174,6 +184,13 @@ class Config:
         "the most pixels in all the frames taken from one video file; "
         "by default 2^31 in the server, and no limit elsewhere",
     )
+    media_io_kwargs: MediaIoKwargs | None = option(
+        None, 'how files are read, as a JSON object such as {"video": {"num_frames": 16}}'
+    )
+    max_document_pages: CountFrom1 | None = option(None, "the most pages of a PDF or TIFF in one prompt; 64 by default")
+    max_document_pixels: CountFrom1 | None = option(
+        None, "the most pixels in all the pages of a PDF or TIFF in one prompt; 2^28 by default"
+    )
     media_timeout: CountFrom1 = option(
         300, "how many seconds a worker process may take to decode and process one image, video or audio file"
     )
@@ -188,6 +205,27 @@ class Config:
         secret=True,
     )
     served_model_name: Names = option((), "the names that the API gives the model; by default the value of --model")
+    allowed_origins: Origins = option(
+        (), 'the origins whose web pages may call the server (CORS), such as ["https://example.com"], or * for all'
+    )
+    root_path: RootPath = option("", "the path, such as /llm, under which a proxy publishes the server")
+    ssl_certfile: LocalPath | None = option(None, "a PEM certificate, with which the server speaks HTTPS", guard=True)
+    ssl_keyfile: LocalPath | None = option(None, "the certificate's private key, if it is in a file of its own")
+    ssl_ca_certs: LocalPath | None = option(None, "the PEM certificates of those who may sign a client's certificate")
+    ssl_cert_reqs: CertificateRule = option(
+        0, "whether a client needs a certificate: 0 for no, 1 for optional, 2 for required", guard=True
+    )
+    ssl_ciphers: Text | None = option(None, "the cipher suites for TLS 1.2, in OpenSSL's notation")
+    enable_auto_tool_choice: Switch = option(True, "find tool calls in an answer if tool_choice is auto; on by default")
+    tool_call_parser: Text | None = option(
+        None, "vLLM's name for the format of the model's tool calls; by default it follows from the model"
+    )
+    reasoning_parser: Text | None = option(
+        None, "vLLM's name for the format of the model's reasoning; by default it follows from the model"
+    )
+    default_chat_template_kwargs: JsonObject | None = option(
+        None, 'variables for the chat template that a request may override, such as {"enable_thinking": false}'
+    )
     max_queued_requests: Count = option(
         256, "how many requests the server holds in addition to --max-num-seqs; it answers any more with status 429"
     )
@@ -270,7 +308,7 @@ class Config:
 
     @property
     def requested_tasks(self) -> dict[str, str]:
-        """The task, generate or classify, that each of --task, --runner and --convert asks for, if it is set."""
+        """What each of --task, --runner and --convert asks for: generate, classify, embed, or pooling for either."""
         requested = {}
         for name, spelling in VLLM_SPELLINGS.items():
             if task := spelling.tasks.get(getattr(self, name)):
@@ -299,7 +337,7 @@ class Option:
 
     @property
     def is_list(self) -> bool:
-        return self.validator.annotation in (Names, Names | None, Keys | None)
+        return self.validator.annotation in (Names, Names | None, Keys | None, Origins)
 
     def read(self, value: Any) -> Any:
         """Returns the value in its normal form. A ValueError says what was wanted."""

@@ -144,6 +144,34 @@ def _read_modality_counts(value: Any) -> dict[str, Any]:
     return counts
 
 
+def _read_media_io_kwargs(value: Any) -> dict[str, Any]:
+    kwargs = _unquote_numbers(_read_json_object(value))
+    if not kwargs.keys() <= set(MODALITIES) or not all(isinstance(inner, dict) for inner in kwargs.values()):
+        raise ValueError(f"must have keys among {', '.join(MODALITIES)}, each with an object of options")
+    return kwargs
+
+
+def _read_origins(value: Any) -> tuple[str, ...]:
+    """Takes names, or vLLM's JSON list. A browser sends an origin in lower case, and with no slash at its end."""
+    origins = []
+    for entry in _as_list(value):
+        is_json = isinstance(entry, str) and entry.lstrip().startswith("[")
+        try:
+            names = json.loads(entry) if is_json else entry
+        except ValueError:
+            raise ValueError('must be a JSON list, such as ["https://example.com"]') from None
+        origins += [name.lower().removesuffix("/") for name in _read_names(names)]
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#]+", origin) for origin in origins):
+        raise ValueError("must be *, or origins such as https://example.com, with no path")
+    return tuple(origins)
+
+
+def _read_root_path(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[\w./~-]*", value, re.ASCII):
+        raise ValueError("must be a path such as /llm")
+    return "".join(f"/{segment}" for segment in value.split("/") if segment)
+
+
 Switch = Annotated[bool, Before(_read_boolean), must_be("true or false")]
 Count = Annotated[int, Ge(0), Before(_read_count), must_be("a whole number of at least 0")]
 CountFrom1 = Annotated[int, Ge(1), Before(_read_count), must_be("a whole number of at least 1")]
@@ -159,6 +187,11 @@ Names = Annotated[tuple[str, ...], Before(_read_names)]
 Keys = Annotated[tuple[str, ...], Before(_read_keys)]
 ProcessorKwargs = Annotated[Mapping[str, Any], Before(_read_processor_kwargs)]
 ModalityCounts = Annotated[Mapping[str, Count], Before(_read_modality_counts)]
+JsonObject = Annotated[Mapping[str, Any], Before(_read_json_object)]
+MediaIoKwargs = Annotated[Mapping[str, Mapping[str, Any]], Before(_read_media_io_kwargs)]
+Origins = Annotated[tuple[str, ...], Before(_read_origins)]
+RootPath = Annotated[str, Before(_read_root_path)]
+CertificateRule = Annotated[int, Interval(ge=0, le=2), Before(_read_count), must_be("0, 1 or 2")]
 
 _WORD = Before(read_word)
 Dtype = Annotated[
@@ -172,7 +205,9 @@ CacheDtype = Annotated[
     Literal["auto", "fp8"], _WORD, Refusal("is not supported: fp8 is, and auto, which follows the dtype")
 ]
 Task = Annotated[
-    Literal["auto", "generate", "classify"], _WORD, Refusal("is not supported; auto, generate, classify are")
+    Literal["auto", "generate", "embed", "classify", "score"],
+    _WORD,
+    Refusal("is not supported; auto, generate, embed, classify and score are"),
 ]
 Runner = Annotated[
     Literal["auto", "generate", "pooling"], _WORD, Refusal("is not supported; auto, generate, pooling are")
@@ -182,4 +217,7 @@ LogLevel = Annotated[
     _WORD,
     must_be("trace, debug, info, warning, error or critical"),
 ]
-Convert = Annotated[Literal["auto", "none", "classify"], _WORD, Refusal("is not supported; auto, none, classify are")]
+Convert = Annotated[
+    Literal["auto", "none", "embed", "classify"], _WORD, Refusal("is not supported; auto, none, embed and classify are")
+]
+SchedulingPolicy = Annotated[Literal["fcfs", "priority"], _WORD, must_be("fcfs or priority")]
