@@ -22,6 +22,7 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from tpu_mm.config.options import Config
 from tpu_mm.errors import MediaError
+from tpu_mm.inputs.document_files import PageAddress
 
 DEADLINE = 30  # seconds for a download, with all its redirects
 MAX_BYTES = 256 * 2**20
@@ -62,7 +63,7 @@ ID3_SIGNATURES = (b"ID3\x02\x00", b"ID3\x03\x00", b"ID3\x04\x00")
 
 def read_url(url: str, name: str, config: Config) -> bytes:
     """The result can be decoded without the MIME type that it came with. `name` is for errors."""
-    url = url.strip()
+    url = PageAddress.parse(url.strip()).file
     scheme = url[:8].partition(":")[0].lower()
     try:
         if scheme == "data":

@@ -12,6 +12,7 @@ from PIL import Image
 
 from tpu_mm.errors import RequestError, suggest
 from tpu_mm.inputs.containers import file_digest, read_bytes, reading
+from tpu_mm.inputs.documents import Page
 from tpu_mm.inputs.image_files import load_image
 from tpu_mm.inputs.pixels import PixelProcessor
 from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, Extent, Options, PrecomputedEmbeddings, gather_in_order
@@ -52,6 +53,9 @@ class ImageProcessor(PixelProcessor):
             sized_name = f"{name} ({image.width}x{image.height})"
             return self._process_image(image, name=sized_name, key=key, options=options, alone=alone)
 
+        if isinstance(source, Page):
+            description = ["page", source.position, source.scale, options, alone]
+            return self._cached(source.digest, description, lambda key: process(key, source.load(self.limits)))
         if isinstance(source, bytes | os.PathLike):
             with reading(name):
                 data = read_bytes(source)
@@ -68,7 +72,7 @@ class ImageProcessor(PixelProcessor):
         """To check a prompt, never to run it: the item of some image of this size, whose tokens are the same."""
         options = self.options(mm_kwargs)
         alone = self._is_processed_alone(is_only_image)
-        image = load_image(source, name, self.limits)
+        image = source.load(self.limits) if isinstance(source, Page) else load_image(source, name, self.limits)
 
         def process(key: bytes) -> MultiModalItem:
             sized_name = f"{name} ({image.width}x{image.height})"

@@ -19,6 +19,7 @@ from tpu_mm.errors import MediaError
 from tpu_mm.inputs.base import DEFAULT_LIMITS, MediaLimits
 from tpu_mm.inputs.colours import from_adobe_rgb, from_chromaticities, from_code_points, from_gamma, from_profile
 from tpu_mm.inputs.containers import DAMAGED, File, read_bytes
+from tpu_mm.inputs.document_files import PREVIEW_OR_MASK
 from tpu_mm.inputs.grey_levels import to_eight_bits
 
 pillow_heif.register_heif_opener()
@@ -35,7 +36,6 @@ SAFE_FORMATS = {
 }  # fmt: skip
 POSTSCRIPT = (b"%!PS", b"\xc5\xd0\xd3\xc6")  # its signatures
 PAGED_FORMATS = ("TIFF", "HEIF", "DCX", "MIC", "IM", "SPIDER")  # others' frames are an animation, layers or previews
-PREVIEW_OR_MASK = 0b101  # bits of a TIFF's NewSubfileType
 
 # Formats whose size and orientation are both known once the header is read.
 HEADER_ORIENTED_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF")

@@ -8,6 +8,7 @@ from tpu_mm.config.options import Config
 from tpu_mm.errors import CheckpointError, OptionError, RequestError, suggest
 from tpu_mm.inputs.audio import AudioProcessor
 from tpu_mm.inputs.base import ItemCache, MediaLimits, ModalityProcessor
+from tpu_mm.inputs.documents import Page
 from tpu_mm.inputs.encoder_decoder import WindowProcessor
 from tpu_mm.inputs.image import ImageEmbeddings, ImageProcessor, are_embeddings, load_embeddings
 from tpu_mm.inputs.prompt_budget import PromptBudget
@@ -133,7 +134,7 @@ class MultiModalProcessor:
                     item = self._make_item(
                         processors[modality],
                         source,
-                        name=f"{modality} {number}",
+                        name=source.name if isinstance(source, Page) else f"{modality} {number}",
                         mm_kwargs=item_kwargs,
                         is_only_item=num_items == 1,
                         check_only=check_only,

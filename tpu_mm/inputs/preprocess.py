@@ -14,6 +14,7 @@ from tpu_mm.errors import ContextLengthError, RequestError, suggest
 from tpu_mm.inputs.audio import is_array_and_rate
 from tpu_mm.inputs.chat import Chat, ChatRenderer
 from tpu_mm.inputs.chat_messages import NO_UUIDS
+from tpu_mm.inputs.documents import PageSplitter
 from tpu_mm.inputs.encoder_decoder import CONTROL_TOKEN, TRANSCRIPTION, as_one_prompt
 from tpu_mm.inputs.image import are_embeddings
 from tpu_mm.inputs.multimodal import MultiModalProcessor
@@ -50,6 +51,7 @@ class InputPreprocessor:
         max_model_len: int,
     ) -> None:
         self._model = model
+        self._config = config
         self._mm_processor = mm_processor
         self._max_model_len = max_model_len
         add_special_tokens = checkpoint.hf_adapter.adds_special_tokens
@@ -136,9 +138,19 @@ class InputPreprocessor:
             token_ids=token_ids,
             text=text,
             display_text=display_text,
-            sources=sources,
+            sources=self._with_pages(sources),
             mm_processor_kwargs=prompt.get("mm_processor_kwargs"),
         )
+
+    def _with_pages(self, sources: SourcesByModality) -> SourcesByModality:
+        """Each page of a document becomes an image, which needs a placeholder of its own."""
+        if "image" not in sources or "image" not in self._mm_processor.processors:
+            return sources
+        splitter = PageSplitter(self._config)
+        images = []
+        for number, source in enumerate(sources["image"], 1):
+            images += splitter.split(source, f"image {number}")
+        return {**sources, "image": images}
 
     def _build_prompt(self, parsed: _ParsedPrompt, cache_salt: str, check_only: bool) -> Prompt:
         token_ids = parsed.token_ids

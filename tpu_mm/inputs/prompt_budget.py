@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from tpu_mm.inputs.base import ModalityProcessor
+from tpu_mm.inputs.documents import Page
 from tpu_mm.inputs.image import MAX_ASPECT_RATIO, MAX_SLIVER_LENGTH, ImageEmbeddings
 from tpu_mm.inputs.image_files import Size, image_size
 from tpu_mm.models.encoder_inputs.base import MAX_EMBEDS_OPTION, Extent, Options
@@ -172,6 +173,8 @@ class _PromptImages:
         for number, source in enumerate(self._sources, 1):
             if isinstance(source, ImageEmbeddings):
                 sizes.append(None)
+            elif isinstance(source, Page):
+                sizes.append(source.size)
             else:
                 sizes.append(image_size(source, f"image {number}", self._processor.limits))
         return sizes
