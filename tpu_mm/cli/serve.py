@@ -13,7 +13,7 @@ from tpu_mm.engine.bootstrap import current_hosts
 from tpu_mm.engine.core_client import CoreClient, open_core
 from tpu_mm.errors import EngineDeadError
 from tpu_mm.process import Priority, collector_paused, lower_priority, show_logs
-from tpu_mm.server.http_server import bind, listen
+from tpu_mm.server.listening import bind, listen, own_url
 from tpu_mm.server.state import ServerState
 
 log = logging.getLogger(__name__)
@@ -58,19 +58,16 @@ def run(arguments: Namespace, config: Config) -> int:
             if state.ended.is_set():  # a signal came during the start, and has ended the engine
                 _wait_for_the_end()
             raise
-        url_host = f"[{config.host}]" if ":" in config.host else config.host
-        log.info("serving on http://%s:%d", url_host, config.port)
+        log.info("serving on %s", own_url(config))
         _wait_for_the_end()
 
 
 def _start_engine(state: ServerState, core: CoreClient) -> None:
     # These are imported only now, so that /health answers while torch loads.
     with collector_paused():
-        from tpu_mm.api.serving import OpenAIServing
         from tpu_mm.engine.async_llm import AsyncLLM
         from tpu_mm.server.app import open_for_requests
 
-    OpenAIServing.check_model(core.input_config)
     async_llm = AsyncLLM(core)
     if core.is_process and core.input_config.device_waits_for_host:
         lower_priority(Priority.VERY_LOW)

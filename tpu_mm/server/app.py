@@ -192,9 +192,8 @@ async def _error_response(http_request: Request, error: Exception) -> Response:
             f"there is no route {http_request.method} {http_request.url.path[:100]}",
             summary="there is no such route",
         )
-    api_error = as_api_error(error)
-    http_request.scope["context"].error = api_error
-    return json_response(api_error.body, api_error.status)
+    context: RequestContext = http_request.scope["context"]
+    return context.error_response(as_api_error(error))
 
 
 async def _stream_events(context: RequestContext, completion: Completion, include_usage: bool) -> AsyncIterator[bytes]:

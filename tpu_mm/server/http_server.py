@@ -1,31 +1,28 @@
-"""The HTTP server around the routes: admission, the log and the socket. It needs no torch, so it is up early."""
+"""What surrounds the routes: admission, errors and the log. It needs no torch, so it is up early."""
 
 import asyncio
 import json
 import logging
 import re
-import resource
-import socket
-import threading
 import time
 import traceback
 import uuid
-from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-import uvicorn
 from starlette.datastructures import Headers
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
+from tpu_mm.api.anthropic.errors import anthropic_error
 from tpu_mm.api.errors import ApiError, as_api_error, is_unexpected
-from tpu_mm.api.routes import AUDIO_ROUTES
+from tpu_mm.api.routes import AUDIO_ROUTES, is_anthropics
 from tpu_mm.config.options import Config
-from tpu_mm.errors import OptionError
 from tpu_mm.server.access import Access
 from tpu_mm.server.forms import Form
+from tpu_mm.server.page_files import PageFiles
 from tpu_mm.server.state import ServedApp, ServerState
 
 if TYPE_CHECKING:
@@ -39,8 +36,6 @@ SLOW_BODY_SECONDS = 10  # a body that has been coming for longer gives way when 
 MAX_EXTRA_ANSWERS = 4096  # of all open requests, beyond the first of each
 MAX_SILENT_SECONDS = 60  # in the middle of a body
 GAVE_WAY = "came too slowly, and the server needed its memory for others"
-BACKLOG = 2048
-KEEP_ALIVE_SECONDS = 620  # longer than Google's load balancer keeps a connection, so that the balancer closes first
 HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
 REQUEST_ID = re.compile(r"[ -~]{1,256}")  # a client's id with other characters, or with more, is replaced
@@ -54,7 +49,8 @@ class RequestContext:
     The routes find it in `scope["context"]`.
     """
 
-    def __init__(self, state: ServerState, headers: Headers) -> None:
+    def __init__(self, state: ServerState, headers: Headers, route: str) -> None:
+        self.route = route  # its path, without --root-path
         self.arrival_time = time.monotonic()
         offered_id = headers.get("x-request-id", "")
         self.request_id = offered_id if REQUEST_ID.fullmatch(offered_id) else uuid.uuid4().hex
@@ -66,6 +62,8 @@ class RequestContext:
         self.status: int | None = None  # once the response has begun
         self.has_ended = False  # whether the whole response has been sent
         self.error: ApiError | None = None
+        # What ends its stream if it fails. A route whose events have another form replaces it.
+        self.error_events: Callable[[ApiError], bytes] = lambda error: stream_event(error.body)
         self.prompt_stats: Sequence[RequestStats] = ()
         self._state = state
         self._held_bytes = 0
@@ -131,7 +129,11 @@ class RequestContext:
         if self._num_extra_answers and self._state.num_extra_answers > MAX_EXTRA_ANSWERS:
             raise ApiError(429, "the server has too many answers to write; try again, or ask for fewer")
 
-    def log_line(self, method: str, path: str) -> str:
+    def error_response(self, error: ApiError) -> Response:
+        self.error = error
+        return json_response(anthropic_error(error) if is_anthropics(self.route) else error.body, error.status)
+
+    def log_line(self, method: str) -> str:
         """It has nothing of the request's content. What the client chose is escaped."""
         status = self.status or CLIENT_LEFT
         cause = None if self.has_ended else "the client left"
@@ -149,7 +151,7 @@ class RequestContext:
         }
         if cause:
             fields["cause"] = json.dumps(cause)
-        route = f"{quote(method)} {quote(path[:MAX_LOGGED_PATH_CHARS], errors='replace')}"
+        route = f"{quote(method)} {quote(self.route[:MAX_LOGGED_PATH_CHARS], errors='replace')}"
         return " ".join([route, *(f"{name}={value}" for name, value in fields.items())])
 
 
@@ -160,17 +162,21 @@ class AdmissionMiddleware:
         self._state = state
         self._config = config
         self._access = access
+        self._page_files = PageFiles()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Any error goes to the client in OpenAI's shape: as the response, or as the last event of a stream."""
-        context = RequestContext(self._state, Headers(scope=scope))
-        scope["context"] = context
+        """Any error goes to the client in its API's shape: as the response, or as the last event of a stream."""
+        root_path = self._config.root_path
+        context = RequestContext(self._state, Headers(scope=scope), _without_root(scope["path"], root_path))
+        scope.update(context=context, root_path=root_path, path=root_path + context.route)
 
         async def tracked_send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 context.status = message["status"]
                 if self._config.enable_request_id_headers:
-                    message["headers"] = [*message["headers"], (b"x-request-id", context.request_id.encode())]
+                    names = [b"x-request-id", b"request-id"] if is_anthropics(context.route) else [b"x-request-id"]
+                    id_headers = [(name, context.request_id.encode()) for name in names]
+                    message["headers"] = [*message["headers"], *id_headers]
             elif not message.get("more_body"):
                 context.has_ended = True
             await send(message)
@@ -186,25 +192,28 @@ class AdmissionMiddleware:
                 )
             context.error = as_api_error(error)
             if context.status is None:
-                await json_response(context.error.body, context.error.status)(scope, receive, tracked_send)
+                await context.error_response(context.error)(scope, receive, tracked_send)
             elif not context.has_ended:
-                await tracked_send({"type": "http.response.body", "body": stream_event(context.error.body)})
+                await tracked_send({"type": "http.response.body", "body": context.error_events(context.error)})
         finally:
             self._state.num_unanswered -= 1
             context.close()
             self._log(scope, context)
 
     def _log(self, scope: Scope, context: RequestContext) -> None:
-        is_probe = scope["path"] in self._config.disable_access_log_for_endpoints and context.status in (200, 503)
+        is_probe = context.route in self._config.disable_access_log_for_endpoints and context.status in (200, 503)
         if self._config.logs_requests and not is_probe:
-            log.info("%s", context.log_line(scope["method"], scope["path"]))
+            log.info("%s", context.log_line(scope["method"]))
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         state = self._state
-        is_health_check = scope["path"] == "/health"
+        context: RequestContext = scope["context"]
+        if scope["method"] in ("GET", "HEAD") and (page_file := self._page_file(context.route)):
+            return await page_file(scope, receive, send)
+        is_health_check = context.route == "/health"
         is_post = scope["method"] == "POST"
         if not is_health_check:
-            scope["context"].cache_salt = self._access.identify(Headers(scope=scope))
+            context.cache_salt = self._access.identify(Headers(scope=scope))
 
         # A server that drains or has failed still shows its metrics and models.
         reason = state.unavailable_reason
@@ -219,6 +228,11 @@ class AdmissionMiddleware:
         if work.cancelled():
             raise ApiError(503, state.unavailable_reason or "the server has stopped")
         work.result()
+
+    def _page_file(self, route: str) -> Response | None:
+        if not route:  # the page's links are relative, so its address must end in a slash
+            return RedirectResponse(f"{self._config.root_path}/")
+        return self._page_files.response(route)
 
     async def _post(self, app: ServedApp, *, scope: Scope, receive: Receive, send: Send) -> None:
         """Reads the body, and then runs the route for as long as the client stays.
@@ -248,7 +262,7 @@ class AdmissionMiddleware:
         context: RequestContext = scope["context"]
         headers = Headers(scope=scope)
         self._check_body_size(int(headers.get("content-length", 0)))
-        if scope["path"] in AUDIO_ROUTES:  # every other route takes JSON
+        if context.route in AUDIO_ROUTES:  # every other route takes JSON
             context.form = Form(headers.get("content-type", ""))
             context.cleanup.callback(context.form.close)
         async with context.reading_body():
@@ -267,50 +281,6 @@ class AdmissionMiddleware:
             raise ApiError(413, f"the body is over the limit of {max_bytes:,} bytes (--max-body-bytes)")
 
 
-def bind(config: Config) -> socket.socket:
-    try:
-        candidates = socket.getaddrinfo(config.host.strip("[]"), config.port, type=socket.SOCK_STREAM)
-        family, *_, address = min(candidates)  # IPv4 first
-        bound = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=address[0] == "::")
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise OptionError(f"cannot listen on --host {config.host} --port {config.port}: {cause}") from error
-    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, and send each token at once
-    return bound
-
-
-def listen(state: ServerState, config: Config, bound: socket.socket) -> None:
-    """Serves HTTP on a thread of its own."""
-    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):  # a connection is a file, and the usual limit is 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
-    _adopt_uvicorns_log()
-    access = Access(config, address=bound.getsockname()[0])
-    uvicorn_config = uvicorn.Config(
-        AdmissionMiddleware(state, config, access),
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-    )
-
-    async def serve() -> None:
-        await asyncio.gather(uvicorn.Server(uvicorn_config).serve([bound]), state.watch())
-
-    event_loop = asyncio.new_event_loop()
-    threading.Thread(target=event_loop.run_until_complete, args=[serve()], name="tpu-mm http", daemon=True).start()
-
-
-def _adopt_uvicorns_log() -> None:
-    """Its warnings get our lines' form. A client's offer of an upgrade needs none, nor the advice to install more."""
-    uvicorn_log = logging.getLogger("uvicorn.error")
-    uvicorn_log.parent = log
-    uvicorn_log.setLevel(logging.WARNING)
-    uvicorn_log.addFilter(lambda record: record.funcName != "_unsupported_upgrade_warning")
-
-
 def json_response(value: Any, status: int = 200) -> Response:
     headers = HEADERS_BY_STATUS.get(status)
     return Response(json_bytes(value), status_code=status, headers=headers, media_type="application/json")
@@ -321,9 +291,16 @@ def json_bytes(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
 
 
-def stream_event(value: Any) -> bytes:
+def stream_event(value: Any, name: str | None = None) -> bytes:
     """A server-sent event. It is in ASCII, since some clients split lines at Unicode's separators too."""
-    return f"data: {json.dumps(value, separators=(',', ':'))}\n\n".encode()
+    name_line = f"event: {name}\n" if name else ""
+    return f"{name_line}data: {json.dumps(value, separators=(',', ':'))}\n\n".encode()
+
+
+def _without_root(path: str, root_path: str) -> str:
+    """Some proxies take the prefix off, and others leave it on."""
+    has_root = path == root_path or path.startswith(f"{root_path}/")
+    return path.removeprefix(root_path) if has_root else path
 
 
 async def _race(*tasks: "asyncio.Future[Any]") -> None:

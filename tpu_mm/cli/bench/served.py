@@ -19,7 +19,7 @@ from tpu_mm.engine.core_client import ThreadClient
 from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.errors import UserError
 from tpu_mm.server.app import open_for_requests
-from tpu_mm.server.http_server import bind, listen
+from tpu_mm.server.listening import bind, listen
 from tpu_mm.server.state import ServerState
 
 
