@@ -29,6 +29,7 @@ class Server:
         config = replace(
             config, host="127.0.0.1", port=0, api_key=(self.key,), enable_log_requests=False, disable_log_stats=True
         )
+        config = replace(config, ssl_certfile=None, ssl_keyfile=None, ssl_ca_certs=None, ssl_cert_reqs=0)
         bound = bind(config)
         port = bound.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}/v1"
