@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Any, Generic, Self, TypeVar
 
 log = logging.getLogger(__name__)
 
@@ -14,6 +15,10 @@ class Logprob:
     logprob: float
     rank: int
     decoded_token: str | None
+
+
+# An entry for each token of a prompt. The first token's is None, and so are those of the tokens that stand for media.
+PromptLogprobs = list[dict[int, Logprob] | None]
 
 
 class ErrorCause(Enum):
@@ -88,8 +93,27 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool = False
     num_cached_tokens: int = 0
-    prompt_logprobs: None = None
+    prompt_logprobs: PromptLogprobs | None = None  # whole by the time that any answer has a token
     metrics: None = None
+
+
+@dataclass
+class PoolingOutput:
+    data: Any  # [dimensions] or [labels]. A NumPy array, of which `LLM.encode` makes a tensor
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
 
 
 @dataclass
@@ -101,14 +125,37 @@ class ClassificationOutput:
         return len(self.probs)
 
 
+Pooled = TypeVar("Pooled")
+
+
 @dataclass
-class ClassificationRequestOutput:
+class PoolingRequestOutput(Generic[Pooled]):
     request_id: str
-    outputs: ClassificationOutput
+    outputs: Pooled
     prompt_token_ids: list[int]
     num_cached_tokens: int = 0
     finished: bool = False
-    error: AnswerError | None = None  # set if the model gave no usable scores
+    error: AnswerError | None = None  # set if the model's output was not finite
+
+    @classmethod
+    def _like(cls, base: "PoolingRequestOutput[PoolingOutput]", outputs: Pooled) -> Self:
+        return cls(**(vars(base) | {"outputs": outputs}))
 
 
-AnyRequestOutput = RequestOutput | ClassificationRequestOutput
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+        return cls._like(base, EmbeddingOutput(base.outputs.data.tolist()))
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+        return cls._like(base, ClassificationOutput(base.outputs.data.tolist()))
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    """Of a pair. Its token ids are those of both parts."""
+
+
+AnyRequestOutput = RequestOutput | PoolingRequestOutput[PoolingOutput]

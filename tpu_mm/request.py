@@ -144,11 +144,15 @@ class EngineCoreRequest:
     eos_token_ids: frozenset[int] = frozenset()
     token_arrays: TokenArrays = NO_TOKEN_ARRAYS
     turn_id: str = ""  # the completions that one call asked for have the same, and share a turn in a fair queue
+    priority: int = 0  # in a priority queue, the lowest starts first
+    # The prompt's positions, in order, whose hidden states are read: for the next token's logprob, or to be pooled.
+    read_positions: np.ndarray | None = None
 
 
 class _MultiModalFields(TypedDict):
     multi_modal_data: NotRequired[dict[str, Any]]
     mm_processor_kwargs: NotRequired[dict[str, Any]]
+    cache_salt: NotRequired[str]
 
 
 class TextPrompt(_MultiModalFields):

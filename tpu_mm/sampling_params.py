@@ -8,24 +8,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from enum import IntEnum
 from functools import cache
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from annotated_types import Ge, Interval, MinLen, Predicate
+from annotated_types import Ge, Interval, MaxLen, MinLen, Predicate
 
 from tpu_mm.errors import RequestError, suggest
 from tpu_mm.validation import Before, Validator, must_be
 
 MAX_LOGPROBS = 20
 MAX_N = 16384
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256  # characters
 MAX_FLOAT = 1e30  # well within float32, which the sampler computes in
 
 # Fields that vLLM has and we lack. Each is accepted at the value here, at which it has no effect.
 HARMLESS_FIELDS = {
     "best_of": 1,
-    "bad_words": [],
     "spaces_between_special_tokens": True,
     "disable_fallback": False,
-    "disable_any_whitespace": False,
     "disable_additional_properties": False,
 }
 
@@ -39,8 +39,10 @@ class RequestOutputKind(IntEnum):
 
 
 def _to_int(value: Any) -> Any:
-    """Converts NumPy's integers. Anything else, such as True or "3", is left for the strict check to refuse."""
+    """Converts NumPy's integers, and 100.0. Anything else, such as True or "3", is left for the strict check."""
     if not isinstance(value, int) and isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, float) and value.is_integer():
         return int(value)
     return value
 
@@ -77,6 +79,10 @@ def _to_token_id(key: Any) -> int:
     return int(key)
 
 
+def _is_word(text: str) -> bool:
+    return len(text) <= MAX_BAD_WORD_LENGTH and bool(text.strip()) and not re.search(r"[\ud800-\udfff]", text)
+
+
 Integer = Annotated[int, Before(_to_int)]
 Number = Annotated[float, Before(_to_float)]
 Switch = Annotated[bool, Before(_to_bool), must_be("True or False")]
@@ -87,6 +93,20 @@ BiasedTokenId = Annotated[int, Before(_to_token_id)]
 Bias = Annotated[float, Ge(-math.inf), Before(_to_float)]  # anything but NaN
 LogitBias = Annotated[Mapping[BiasedTokenId, Bias], Before(_to_dict)]
 JsonSchema = Annotated[str | Mapping[Any, Any], Before(_to_dict)]
+NumLogprobs = Annotated[
+    Integer | None, Interval(ge=0, le=MAX_LOGPROBS), must_be(f"a whole number from 0 to {MAX_LOGPROBS}")
+]
+BadWords = Annotated[
+    Sequence[Annotated[str, Predicate(_is_word)]],
+    Before(_to_list),
+    MaxLen(MAX_BAD_WORDS),
+    must_be(f"a list of up to {MAX_BAD_WORDS} strings of up to {MAX_BAD_WORD_LENGTH} characters, none blank"),
+]
+TruncatedLength = Annotated[
+    Integer, Ge(-1), Predicate(bool), must_be("a whole number of at least 1, or -1 for as many as fit")
+]
+TruncationSide = Annotated[Literal["left", "right"], must_be("left or right")]
+OptionalSwitch = Annotated[bool, must_be("True, False or None")] | None
 
 
 @cache
@@ -124,21 +144,28 @@ class RefusesUnknownFields(type):
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams(metaclass=RefusesUnknownFields):
-    """The form that an answer must have. Exactly one field is set."""
+    """The form that an answer must have. Exactly one of `FORMS` is set."""
+
+    FORMS = ("json", "regex", "choice", "grammar", "json_object")
 
     json: Annotated[JsonSchema, must_be("a JSON schema, as a dict or a string")] | None = None
     regex: Annotated[str, must_be("a string")] | None = None
     choice: Annotated[Sequence[str], MinLen(1), must_be("a list of one or more strings")] | None = None
+    grammar: Annotated[str, MinLen(1), must_be("a grammar in GBNF or Lark")] | None = None
     json_object: Annotated[bool, must_be("True or False")] | None = None
+    disable_any_whitespace: Switch = False  # JSON never has free white space here, so both values give the same
+    # What each @name in a Lark grammar stands for, as this class's fields. A schema in them is text.
+    subgrammars: Annotated[Mapping[str, Mapping[str, Any]], must_be("a mapping from names to forms")] | None = None
 
     def __post_init__(self) -> None:
         if self.json_object is False:
             self.json_object = None
-        names = [field.name for field in fields(self)]
-        num_set = sum(getattr(self, name) is not None for name in names)
+        num_set = sum(getattr(self, name) is not None for name in self.FORMS)
         if num_set != 1:
-            message = f"structured_outputs must have exactly one of {', '.join(names)}"
+            message = f"structured_outputs must have exactly one of {', '.join(self.FORMS)}"
             raise RequestError(message, param="structured_outputs")
+        if self.subgrammars and self.grammar is None:
+            raise RequestError("structured_outputs has subgrammars and no grammar", param="structured_outputs")
         _validate_fields(self, prefix="structured_outputs.", quote_value=False)
 
 
@@ -159,9 +186,11 @@ class SamplingParams(metaclass=RefusesUnknownFields):
     logit_bias: Annotated[LogitBias, must_be("a mapping from token ids to numbers")] | None = None
     allowed_token_ids: Annotated[TokenIds, MinLen(1), must_be("a list of one or more token ids")] | None = None
     seed: Annotated[Integer, must_be("a whole number")] | None = None
-    logprobs: Annotated[
-        Integer | None, Interval(ge=0, le=MAX_LOGPROBS), must_be(f"a whole number from 0 to {MAX_LOGPROBS}")
-    ] = None
+    bad_words: BadWords | None = None
+    logprobs: NumLogprobs = None
+    prompt_logprobs: NumLogprobs = None
+    truncate_prompt_tokens: TruncatedLength | None = None
+    truncation_side: TruncationSide | None = None  # the side that is cut; by default the left
     max_tokens: Annotated[Integer, Ge(1), must_be("a whole number of at least 1")] | None = 16
     min_tokens: Annotated[Integer, Ge(0), must_be("a whole number of at least 0")] = 0
     stop: Annotated[StopStrings, must_be("a string or a list of strings, none empty")] | None = None
@@ -184,6 +213,8 @@ class SamplingParams(metaclass=RefusesUnknownFields):
             self.stop = [self.stop]
         if self.stop_token_ids is None:
             self.stop_token_ids = []
+        if self.bad_words is None:
+            self.bad_words = []
         _validate_fields(self)
         self._check_combinations()
 
@@ -212,9 +243,17 @@ class SamplingParams(metaclass=RefusesUnknownFields):
 
 @dataclass(frozen=True, kw_only=True)
 class PoolingParams(metaclass=RefusesUnknownFields):
-    """The options of a classification request."""
+    """The options of a request for an embedding or a classification. None leaves the choice to the model."""
 
-    use_activation: Annotated[bool, must_be("True, False or None")] | None = None  # False gives the logits
+    task: Annotated[Literal["embed", "classify"], must_be("embed or classify")] | None = None
+    use_activation: OptionalSwitch = None  # False gives a classifier's logits, or an embedding that is not normalised
+    normalize: OptionalSwitch = None  # the older name of `use_activation`, for an embedding
+    dimensions: Annotated[Integer, Ge(1), must_be("a whole number of at least 1")] | None = None
+    truncate_prompt_tokens: TruncatedLength | None = None
+    truncation_side: TruncationSide | None = None  # the side that is cut; by default the right
+    add_special_tokens: OptionalSwitch = None  # by default a text gets the tokenizer's, and a chat does not
 
     def __post_init__(self) -> None:
         _validate_fields(self)
+        if {self.normalize, self.use_activation} == {True, False}:
+            raise RequestError("normalize and use_activation mean the same, and differ", param="normalize")

@@ -12,9 +12,10 @@ from tpu_mm.errors import RequestError
 
 
 @pytest.mark.parametrize("name", ["n", "top_k", "seed", "logprobs", "max_tokens", "min_tokens"])
-def test_an_integer_may_be_numpys_but_not_a_bool_a_string_or_a_float(name):
-    assert repr(getattr(SamplingParams(**{name: np.int64(3)}), name)) == "3"
-    for value in (True, "3", 3.0):
+def test_an_integer_may_be_numpys_or_a_whole_float_but_not_a_bool_a_string_or_a_fraction(name):
+    for value in (np.int64(3), 3.0):
+        assert repr(getattr(SamplingParams(**{name: value}), name)) == "3"
+    for value in (True, "3", 3.5, float("inf")):
         with pytest.raises(RequestError, match=f"^{name} must be .*whole number.*, not {value!r}$") as raised:
             SamplingParams(**{name: value})
         assert raised.value.param == name
@@ -27,6 +28,11 @@ def test_an_integer_may_be_numpys_but_not_a_bool_a_string_or_a_float(name):
         ({"logit_bias": {1: float("nan")}}, "logit_bias must be a mapping"),
         ({"allowed_token_ids": []}, "allowed_token_ids must be a list of one or more token ids, not []"),
         ({"ignore_eos": "yes"}, "ignore_eos must be True or False, not 'yes'"),
+        ({"bad_words": "word"}, "bad_words must be a list of up to 1024 strings"),
+        ({"bad_words": [" "]}, "bad_words must be a list"),
+        ({"bad_words": ["a"] * 1025}, "bad_words must be a list"),
+        ({"prompt_logprobs": 21}, "prompt_logprobs must be a whole number from 0 to 20, not 21"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens must be a whole number of at least 1, or -1"),
         ({"structured_outputs": {"regex": "a"}}, "structured_outputs must be a StructuredOutputsParams"),
         ({"min_tokens": 17}, "min_tokens (17) is more than max_tokens (16)"),
         ({"stop": "a", "detokenize": False}, "stop strings need detokenize=True"),

@@ -1,6 +1,7 @@
 """What runs in a grammar's worker process: llguidance compiles one grammar, and follows answers through it."""
 
 import json
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -88,7 +89,21 @@ def next_bitmask(matcher: LLMatcher, token_ids: list[int]) -> bytes | AnswerErro
     return TOO_COMPLEX if matcher.is_error() else bitmask
 
 
+def _subgrammar(name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """llguidance writes a grammar as Lark, or as a list of one in JSON."""
+    source = _grammar_source(StructuredOutputsParams(**fields))
+    is_lark = not source.lstrip().startswith("{")
+    grammar = {"lark_grammar": source} if is_lark else json.loads(source)["grammars"][0]
+    return grammar | {"name": name}
+
+
 def _grammar_source(params: StructuredOutputsParams) -> str:
+    if params.subgrammars:
+        grammars = [{"name": "main", "lark_grammar": params.grammar}]
+        grammars += [_subgrammar(name, fields) for name, fields in params.subgrammars.items()]
+        return json.dumps({"grammars": grammars})
+    if params.grammar is not None:
+        return grammar_from("grammar", params.grammar)
     if params.regex is not None:
         return grammar_from("regex", params.regex)
     if params.choice is not None:
