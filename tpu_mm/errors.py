@@ -1,7 +1,7 @@
 """Errors that the caller or another host caused. Each message is one line: what, where, and what to do."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -75,7 +75,7 @@ def readable_errors() -> Iterator[None]:
         raise RequestError(f"the request cannot be read: {str(error)[:200]}") from error
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], likeness: float = 0.6, display_name: Callable[[str], str] = str) -> str:
     """Returns "; did you mean ...?" to end a message about an unknown name, or "" if no known name is close."""
-    nearest = difflib.get_close_matches(name, list(known), n=1)
-    return f"; did you mean {nearest[0]}?" if nearest else ""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=likeness)
+    return f"; did you mean {display_name(nearest[0])}?" if nearest else ""

@@ -4,20 +4,22 @@ import argparse
 import importlib
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
 from functools import partial
-from importlib import metadata
 from typing import Any, NamedTuple, NoReturn
 
 from precompile.errors import PrecompileError
-from tpu_mm.config.options import DEFAULT_MODEL, OPTIONS, flag
-from tpu_mm.config.sources import load_config, read_text
+from tpu_mm.config.flags import add_engine_flags, engine_arguments, read_vllm_forms
+from tpu_mm.config.options import DEFAULT_MODEL, flag
+from tpu_mm.config.sources import load_config, read_text, suggest_option
 from tpu_mm.config.values import read_location
-from tpu_mm.errors import EngineDeadError, HostError, OptionError, UserError, suggest
+from tpu_mm.errors import EngineDeadError, HostError, OptionError, UserError
 from tpu_mm.process import collector_paused
 from tpu_mm.transcripts import RESPONSE_FORMATS, TranscriptionParams
+from tpu_mm.version import __version__
 
 WORKLOADS = ("caption", "latency", "revisit", "text", "start", "step-cost")
 DEFAULT_TEMPERATURE = 0.0
@@ -90,20 +92,11 @@ class Parser(argparse.ArgumentParser):
         raise OptionError(f"{message}; see {self.prog} --help")
 
 
-class StoreOnce(argparse.Action):
-    """Refuses a second value, where argparse would drop the first."""
-
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        if getattr(namespace, self.dest) is not None:
-            raise OptionError(f"{option_string} is given twice; put all the options in one file")
-        setattr(namespace, self.dest, values)
-
-
-def main() -> NoReturn:
+def main(*first_words: str) -> NoReturn:
     # Python's own handler would wait for a compile in progress. Bundle writes are atomic, so dying at once is safe.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        sys.exit(run(sys.argv[1:]))
+        sys.exit(run([*first_words, *sys.argv[1:]]))
     except BrokenPipeError:  # the program that reads our output, such as head, has closed it
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
@@ -113,7 +106,8 @@ def run(argv: list[str]) -> int:
     """Runs a command line, and returns its exit status."""
     try:
         arguments = parse(argv)
-        config = load_config(engine_options(arguments), flag, COMMANDS[arguments.command].default_model)
+        default_model = COMMANDS[arguments.command].default_model
+        config = load_config(engine_options(arguments), flag, default_model, earlier_problems=arguments.problems)
         # A command's imports take seconds, so they wait until the options are known to be right.
         with collector_paused():
             command = importlib.import_module(f"tpu_mm.cli.{arguments.command}")
@@ -124,39 +118,45 @@ def run(argv: list[str]) -> int:
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
+    """Unknown flags are left in `problems`, so that one error can name them and any bad values too."""
     parser = Parser(
         prog="tpu-mm", description="Runs multimodal models on TPUs and CPUs, with every graph compiled ahead of time."
     )
-    parser.add_argument("--version", action="version", version=f"tpu-mm {metadata.version('tpu-mm')}")
+    parser.add_argument("--version", action="version", version=f"tpu-mm {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.help, description=command.help, usage=command.usage)
         if command.add_flags:
             command.add_flags(subparser)
-        _add_engine_flags(subparser, command.default_model, lists_take_many_words=name == "serve")
+        add_engine_flags(subparser, command.default_model, is_server=name == "serve")
 
-    arguments, unknown = parser.parse_known_args([_with_dashes(word) for word in argv])
-    unknown_flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
-    if unknown_flags:
-        known_flags = subparsers.choices[arguments.command]._option_string_actions
-        raise OptionError(f"unknown or unsupported option {unknown_flags[0]}{suggest(unknown_flags[0], known_flags)}")
-    if unknown:
-        raise OptionError(f"unexpected argument {unknown[0]!r}; put text that has spaces in quotes")
+    command_line = read_vllm_forms(argv)
+    arguments, unknown = parser.parse_known_args(command_line.words)
+    arguments.dotted = command_line.dotted
+    known_flags = subparsers.choices[arguments.command]._option_string_actions
+    known_names = [known.removeprefix("--") for known in known_flags if known.startswith("--")]
+    unknown_flags = [word.partition("=")[0] for word in unknown if re.match(r"--?[A-Za-z]", word)]
+    arguments.problems = [
+        f"unknown option {word}{suggest_option(word.lstrip('-'), known_names, flag)}" for word in unknown_flags
+    ]
+    if unknown and not unknown_flags:
+        arguments.problems.append(f"unexpected argument {unknown[0]!r}; put text that has spaces in quotes")
     return arguments
 
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Returns the arguments for `load_config`."""
-    options = {name: getattr(arguments, name) for name in ("config", *OPTIONS)}
+    options = engine_arguments(arguments) | arguments.dotted
     if arguments.command != "serve":
         return options
     if arguments.positional_model:
-        if arguments.model not in (None, arguments.positional_model):
+        # After an unknown flag, the word may be that flag's value.
+        if arguments.model not in (None, arguments.positional_model) and not arguments.problems:
             raise OptionError(f"the model is named twice: {arguments.positional_model}, and --model {arguments.model}")
-        options["model"] = arguments.positional_model
+        options.setdefault("model", arguments.positional_model)
     # In "serve --api-key KEY org/model", the model's name would become a second key, which anybody could guess.
     later_keys = (arguments.api_key or [])[1:]
-    if not options["model"] and any("/" in key or os.path.isdir(key) for key in later_keys):
+    if not options.get("model") and any("/" in key or os.path.isdir(key) for key in later_keys):
         raise OptionError("--api-key takes all the words after it; name the model before it, or with --model")
     return options
 
@@ -174,43 +174,13 @@ def transcription_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {field: value for field, value in options.items() if value is not None}
 
 
-def _with_dashes(word: str) -> str:
-    """Turns --max_model_len, which vLLM accepts too, into --max-model-len."""
-    name, equals, value = word.partition("=")
-    if name.startswith("--") and " " not in name:
-        return name.replace("_", "-") + equals + value
-    return word
-
-
-def _add_engine_flags(parser: argparse.ArgumentParser, default_model: str, lists_take_many_words: bool) -> None:
-    """vLLM's server takes "--api-key a b". In other commands that form would swallow the prompt, so a flag repeats."""
-    group = parser.add_argument_group(
-        "engine options", "Each can also be set by an environment variable: --max-model-len by TPU_MM_MAX_MODEL_LEN."
-    )
-    group.add_argument(
-        "--config", metavar="FILE", action=StoreOnce, help="a YAML or JSON file of engine options, local or gs://"
-    )
-    for name, option in OPTIONS.items():
-        flags = [flag(name)]
-        if option.vllm.short_flag:
-            flags.append(option.vllm.short_flag)
-        if option.is_switch:
-            group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=option.help)
-            continue
-        settings: dict[str, Any] = {"metavar": "VALUE", "help": option.help}
-        if name == "model":
-            settings["help"] += f" (default: {default_model})"
-        elif option.default not in (None, ()):
-            default = ",".join(option.default) if option.is_list else option.default
-            settings["help"] += f" (default: {default})"
-        if option.is_list:
-            settings |= {"action": "extend", "nargs": "+"} if lists_take_many_words else {"action": "append"}
-        group.add_argument(*flags, **settings)
-
-
 def _add_media_flags(parser: argparse.ArgumentParser, purpose: str) -> None:
     """All three append to one list, so that the files keep their order."""
-    for modality, noun in {"image": "an image or a PDF", "video": "a video file", "audio": "an audio file"}.items():
+    for modality, noun in {
+        "image": "an image, a PDF or a TIFF of several pages",
+        "video": "a video file",
+        "audio": "an audio file",
+    }.items():
         parser.add_argument(
             flag(modality),
             dest="media",

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_mm.config.values import (
+    AUTO_LENGTH,
     Address,
     CacheDtype,
     CertificateRule,
@@ -26,11 +27,13 @@ from tpu_mm.config.values import (
     JsonObject,
     KernelChoice,
     Keys,
+    ListedNames,
     LocalPath,
     Location,
     LogLevel,
     MediaIoKwargs,
     ModalityCounts,
+    ModelLength,
     Names,
     Origins,
     Port,
@@ -109,13 +112,27 @@ class Config:
     chat_template: Text | None = option(
         None, "a Jinja chat template, or the path of a file with one, to use instead of the model's"
     )
+    hf_overrides: JsonObject | None = option(None, "changes to the model's config.json, as a JSON object")
+    generation_config: Location = option(
+        "auto",
+        "where the generation settings come from: auto for the model's, vllm for none, "
+        "or a folder with a generation_config.json",
+    )
+    override_generation_config: JsonObject | None = option(
+        None, 'changes to those settings, such as {"temperature": 0.5}; max_new_tokens here limits every request'
+    )
     task: Task = option("auto", "the older way to set --runner and --convert: generate, embed, classify or score")
     runner: Runner = option("auto", "generate for text, or pooling for embeddings, labels and scores")
     convert: Convert = option(
         "auto", "embed makes an embedding model of any decoder; classify needs a classifier, and none changes nothing"
     )
+    pooler_config: JsonObject | None = option(
+        None, 'how embeddings are pooled, such as {"pooling_type": "MEAN"}; by default as the checkpoint says'
+    )
 
-    max_model_len: CountFrom2 | None = option(None, "the most tokens in one request, counting prompt and answer")
+    max_model_len: ModelLength | None = option(
+        None, "the most tokens in one request, counting prompt and answer; auto is the most that fit"
+    )
     max_num_batched_tokens: CountFrom1 | None = option(
         None, "the most tokens that one engine step processes, over all its requests"
     )
@@ -149,6 +166,7 @@ class Config:
     limit_mm_per_prompt: ModalityCounts | None = option(
         None, 'the most images, videos or audio clips in one prompt, such as {"image": 4}'
     )
+    language_model_only: Switch = option(False, "take text only, and load no tower: every modality's limit is 0")
     mm_processor_kwargs: ProcessorKwargs | None = option(
         None, "options for the model's Hugging Face processor, such as the size of images, as a JSON object"
     )
@@ -185,12 +203,13 @@ class Config:
         "by default 2^31 in the server, and no limit elsewhere",
     )
     media_io_kwargs: MediaIoKwargs | None = option(
-        None, 'how files are read, as a JSON object such as {"video": {"num_frames": 16}}'
+        None, 'the num_frames or fps to take from a video, such as {"video": {"num_frames": 16}}'
     )
     max_document_pages: CountFrom1 | None = option(None, "the most pages of a PDF or TIFF in one prompt; 64 by default")
     max_document_pixels: CountFrom1 | None = option(
         None, "the most pixels in all the pages of a PDF or TIFF in one prompt; 2^28 by default"
     )
+    pdf_dpi: CountFrom1 = option(144, "the dots an inch at which a PDF's pages are drawn")
     media_timeout: CountFrom1 = option(
         300, "how many seconds a worker process may take to decode and process one image, video or audio file"
     )
@@ -208,6 +227,9 @@ class Config:
     allowed_origins: Origins = option(
         (), 'the origins whose web pages may call the server (CORS), such as ["https://example.com"], or * for all'
     )
+    allowed_methods: ListedNames = option(("*",), "the HTTP methods that those pages may use")
+    allowed_headers: ListedNames = option(("*",), "the headers that those pages may send")
+    allow_credentials: Switch = option(False, "let those pages send cookies and other credentials")
     root_path: RootPath = option("", "the path, such as /llm, under which a proxy publishes the server")
     ssl_certfile: LocalPath | None = option(None, "a PEM certificate, with which the server speaks HTTPS", guard=True)
     ssl_keyfile: LocalPath | None = option(None, "the certificate's private key, if it is in a file of its own")
@@ -301,6 +323,19 @@ class Config:
         return self.use_v1 and self.enable_chunked_prefill is not False
 
     @property
+    def exact_model_len(self) -> int | None:
+        """The length that the engine must have, or None if it is free to choose one."""
+        return None if self.max_model_len == AUTO_LENGTH else self.max_model_len
+
+    @property
+    def video_sampling(self) -> dict[str, Any]:
+        """The choice of frames in --media-io-kwargs, under the names of the processor's options."""
+        sampling = dict((self.media_io_kwargs or {}).get("video", {}))
+        if "fps" in sampling and "num_frames" in sampling:  # vLLM takes whichever gives fewer frames
+            sampling["max_frames"] = sampling.pop("num_frames")
+        return sampling
+
+    @property
     def logs_requests(self) -> bool:
         is_quiet = self.uvicorn_log_level in ("warning", "error", "critical")
         is_disabled = self.disable_log_requests or self.disable_uvicorn_access_log
@@ -337,7 +372,7 @@ class Option:
 
     @property
     def is_list(self) -> bool:
-        return self.validator.annotation in (Names, Names | None, Keys | None, Origins)
+        return self.validator.annotation in (Names, Names | None, Keys | None, ListedNames, Origins)
 
     def read(self, value: Any) -> Any:
         """Returns the value in its normal form. A ValueError says what was wanted."""

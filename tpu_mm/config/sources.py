@@ -4,70 +4,139 @@ import io
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import yaml
 
 from precompile.storage import read_file
 from tpu_mm.config.options import DEFAULT_MODEL, OPTIONS, Config, flag, variable
-from tpu_mm.config.values import read_location
+from tpu_mm.config.values import MODALITIES, read_json_object, read_location
+from tpu_mm.config.vllm_arguments import VLLM_ARGUMENTS, refusal
 from tpu_mm.errors import OptionError, suggest
 
 CONFIG_VARIABLE = variable("config")
+KNOWN_NAMES = {*OPTIONS, *VLLM_ARGUMENTS}
+TYPO_LIKENESS = 0.8  # below this, a name is more likely a feature of a newer vLLM
 
 # The variables that Kubernetes injects for a Service named tpu-mm or tpu-mm-something.
 SERVICE_LINK = re.compile(r"TPU_MM_(\w+_)?(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 SERVICE_URL = re.compile(r"TPU_MM_(\w+_)?PORT=(tcp|udp|sctp)://.*")
 
 # A line of a config file that sets a secret. The group is all that a message may show of it.
-SECRET_LINE = re.compile(r"""((?:key|secret)["']?\s*:\s*).*""")
-
-# Keywords that vLLM has and we lack. Each is accepted at the values that cannot change a result.
-HARMLESS_KEYWORDS: dict[str, Callable[[Any], bool]] = {
-    "tokenizer_mode": lambda value: value == "auto",
-    "pipeline_parallel_size": lambda value: value == 1,
-    "swap_space": lambda value: True,
-    "disable_mm_preprocessor_cache": lambda value: True,
-}
+SECRET_LINE = re.compile(r"""((?:key|secret|token)["']?\s*:\s*).*""")
 
 
 class Setting(NamedTuple):
     """An option's value as the user wrote it."""
 
+    name: str
     origin: str  # for messages: a flag, a variable, or a key and its file
     value: Any  # None if it is blank
+    keys: tuple[str, ...] = ()  # after the dots, if it sets one entry of an object
 
 
 def load_config(
-    arguments: Mapping[str, Any], display_name: Callable[[str], str] = str, default_model: str = DEFAULT_MODEL
+    arguments: Mapping[str, Any],
+    display_name: Callable[[str], str] = str,
+    default_model: str = DEFAULT_MODEL,
+    earlier_problems: Sequence[str] = (),
 ) -> Config:
-    """`arguments` may hold `config`, the file's path. `display_name` gives an argument's name as the user wrote it."""
-    from_arguments = _from_arguments(arguments, display_name)
+    """`arguments` may hold `config`, the file's path. `display_name` gives an argument's name as the user wrote it.
+
+    One error names all that is wrong, together with `earlier_problems`.
+    """
+    problems = list(earlier_problems)
     path = _config_path(arguments, display_name)
-    settings = _from_file(path) if path else {}
-    settings |= _from_variables()
-    settings |= from_arguments
-    values = {name: _read_setting(name, setting) for name, setting in settings.items()}
-    values.setdefault("model", default_model)
-    config = Config(**values)
-    _check_combinations(config)
+    settings = _strongest(
+        _from_file(path, problems) if path else [],
+        _from_variables(problems),
+        _from_arguments(arguments, display_name, problems),
+    )
+    values: dict[str, Any] = {"model": default_model}
+    vllm_settings = []
+    for name, parts in settings.items():
+        try:
+            setting = _joined(parts)
+            if name in OPTIONS:
+                values[name] = _read_setting(setting)
+            else:
+                vllm_settings.append(setting)
+        except OptionError as error:
+            problems.append(str(error))
+    config = _with_implied_values(values)
+
+    for setting in vllm_settings:
+        if reason := refusal(setting.name, setting.value, vars(config)):
+            problems.append(f"{setting.origin} {reason}")
+    # A value that could not be read has its default in `config`, which could make up a conflict.
+    if values.keys() >= settings.keys() & OPTIONS.keys():
+        problems += _conflicts(config)
+    if problems:
+        raise _error_for(problems)
     return config
+
+
+def _error_for(problems: Sequence[str]) -> OptionError:
+    if len(problems) == 1:
+        return OptionError(problems[0])
+    listing = " ".join(f"({number}) {problem}" for number, problem in enumerate(problems, 1))
+    return OptionError(f"{len(problems)} options are wrong: {listing}")
+
+
+def suggest_option(name: str, known: Iterable[str], display_name: Callable[[str], str] = str) -> str:
+    """Compares the bare names, since a shared prefix such as "--" makes any two look alike."""
+    return suggest(name, known, likeness=TYPO_LIKENESS, display_name=display_name)
 
 
 def _config_path(arguments: Mapping[str, Any], display_name: Callable[[str], str]) -> Any:
     """A blank path, as from an unset shell variable, is an error: the file that was meant may hold the API key."""
     if arguments.get("config") is not None:
-        setting = Setting(display_name("config"), arguments["config"])
+        setting = Setting("config", display_name("config"), arguments["config"])
     else:
-        setting = Setting(CONFIG_VARIABLE, os.environ.get(CONFIG_VARIABLE))
+        setting = Setting("config", CONFIG_VARIABLE, os.environ.get(CONFIG_VARIABLE))
     if setting.value == "":
         raise OptionError(f"{setting.origin} has no value; give it one, or remove it to go without")
     return setting.value
 
 
-def _read_setting(name: str, setting: Setting) -> Any:
-    option = OPTIONS[name]
+def _strongest(*sources: Sequence[Setting]) -> dict[str, list[Setting]]:
+    """For each name, the last source's whole value, and then the dotted keys that change it."""
+    by_name: dict[str, list[Setting]] = {}
+    for source in sources:
+        for setting in sorted(source, key=lambda setting: len(setting.keys)):
+            earlier = by_name.get(setting.name, []) if setting.keys else []
+            by_name[setting.name] = [*earlier, setting]
+    return by_name
+
+
+def _joined(parts: Sequence[Setting]) -> Setting:
+    """One setting for a value that dotted keys build or change."""
+    first = parts[0]
+    if len(parts) == 1 and not first.keys:
+        return first
+    value: dict[str, Any] = {}
+    for part in parts:
+        if part.keys:
+            value = _with_entry(value, part.keys, part.value)
+            continue
+        whole = _read_setting(part) if part.name in OPTIONS else part.value
+        try:
+            value = read_json_object(whole)
+        except ValueError as error:
+            raise OptionError(f"{parts[-1].origin} sets a key, so {part.origin} {error}") from error
+    return Setting(first.name, " with ".join(part.origin for part in parts), value)
+
+
+def _with_entry(entries: Any, keys: Sequence[str], value: Any) -> dict[str, Any]:
+    changed = dict(entries) if isinstance(entries, dict) else {}
+    key, *inner_keys = keys
+    changed[key] = _with_entry(changed.get(key), inner_keys, value) if inner_keys else value
+    return changed
+
+
+def _read_setting(setting: Setting) -> Any:
+    option = OPTIONS[setting.name]
     if setting.value is None:
         raise OptionError(f"{setting.origin} has no value; give it one, or remove it to go without")
     try:
@@ -82,29 +151,40 @@ def _bad_value(setting: Setting, error: ValueError) -> OptionError:
     return OptionError(f"{setting.origin} is {str(setting.value)[:80]!r}, which {error}")
 
 
-def _check_combinations(config: Config) -> None:
-    """Refuses what is impossible for any model, before one is downloaded."""
+def _with_implied_values(values: Mapping[str, Any]) -> Config:
+    if values.get("language_model_only"):
+        values = {**values, "limit_mm_per_prompt": dict.fromkeys(MODALITIES, 0)}
+    return Config(**values)
+
+
+def _conflicts(config: Config) -> Iterator[str]:
+    """What is impossible for any model, so that it is refused before one is downloaded."""
     for name in ("enable_prefix_caching", "enable_chunked_prefill"):
         if getattr(config, name) and not config.use_v1:
-            raise OptionError(f"{flag(name)} needs VLLM_USE_V1=1")
+            yield f"{flag(name)} needs VLLM_USE_V1=1"
     if config.block_size and config.block_size.bit_count() != 1:
-        raise OptionError(f"--block-size is {config.block_size}, which must be a power of two")
+        yield f"--block-size is {config.block_size}, which must be a power of two"
     max_tokens = config.max_num_batched_tokens
     if max_tokens and config.max_num_seqs and max_tokens < config.max_num_seqs:
-        raise OptionError(
+        yield (
             f"--max-num-batched-tokens ({max_tokens}) is less than --max-num-seqs ({config.max_num_seqs}), "
             "but each running request takes a token a step"
         )
     if config.num_hosts and (config.host_id or 0) >= config.num_hosts:
-        raise OptionError(f"--host-id is {config.host_id}, which must be less than --num-hosts ({config.num_hosts})")
+        yield f"--host-id is {config.host_id}, which must be less than --num-hosts ({config.num_hosts})"
     if config.data_parallel_size > 1 and (config.num_hosts or 1) > 1:
-        raise several_hosts_error(f"--num-hosts is {config.num_hosts}")
+        yield str(several_hosts_error(f"--num-hosts is {config.num_hosts}"))
     if config.kernels == "interpret" and config.require_bundle:
-        raise OptionError("--kernels interpret keeps no bundle, so it cannot go with --require-bundle")
+        yield "--kernels interpret keeps no bundle, so it cannot go with --require-bundle"
     if config.kernels == "interpret" and (config.num_hosts or 1) > 1:
-        raise OptionError(f"--kernels interpret runs on one host, but --num-hosts is {config.num_hosts}")
+        yield f"--kernels interpret runs on one host, but --num-hosts is {config.num_hosts}"
     if config.bucket_padding_gap % 16:
-        raise OptionError(f"VLLM_TPU_BUCKET_PADDING_GAP is {config.bucket_padding_gap}, which must be a multiple of 16")
+        yield f"VLLM_TPU_BUCKET_PADDING_GAP is {config.bucket_padding_gap}, which must be a multiple of 16"
+    for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"):
+        if getattr(config, name) and not config.ssl_certfile:
+            yield f"{flag(name)} needs --ssl-certfile"
+    if config.ssl_cert_reqs and not config.ssl_ca_certs:
+        yield "--ssl-cert-reqs needs --ssl-ca-certs, to check a client's certificate against"
 
 
 def several_hosts_error(cause: str) -> OptionError:
@@ -114,59 +194,73 @@ def several_hosts_error(cause: str) -> OptionError:
     )
 
 
-def _from_arguments(arguments: Mapping[str, Any], display_name: Callable[[str], str]) -> dict[str, Setting]:
-    settings = {}
-    for name, value in arguments.items():
-        if value is None or name == "config":
+def _from_arguments(
+    arguments: Mapping[str, Any], display_name: Callable[[str], str], problems: list[str]
+) -> list[Setting]:
+    settings = []
+    for dotted_name, value in arguments.items():
+        name, *keys = dotted_name.split(".")
+        if (value is None and not keys) or dotted_name == "config":
             continue
-        if name in HARMLESS_KEYWORDS and HARMLESS_KEYWORDS[name](value):
-            continue
-        if name not in OPTIONS:
-            raise OptionError(f"unknown or unsupported option {display_name(name)}{suggest(name, OPTIONS)}")
-        settings[name] = Setting(display_name(name), value)
+        origin = ".".join([display_name(name), *keys])
+        if name in KNOWN_NAMES:
+            settings.append(Setting(name, origin, value, tuple(keys)))
+        else:
+            problems.append(f"unknown option {origin}{suggest_option(name, KNOWN_NAMES, display_name)}")
     return settings
 
 
-def _from_variables() -> dict[str, Setting]:
+def _from_variables(problems: list[str]) -> list[Setting]:
     # Ours come last, so they win over vLLM's.
     option_names = {option.vllm.variable: name for name, option in OPTIONS.items() if option.vllm.variable}
-    option_names |= {variable(name): name for name in OPTIONS}
+    option_names |= {variable(name): name for name in (*OPTIONS, *VLLM_ARGUMENTS)}
     environment = {key: value for key, value in os.environ.items() if not SERVICE_URL.fullmatch(f"{key}={value}")}
 
-    known = [*option_names, CONFIG_VARIABLE]
     for key in environment:
-        if key.startswith("TPU_MM_") and key not in known and not SERVICE_LINK.fullmatch(key):
-            raise OptionError(f"unknown variable {key}{suggest(key, known)}")
+        is_known = key in option_names or key == CONFIG_VARIABLE or SERVICE_LINK.fullmatch(key)
+        if key.startswith("TPU_MM_") and not is_known:
+            name = key.removeprefix("TPU_MM_").lower()
+            problems.append(f"unknown variable {key}{suggest_option(name, [*KNOWN_NAMES, 'config'], variable)}")
 
-    settings = {}
+    settings = []
     for key, name in option_names.items():
         if key in environment:
             value = environment[key] if environment[key].strip() else None
-            if _is_set(name, value):
-                settings[name] = Setting(key, value)
-    return settings
+            settings.append(Setting(name, key, value))
+    return list(filter(_is_set, settings))
 
 
-def _from_file(path: Any) -> dict[str, Setting]:
+def _from_file(path: Any, problems: list[str]) -> list[Setting]:
     try:
         location = read_location(path)
     except ValueError as error:
-        raise _bad_value(Setting("the config file", path), error) from error
-    settings = {}
+        raise _bad_value(Setting("config", "the config file", path), error) from error
+    settings: list[Setting] = []
     for key, value in _read_config_file(location).items():
-        name = str(key).removeprefix("--").replace("-", "_")
-        if name not in OPTIONS:
-            known_keys = [known.replace("_", "-") for known in OPTIONS]
-            raise OptionError(f"unknown key {key!r} in {location}{suggest(name.lower(), known_keys)}")
-        if name in settings:
-            raise OptionError(f"config file {location}: {key} is set twice")
-        settings[name] = Setting(f"{key} in {location}", value)
-    return {name: setting for name, setting in settings.items() if _is_set(name, setting.value)}
+        written_name, *keys = str(key).removeprefix("--").split(".")
+        name = written_name.replace("-", "_")
+        if name.startswith("no_") and value is True and _is_switch(name.removeprefix("no_")):  # as in vLLM's files
+            name = name.removeprefix("no_")
+            value = False
+        if name not in KNOWN_NAMES:
+            hint = suggest_option(name.lower(), KNOWN_NAMES, lambda known: known.replace("_", "-"))
+            problems.append(f"unknown key {key!r} in {location}{hint}")
+        elif any((other.name, other.keys) == (name, tuple(keys)) for other in settings):
+            problems.append(f"config file {location}: {key} is set twice")
+        else:
+            settings.append(Setting(name, f"{key} in {location}", value, tuple(keys)))
+    return list(filter(_is_set, settings))
 
 
-def _is_set(name: str, value: Any) -> bool:
+def _is_switch(name: str) -> bool:
+    if name in OPTIONS:
+        return OPTIONS[name].is_switch
+    return name in VLLM_ARGUMENTS and VLLM_ARGUMENTS[name].is_switch(name)
+
+
+def _is_set(setting: Setting) -> bool:
     """A blank leaves an option unset. A guard's blank is kept, and refused unless a stronger source replaces it."""
-    return value is not None or OPTIONS[name].guard
+    return setting.value is not None or (setting.name in OPTIONS and OPTIONS[setting.name].guard)
 
 
 def read_text(path: str, what: str) -> str:

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import math
 import numbers
 import os
 import re
@@ -14,6 +15,14 @@ from annotated_types import Ge, Interval
 from tpu_mm.validation import Before, Refusal, must_be
 
 MODALITIES = ("image", "video", "audio")
+AUTO_LENGTH = -1  # as --max-model-len, where vLLM has it for "auto"
+PROFILING_SIZES = ("num_frames", "width", "height", "length")  # they size only the dummy inputs that vLLM measures with
+# The keys of vLLM's --media-io-kwargs that we lack, with the values that change nothing.
+NEUTRAL_MEDIA_IO: dict[str, tuple[Any, ...]] = {
+    "image.rgba_background_color": ([255, 255, 255],),
+    "video.video_backend": ("opencv", "pyav", "torchcodec"),
+    "video.frame_recovery": (False,),
+}
 
 COUNT_SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as in vLLM
 BOOLEANS = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
@@ -108,11 +117,11 @@ def _read_keys(value: Any) -> tuple[str, ...]:
     return tuple(_read_text(key).strip() for key in keys)
 
 
-def _read_json_object(value: Any) -> dict[str, Any]:
+def read_json_object(value: Any) -> dict[str, Any]:
     try:
         text = value if isinstance(value, str) else json.dumps(dict(value))
         parsed = json.loads(text)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, dict):
         raise ValueError("must be a JSON object")
@@ -131,39 +140,75 @@ def _unquote_numbers(value: Any) -> Any:
 
 
 def _read_processor_kwargs(value: Any) -> dict[str, Any]:
-    return _unquote_numbers(_read_json_object(value))
+    return _unquote_numbers(read_json_object(value))
 
 
 def _read_modality_counts(value: Any) -> dict[str, Any]:
-    """Takes {"image": 4}, and vLLM's older form, image=4,video=1."""
+    """Takes {"image": 4}, {"image": {"count": 4}}, and vLLM's older form, image=4,video=1."""
     if isinstance(value, str) and re.fullmatch(r"\s*\w+=\w+(,\s*\w+=\w+)*\s*", value):
         value = dict(re.findall(r"(\w+)=(\w+)", value))
-    counts = _read_json_object(value)
-    if not counts.keys() <= set(MODALITIES):
+    limits = read_json_object(value)
+    if not limits.keys() <= set(MODALITIES):
         raise ValueError(f"must have keys among {', '.join(MODALITIES)}")
+    counts = {}
+    for modality, limit in limits.items():
+        if not isinstance(limit, dict):
+            counts[modality] = limit
+        elif not limit.keys() <= {"count", *PROFILING_SIZES}:
+            raise ValueError(f"must have keys among count, {', '.join(PROFILING_SIZES)} under {modality}")
+        elif "count" in limit:
+            counts[modality] = limit["count"]
     return counts
 
 
 def _read_media_io_kwargs(value: Any) -> dict[str, Any]:
-    kwargs = _unquote_numbers(_read_json_object(value))
+    """Keeps the options that choose a video's frames. Any other must ask for what happens anyway."""
+    kwargs = _unquote_numbers(read_json_object(value))
     if not kwargs.keys() <= set(MODALITIES) or not all(isinstance(inner, dict) for inner in kwargs.values()):
         raise ValueError(f"must have keys among {', '.join(MODALITIES)}, each with an object of options")
-    return kwargs
+    sampling = {}
+    for modality, options in kwargs.items():
+        for name, setting in options.items():
+            key = f"{modality}.{name}"
+            if key in ("video.num_frames", "video.fps"):
+                if setting not in (None, -1):  # vLLM's value for no limit
+                    sampling[name] = _read_frame_option(name, setting)
+            elif setting not in NEUTRAL_MEDIA_IO.get(key, ()):
+                raise ValueError(f"sets {key}; tpu-mm has only video.num_frames and video.fps")
+    return {"video": sampling} if sampling else {}
 
 
-def _read_origins(value: Any) -> tuple[str, ...]:
-    """Takes names, or vLLM's JSON list. A browser sends an origin in lower case, and with no slash at its end."""
-    origins = []
+def _read_frame_option(name: str, value: Any) -> float:
+    is_count = name == "num_frames"
+    if type(value) not in (int, float) or not 0 < value < math.inf or (is_count and value % 1):
+        raise ValueError(f"must have -1 or a {'whole ' if is_count else ''}number above 0 as {name}")
+    return int(value) if is_count else value
+
+
+def _read_listed_names(value: Any) -> tuple[str, ...]:
+    """Takes names, or vLLM's JSON list of them."""
+    names: list[str] = []
     for entry in _as_list(value):
         is_json = isinstance(entry, str) and entry.lstrip().startswith("[")
         try:
-            names = json.loads(entry) if is_json else entry
-        except ValueError:
-            raise ValueError('must be a JSON list, such as ["https://example.com"]') from None
-        origins += [name.lower().removesuffix("/") for name in _read_names(names)]
+            listed = json.loads(entry) if is_json else entry
+        except (ValueError, RecursionError):
+            raise ValueError("must be names, or a JSON list of them in double quotes") from None
+        names += _read_names(listed)
+    return tuple(names)
+
+
+def _read_origins(value: Any) -> tuple[str, ...]:
+    """A browser sends an origin in lower case, and with no slash at its end."""
+    origins = tuple(name.lower().removesuffix("/") for name in _read_listed_names(value))
     if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#]+", origin) for origin in origins):
         raise ValueError("must be *, or origins such as https://example.com, with no path")
-    return tuple(origins)
+    return origins
+
+
+def _read_model_length(value: Any) -> int | None:
+    length = AUTO_LENGTH if read_word(value) == "auto" else _read_count(value)
+    return length if length >= 2 or length == AUTO_LENGTH else None
 
 
 def _read_root_path(value: Any) -> str:
@@ -176,6 +221,7 @@ Switch = Annotated[bool, Before(_read_boolean), must_be("true or false")]
 Count = Annotated[int, Ge(0), Before(_read_count), must_be("a whole number of at least 0")]
 CountFrom1 = Annotated[int, Ge(1), Before(_read_count), must_be("a whole number of at least 1")]
 CountFrom2 = Annotated[int, Ge(2), Before(_read_count), must_be("a whole number of at least 2")]
+ModelLength = Annotated[int, Before(_read_model_length), must_be("a whole number of at least 2, or auto")]
 Share = Annotated[float, Interval(gt=0, le=1), Before(_read_number), must_be("a number above 0 and at most 1")]
 Gibibytes = Annotated[float, Interval(ge=0, le=4096), Before(_read_number), must_be("a number from 0 to 4096")]
 Port = Annotated[int, Interval(ge=1, le=65535), Before(_read_port), must_be("a port, from 1 to 65535")]
@@ -187,8 +233,9 @@ Names = Annotated[tuple[str, ...], Before(_read_names)]
 Keys = Annotated[tuple[str, ...], Before(_read_keys)]
 ProcessorKwargs = Annotated[Mapping[str, Any], Before(_read_processor_kwargs)]
 ModalityCounts = Annotated[Mapping[str, Count], Before(_read_modality_counts)]
-JsonObject = Annotated[Mapping[str, Any], Before(_read_json_object)]
+JsonObject = Annotated[Mapping[str, Any], Before(read_json_object)]
 MediaIoKwargs = Annotated[Mapping[str, Mapping[str, Any]], Before(_read_media_io_kwargs)]
+ListedNames = Annotated[tuple[str, ...], Before(_read_listed_names)]
 Origins = Annotated[tuple[str, ...], Before(_read_origins)]
 RootPath = Annotated[str, Before(_read_root_path)]
 CertificateRule = Annotated[int, Interval(ge=0, le=2), Before(_read_count), must_be("0, 1 or 2")]

@@ -1,1 +1,5 @@
 """Text, chats and media -> token ids, items and placeholder ranges. All on the CPU."""
+
+from tpu_mm.request import TextPrompt, TokensPrompt
+
+__all__ = ["TextPrompt", "TokensPrompt"]  # vLLM has them here

@@ -5,24 +5,34 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self
 
 import transformers
 
 from precompile.graph import digest
-from tpu_mm.errors import CheckpointError, UserError
+from tpu_mm.config.options import Config
+from tpu_mm.config.sources import read_text
+from tpu_mm.config.values import read_json_object
+from tpu_mm.errors import CheckpointError, OptionError, UserError
 from tpu_mm.loader.generation_config import (
+    OVERRIDE_FLAG,
     GenerationConfig,
     read_generation_config,
     read_whisper_settings,
     settings_in_config,
+    with_overrides,
+    without_defaults,
 )
 from tpu_mm.loader.origins import Origin, origin_of
+from tpu_mm.loader.overrides import check_overrides, folder_with_config, overridden
 from tpu_mm.loader.tensor_files import SAFETENSORS, PickledFile, TensorFile
+from tpu_mm.loader.token_head import TokenHead
 from tpu_mm.loader.weights import has_own_head
 from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.registry import family_of, refuse_format, refuse_quantised
 
+GENERATION_FILE = "generation_config.json"
+OVERRIDDEN_CONFIG = "config.json, with --hf-overrides,"
 INDEX = ".index.json"
 UNSHARDED_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # In order of preference.
@@ -34,12 +44,28 @@ MAX_LISTED_FIELDS = 256  # a graph's key has only the digest of a longer dict in
 
 
 class Checkpoint:
-    def __init__(self, name: str, revision: str | None = None, download_dir: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        download_dir: str | None = None,
+        *,
+        hf_overrides: Mapping[str, Any] | None = None,
+        generation_config: str = "auto",
+        override_generation_config: Mapping[str, Any] | None = None,
+    ) -> None:
         self.name = name
         self._origin = origin_of(name, revision, download_dir)
         self.folder = self._origin.folder
         refuse_format(name, self.folder)
-        fields = self._read_json("config.json")
+        published = self._read_json("config.json")
+        fields = published
+        self._token_head = TokenHead.of(hf_overrides or {})
+        if hf_overrides:
+            with self.reading(OVERRIDDEN_CONFIG):
+                fields = overridden(published, hf_overrides)
+        if self._token_head:
+            fields |= self._token_head.config_fields
         self.family = family_of(name, fields)
         self.hf_adapter = self.family.hf_adapter(self.folder, fields)
 
@@ -49,11 +75,28 @@ class Checkpoint:
             for prefix, companion_name in self.hf_adapter.companions().items()
         ]
         companion_folders = {companion.prefix: companion.origin.folder for companion in self._companions}
-        with self.reading("config.json"):
-            self.config = self.hf_adapter.config(companion_folders)
-        self.generation_config = self._read_generation_config(fields)
+        if hf_overrides:
+            with self.reading(OVERRIDDEN_CONFIG), folder_with_config(fields) as folder:
+                self.config = self.family.hf_adapter(folder, fields).config(companion_folders)
+            check_overrides(hf_overrides, published, self.config)
+        else:
+            with self.reading("config.json"):
+                self.config = self.hf_adapter.config(companion_folders)
+        self.generation_config = self._read_generation_config(fields, generation_config, override_generation_config)
         self._origin.check_unchanged()
         self._untie_own_head()
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """The model that the options name, with their changes to it."""
+        return cls(
+            config.model,
+            config.revision,
+            config.download_dir,
+            hf_overrides=config.hf_overrides,
+            generation_config=config.generation_config,
+            override_generation_config=config.override_generation_config,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process gets the same small files, from the same folder, and no weights."""
@@ -113,7 +156,8 @@ class Checkpoint:
 
     def weight_files(self) -> list[TensorFile]:
         """The checkpoint's own, and then its companions'."""
-        return [file for weights in (self._weights, *self._companions) for file in weights.to_load()]
+        files = [file for weights in (self._weights, *self._companions) for file in weights.to_load()]
+        return self._token_head.added_to(files, self.tokenizer.get_vocab()) if self._token_head else files
 
     def fetch_weights(self) -> None:
         """Copies the weights into `folder`, so that transformers can load the model."""
@@ -156,22 +200,36 @@ class Checkpoint:
             raise CheckpointError(f"config.json of {self.name} names another checkpoint, but {error}") from error
         return WeightFiles(origin, fields, prefix)
 
-    def _read_generation_config(self, fields: dict[str, Any]) -> GenerationConfig:
-        file_name = "config.json"
-        with self.reading(file_name):
+    def _read_generation_config(
+        self, fields: dict[str, Any], choice: str, overrides: Mapping[str, Any] | None
+    ) -> GenerationConfig:
+        """`choice` is the value of --generation-config."""
+        source = f"config.json of {self.name}"
+        with self.reading("config.json"):
             settings = settings_in_config(fields)
             text_eos_token_id = getattr(self.config.get_text_config(), "eos_token_id", None)
         default_eos_token_id = settings.get("eos_token_id", text_eos_token_id)
         is_classifier = str(fields["architectures"][0]).endswith("ForSequenceClassification")
         if is_classifier:  # it samples no token
             settings = {}
-        elif (self.folder / "generation_config.json").exists():
-            file_name = "generation_config.json"
-            settings = self._read_json(file_name)
-        source = f"{file_name} of {self.name}"
-        if self.family.is_encoder_decoder:
-            return read_whisper_settings(source, settings, self.config)
-        return read_generation_config(source, settings, default_eos_token_id)
+        elif (self.folder / GENERATION_FILE).exists():
+            source = f"{GENERATION_FILE} of {self.name}"
+            settings = self._read_json(GENERATION_FILE)
+
+        if choice != "auto":
+            settings = without_defaults(settings, is_whisper=self.family.is_encoder_decoder)
+        if choice not in ("auto", "vllm"):
+            source = f"{choice.rstrip('/')}/{GENERATION_FILE}"
+            settings |= _read_users_settings(source)
+        if overrides:
+            source += f" with {OVERRIDE_FLAG}"
+
+        def read(published: Mapping[str, Any]) -> GenerationConfig:
+            if self.family.is_encoder_decoder:
+                return read_whisper_settings(source, published, self.config)
+            return read_generation_config(source, published, default_eos_token_id)
+
+        return with_overrides(read, settings, overrides) if overrides else read(settings)
 
     def _untie_own_head(self) -> None:
         """As in transformers, a stored head that differs from the embedding table is used, whatever the config says."""
@@ -264,6 +322,14 @@ def _silence_length_warning(tokenizer: Any) -> None:
     Its chat encoder takes no `verbose=False`, so the warning is marked as given, for this tokenizer only.
     """
     tokenizer.deprecation_warnings["sequence-length-is-longer-than-the-specified-maximum"] = True
+
+
+def _read_users_settings(path: str) -> dict[str, Any]:
+    text = read_text(path, "--generation-config's file")
+    try:
+        return read_json_object(text)
+    except ValueError as error:
+        raise OptionError(f"--generation-config's file {path} {error}") from error
 
 
 def _json_object(path: Path) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tpu_mm.errors import CheckpointError
+from tpu_mm.errors import CheckpointError, OptionError, RequestError, suggest
 from tpu_mm.kernels.transcript_rules import TranscriptRules
+from tpu_mm.sampling_params import SamplingParams
 
 # The settings that are defaults for a request: transformers' name, and the one in SamplingParams.
 SAMPLING_DEFAULTS = {
@@ -34,6 +35,17 @@ UNSUPPORTED = {
 }
 # More of those. These affect only random sampling, so a greedy request can still be served.
 UNSUPPORTED_FILTERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+OVERRIDE_FLAG = "--override-generation-config"
+PENALTIES = ("presence_penalty", "frequency_penalty")  # transformers has neither, so only that flag sets them
+OVERRIDABLE = (
+    *SAMPLING_DEFAULTS,
+    *PENALTIES,
+    *UNSUPPORTED,
+    *UNSUPPORTED_FILTERS,
+    *("do_sample", "eos_token_id", "stop_strings", "max_length", "min_length", "min_new_tokens"),
+    *("sequence_bias", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
+    *("forced_bos_token_id", "forced_eos_token_id", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"),
+)
 OLD_DEFAULT_MAX_LENGTH = 20  # transformers used to write this default of its own into config.json
 MIN_MULTILINGUAL_VOCAB_SIZE = 51865  # of Whisper
 
@@ -58,6 +70,7 @@ class GenerationConfig:
     encoder_no_repeat_ngram_size: int  # for n-grams of the prompt
     lacking_filters: tuple[str, ...]  # those of UNSUPPORTED_FILTERS that are turned on
     transcript_rules: TranscriptRules | None = None  # of an encoder-decoder model
+    max_tokens_limit: int | None = None  # the operator's, which no request may exceed
 
 
 class _Settings:
@@ -145,6 +158,33 @@ def read_whisper_settings(source: str, published: Mapping[str, Any], config: Any
             f"and before the last of the vocabulary of {config.vocab_size}"
         )
     return replace(generation_config, transcript_rules=rules)
+
+
+def without_defaults(published: Mapping[str, Any], is_whisper: bool) -> dict[str, Any]:
+    """What --generation-config vllm keeps: the tokens that end an answer, and for Whisper the rules of a transcript."""
+    if is_whisper:
+        return {name: value for name, value in published.items() if name not in (*SAMPLING_DEFAULTS, "do_sample")}
+    return {"eos_token_id": published.get("eos_token_id")}
+
+
+def with_overrides(
+    read: Callable[[Mapping[str, Any]], GenerationConfig], published: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> GenerationConfig:
+    """`read` makes the config from a file's contents, and `overrides` are those of --override-generation-config."""
+    for name in overrides:
+        if name not in OVERRIDABLE:
+            raise OptionError(f"{OVERRIDE_FLAG} sets {name}, which tpu-mm does not read{suggest(name, OVERRIDABLE)}")
+    settings = {**published, **overrides}
+    if overrides.get("temperature") and "do_sample" not in overrides:  # the file's do_sample: false would undo it
+        settings.pop("do_sample", None)
+    config = read(settings)
+    penalties = {name: overrides[name] for name in PENALTIES if overrides.get(name) is not None}
+    changed = {ours: overrides[theirs] for theirs, ours in SAMPLING_DEFAULTS.items() if theirs in overrides}
+    try:
+        params = SamplingParams(**{"max_tokens": None} | _without_nulls(changed) | penalties)
+    except RequestError as error:
+        raise OptionError(f"in {OVERRIDE_FLAG}, {error}") from error
+    return replace(config, defaults={**config.defaults, **penalties}, max_tokens_limit=params.max_tokens)
 
 
 def settings_in_config(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_ra
 
 from precompile.errors import first_line
 from precompile.graph import digest
-from precompile.storage import GCS, HeldFolder, Listed, pin_folder
+from precompile.storage import GCS, HeldFolder, Listed, LocalFolder, pin_folder, read_file
 from tpu_mm.config.options import cache_folder
 from tpu_mm.errors import CheckpointError, OptionError
 from tpu_mm.loader.tensor_files import SAFETENSORS, TensorFile
@@ -32,12 +32,15 @@ from tpu_mm.process import logs_to_terminal
 log = logging.getLogger(__name__)
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+POOLING_FILE = "1_Pooling/config.json"  # of sentence-transformers; the only small file in a subfolder
 # A model starts without these, with defaults in their place.
 OPTIONAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 # The small files that a start reads. A change to any other, such as a log that is still growing, does no harm.
 WATCHED_FILES = (
     "*config.json",
     "*.index.json",
+    "modules.json",
+    POOLING_FILE,
     "tokenizer.*",
     "tekken.json",
     "*tokens*.json",
@@ -128,7 +131,7 @@ class Local(Origin):
             for path in self.folder.glob(pattern):
                 with suppress(OSError):  # whoever needs the file reports it
                     status = path.stat()
-                    stamps[path.name] = FileStamp(status.st_size, status.st_mtime_ns)
+                    stamps[str(path.relative_to(self.folder))] = FileStamp(status.st_size, status.st_mtime_ns)
         return stamps
 
 
@@ -238,6 +241,9 @@ class Hub(Origin):
         if listing.sha != commit:  # a push came between the two requests
             listing = self._listing(commit)
         self._sizes_on_hub = {file.rfilename: file.size or 0 for file in listing.siblings or ()}
+        if POOLING_FILE in self._sizes_on_hub:
+            with disable_progress_bars():
+                huggingface_hub.hf_hub_download(self.name, POOLING_FILE, revision=commit, cache_dir=self._download_dir)
         return Path(folder)
 
     def _listing(self, revision: str | None) -> huggingface_hub.ModelInfo:
@@ -290,6 +296,8 @@ class Bucket(Origin):
         super().__init__(location, models_folder / version)
         small_files = [name for name in self._listing if _is_small_file(name)]
         self.fetch(self.weight_files(small_files))
+        if "modules.json" in self._listing:
+            self._copy_pooling_file()
 
     def has(self, name: str) -> bool:
         return name in self._listing
@@ -300,6 +308,16 @@ class Bucket(Origin):
     def fetch(self, files: Sequence[TensorFile]) -> None:
         with ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
             list(threads.map(self._copy, files))
+
+    def _copy_pooling_file(self) -> None:
+        """It is read at each start, since the listing that names the local folder leaves out subfolders."""
+        location = f"{self._remote.location}/{POOLING_FILE}"
+        try:
+            LocalFolder(str(self.folder)).write(POOLING_FILE, read_file(location))
+        except FileNotFoundError:
+            (self.folder / POOLING_FILE).unlink(missing_ok=True)
+        except OSError as error:
+            raise CheckpointError(f"cannot copy {location} to {self.folder}: {error.strerror}") from error
 
     def _copy(self, file: TensorFile) -> None:
         path = self.folder / file.name

@@ -50,7 +50,7 @@ def _bench(arguments: Namespace, config: Config) -> int:
     workloads = _choose_workloads(arguments.workload)
 
     show_logs()
-    checkpoint = Checkpoint(config.model, config.revision, config.download_dir)
+    checkpoint = Checkpoint.of(config)
     require_reference(checkpoint)
     if issubclass(checkpoint.family, SupportsTranscription) and not checkpoint.hf_adapter.takes_text_alone:
         raise OptionError(f"the workloads are chats, and {config.model} only transcribes")

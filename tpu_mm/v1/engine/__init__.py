@@ -1,0 +1,1 @@
+"""Only for vLLM's import paths."""
