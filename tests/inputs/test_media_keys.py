@@ -129,3 +129,18 @@ def test_slides_and_a_list_of_jpegs_give_the_item_of_a_steady_video(media_for):
         item, twin = item_of(media, "video", data), item_of(media, "video", video_file(frames, 2, **LOSSLESS))
         np.testing.assert_array_equal(pixels(item), pixels(twin))
         np.testing.assert_array_equal(item.positions, twin.positions)
+
+
+@pytest.mark.parametrize(
+    ("options", "num_frames"),
+    [
+        ({"media_io_kwargs": {"video": {"num_frames": 6}}}, 6),
+        ({"media_io_kwargs": {"video": {"fps": 1}}}, 8),
+        ({"media_io_kwargs": {"video": {"fps": 1, "num_frames": 4}}}, 4),
+        ({"media_io_kwargs": {"video": {"num_frames": 6}}, "mm_processor_kwargs": {"fps": 1}}, 8),
+    ],
+)
+def test_media_io_kwargs_choose_a_files_frames_unless_the_processor_options_do(options, num_frames, checkpoint_of):
+    media = EngineConfig(load_config({"model": checkpoint_of("Qwen25VL"), **SMALL, **options})).mm_processor
+    eight_seconds = video_file(film("cat", 16, (56, 56))[0], 2)
+    assert len(item_of(media, "video", eight_seconds).units) == num_frames // 2  # a unit is a pair of frames

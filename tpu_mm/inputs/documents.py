@@ -28,7 +28,6 @@ from tpu_mm.inputs.image_files import Size, as_viewed, decoding, open_file
 DEFAULT_MAX_PAGES = 64
 DEFAULT_MAX_PIXELS = 2**28
 POINTS_PER_INCH = 72
-PDF_DPI = 144
 # A poster, or a scan that was saved at one point a pixel, is drawn smaller. An A4 page reaches this at 416 dpi.
 MAX_PDF_PAGE_PIXELS = 2**24
 PICK_ONE = "to take one page, end its address with #page=N"
@@ -79,7 +78,7 @@ class PageSplitter:
         self._max_pages = config.max_document_pages or DEFAULT_MAX_PAGES
         self._max_pixels = config.max_document_pixels or DEFAULT_MAX_PIXELS
         self._max_pdf_page_pixels = min(MAX_PDF_PAGE_PIXELS, MediaLimits.of(config).max_pixels)
-        self._pdf_scale = PDF_DPI / POINTS_PER_INCH
+        self._pdf_scale = config.pdf_dpi / POINTS_PER_INCH
         self._num_pages = 0
         self._num_pixels = 0
 

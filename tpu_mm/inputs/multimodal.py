@@ -85,6 +85,8 @@ class MultiModalProcessor:
         try:
             # Each modality's share of --mm-processor-kwargs.
             self.engine_options = self.split_by_modality(config.mm_processor_kwargs or {}) if self.processors else {}
+            if "video" in self.processors:  # --mm-processor-kwargs wins over --media-io-kwargs
+                self.engine_options["video"] = dict(_override(config.video_sampling, self.engine_options["video"]))
             self.buckets = self._assign_graphs()
             self._try_engine_options()
         except CheckpointError:
