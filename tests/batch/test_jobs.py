@@ -185,4 +185,5 @@ def test_a_folder_or_a_pattern_of_media(batch, gcs, tmp_path):
     }
     for base in (tmp_path, "gs://bucket"):
         for pattern, names in patterns.items():
-            assert [each.custom_id for each in MediaFiles(f"{base}/media/{pattern}", "", {}).rows()] == names
+            source = MediaFiles(f"{base}/media/{pattern}", "", {}, Config(model="org/model"))
+            assert [each.custom_id for each in source.rows()] == names

@@ -1,4 +1,4 @@
-"""A job's input as a folder or a pattern of media, with a row for each file."""
+"""A job's input as a folder or a pattern of media, with a row for each file, or for each page of a document."""
 
 import math
 import os
@@ -6,21 +6,28 @@ import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any
 
 from precompile.storage import GCS, open_folder
 from tpu_mm.api.routes import CHAT_ROUTE, TRANSCRIPTIONS_ROUTE, TRANSLATIONS_ROUTE
+from tpu_mm.batch.page_counts import PageCount, PageCounter
 from tpu_mm.batch.requests import Row, absolute, reporting_io_errors, request_key
+from tpu_mm.config.options import Config
+from tpu_mm.inputs.document_files import PageAddress
 
 EXTENSIONS = {
-    "image": "jpg jpeg jfif png webp gif bmp tif tiff avif heic heif",
+    "image": "jpg jpeg jfif png webp gif bmp tif tiff avif heic heif pdf",
     "video": "mp4 m4v mov webm mkv avi mpg mpeg wmv 3gp ts mts m2ts flv ogv",
     "audio": "wav flac mp3 mpga ogg oga opus m4a aac aif aiff wma m4b mka weba caf amr ac3",
 }
 MODALITY_OF_EXTENSION = {
     f".{extension}": modality for modality, extensions in EXTENSIONS.items() for extension in extensions.split()
 }
+DOCUMENT_EXTENSIONS = (".pdf", ".tif", ".tiff")
+FILES_AT_ONCE = 256  # whose pages are counted together
 # Without --max-tokens, a media file's key is computed as if it were this. Stored results depend on that.
 MAX_TOKENS_IN_KEY = 512
 NEEDS_PROMPT = "a folder, a file or a pattern of media needs --prompt, or a speech model such as openai/whisper-small"
@@ -49,22 +56,26 @@ class FileRows(ABC):
         self.last_skipped = ""
 
     def rows(self) -> Iterator[Row]:
-        self.num_skipped = 0
-        with reporting_io_errors("list", self.base):
-            for name in filter(self._selects, self._names()):
-                if _modality(name) in self.modalities:
-                    yield self._row(name)
-                else:
-                    self.num_skipped += 1
-                    self.last_skipped = name
+        return map(self._row, self._media_names())
 
     def key_of_file(self, name: str) -> str | None:
-        if _modality(name) in self.modalities and self._selects(name):
+        file = PageAddress.parse(name).file
+        if _modality(file) in self.modalities and self._selects(file):
             return self._row(name).key
         return None
 
     @abstractmethod
     def _row(self, name: str) -> Row: ...
+
+    def _media_names(self) -> Iterator[str]:
+        self.num_skipped = 0
+        with reporting_io_errors("list", self.base):
+            for name in filter(self._selects, self._names()):
+                if _modality(name) in self.modalities:
+                    yield name
+                else:
+                    self.num_skipped += 1
+                    self.last_skipped = name
 
     def _selects(self, name: str) -> bool:
         levels = name.split("/")
@@ -79,21 +90,62 @@ class FileRows(ABC):
 
 
 class MediaFiles(FileRows):
-    """Every row asks the same prompt."""
+    """Every row asks the same prompt. A page's row is named as in "report.pdf#page=3"."""
 
     modalities = tuple(EXTENSIONS)
 
-    def __init__(self, location: str, prompt: str, sampling: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        location: str,
+        prompt: str,
+        sampling: Mapping[str, Any],
+        config: Config,
+        *,
+        system: str | None = None,
+        json_schema: dict[str, Any] | None = None,
+    ) -> None:
         super().__init__(location)
         self._prompt = prompt
         self._sampling = sampling
+        self._config = config
+        self._system = system
+        self._page_counts: dict[str, PageCount] = {}  # kept, so that every pass over the input has the same rows
+        self.json_schema = json_schema
         self.max_tokens = sampling.get("max_tokens")
 
+    def rows(self) -> Iterator[Row]:
+        remaining = self._media_names()
+        with closing(PageCounter(self.base, self._config)) as counter:
+            while names := list(islice(remaining, FILES_AT_ONCE)):
+                documents = [name for name in names if name.lower().endswith(DOCUMENT_EXTENSIONS)]
+                uncounted = [name for name in documents if name not in self._page_counts]
+                self._page_counts.update(zip(uncounted, counter.count([f"./{name}" for name in uncounted])))
+                for name in names:
+                    yield from self._rows_of_file(name)
+
+    def has_counted(self, name: str) -> bool:
+        """Whether this row's file is a document whose pages are known, and so all have rows."""
+        return self._page_counts.get(PageAddress.parse(name).file, PageCount()).num_pages > 0
+
+    def _rows_of_file(self, name: str) -> Iterator[Row]:
+        """A TIFF of one page is an image like any other."""
+        count = self._page_counts.get(name, PageCount())
+        min_pages = 1 if name.lower().endswith(".pdf") else 2
+        if count.num_pages < min_pages:
+            yield self._row(name)._replace(fault=count.fault)
+            return
+        for number in range(1, count.num_pages + 1):
+            yield self._row(str(PageAddress(name, number)))
+
     def _row(self, name: str) -> Row:
-        modality = _modality(name)
+        modality = _modality(PageAddress.parse(name).file)
         media = {"type": f"{modality}_url", f"{modality}_url": {"url": f"./{name}"}}
-        messages = [{"role": "user", "content": [media, {"type": "text", "text": self._prompt}]}]
+        messages: list[Any] = [{"role": "user", "content": [media, {"type": "text", "text": self._prompt}]}]
+        if self._system is not None:
+            messages.insert(0, {"role": "system", "content": self._system})
         body = {"messages": messages, **self._sampling}
+        if self.json_schema is not None:
+            body["structured_outputs"] = {"json": self.json_schema}
         key = request_key(name, CHAT_ROUTE, {"max_tokens": MAX_TOKENS_IN_KEY} | body)
         return Row(key=key, line=None, custom_id=name, body=body)
 

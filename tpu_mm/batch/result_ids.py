@@ -27,9 +27,20 @@ FORMAT_2 = re.compile(
     r"(?P<files>(?:_[0-9a-f]{16})*)"
 )
 
-# The options that change answers. The second group enters a fingerprint only when it is not at its default.
+# The options that change answers. The later groups enter a fingerprint only when they are not at their defaults.
 HASHED_OPTIONS = ("dtype", "seed", "chat_template", "mm_processor_kwargs")
 HASHED_IF_SET = ("quantization", "kv_cache_dtype")
+HASHED_WITH_NAMES = (
+    "pdf_dpi",
+    "media_io_kwargs",
+    "hf_overrides",
+    "generation_config",
+    "override_generation_config",
+    "default_chat_template_kwargs",
+    "enable_auto_tool_choice",
+    "tool_call_parser",
+    "reasoning_parser",
+)
 
 # The files that transformers reads in a model's folder. Others, such as notes and a trainer's state, may change freely.
 MODEL_FILES = (
@@ -56,11 +67,12 @@ class Command(NamedTuple):
     def of(cls, config: Config, base: str) -> Self:
         """`base` is the input's folder."""
         model = _real_location(config.model) if os.path.exists(config.model) else config.model.rstrip("/")
-        settings = [_real_location(base)]
+        settings: list[object] = [_real_location(base)]
         settings += [getattr(config, name) for name in HASHED_OPTIONS]
-        for name in HASHED_IF_SET:
-            if getattr(config, name) != OPTIONS[name].default:
-                settings.append(getattr(config, name))
+        for name in HASHED_IF_SET + HASHED_WITH_NAMES:
+            value = getattr(config, name)
+            if value != OPTIONS[name].default:
+                settings.append(value if name in HASHED_IF_SET else {name: value})
         return cls(model=fingerprint([model, config.revision], DIGITS), settings=fingerprint(settings, DIGITS))
 
     def difference(self, stored: Self) -> str | None:
@@ -68,7 +80,7 @@ class Command(NamedTuple):
         if stored.model != self.model:
             return "it has another model's results"
         if stored.settings != self.settings:
-            flags = ", ".join(map(flag, HASHED_OPTIONS + HASHED_IF_SET))
+            flags = ", ".join(map(flag, HASHED_OPTIONS + HASHED_IF_SET + HASHED_WITH_NAMES))
             return f"it is another job's: the input's folder differs, or one of {flags}"
         return None
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
 from precompile.storage import GCS
+from tpu_mm.batch.folders import MediaFiles
 from tpu_mm.batch.requests import Row, RowResult, reporting_io_errors, split, stream
 from tpu_mm.batch.result_ids import Command, Contents, ResultId, id_prefix, split_marks
 from tpu_mm.batch.row_files import ChangeDetector, MarkedRow, RowFiles
@@ -70,6 +71,7 @@ class StoredResult(NamedTuple):
     id: ResultId
     custom_id: str | int | None
     failed: bool
+    was_cut: bool
 
 
 class Ledger:
@@ -88,6 +90,7 @@ class Ledger:
         self._marks: dict[str, str] = {}  # by row key, for the finished rows that read files
         self._needs_rewrite = False  # the output has lines that are damaged, repeated or out of date
         self.finished: dict[str, bool] = {}  # each finished row's key -> whether it failed
+        self.cut_keys: set[str] = set()  # of the finished rows whose answers a limit on tokens has cut
         self.num_errors = 0
         self.first_error: str | None = None  # of this run
 
@@ -134,6 +137,8 @@ class Ledger:
             if result.error:
                 self.num_errors += 1
                 self.first_error = self.first_error or result.error.get("message")
+            if _was_cut(result.reply):
+                self.cut_keys.add(result.key)
             lines.append(self._format_line(result))
         with reporting_io_errors("write", self._location):
             self._store.add(lines)
@@ -184,6 +189,8 @@ class Ledger:
                 return
             self._marks.pop(key, None)
         self.finished[key] = stored.failed
+        if stored.was_cut:
+            self.cut_keys.add(key)
         if stored.id.files:
             self._marks[key] = stored.id.files
 
@@ -213,6 +220,10 @@ class Ledger:
                 custom_ids[stored.id.key] = stored.custom_id
         deleted = {key for key, custom_id in custom_ids.items() if self._source.key_of_file(str(custom_id)) == key}
         self._check_orphans({key: custom_id for key, custom_id in custom_ids.items() if key not in deleted})
+        if isinstance(self._source, MediaFiles):  # a document that now has other pages loses the old ones' results
+            outdated = {key for key in deleted if self._source.has_counted(str(custom_ids[key]))}
+            self._forget(list(outdated))
+            deleted -= outdated
         if self._retry_errors:  # it drops every error, and a deleted file cannot run again
             deleted = {key for key in deleted if not self.finished[key]}
         return num_rows + len(deleted)
@@ -238,6 +249,7 @@ class Ledger:
     def _forget(self, keys: list[str]) -> None:
         for key in keys:
             del self.finished[key]
+            self.cut_keys.discard(key)
             self._needs_rewrite = True
 
     def _one_line_per_row(self) -> LineFilter:
@@ -266,9 +278,22 @@ def _parse_line(line: bytes) -> StoredResult | None:
         result_id = ResultId.parse(fields["id"])
         if result_id is None:
             return None
-        return StoredResult(id=result_id, custom_id=fields.get("custom_id"), failed=fields["error"] is not None)
-    except (ValueError, TypeError, KeyError, RecursionError):
+        return StoredResult(
+            id=result_id,
+            custom_id=fields.get("custom_id"),
+            failed=fields["error"] is not None,
+            was_cut=_was_cut((fields.get("response") or {}).get("body")),
+        )
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
+
+
+def _was_cut(reply: dict[str, Any] | None) -> bool:
+    """A completion, a response and Anthropic's message each have their own way to say so."""
+    if not reply:
+        return False
+    has_cut_choice = any(choice.get("finish_reason") == "length" for choice in reply.get("choices", ()))
+    return has_cut_choice or reply.get("status") == "incomplete" or reply.get("stop_reason") == "max_tokens"
 
 
 def open_output(location: str) -> ResultStore:

@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
+from cachetools import LRUCache, cached
+
 from precompile.errors import PrecompileError
 from precompile.storage import GCS, Listed, NoCredentials, open_folder
 from tpu_mm.api.routes import AUDIO_ROUTES
@@ -22,6 +25,7 @@ from tpu_mm.batch.requests import Row, fingerprint, split, stream
 from tpu_mm.batch.result_ids import DIGITS
 from tpu_mm.config.options import Config
 from tpu_mm.errors import MediaError, RequestError
+from tpu_mm.inputs.document_files import PageAddress
 from tpu_mm.inputs.fetch import MAX_BYTES, read_url
 
 MAX_PATH_LENGTH = 4096
@@ -57,6 +61,9 @@ class RowFiles:
             roots.append(config.allowed_local_media_path)
         self._allowed_folders = [os.path.realpath(root) for root in roots if not root.startswith(GCS)]
         self._allowed_prefixes = [_normal_address(root.rstrip("/") + "/") for root in roots if root.startswith(GCS)]
+        # Each page of a document is a row, and they share one reading of it.
+        documents: LRUCache[Any, bytes] = LRUCache(MAX_BYTES, getsizeof=len)
+        self._read_document = cached(documents, condition=threading.Condition())(self._read_file)
 
     def read(self, source: str, name: str) -> bytes:
         """`name` is what messages call the file, such as "image 2"."""
@@ -66,11 +73,8 @@ class RowFiles:
         with _reporting(name, source, location):
             if len(source) > MAX_PATH_LENGTH:
                 raise ValueError("it is too long for a path; base64 must follow data:;base64,")
-            folder, file_name = split(self._resolve_allowed(location))
-            data = folder.read(file_name, 0, MAX_BYTES + 1)
-            if len(data) > MAX_BYTES:
-                raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
-            return data
+            read_file = self._read_document if PageAddress.parse(source).page else self._read_file
+            return read_file(self._resolve_allowed(location))
 
     def open_recording(self, source: str) -> "RecordingFile":
         """`source` is a path below `base`. The file may have any size."""
@@ -81,6 +85,7 @@ class RowFiles:
 
     def locate(self, source: str) -> str | None:
         """Returns the source's full path or gs:// address, or None if it is any other URL."""
+        source = PageAddress.parse(source).file
         scheme = source[: len("file://")]
         if scheme.lower() == "file://":
             source = unquote(source.removeprefix(scheme).removeprefix("localhost"))
@@ -94,6 +99,13 @@ class RowFiles:
         if _is_inline(source):  # its data is in the row, and so in the row's key
             return {}
         return _mark(source, self.locate(source), [data])
+
+    def _read_file(self, location: str) -> bytes:
+        folder, file_name = split(location)
+        data = folder.read(file_name, 0, MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
+        return data
 
     def _resolve_allowed(self, location: str) -> str:
         """Returns what to open, with links resolved. A refusal does not reveal whether the file exists."""

@@ -46,7 +46,8 @@ def run(arguments: Namespace, config: Config) -> int:
     on_ray = _wants_ray(arguments, config)
     with ExitStack() as cleanup:
         core = None if on_ray else cleanup.enter_context(open_core(config))
-        if core and isinstance(source, Recordings):  # a forgotten --prompt must leave no empty output behind
+        # A forgotten --prompt or a bad schema must leave no empty output behind.
+        if core and (isinstance(source, Recordings) or arguments.json_schema is not None):
             _check_source(source, core)
         ledger = Ledger(arguments.output, source, config, retry_errors=arguments.retry_errors)
         _warn_of_skipped_files(source)
@@ -61,7 +62,7 @@ def run(arguments: Namespace, config: Config) -> int:
             totals = _record_results(engines.answer(source, ledger.finished, num_left), ledger)
         ledger.finish()
 
-    _print_summary(arguments.output, ledger, totals)
+    _print_summary(arguments.output, source, ledger, totals)
     if len(ledger.finished) < ledger.num_rows:
         raise UserError(f"the input had {ledger.num_rows} rows, and has changed; run the command again")
     return 0
@@ -69,6 +70,9 @@ def run(arguments: Namespace, config: Config) -> int:
 
 def _open_source(arguments: Namespace, config: Config) -> RowSource:
     sampling = sampling_options(arguments)
+    for name in ("system", "json_schema"):
+        if arguments.prompt is None and getattr(arguments, name) is not None:
+            raise OptionError(f"{flag(name)} goes with --prompt, for a folder, a file or a pattern of media")
     if arguments.prompt is None and names_media(arguments.input):
         return _open_recordings(arguments, config)
     for name in (*TRANSCRIPTION_FLAGS.values(), "translate"):
@@ -85,7 +89,9 @@ def _open_source(arguments: Namespace, config: Config) -> RowSource:
     sampling.setdefault("temperature", DEFAULT_TEMPERATURE)
     defaults: dict[str, Any] = {"max_tokens": None}
     SamplingParams(**defaults | sampling)  # checks the flags now, or every row would fail
-    return MediaFiles(arguments.input, arguments.prompt, sampling)
+    return MediaFiles(
+        arguments.input, arguments.prompt, sampling, config, system=arguments.system, json_schema=arguments.json_schema
+    )
 
 
 def _open_recordings(arguments: Namespace, config: Config) -> Recordings:
@@ -170,11 +176,14 @@ def _record_results(batches: Iterator[list[RowResult]], ledger: Ledger) -> RunTo
     )
 
 
-def _print_summary(output: str, ledger: Ledger, totals: RunTotals) -> None:
+def _print_summary(output: str, source: RowSource, ledger: Ledger, totals: RunTotals) -> None:
     num_results = len(ledger.finished)
     num_answered = num_results - ledger.num_errors
     print(f"{output} has {num_results} results: {num_answered} answered, {ledger.num_errors} failed")
     print(f"this run added {totals.num_rows}, with {totals.num_output_tokens} tokens in {totals.seconds:.1f} s")
+    if ledger.cut_keys:
+        limit = "--max-tokens" if isinstance(source, FileRows) else "max_tokens"
+        print(f"{len(ledger.cut_keys)} of the answers were cut short by {limit} or --max-model-len")
     if ledger.first_error:
         print(f"its first error: {ledger.first_error}")
     if ledger.num_errors:
