@@ -91,6 +91,8 @@ def test_a_bad_file_names_the_cause(content, message, tmp_path):
         ("api-key: 7654321", "api-key in .* must be text; put it in quotes"),
         ("api-key: @7654321", "line 1, 'api-key: ...', is not valid YAML"),
         ("allowed-media-domains:\n  # - example.com", "allowed-media-domains in .* has no value"),
+        ("ssl-certfile:", "ssl-certfile in .* has no value"),
+        ("hf-token: sesame", "hf-token in .* set HF_TOKEN"),
         ("revision: 1234567", "is '1234567', which must be text; put it in quotes"),
         ("revision: 2026-01-31", "put it in quotes"),
         ("served-model-name: [chat, 1.5]", "put each in quotes"),
@@ -140,6 +142,12 @@ def test_several_keys_are_words_or_a_list_and_a_models_name_is_never_one(tmp_pat
     [
         ("max_model_len", "1.5k", 1500),
         ("max_model_len", np.int64(9), 9),
+        ("max_model_len", "Auto", -1),
+        ("max_model_len", "-1", -1),
+        ("limit_mm_per_prompt", {"video": {"count": 1, "num_frames": 32}, "image": {"width": 9}}, {"video": 1}),
+        ("media_io_kwargs", {"video": {"num_frames": -1, "fps": "2"}}, {"video": {"fps": 2}}),
+        ("allowed_origins", ['["https://A.com/"]', "http://b:81"], ("https://a.com", "http://b:81")),
+        ("root_path", "llm/v2/", "/llm/v2"),
         ("gpu_memory_utilization", 1, 1.0),
         ("dtype", " torch.Float32", "float32"),
         ("quantization", "tpu_int8", "int8"),
@@ -157,7 +165,7 @@ def test_a_value_has_one_normal_form(name, written, normal):
 def test_vllms_three_options_each_name_a_task():
     assert load_config({"convert": "none"}).requested_tasks == {}
     config = load_config({"task": "generate", "runner": "pooling", "convert": "classify"})
-    assert config.requested_tasks == {"task": "generate", "runner": "classify", "convert": "classify"}
+    assert config.requested_tasks == {"task": "generate", "runner": "pooling", "convert": "classify"}
 
 
 def test_a_template_reads_the_same_with_a_mark_and_any_newlines_but_only_as_utf_8(tmp_path):
@@ -193,7 +201,7 @@ def test_an_unknown_variable_is_refused_but_kubernetes_links_are_not(monkeypatch
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_num_seq": 1}, "unknown or unsupported option max_num_seq; did you mean max_num_seqs?"),
+        ({"max_num_seq": 1}, "unknown option max_num_seq; did you mean max_num_seqs?"),
         ({"max_model_len": True}, "max_model_len is 'True', which must be a whole number"),
         ({"max_model_len": float("inf")}, "must be a whole number"),
         ({"dtype": "float16"}, "must be auto, float32 or bfloat16"),
@@ -206,7 +214,19 @@ def test_an_unknown_variable_is_refused_but_kubernetes_links_are_not(monkeypatch
         ({"tensor_parallel_size": 0}, "tensor_parallel_size is '0', which must be"),
         ({"num_hosts": 2, "host_id": 2}, r"--host-id is 2, which must be less than --num-hosts \(2\)"),
         ({"coordinator": "worker-0"}, "coordinator is 'worker-0', which must be HOST:PORT"),
-        ({"pipeline_parallel_size": 2}, "unsupported option pipeline_parallel_size"),
+        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size asks for pipeline or context parallelism"),
+        ({"max_model_len": 1}, "at least 2, or auto"),
+        ({"ssl_keyfile": "key.pem"}, "--ssl-keyfile needs --ssl-certfile"),
+        ({"ssl_certfile": "cert.pem", "ssl_cert_reqs": 2}, "--ssl-cert-reqs needs --ssl-ca-certs"),
+        ({"allowed_origins": "example.com"}, "origins such as https:"),
+        ({"allowed_origins": "[*]"}, "JSON list of them in double quotes"),
+        ({"root_path": "/a b"}, "must be a path such as"),
+        ({"media_io_kwargs": {"video": {"num_frames": 0}}}, "whole number above 0 as num_frames"),
+        ({"media_io_kwargs": {"video": 4}}, "each with an object"),
+        ({"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}}, "sets image.rgba_background_color"),
+        ({"limit_mm_per_prompt": {"image": {"cuont": 1}}}, "keys among count"),
+        ({"hf_overrides": lambda config: config}, "must be a JSON object"),
+        ({"seed": 1, "seed.first": 2}, "seed.first sets a key, so seed must be a JSON object"),
         ({"quantization": "awq"}, "quantization is 'awq', which is not supported"),
         ({"bundle_dir": "s3://bucket"}, "bundle_dir is 's3://bucket', which"),
         ({"download_dir": "gs://bucket"}, "download_dir is 'gs://bucket', which"),

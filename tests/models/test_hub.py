@@ -17,6 +17,7 @@ import transformers as hf
 from huggingface_hub.utils import enable_progress_bars
 from safetensors.torch import load_file, save
 
+from precompile.storage import open_folder
 from tests.models.test_checkpoints import store_own_head
 from tests.support.checkpoints.parts import weights_in, weights_of
 from tests.support.hub import COMMIT, MODEL, local_hub
@@ -234,3 +235,20 @@ def test_a_whole_file_wins_over_shards_as_in_transformers(hub, gcs, checkpoint_o
     for model in (MODEL, gcs.put_folder("llava", folder)):
         assert [file.name for file in Checkpoint(model).weight_files()] == ["model.safetensors"]
     assert not set(SHARDS) & set(hub.downloads)
+
+
+def test_the_pooling_file_comes_with_the_small_files_and_no_other_subfolder_does(llama, hub):
+    hub.files |= {"1_Pooling/config.json": b'{"pooling_mode_lasttoken": true}', "onnx/config.json": b"{}"}
+    folder = Checkpoint(MODEL).folder
+    assert (folder / "1_Pooling/config.json").read_bytes() == hub.files["1_Pooling/config.json"]
+    assert not (folder / "onnx").exists()
+
+
+def test_a_buckets_pooling_file_is_read_afresh(gcs, checkpoint_of):
+    model = gcs.put_folder("llama", checkpoint_of("Llama"))
+    remote = open_folder(model)
+    remote.write("modules.json", b"[]")
+    assert not (Checkpoint(model).folder / "1_Pooling/config.json").exists()
+    for content in (b'{"pooling_mode_lasttoken": true}', b'{"pooling_mode_mean_tokens": true}'):
+        remote.write("1_Pooling/config.json", content)
+        assert (Checkpoint(model).folder / "1_Pooling/config.json").read_bytes() == content

@@ -28,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         files = self.server.files
-        name = path.rpartition("/")[2]
+        name = path.partition("/resolve/")[2].partition("/")[2]
         if refusal := self.server.refuse(path):
             self.answer(refusal[0], b"", {"X-Error-Code": refusal[1]})
         elif path.startswith(f"/api/models/{MODEL}/tree/"):
