@@ -21,7 +21,7 @@ def run(arguments: Namespace, config: Config) -> int:
         question = _choose_question(engine_config)
         engine = LLMEngine(engine_config)
         start_seconds = time.perf_counter() - start
-        outcome = _classify(engine, question) if engine_config.model.num_labels else _generate(engine, question)
+        outcome = _generate(engine, question) if engine_config.model.generates else _pool(engine, question)
     print(f"{config.model} was ready on {engine_config.target.name} in {start_seconds:.0f} s")
     print(outcome)
     return 0
@@ -29,7 +29,7 @@ def run(arguments: Namespace, config: Config) -> int:
 
 def _choose_question(engine_config: EngineConfig) -> Question:
     """Asks about a sample of the first modality that the model and the limits allow, if there is one."""
-    for modality in engine_config.mm_processor.processors:
+    for modality in engine_config.mm_processor.processors if engine_config.model.generates else ():
         question = sample_question(modality)
         if engine_config.model.is_encoder_decoder:
             return transcript_question(engine_config, question.media[0], timestamps=False)
@@ -46,8 +46,11 @@ def _generate(engine: LLMEngine, question: Question) -> str:
     return f"it answered {article} {kind} request: {output.outputs[0].text.strip()!r}"
 
 
-def _classify(engine: LLMEngine, question: Question) -> str:
-    request = engine.input_processor.process_pooling_inputs(question.text, PoolingParams())
+def _pool(engine: LLMEngine, question: Question) -> str:
+    request = engine.input_processor.process_inputs(question.text, PoolingParams())
     output = engine.add_pooling_request(request)
     run_until_done(engine)
-    return f"it scored a text for {output.outputs.num_classes} labels"
+    size = len(output.outputs.data)
+    if engine.engine_config.model.pooler:
+        return f"it embedded a text in {size} dimensions"
+    return f"it scored a text for {size} labels"

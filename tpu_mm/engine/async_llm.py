@@ -11,26 +11,38 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+
+import torch
 
 from precompile.errors import first_line
 from tpu_mm.config.options import OPTIONS, Config
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.core_client import CoreClient, open_core
 from tpu_mm.engine.input_config import InputConfig
-from tpu_mm.engine.input_processor import InputProcessor, ProcessedRequest, parent_id_of, refuse_arguments
+from tpu_mm.engine.input_pool import Work
+from tpu_mm.engine.input_processor import (
+    InputProcessor,
+    ProcessedRequest,
+    check_priority,
+    check_type,
+    parent_id_of,
+    refuse_arguments,
+)
+from tpu_mm.engine.lacking import refuse_member
 from tpu_mm.engine.messages import AbortRequests, AddRequests, EngineCoreOutputs, NewPrompt, Start
 from tpu_mm.engine.output_collector import OutputAssembler, RequestOutputCollector, RequestStats
-from tpu_mm.engine.output_processor import AnswerState, OutputProcessor, RequestState
+from tpu_mm.engine.output_processor import AnswerState, OutputProcessor
 from tpu_mm.engine.router import Router
 from tpu_mm.errors import EngineDeadError, RequestError
-from tpu_mm.outputs import CompletionDelta, CompletionOutput, RequestOutput
+from tpu_mm.outputs import CompletionDelta, CompletionOutput, PoolingOutput, PoolingRequestOutput, RequestOutput
 from tpu_mm.process import show_logs
-from tpu_mm.sampling_params import SamplingParams
+from tpu_mm.sampling_params import PoolingParams, SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -120,6 +132,11 @@ class AsyncLLM:
             core.shutdown(error)
             raise
 
+    if not TYPE_CHECKING:  # or mypy would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            refuse_member(self, name)
+
     @property
     def failure(self) -> str | None:
         """Why the engine takes no more requests, if it takes none."""
@@ -139,6 +156,9 @@ class AsyncLLM:
     async def check_health(self) -> None:
         self._raise_if_dead()
 
+    async def get_supported_tasks(self) -> tuple[str, ...]:
+        return self.input_config.supported_tasks
+
     async def get_tokenizer(self) -> Any:
         return self.tokenizer
 
@@ -151,18 +171,10 @@ class AsyncLLM:
         self, prompt: Any, sampling_params: SamplingParams, request_id: str, *, priority: int = 0, **others: Any
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `sampling_params.output_kind` says. Closing it, or a cancel, aborts the request."""
-        refuse_arguments(others | {"priority": priority or None})
-        if not isinstance(request_id, str):
-            raise RequestError(f"request_id must be a string, not {type(request_id).__name__}")
-        self._raise_if_dead()
-        if isinstance(prompt, list):
-            prompt = {"prompt_token_ids": prompt}
-        sampling_params = copy.copy(sampling_params)  # the caller may go on to change its own, for its next request
-        prompt = copy.copy(prompt) if isinstance(prompt, dict) else prompt
-        adding = asyncio.ensure_future(self._process_and_add(prompt, sampling_params))
-        abort = partial(_abort_added, adding)
-        self._aborters.setdefault(request_id, []).append(abort)
-        try:
+        refuse_arguments(others)
+        # The caller may go on to change its own, for its next request.
+        sampling_params = copy.copy(check_type("sampling_params", sampling_params, SamplingParams))
+        with self._adding(prompt, sampling_params, request_id, priority) as adding:
             await asyncio.wait([adding])
             if adding.cancelled():
                 yield _aborted_before_start(request_id, sampling_params.n)
@@ -172,11 +184,44 @@ class AsyncLLM:
             while await collector.wait():
                 if output := assembler.take(collector):
                     yield output
-        finally:
-            abort()
-            self._aborters[request_id].remove(abort)
-            if not self._aborters[request_id]:
-                del self._aborters[request_id]
+
+    async def encode(
+        self, prompt: Any, pooling_params: PoolingParams, request_id: str, *, priority: int = 0, **others: Any
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Yields one output, whose `data` is a tensor: an embedding or the labels' scores. It is empty if aborted."""
+        refuse_arguments(others)
+        check_type("pooling_params", pooling_params, PoolingParams)
+        with self._adding(prompt, pooling_params, request_id, priority) as adding:
+            await asyncio.wait([adding])
+            if adding.cancelled():
+                yield PoolingRequestOutput(request_id, PoolingOutput(torch.zeros(0)), [], finished=True)
+                return
+            (output,) = await adding.result().all_pooled()
+            yield replace(
+                output, request_id=request_id, outputs=PoolingOutput(torch.tensor(output.outputs.data).float())
+            )
+
+    async def pool(
+        self,
+        prompts: Sequence[Any],
+        params: PoolingParams,
+        *,
+        kind: Work | None = None,
+        cache_salt: str = "",
+        arrival_time: float | None = None,
+        priority: int = 0,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """For one call's prompts, which share a turn. A bad one is refused before any runs, and a cancel aborts all."""
+        arrival_time = arrival_time or time.monotonic()
+        self._raise_if_dead()
+        if not prompts:
+            return []
+        if kind is None:
+            kinds = await self.input_processor.run(lambda: set(map(self.input_processor.kind_of, prompts)))
+            kind = max(kinds, key=list(Work).index)
+        requests = await self.input_processor.process_async(prompts, params, kind=kind, cache_salt=cache_salt)
+        with closing(self.add_requests(requests, arrival_time, priority)) as collector:
+            return await collector.all_pooled()
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each of these requests yields a last output, with the finish reason "abort". An unknown id is ignored."""
@@ -189,7 +234,9 @@ class AsyncLLM:
         self._finalizer()
         self._on_outputs(None)
 
-    def add_requests(self, requests: Sequence[ProcessedRequest], arrival_time: float) -> RequestOutputCollector:
+    def add_requests(
+        self, requests: Sequence[ProcessedRequest], arrival_time: float, priority: int = 0
+    ) -> RequestOutputCollector:
         """Starts one call's prompts, which share a turn. The caller must close the result."""
         try:
             self._raise_if_dead()
@@ -209,18 +256,46 @@ class AsyncLLM:
             on_delta = self.stat_logger.watch(engine_index, stats) if self.stat_logger else None
             self._open_prompts[request_id] = OpenPrompt(collector, index * n, engine_index, stats, on_delta)
             collector.stats.append(stats)
-            collector.outputs.append(self._output_processor.add_request(processed, request_id, streamed=True))
-            new_prompt = self.input_processor.to_core_requests(processed, request_id, turn_id=request_ids[0])
+            if processed.pooling:
+                collector.pooled.append(self._output_processor.add_pooling_request(processed, request_id))
+            else:
+                collector.outputs.append(self._output_processor.add_request(processed, request_id, streamed=True))
+            new_prompt = self.input_processor.to_core_requests(processed, request_id, request_ids[0], priority)
             new_prompts.setdefault(engine_index, []).append(new_prompt)
         for engine_index, prompts in new_prompts.items():
             self.core.engines[engine_index].send(AddRequests(prompts))
         return collector
 
-    async def _process_and_add(self, prompt: Any, params: SamplingParams) -> RequestOutputCollector:
+    @contextmanager
+    def _adding(
+        self, prompt: Any, params: SamplingParams | PoolingParams, request_id: str, priority: int
+    ) -> "Iterator[asyncio.Future[RequestOutputCollector]]":
+        """Starts a program's request, which `abort` can find by its id. Leaving the block aborts it."""
+        if not isinstance(request_id, str):
+            raise RequestError(f"request_id must be a string, not {type(request_id).__name__}")
+        self._raise_if_dead()
+        if isinstance(prompt, list):
+            prompt = {"prompt_token_ids": prompt}
+        prompt = copy.copy(prompt) if isinstance(prompt, dict) else prompt
+        adding = asyncio.ensure_future(self._process_and_add(prompt, params, check_priority(priority)))
+        abort = partial(_abort_added, adding)
+        self._aborters.setdefault(request_id, []).append(abort)
+        try:
+            yield adding
+        finally:
+            abort()
+            self._aborters[request_id].remove(abort)
+            if not self._aborters[request_id]:
+                del self._aborters[request_id]
+
+    async def _process_and_add(
+        self, prompt: Any, params: SamplingParams | PoolingParams, priority: int
+    ) -> RequestOutputCollector:
         arrival_time = time.monotonic()
         self._bind_event_loop()
         kind = self.input_processor.kind_of(prompt)
-        return self.add_requests(await self.input_processor.process_async([prompt], params, kind=kind), arrival_time)
+        requests = await self.input_processor.process_async([prompt], params, kind=kind)
+        return self.add_requests(requests, arrival_time, priority)
 
     def _raise_if_dead(self) -> None:
         if failure := self.failure:
@@ -239,7 +314,7 @@ class AsyncLLM:
         event_loop.call_soon(self._take_turn)
 
     def _abort_collector(self, collector: RequestOutputCollector) -> None:
-        for output in collector.outputs:
+        for output in collector.outputs or collector.pooled:
             self._hand_out(self._output_processor.abort_request(output))
 
     def _on_outputs(self, outputs: EngineCoreOutputs | None) -> None:
@@ -284,7 +359,6 @@ class AsyncLLM:
     def _hand_out(self, updated: Sequence[AnswerState]) -> None:
         now = time.monotonic()
         for state in updated:
-            assert isinstance(state, RequestState)
             prompt = self._open_prompts[state.parent.output.request_id]
             delta = state.take_delta()
             prompt.stats.output_time = now

@@ -1,10 +1,12 @@
 """Applies the settings of generation_config.json that ban or force tokens, such as bad words and repeated n-grams.
 
-They depend on a token's position or on the tokens before it, so they are applied as a bitmask, like a grammar.
+They depend on a token's position or on the tokens before it, so they are applied as a bitmask, like a grammar. So are a
+request's own `bad_words`.
 """
 
 import copy
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +41,13 @@ class BannedSequences:
         return banned
 
 
+def ban_words(tokenizer: Any, bad_words: Sequence[str]) -> BannedSequences:
+    """A word has other tokens at the start of a text than after a space, so both are banned."""
+    spellings = [prefix + word.lstrip() for word in bad_words for prefix in ("", " ")]
+    sequences = [tokenizer.encode(spelling, add_special_tokens=False) for spelling in spellings]
+    return BannedSequences(filter(None, sequences))
+
+
 class Bans:
     """Gives the bitmask for each token of one answer.
 
@@ -54,7 +63,9 @@ class Bans:
         max_tokens: int,
         eos_token_ids: frozenset[int],
         vocab_size: int,
+        bad_words: BannedSequences | None = None,  # the request's, which count only within the answer
     ) -> None:
+        self._bad_words = bad_words
         self._settings = settings
         self._params = params
         self._max_tokens = max_tokens
@@ -131,6 +142,8 @@ class Bans:
         settings = self._settings
         banned = self._banned_from_start.banned_after(self._token_ids)
         banned += self._banned_by_output.banned_after(self._token_ids)
+        if self._bad_words:
+            banned += self._bad_words.banned_after(self._token_ids[self._num_prompt_tokens :])
 
         first_is_forced = settings.forced_bos_token_ids and self._num_prompt_tokens == 1
         first_free_position = 1 if first_is_forced else 0

@@ -17,7 +17,9 @@ from tpu_mm.inputs.prompt_budget import budget_for_video, largest_image
 from tpu_mm.kernels.backend import XLA_KERNELS, backend_for
 from tpu_mm.kernels.interpreter import reserve_threads
 from tpu_mm.loader.checkpoint import Checkpoint
+from tpu_mm.loader.pooling import has_pooling, read_pooler
 from tpu_mm.models.encoder_inputs.base import MediaBudget
+from tpu_mm.models.pooler import Pooler
 from tpu_mm.models.registry import ModelDefinition
 from tpu_mm.process import show_logs
 from tpu_mm.runner.graphs import GraphList
@@ -44,6 +46,9 @@ class EngineConfig(InputConfig):
         self.model_definition = ModelDefinition(self.checkpoint.family, self.checkpoint.config)
         with self.checkpoint.reading("config.json"):
             self.model = self.model_definition.build()
+        if pooler := self._choose_pooler():
+            self.model_definition = replace(self.model_definition, pooler=pooler)
+            self.model.convert_to_embedder(pooler)
         self._check_task()
 
         self._media_length = wanted_length(config, self.model, self.backend)  # the context that media are sized for
@@ -92,6 +97,8 @@ class EngineConfig(InputConfig):
             "kv-pages": shapes.num_kv_pages,
             "tensor-parallel-size": self.layout.tp_size,
         }
+        if pooler := self.model.pooler:
+            summary["pooler-config"] = {"pooling_type": pooler.pooling_type.name, "normalize": pooler.normalize}
         if self.config.kernels != "auto":
             summary["kernels"] = self.config.kernels
         if self.layout.expert_parallel:
@@ -132,14 +139,36 @@ class EngineConfig(InputConfig):
                     "" if group.recurrent else " that fill the window",
                 )
 
+    def _choose_pooler(self) -> Pooler | None:
+        """As in vLLM, a checkpoint with sentence-transformers' pooling embeds, unless an option says otherwise."""
+        requested = set(self.config.requested_tasks.values())
+        if self.model.num_labels or self.model.is_encoder_decoder or requested & {"generate", "classify"}:
+            return None
+        if requested or self.model.pooler or has_pooling(self.checkpoint):
+            return read_pooler(self.checkpoint, self.config.pooler_config or {})
+        return None
+
     def _check_task(self) -> None:
-        """In vLLM these options can convert a model. Here they must agree with its architecture."""
-        model_task = "classify" if self.model.num_labels else "generate"
-        for option, task in self.config.requested_tasks.items():
-            if task != model_task:
+        """Any decoder can be made to embed. No other task is converted to."""
+        model = self.model
+        if model.num_labels:
+            tasks, description = ("classify", "pooling"), "is a classifier"
+        elif model.pooler:
+            tasks, description = ("embed", "pooling"), "has no head, and only embeds"
+        elif model.is_encoder_decoder:
+            tasks, description = ("generate",), "only transcribes"
+        else:
+            tasks, description = ("generate",), "is no ForSequenceClassification"
+        requested = self.config.requested_tasks
+        if "generate" in requested.values() and len(set(requested.values())) > 1:
+            options = " and ".join(f"{flag(option)} {getattr(self.config, option)}" for option in requested)
+            raise OptionError(f"{options} ask for different tasks")
+        for option, task in sorted(requested.items(), key=lambda item: item[1] != "classify"):
+            if task not in tasks:
                 value = getattr(self.config, option)
-                description = "a classifier" if self.model.num_labels else "no ForSequenceClassification"
-                raise OptionError(f"{flag(option)} is {value}, but {self.config.model} is {description}")
+                raise OptionError(f"{flag(option)} is {value}, but {self.config.model} {description}")
+        if self.config.pooler_config and not model.pooler:
+            raise OptionError(f"--pooler-config is for an embedding model, and {self.config.model} does not run as one")
 
     def _choose_shapes(self) -> Shapes:
         """The default length follows the largest image, and the media's sizes follow the length that memory holds."""

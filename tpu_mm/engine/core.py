@@ -14,8 +14,8 @@ from tpu_mm.engine.executor import StepFuture, start_runner
 from tpu_mm.engine.messages import AbortRequests, AddRequests, Command, EngineCoreOutputs, EngineStats, NewPrompt
 from tpu_mm.engine.structured_output import StructuredOutputManager
 from tpu_mm.outputs import AnswerError, ErrorCause
-from tpu_mm.scheduling.output import SchedulerOutput, StepStats
-from tpu_mm.scheduling.request_queue import FairRequestQueue, FCFSRequestQueue
+from tpu_mm.scheduling.output import ReadOutput, SchedulerOutput, StepStats
+from tpu_mm.scheduling.request_queue import FairRequestQueue, FCFSRequestQueue, PriorityRequestQueue
 from tpu_mm.scheduling.scheduler import MediaShare, Scheduler
 
 LOGITS_NOT_FINITE = AnswerError(ErrorCause.LOGITS_NOT_FINITE, "the model's logits are not finite (NaN or infinity)")
@@ -31,6 +31,7 @@ class StepInFlight(NamedTuple):
     start_time: float
     encodes: bool
     has_media: bool  # whether it encodes, or prefills with embeddings
+    reads: Callable[[], list[ReadOutput]] | None = None  # if it reads prompts' hidden states
 
 
 class EngineCore:
@@ -41,6 +42,8 @@ class EngineCore:
         hosts = current_hosts()
         self.executor = hosts.lead(engine_config) if hosts else start_runner(engine_config)
         self._queue_class = FairRequestQueue if fair else FCFSRequestQueue
+        if engine_config.config.scheduling_policy == "priority":
+            self._queue_class = PriorityRequestQueue
         self.scheduler = Scheduler(engine_config.limits, self._queue_class())
         self.structured_output = StructuredOutputManager(engine_config.grammars)
         weakref.finalize(self, self.structured_output.reset).atexit = False  # its threads would keep it for ever
@@ -161,14 +164,22 @@ class EngineCore:
             self._clock.count_device_idle(was_running=previous is not None)
         encodes = bool(scheduler_output.encoder_inputs)
         has_media = encodes or bool(scheduler_output.embeds)
-        return StepInFlight(future, start_time=self._clock.step_start, encodes=encodes, has_media=has_media)
+        reads = future.reads if scheduler_output.prompt_reads else None
+        return StepInFlight(future, self._clock.step_start, encodes=encodes, has_media=has_media, reads=reads)
 
     def _update_from_output(self, step: StepInFlight | None) -> EngineCoreOutputs:
         """Waits for a step, and gives its tokens to the scheduler and the grammars."""
         outputs = EngineCoreOutputs(step_time=self._clock.step_start, started=self.scheduler.started)
         wait_start = time.monotonic()
         outputs.model_output = step.future.result() if step else None
+        if step and step.reads:
+            outputs.reads = step.reads()
         self._clock.count_device_wait(wait_start)
+        for read in outputs.reads:
+            if not read.is_finite:
+                self.scheduler.fail_request(read.request_id)
+                self.structured_output.finish_request(read.request_id)
+                outputs.errors[read.request_id] = LOGITS_NOT_FINITE
         if step:
             if self._pacer:
                 self._pacer.note_done(step)

@@ -35,7 +35,7 @@ from tpu_mm.runner.graphs import CONNECT, connect_graph
 from tpu_mm.runner.memory_plan import out_of_memory_explained
 from tpu_mm.runner.model_runner import ModelRunner
 from tpu_mm.runner.weight_layout import place_weights, regroup
-from tpu_mm.scheduling.output import ModelRunnerOutput, PaddingStats, SchedulerOutput
+from tpu_mm.scheduling.output import ModelRunnerOutput, PaddingStats, ReadOutput, SchedulerOutput
 
 T = TypeVar("T")
 
@@ -63,6 +63,9 @@ class StepFuture(Protocol):
 
     def result(self) -> ModelRunnerOutput | None:
         """Wait for the step. Returns None if it sampled nothing."""
+
+    def reads(self) -> list[ReadOutput]:
+        """Wait for the results of the step's `prompt_reads`. Only what `execute_model` returns has them."""
 
 
 class Executor(Protocol):
@@ -129,6 +132,9 @@ class MultiHostStep:
 
     def result(self) -> ModelRunnerOutput | None:
         return self._driver.call(self._step.result)
+
+    def reads(self) -> list[ReadOutput]:
+        return self._driver.call(self._step.reads)
 
 
 class HostSession:

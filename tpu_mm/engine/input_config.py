@@ -26,6 +26,14 @@ class InputConfig:
     shapes: Shapes
     device_waits_for_host: bool  # the other processes then give way to the engine's
 
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        if self.model.pooler:
+            return ("embed", "score")
+        if self.model.num_labels:
+            return ("classify", "score") if self.model.num_labels == 1 else ("classify",)
+        return ("generate",)
+
     @cached_property
     def limits(self) -> SchedulerLimits:
         return self.shapes.limits(self.config)

@@ -67,10 +67,10 @@ class Job(Generic[T]):
             self._held_keys = []
 
     def hold(self, items: Iterable[MultiModalItem]) -> None:
-        """The work calls it with the media that it has made."""
+        """The work calls it with the media that it has made, once for each prompt."""
         with self._pool.lock:
             if not self._is_closed:
-                self._held_keys = self._pool.hold(items)
+                self._held_keys += self._pool.hold(items)
 
     @contextmanager
     def interruptible(self, interrupt: Callable[[], None]) -> Iterator[None]:

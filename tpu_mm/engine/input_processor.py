@@ -1,7 +1,9 @@
 """Validates and preprocesses every request, so that the engine's core never sees a bad one."""
 
 import asyncio
+import json
 import math
+import numbers
 import os
 import random
 import threading
@@ -12,22 +14,26 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
+import numpy as np
 from PIL import ImageFile
 
-from tpu_mm.engine.bans import Bans
+from tpu_mm.engine.bans import BannedSequences, Bans, ban_words
 from tpu_mm.engine.grammars import Grammar, keyed
 from tpu_mm.engine.input_config import InputConfig
 from tpu_mm.engine.input_pool import InputPool, Job, Work
 from tpu_mm.engine.media_workers import MediaIsLarge, MediaWorkers
 from tpu_mm.engine.messages import NewPrompt
+from tpu_mm.engine.pooling import Pooling, check_pooling_params, check_task, up_to_scored_token
 from tpu_mm.engine.structured_output import Constraint
+from tpu_mm.engine.tokenization import PromptEditor, TokenOptions, token_options
 from tpu_mm.errors import RequestError, readable_errors
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.inputs.encoder_decoder import multi_modal_data_of
-from tpu_mm.request import EngineCoreRequest, Prompt, TokenArrays
+from tpu_mm.request import NO_TOKEN_ARRAYS, EngineCoreRequest, Prompt, TokenArrays
 from tpu_mm.sampling_params import PoolingParams, SamplingParams, StructuredOutputsParams
 
 T = TypeVar("T")
+AnyParams = SamplingParams | PoolingParams
 
 LONG_TEXT_BYTES = 2**16  # from here on, tokenising takes a good part of a second
 # An image that Pillow has opened reads its file when it is first used, and two threads must not do that at once.
@@ -35,11 +41,14 @@ _OPEN_IMAGE_LOCKS = [threading.Lock() for _ in range(251)]
 
 
 class CheckedParams(NamedTuple):
-    """Sampling options that are ready to run. All the prompts that have the same options share one."""
+    """Sampling or pooling options that are ready to run. All the prompts that have the same options share one."""
 
-    params: SamplingParams  # without the options that are in `token_arrays`
-    token_arrays: TokenArrays
-    grammar: Grammar | None
+    params: SamplingParams  # without the options that are in `token_arrays` and `bad_words`
+    token_options: TokenOptions
+    token_arrays: TokenArrays = NO_TOKEN_ARRAYS
+    grammar: Grammar | None = None
+    bad_words: BannedSequences | None = None
+    pooling: Pooling | None = None
 
 
 class ProcessedRequest(NamedTuple):
@@ -49,12 +58,9 @@ class ProcessedRequest(NamedTuple):
     max_tokens: int
     constraint: Constraint | None
     media_job: Job | None  # its media counts against the budget until this is closed
-
-
-class ProcessedPoolingRequest(NamedTuple):
-    prompt: Prompt  # up to the token that is scored
-    params: PoolingParams
-    token_ids: list[int]  # the whole prompt's
+    read_positions: np.ndarray | None = None  # as in `EngineCoreRequest`
+    pooling: Pooling | None = None
+    padding_ids: Sequence[int] = ()  # what a classifier's prompt has after the token that is scored
 
 
 class InputProcessor:
@@ -65,6 +71,7 @@ class InputProcessor:
         self.num_waiting_prompts = 0  # in `process_async`
         self._grammar_turns: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._input_config = input_config
+        self._editor = PromptEditor(input_config)
         self._seeds = random.Random(input_config.config.seed)
         self.media_workers: MediaWorkers | None = None
         if use_media_workers and input_config.mm_processor.processors:
@@ -82,7 +89,7 @@ class InputProcessor:
             return await self.pool.submit(kind, lambda job: work()).wait()
 
     async def process_async(
-        self, prompts: Sequence[Any], params: SamplingParams, *, kind: Work, cache_salt: str = ""
+        self, prompts: Sequence[Any], params: AnyParams, *, kind: Work, cache_salt: str = ""
     ) -> list[ProcessedRequest]:
         """Cancelling it stops the work. Pass the result to `AsyncLLM.add_requests` before anything else is awaited."""
 
@@ -108,7 +115,7 @@ class InputProcessor:
         except MediaIsLarge:
             return await self.pool.submit(Work.LARGE_MEDIA, work).wait()
 
-    async def _check_params_async(self, params: SamplingParams, cache_salt: str) -> CheckedParams:
+    async def _check_params_async(self, params: AnyParams, cache_salt: str) -> CheckedParams:
         """Of the requests with one new grammar, only the first takes a thread to compile it."""
         check = partial(self.check_params, params, cache_salt)
         structured_outputs = getattr(params, "structured_outputs", None)
@@ -130,16 +137,17 @@ class InputProcessor:
         text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
         return Work.LONG_TEXT if isinstance(text, str) and len(text) > LONG_TEXT_BYTES else Work.TEXT
 
-    def process_inputs(self, prompt: Any, params: SamplingParams) -> ProcessedRequest:
+    def process_inputs(self, prompt: Any, params: AnyParams) -> ProcessedRequest:
         """`prompt` is a string, one of vLLM's prompt dicts, or a `Chat`."""
         return self.process(prompt, self.check_params(params))
 
-    def check_params(self, params: SamplingParams, cache_salt: str = "", job: Job | None = None) -> CheckedParams:
+    def check_params(self, params: AnyParams, cache_salt: str = "", job: Job | None = None) -> CheckedParams:
         input_config = self._input_config
-        if input_config.model.num_labels:
-            raise RequestError(f"{input_config.config.model} is a classifier, and writes no text; use LLM.classify")
-        if not isinstance(params, SamplingParams):
-            raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
+        max_model_len = input_config.shapes.max_model_len
+        if isinstance(params, PoolingParams):
+            pooling = check_pooling_params(input_config, params)
+            return CheckedParams(SamplingParams(max_tokens=1), token_options(params, max_model_len), pooling=pooling)
+        check_task(input_config, "generate")
         params = params.clone()
         self._check_token_ids(params)
         self._apply_generation_config(params)
@@ -150,20 +158,23 @@ class InputProcessor:
         token_arrays = TokenArrays.of(params)
         params.logit_bias = None
         params.allowed_token_ids = None
-        return CheckedParams(params, token_arrays, grammar)
+        bad_words = ban_words(input_config.checkpoint.tokenizer, params.bad_words) if params.bad_words else None
+        params.bad_words = []
+        return CheckedParams(params, token_options(params, max_model_len), token_arrays, grammar, bad_words)
 
     def process(
         self, prompt: Any, checked: CheckedParams, cache_salt: str = "", media_job: Job | None = None
     ) -> ProcessedRequest:
         input_config = self._input_config
-        prepared = self.prepare(prompt, cache_salt, media_job)
-        prepared = input_config.model.decoder.with_rope_length(prepared)
-        max_tokens = self._max_tokens(checked.params, len(prepared.token_ids))
+        prompt, cache_salt = _take_cache_salt(prompt, cache_salt)
+        whole = self._prepare_edited(prompt, checked, lambda edited: self.prepare(edited, cache_salt, media_job))
+        prepared = up_to_scored_token(input_config, whole) if input_config.model.num_labels else whole
+        max_tokens = self._max_tokens(checked, len(prepared.token_ids))
         input_config.limits.check(prepared, max_tokens)
 
         bans = None
         generation_config = input_config.checkpoint.generation_config
-        if Bans.are_in(generation_config, len(prepared.token_ids)):
+        if checked.bad_words or (not checked.pooling and Bans.are_in(generation_config, len(prepared.token_ids))):
             bans = Bans(
                 settings=generation_config,
                 params=checked.params,
@@ -172,6 +183,7 @@ class InputProcessor:
                 max_tokens=max_tokens,
                 eos_token_ids=input_config.checkpoint.eos_token_ids,
                 vocab_size=input_config.model.decoder.vocab_size,
+                bad_words=checked.bad_words,
             )
             prepared = replace(prepared, has_bans=True)
         if media_job:
@@ -183,14 +195,18 @@ class InputProcessor:
             max_tokens=max_tokens,
             constraint=Constraint(checked.grammar, bans) if checked.grammar or bans else None,
             media_job=media_job,
+            read_positions=self._read_positions(prepared, checked.params),
+            pooling=checked.pooling,
+            padding_ids=whole.token_ids[len(prepared.token_ids) :],
         )
 
     def check(self, prompt: Any, checked: CheckedParams) -> None:
         """Raises as `process` would. Each image is decoded, but only one of each size is processed."""
+        prompt, _ = _take_cache_salt(prompt, "")
+        prepare = partial(self._input_config.preprocessor.prepare, check_only=True)
         with _reading_open_images(prompt):
-            prepared = self._input_config.preprocessor.prepare(prompt, check_only=True)
-        prepared = self._input_config.model.decoder.with_rope_length(prepared)
-        self._input_config.limits.check(prepared, self._max_tokens(checked.params, len(prepared.token_ids)))
+            prepared = self._prepare_edited(prompt, checked, prepare)
+        self._input_config.limits.check(prepared, self._max_tokens(checked, len(prepared.token_ids)))
 
     def prepare(self, prompt: Any, cache_salt: str, media_job: Job | None) -> Prompt:
         """Files go to a worker process, if there are any. Images and arrays in memory are processed here."""
@@ -201,8 +217,10 @@ class InputProcessor:
         with _reading_open_images(prompt):
             return self._input_config.preprocessor.prepare(prompt, cache_salt)
 
-    def to_core_requests(self, processed: ProcessedRequest, parent_id: str, turn_id: str) -> NewPrompt:
-        """Each of a request's n answers is a request of its own in the core."""
+    def to_core_requests(
+        self, processed: ProcessedRequest, parent_id: str, turn_id: str, priority: int = 0
+    ) -> NewPrompt:
+        """Each of a request's n answers is a request of its own in the core. The first reads the prompt for all."""
         params = processed.params
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         answers = [
@@ -215,30 +233,40 @@ class InputProcessor:
                 eos_token_ids=self._input_config.checkpoint.eos_token_ids,
                 token_arrays=processed.token_arrays,
                 turn_id=turn_id,
+                priority=priority,
+                read_positions=processed.read_positions if index == 0 else None,
             )
             for index in range(params.n)
         ]
         return NewPrompt(answers, processed.constraint)
 
-    def process_pooling_inputs(self, prompt: Any, params: PoolingParams) -> ProcessedPoolingRequest:
-        input_config = self._input_config
-        if not input_config.model.num_labels:
-            raise RequestError(
-                f"{input_config.config.model} is not a classifier: its architecture is no ForSequenceClassification"
-            )
-        if not isinstance(params, PoolingParams):
-            raise RequestError(f"pooling_params must be a PoolingParams, not {type(params).__name__}")
-        whole = input_config.preprocessor.prepare(prompt)
-        whole = input_config.model.decoder.with_rope_length(whole)
+    def _prepare_edited(self, prompt: Any, checked: CheckedParams, prepare: Callable[[Any], Prompt]) -> Prompt:
+        options = checked.token_options
+        if options.change_nothing:
+            prepared = prepare(prompt)
+        elif self._has_media(prompt):
+            prepared = self._editor.edit_prepared(prepare(prompt), options, is_chat=isinstance(prompt, Chat))
+        else:
+            prepared = prepare(self._editor.edit_text(prompt, options))
+        return self._input_config.model.decoder.with_rope_length(prepared)
 
-        # As in training, the last token that is not padding is scored.
-        pad_token_id = getattr(input_config.checkpoint.config, "pad_token_id", None)
-        end = len(whole.token_ids)
-        while end > 1 and whole.token_ids[end - 1] == pad_token_id:
-            end -= 1
-        scored = Prompt(whole.token_ids[:end], whole.positions[:, :end], rope_length=whole.rope_length)
-        input_config.limits.check(scored, 1)
-        return ProcessedPoolingRequest(prompt=scored, params=params, token_ids=whole.token_ids)
+    def _has_media(self, prompt: Any) -> bool:
+        if isinstance(prompt, Chat):
+            return self.kind_of(prompt).makes_media
+        return any(leaf is not None for leaf in _leaves(prompt))
+
+    def _read_positions(self, prompt: Prompt, params: SamplingParams) -> np.ndarray | None:
+        model = self._input_config.model
+        if model.pooler:
+            return model.pooler.positions(len(prompt.token_ids))
+        if params.prompt_logprobs is None:
+            return None
+        # An item's tokens are not predicted, and some ids have an embedding but no logit.
+        has_logprob = np.array(prompt.token_ids) < model.decoder.vocab_size
+        for placeholder in prompt.placeholders:
+            has_logprob[placeholder.start : placeholder.end] = False
+        positions = np.flatnonzero(has_logprob[1:]).astype(np.int32)
+        return positions if positions.size else None
 
     def _check_token_ids(self, params: SamplingParams) -> None:
         vocab_size = self._input_config.model.decoder.vocab_size
@@ -274,8 +302,11 @@ class InputProcessor:
                 raise RequestError(f"{settings.source} sets stop_strings, which need detokenize=True")
             params.stop = [*(params.stop or ()), *settings.stop_strings]
 
-    def _max_tokens(self, params: SamplingParams, num_prompt_tokens: int) -> int:
+    def _max_tokens(self, checked: CheckedParams, num_prompt_tokens: int) -> int:
         """The request's limit, or else what the checkpoint's max_length leaves. The context bounds both."""
+        if checked.pooling:
+            return 1
+        params = checked.params
         budget = self._input_config.shapes.max_model_len - num_prompt_tokens
         if params.min_tokens > budget:
             raise RequestError(
@@ -306,6 +337,18 @@ def refuse_arguments(arguments: Mapping[str, Any]) -> None:
             raise RequestError(f"the argument {name} is unknown or not supported")
 
 
+def check_type(name: str, value: Any, expected: type[T]) -> T:
+    if not isinstance(value, expected):
+        raise RequestError(f"{name} must be a {expected.__name__}, not {type(value).__name__}")
+    return value
+
+
+def check_priority(priority: Any) -> int:
+    if isinstance(priority, bool) or not isinstance(priority, numbers.Integral):
+        raise RequestError(f"priority must be a whole number, not {repr(priority)[:80]}", param="priority")
+    return int(priority)
+
+
 def child_id(parent_id: str, index: int) -> str:
     """The id in the core of one of a request's answers."""
     return f"{parent_id}.{index}"
@@ -325,6 +368,17 @@ def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
         if num_prompts == 1:
             raise
         raise error.within(f"prompt {index + 1} of {num_prompts}") from error
+
+
+def _take_cache_salt(prompt: Any, client_salt: str) -> tuple[Any, str]:
+    """The prompt without its own salt, and a salt that holds both that and its client's."""
+    if not isinstance(prompt, Mapping) or prompt.get("cache_salt") is None:
+        return prompt, client_salt
+    fields = dict(prompt)
+    own_salt = fields.pop("cache_salt")
+    if not (isinstance(own_salt, str) and own_salt):
+        raise RequestError("cache_salt must be a string that is not empty", param="cache_salt")
+    return fields, json.dumps([client_salt, own_salt])
 
 
 @contextmanager

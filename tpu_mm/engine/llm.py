@@ -3,22 +3,38 @@
 import copy
 import numbers
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from tpu_mm.config.sources import load_config
 from tpu_mm.engine.bootstrap import join_hosts
 from tpu_mm.engine.config import create_engine_config
 from tpu_mm.engine.engine_thread import EngineThread, refuse_forked_child
-from tpu_mm.engine.input_processor import model_defaults, refuse_arguments
+from tpu_mm.engine.input_processor import check_priority, check_type, model_defaults, refuse_arguments
+from tpu_mm.engine.lacking import refuse_member
 from tpu_mm.engine.llm_engine import LLMEngine
-from tpu_mm.engine.offline_run import RawRequest, UseTqdm, run_classification, run_generation
+from tpu_mm.engine.offline_run import RawRequest, UseTqdm, run_requests
+from tpu_mm.engine.pooling import check_task
+from tpu_mm.engine.scoring import Scoring
+from tpu_mm.engine.tokenization import options_in
 from tpu_mm.errors import OptionError, RequestError
 from tpu_mm.inputs.chat import Chat
-from tpu_mm.outputs import ClassificationRequestOutput, RequestOutput
+from tpu_mm.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
 from tpu_mm.sampling_params import PoolingParams, SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Poolings = PoolingParams | Sequence[PoolingParams] | None
+Pooled = PoolingRequestOutput[PoolingOutput]
 
 
 class LLM:
@@ -36,25 +52,70 @@ class LLM:
         self._engine = LLMEngine(create_engine_config(config))
         self._thread = EngineThread()
 
-    def generate(
-        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: UseTqdm = True, **others: Any
-    ) -> list[RequestOutput]:
-        """Answer a prompt or a list of them, in order. A bad one is refused before any runs."""
-        refuse_arguments(others)
-        return self._generate(_as_list(prompts), sampling_params, use_tqdm)
+    if not TYPE_CHECKING:  # or mypy would accept any name
 
-    def classify(
+        def __getattr__(self, name: str) -> Any:
+            refuse_member(self, name)
+
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        return self._engine.engine_config.supported_tasks
+
+    def generate(
         self,
         prompts: Any,
+        sampling_params: Params = None,
         *,
         use_tqdm: UseTqdm = True,
-        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        priority: Sequence[int] | None = None,
         **others: Any,
+    ) -> list[RequestOutput]:
+        """Answer a prompt or a list of them, in order. A bad one is refused before any runs."""
+        return self._generate(_as_list(prompts), sampling_params, use_tqdm, _token_options(others), priority)
+
+    def embed(
+        self, prompts: Any, *, use_tqdm: UseTqdm = True, pooling_params: Poolings = None, **others: Any
+    ) -> list[EmbeddingRequestOutput]:
+        """One vector for a prompt or for each in a list, from a model that runs with runner="pooling"."""
+        outputs = self._pool(_as_list(prompts), pooling_params, use_tqdm, _token_options(others) | {"task": "embed"})
+        return [EmbeddingRequestOutput.from_base(output) for output in outputs]
+
+    def classify(
+        self, prompts: Any, *, use_tqdm: UseTqdm = True, pooling_params: Poolings = None, **others: Any
     ) -> list[ClassificationRequestOutput]:
         """Each label's probability for a prompt or a list of them, from a ForSequenceClassification model."""
-        refuse_arguments(others)
-        requests = _pair_up(_as_list(prompts), pooling_params or PoolingParams(), "pooling_params")
-        return self._thread.run(partial(run_classification, self._engine, requests, use_tqdm))
+        outputs = self._pool(_as_list(prompts), pooling_params, use_tqdm, _token_options(others) | {"task": "classify"})
+        return [ClassificationRequestOutput.from_base(output) for output in outputs]
+
+    def encode(
+        self,
+        prompts: Any,
+        pooling_params: Poolings = None,
+        *,
+        use_tqdm: UseTqdm = True,
+        pooling_task: str | None = None,
+        **others: Any,
+    ) -> list[Pooled]:
+        """What `embed` or `classify` gives, as a tensor in each output's `data`."""
+        changes = _token_options(others) | ({"task": pooling_task} if pooling_task else {})
+        outputs = self._pool(_as_list(prompts), pooling_params, use_tqdm, changes)
+        return [replace(output, outputs=PoolingOutput(torch.tensor(output.outputs.data).float())) for output in outputs]
+
+    def score(
+        self,
+        data_1: Any,
+        data_2: Any,
+        /,
+        *,
+        use_tqdm: UseTqdm = True,
+        pooling_params: PoolingParams | None = None,
+        **others: Any,
+    ) -> list[ScoringRequestOutput]:
+        """How well each of `data_2` goes with `data_1`, which is one input or a list with one for each."""
+        params = check_type("pooling_params", pooling_params or PoolingParams(), PoolingParams)
+        params = replace(params, **_token_options(others))
+        scoring = Scoring(self._engine.engine_config, data_1, data_2)
+        return scoring.scores(self._pool(scoring.prompts, scoring.params(params), use_tqdm, changes={}))
 
     def chat(
         self,
@@ -72,7 +133,7 @@ class LLM:
         **others: Any,
     ) -> list[RequestOutput]:
         """Answer a conversation of OpenAI-style messages, or a list of conversations."""
-        refuse_arguments(others)
+        token_options = _token_options(others)
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise RequestError("chat_template_kwargs must be a dict")
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
@@ -91,7 +152,7 @@ class LLM:
             )
             for conversation in conversations
         ]
-        return self._generate(chats, sampling_params, use_tqdm)
+        return self._generate(chats, sampling_params, use_tqdm, token_options)
 
     def get_tokenizer(self) -> Any:
         """The caller's own copy. A tokenizer keeps settings such as truncation between calls."""
@@ -115,11 +176,51 @@ class LLM:
     def _callers_tokenizer(self) -> Any:
         return copy.deepcopy(self._engine.engine_config.checkpoint.tokenizer)
 
-    def _generate(self, prompts: Sequence[Any], params: Params, use_tqdm: UseTqdm) -> list[RequestOutput]:
+    def _generate(
+        self,
+        prompts: Sequence[Any],
+        params: Params,
+        use_tqdm: UseTqdm,
+        changes: Mapping[str, Any],
+        priorities: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        check_task(self._engine.engine_config, "generate")
         if params is None:
             params = self.get_default_sampling_params()
-        requests = _pair_up(prompts, params, "sampling_params")
-        return self._thread.run(partial(run_generation, self._engine, requests, use_tqdm))
+        requests = _pair_up(prompts, _checked(params, SamplingParams, "sampling_params", changes), "sampling_params")
+        if priorities is not None:
+            if not isinstance(priorities, Sequence) or len(priorities) != len(requests):
+                raise RequestError(f"priority must be a list with a number for each of the {len(requests)} prompts")
+            requests = [each._replace(priority=check_priority(own)) for each, own in zip(requests, priorities)]
+        return self._thread.run(partial(run_requests, self._engine, requests, use_tqdm))
+
+    def _pool(
+        self, prompts: Sequence[Any], params: Poolings, use_tqdm: UseTqdm, changes: Mapping[str, Any]
+    ) -> list[Pooled]:
+        checked = _checked(params or PoolingParams(), PoolingParams, "pooling_params", changes)
+        requests = _pair_up(prompts, checked, "pooling_params")
+        check_task(self._engine.engine_config, changes.get("task"))
+        return self._thread.run(partial(run_requests, self._engine, requests, use_tqdm))
+
+
+def _token_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """vLLM takes these beside the params, in one of two ways. Any other argument is refused."""
+    others = dict(arguments)
+    options = options_in(others.pop("tokenization_kwargs", None))
+    if (max_length := others.pop("truncate_prompt_tokens", None)) is not None:
+        options["truncate_prompt_tokens"] = max_length
+    refuse_arguments(others)
+    return options
+
+
+def _checked(params: Any, params_class: type, params_name: str, changes: Mapping[str, Any]) -> Any:
+    """The params, or each in a sequence, with `changes` made in a copy."""
+    if isinstance(params, list | tuple):
+        return [
+            _checked(check_type(params_name, each, params_class), params_class, params_name, changes) for each in params
+        ]
+    check_type(params_name, params, params_class)
+    return replace(params, **changes) if changes else params
 
 
 def _as_list(prompts: Any) -> list[Any]:

@@ -8,12 +8,9 @@ import math
 
 from tpu_mm.engine.config import EngineConfig
 from tpu_mm.engine.core import EngineCore
-from tpu_mm.engine.input_processor import InputProcessor, ProcessedPoolingRequest, ProcessedRequest, child_id
-from tpu_mm.engine.messages import NewPrompt
+from tpu_mm.engine.input_processor import InputProcessor, ProcessedRequest
 from tpu_mm.engine.output_processor import AnswerState, OutputProcessor
-from tpu_mm.outputs import AnyRequestOutput, ClassificationRequestOutput, RequestOutput
-from tpu_mm.request import EngineCoreRequest
-from tpu_mm.sampling_params import SamplingParams
+from tpu_mm.outputs import AnyRequestOutput, PoolingOutput, PoolingRequestOutput, RequestOutput
 
 
 class LLMEngine:
@@ -36,20 +33,12 @@ class LLMEngine:
     def num_waiting(self) -> int:
         return len(self.core.scheduler.waiting)
 
-    def add_request(self, processed: ProcessedRequest, streamed: bool = True) -> RequestOutput:
+    def add_request(self, processed: ProcessedRequest, streamed: bool = True, priority: int = 0) -> RequestOutput:
         """Returns the request's output, which grows in place. Unless it is streamed, its text may wait for its end."""
-        request_id = str(next(self._request_counter))
-        self.core.add_prompt(self.input_processor.to_core_requests(processed, request_id, turn_id=request_id))
-        return self.output_processor.add_request(processed, request_id, streamed)
+        return self.output_processor.add_request(processed, self._add_to_core(processed, priority), streamed)
 
-    def add_pooling_request(self, processed: ProcessedPoolingRequest) -> ClassificationRequestOutput:
-        """The core runs it as a request for one token."""
-        request_id = str(next(self._request_counter))
-        request = EngineCoreRequest(
-            request_id=child_id(request_id, 0), prompt=processed.prompt, params=SamplingParams(), seed=0, max_tokens=1
-        )
-        self.core.add_prompt(NewPrompt([request], constraint=None))
-        return self.output_processor.add_pooling_request(processed, request_id)
+    def add_pooling_request(self, processed: ProcessedRequest) -> PoolingRequestOutput[PoolingOutput]:
+        return self.output_processor.add_pooling_request(processed, self._add_to_core(processed, priority=0))
 
     def abort_request(self, output: AnyRequestOutput) -> None:
         self.output_processor.abort_request(output)
@@ -83,6 +72,13 @@ class LLMEngine:
         self.recover()
         self.core.scheduler.encoder_cache_manager.reset()
         self.engine_config.mm_processor.reset_cache()
+
+    def _add_to_core(self, processed: ProcessedRequest, priority: int) -> str:
+        """Returns the request's id."""
+        request_id = str(next(self._request_counter))
+        new_prompt = self.input_processor.to_core_requests(processed, request_id, turn_id=request_id, priority=priority)
+        self.core.add_prompt(new_prompt)
+        return request_id
 
     def _finish_stopped(self) -> None:
         stopped_ids = self.output_processor.take_stopped_ids()

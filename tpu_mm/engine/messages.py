@@ -1,12 +1,12 @@
 """What passes between an engine's core and its caller, in one process or two. It imports no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tpu_mm.outputs import AnswerError
 from tpu_mm.request import EngineCoreRequest
-from tpu_mm.scheduling.output import CacheStats, ModelRunnerOutput, PaddingStats, StepStats, StepTokens
+from tpu_mm.scheduling.output import CacheStats, ModelRunnerOutput, PaddingStats, ReadOutput, StepStats, StepTokens
 
 if TYPE_CHECKING:
     from tpu_mm.engine.config import EngineConfig
@@ -75,6 +75,7 @@ class EngineCoreOutputs:
     num_scheduled_tokens: int = 0
     tokens: StepTokens | None = None  # of the step before, if there was one
     model_output: ModelRunnerOutput | None = None  # the same step's, with a row for each of `tokens`
+    reads: Sequence[ReadOutput] = ()  # the same step's
     errors: dict[str, AnswerError] = field(default_factory=dict)  # the requests that it ended with "error"
     stats: EngineStats | None = None
     engine_index: int = 0  # which data-parallel replica's they are. The caller's end sets it

@@ -15,7 +15,7 @@ from tpu_mm.engine.input_pool import Job, Work
 from tpu_mm.engine.input_processor import CheckedParams, InputProcessor, ProcessedRequest, naming_prompt
 from tpu_mm.engine.llm_engine import LLMEngine
 from tpu_mm.errors import RequestError
-from tpu_mm.outputs import AnyRequestOutput, ClassificationRequestOutput, RequestOutput
+from tpu_mm.outputs import AnyRequestOutput
 from tpu_mm.process import quick_switches
 
 Output = TypeVar("Output", bound=AnyRequestOutput)
@@ -31,37 +31,28 @@ class RawRequest(NamedTuple):
 
     prompt: Any
     params: Any
+    priority: int = 0
 
 
 class Abandoned(Exception):
     """The caller has stopped waiting, as after Ctrl-C."""
 
 
-def run_generation(
-    engine: LLMEngine, requests: Sequence[RawRequest], use_tqdm: UseTqdm, call: Call
-) -> list[RequestOutput]:
+def run_requests(engine: LLMEngine, requests: Sequence[RawRequest], use_tqdm: UseTqdm, call: Call) -> list[Any]:
+    """A `RequestOutput` for each request with `SamplingParams`, and a `PoolingRequestOutput` for any other."""
+    priorities = (request.priority for request in requests)
     with closing(RequestFeed(engine.input_processor, requests, call)) as feed:
         feed.check_all(show_progress=bool(use_tqdm))
 
-        def add_next() -> RequestOutput | None:
+        def add_next() -> AnyRequestOutput | None:
             processed = feed.take(block=not engine.has_unfinished_requests)
-            return engine.add_request(processed, streamed=False) if processed else None
+            if processed is None:
+                return None
+            if processed.pooling:
+                return engine.add_pooling_request(processed)
+            return engine.add_request(processed, streamed=False, priority=next(priorities))
 
         return _run(engine, add_next, num_requests=len(requests), use_tqdm=use_tqdm, call=call)
-
-
-def run_classification(
-    engine: LLMEngine, requests: Sequence[RawRequest], use_tqdm: UseTqdm, call: Call
-) -> list[ClassificationRequestOutput]:
-    processed = deque[Any]()
-    for index in _checking(len(requests), bool(use_tqdm), call):
-        with naming_prompt(index, len(requests)):
-            processed.append(engine.input_processor.process_pooling_inputs(*requests[index]))
-
-    def add_next() -> ClassificationRequestOutput:
-        return engine.add_pooling_request(processed.popleft())
-
-    return _run(engine, add_next, num_requests=len(requests), use_tqdm=use_tqdm, call=call)
 
 
 class RequestFeed:

@@ -6,7 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tpu_mm.errors import EngineDeadError
-from tpu_mm.outputs import CompletionDelta, CompletionOutput, RequestOutput, join_deltas
+from tpu_mm.outputs import (
+    CompletionDelta,
+    CompletionOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    join_deltas,
+)
 from tpu_mm.sampling_params import RequestOutputKind
 
 
@@ -28,6 +35,7 @@ class RequestOutputCollector:
 
     def __init__(self, num_answers: int, abort: "Callable[[RequestOutputCollector], None]") -> None:
         self.outputs: list[RequestOutput] = []  # for each prompt. They grow in place
+        self.pooled: list[PoolingRequestOutput[PoolingOutput]] = []  # in their place, from a model that pools
         self.stats: list[RequestStats] = []
         self.deltas: deque[CompletionDelta] = deque()
         self.num_unfinished = num_answers
@@ -43,6 +51,12 @@ class RequestOutputCollector:
             self._changed.clear()
             await self._changed.wait()
         return bool(self.deltas)
+
+    async def all_pooled(self) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """Waits until every prompt has finished."""
+        while await self.wait():
+            self.deltas.clear()
+        return self.pooled
 
     def put(self, delta: CompletionDelta) -> None:
         self.deltas.append(delta)
@@ -67,6 +81,7 @@ class OutputAssembler:
         self._whole = whole
         self._request_id = request_id
         self._kind = kind
+        self._has_yielded = False
         self._answers: dict[int, CompletionDelta] = {}  # each from its start, by index
 
     def take(self, collector: RequestOutputCollector) -> RequestOutput | None:
@@ -84,7 +99,11 @@ class OutputAssembler:
                 self._answers[index] = join_deltas([self._answers[index], delta]) if index in self._answers else delta
             answers = self._answers
         outputs = [_as_completion_output(answers[index]) for index in sorted(answers)]
-        return replace(self._whole, request_id=self._request_id, outputs=outputs, finished=finished)
+        output = replace(self._whole, request_id=self._request_id, outputs=outputs, finished=finished)
+        if self._kind == RequestOutputKind.DELTA and self._has_yielded:
+            output.prompt_logprobs = None
+        self._has_yielded = True
+        return output
 
 
 def _as_completion_output(delta: CompletionDelta) -> CompletionOutput:

@@ -16,23 +16,24 @@ import numpy as np
 
 from tpu_mm.engine.detokenizer import Detokenizer, token_decoder
 from tpu_mm.engine.input_pool import Job
-from tpu_mm.engine.input_processor import ProcessedPoolingRequest, ProcessedRequest, child_id
+from tpu_mm.engine.input_processor import ProcessedRequest, child_id
+from tpu_mm.engine.logprobs import fill_in_prompt_logprobs, read_logprobs
 from tpu_mm.engine.messages import EngineCoreOutputs
+from tpu_mm.engine.pooling import Pooling
 from tpu_mm.loader.checkpoint import Checkpoint
 from tpu_mm.outputs import (
     AnswerError,
     AnyRequestOutput,
-    ClassificationOutput,
-    ClassificationRequestOutput,
     CompletionDelta,
     CompletionOutput,
     ErrorCause,
-    Logprob,
+    PoolingOutput,
+    PoolingRequestOutput,
     RequestOutput,
     report_exception,
 )
 from tpu_mm.sampling_params import SamplingParams
-from tpu_mm.scheduling.output import ModelRunnerOutput, PoolerOutput, SamplerOutput, StepTokens
+from tpu_mm.scheduling.output import ModelRunnerOutput, PoolerOutput, ReadOutput, SamplerOutput, StepTokens
 
 
 @dataclass(eq=False)
@@ -70,6 +71,8 @@ class OutputProcessor:
         """Returns the request's output, which grows in place. Unless it is streamed, its text may wait for its end."""
         prompt = processed.prompt
         output = RequestOutput(request_id, prompt=prompt.text, prompt_token_ids=list(prompt.token_ids), outputs=[])
+        if processed.params.prompt_logprobs is not None:
+            output.prompt_logprobs = [None] * len(prompt.token_ids)
         parent = ParentState(output, num_unfinished=processed.params.n, media_job=processed.media_job)
         for index in range(processed.params.n):
             state = RequestState(
@@ -84,12 +87,13 @@ class OutputProcessor:
             self.request_states[child_id(request_id, index)] = state
         return output
 
-    def add_pooling_request(self, processed: ProcessedPoolingRequest, request_id: str) -> ClassificationRequestOutput:
-        output = ClassificationRequestOutput(request_id, ClassificationOutput([]), processed.token_ids)
-        problem_type = self._checkpoint.config.problem_type
-        if processed.params.use_activation is False:
-            problem_type = "regression"
-        self.request_states[child_id(request_id, 0)] = PoolingState(output, problem_type)
+    def add_pooling_request(self, processed: ProcessedRequest, request_id: str) -> PoolingRequestOutput[PoolingOutput]:
+        """Returns the request's output, which has its data once it has finished."""
+        assert processed.pooling
+        token_ids = [*processed.prompt.token_ids, *processed.padding_ids]
+        output = PoolingRequestOutput(request_id, PoolingOutput(np.zeros(0, np.float32)), token_ids)
+        parent = ParentState(output, num_unfinished=1, media_job=processed.media_job)
+        self.request_states[child_id(request_id, 0)] = PoolingState(processed.pooling, parent)
         return output
 
     def abort_request(self, output: AnyRequestOutput) -> list["AnswerState"]:
@@ -138,6 +142,9 @@ class OutputProcessor:
                 state.parent.output.num_cached_tokens = num_cached_tokens
                 state.parent.scheduled_time = step.step_time
                 state.parent.release_media()
+        for read in step.reads:
+            if read.request_id not in step.errors and (state := self.request_states.get(read.request_id)):
+                state.append_read(read)
         finish_reasons = dict.fromkeys(step.errors, "error")
         if step.tokens and step.model_output:
             self._append_tokens(step.tokens, step.model_output)
@@ -219,7 +226,15 @@ class RequestState:
         self.output.token_ids.append(token_id)
         if self.output.logprobs is not None:
             assert isinstance(model_output, SamplerOutput)
-            self.output.logprobs.append(self._read_logprobs(token_id, model_output, row))
+            logprobs = read_logprobs(model_output, row, token_id=token_id, num_top=self._params.logprobs)
+            self.output.logprobs.append(logprobs)  # `_detokenize` fills in their text
+
+    def append_read(self, read: ReadOutput) -> None:
+        whole = self.parent.output
+        assert isinstance(whole, RequestOutput) and whole.prompt_logprobs
+        decode_token = self._decode_token if self._params.detokenize else None
+        num_top = self._params.prompt_logprobs
+        fill_in_prompt_logprobs(whole.prompt_logprobs, read, num_top=num_top, decode_token=decode_token)
 
     def make_output(self) -> bool:
         """Brings the output up to date with the appended tokens, and returns whether the answer has finished.
@@ -268,7 +283,7 @@ class RequestState:
         hides_last_token = is_no_token or (finish_reason == "stop" and not self._params.include_stop_str_in_output)
         new_token_ids = self.output.token_ids[self._num_processed_tokens :]
         if hides_last_token:
-            new_token_ids.pop()
+            del new_token_ids[-1:]  # it has none if its prompt's logits were not finite
         stop_string = self._extend_text(new_token_ids)
         if finish_reason or stop_string:
             self._detokenizer.finish()
@@ -293,15 +308,6 @@ class RequestState:
                 return stop_string
         return None
 
-    def _read_logprobs(self, token_id: int, sampled: SamplerOutput, row: int) -> dict[int, Logprob]:
-        """The sampled token first, then the likeliest ones. `_detokenize` fills in their text."""
-        logprobs = {token_id: Logprob(float(sampled.logprob[row]), int(sampled.rank[row]), None)}
-        top_token_ids = sampled.top_tokens[row, : self._params.logprobs].tolist()
-        top_logprobs = sampled.top_logprobs[row, : self._params.logprobs].tolist()
-        for rank, (top_token_id, logprob) in enumerate(zip(top_token_ids, top_logprobs), 1):
-            logprobs[top_token_id] = Logprob(logprob, rank, None)
-        return logprobs
-
     def _add_to_cumulative_logprob(self) -> None:
         output = self.output
         if output.logprobs is None or output.cumulative_logprob is None:
@@ -312,34 +318,51 @@ class RequestState:
 
 
 class PoolingState:
-    """A classifier's request, with the methods of `RequestState`. Its one "token" brings the labels' logits."""
+    """A request for an embedding or a classification, with the methods of `RequestState`."""
 
     index = 0
     needs_text_early = False
 
-    def __init__(self, output: ClassificationRequestOutput, problem_type: str | None) -> None:
-        self.parent = ParentState(output, num_unfinished=1)
+    def __init__(self, pooling: Pooling, parent: ParentState) -> None:
+        self.parent = parent
         self.core_finish_reason: str | None = None
         self.core_error: AnswerError | None = None
-        self._output = output
-        self._problem_type = problem_type
+        self._pooling = pooling
+        self._total: Any = 0.0
+        self._count = 0
+
+    def take_delta(self) -> CompletionDelta:
+        """Its only one, which says that it has finished."""
+        return CompletionDelta(
+            index=0,
+            text="",
+            token_ids=[],
+            logprobs=None,
+            cumulative_logprob=None,
+            finish_reason=self.core_finish_reason if self.core_finish_reason in ("abort", "error") else "stop",
+            stop_reason=None,
+            error=self.core_error,
+        )
+
+    def append_read(self, read: ReadOutput) -> None:
+        assert isinstance(read.output, PoolerOutput)
+        self._total += read.output.data[0].astype(np.float64)
+        self._count += len(read.positions)
 
     def append_token(self, token_id: int, model_output: ModelRunnerOutput, row: int) -> None:
+        """Its one "token" brings its last position's output, which counts unless other positions were read."""
         assert isinstance(model_output, PoolerOutput)
-        logits = model_output.logits[row].astype(np.float64)
-        self._output.outputs.probs = self._activate(logits).tolist()
+        if not self._count:
+            self._total = model_output.data[row]
+            self._count = 1
 
     def make_output(self) -> bool:
-        self._output.error = self.core_error
+        output = self.parent.output
+        assert isinstance(output, PoolingRequestOutput)
+        output.error = self.core_error
+        if self._count and self.core_finish_reason not in ("abort", "error"):
+            output.outputs.data = self._pooling.apply(self._total / self._count)
         return True
-
-    def _activate(self, logits: np.ndarray) -> np.ndarray:
-        """As in vLLM."""
-        if self._problem_type == "regression":
-            return logits
-        if self._problem_type == "multi_label_classification" or len(logits) == 1:
-            return np.exp(logits - np.logaddexp(0, logits))  # a sigmoid for each label
-        return np.exp(logits - np.logaddexp.reduce(logits))  # a softmax
 
 
 AnswerState = RequestState | PoolingState

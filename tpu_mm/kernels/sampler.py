@@ -125,6 +125,11 @@ def sample(
     return _mark_non_finite(output, logits), state
 
 
+def logprobs_of(token: jax.Array, logits: jax.Array, num_top: jax.Array) -> SamplerOutput:
+    """What `sample` would report, had it chosen these tokens."""
+    return _mark_non_finite(_with_logprobs(token, logits, num_top), logits)
+
+
 class _Transcripts:
     """How far each row's transcript has come."""
 

@@ -78,6 +78,7 @@ class KVCache:
     arrays: list[list[Tensor]]
     metadata: StepMetadata
     cross_pages: dict[int, CrossPages] = field(default_factory=dict)  # by layer. A step only reads them
+    whole: bool = False  # whether every token's hidden state is wanted, and not only each request's last
     _new_kv: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # this step's, by layer
 
     def layer(self, index: int, soft_cap: float | None = None) -> LayerCache:
@@ -101,12 +102,12 @@ class KVCache:
         return attend if isinstance(spec, SharedSpec) else write_and_attend
 
     def last_tokens(self) -> "LastTokens | None":
-        """For layers that only read the cache. None if the step's bucket has no more tokens than requests."""
+        """For layers that only read the cache. None if every token is wanted, or there are no more than requests."""
         any_group = next(iter(self.metadata.attention.values()))
         query_ends = any_group.query_start_loc[1:]
         num_tokens = len(any_group.slot_mapping)
         num_requests = len(query_ends)
-        if num_tokens <= num_requests:
+        if self.whole or num_tokens <= num_requests:
             return None
         counting = torch.arange(num_tokens, dtype=query_ends.dtype, device=query_ends.device)
         indices = (query_ends - 1).clamp(min=0)

@@ -97,6 +97,11 @@ class Decoder(nn.Module):
         """The layers up to the last one that has a cache of its own."""
         return 1 + max(index for index, spec in enumerate(self.cache_specs) if not isinstance(spec, SharedSpec))
 
+    @property
+    def skips_tokens(self) -> bool:
+        """Whether its last layers run only each request's last token, unless the step asks for every token."""
+        return self.num_caching_layers < len(self.cache_specs)
+
     def _angles(self, positions: Tensor) -> dict[Rotary, Angles]:
         """Layers that share a rotary embedding share its angles."""
         return {rotary: rotary.angles(positions) for rotary in dict.fromkeys(self.config.rotaries)}

@@ -16,6 +16,7 @@ from tpu_mm.layers.kv_cache import CrossAttentionSpec, KVCache
 from tpu_mm.models.decoder import Decoder
 from tpu_mm.models.encoder_inputs.base import PRECOMPUTED, EncoderBuckets, EncoderLayout, PrecomputedEmbeddings
 from tpu_mm.models.names import DECODER, Names
+from tpu_mm.models.pooler import Pooler
 from tpu_mm.request import Placeholder, SeenItems
 
 PREPROCESSORS = {"image": "AutoImageProcessor", "video": "AutoVideoProcessor", "audio": "AutoFeatureExtractor"}
@@ -87,6 +88,7 @@ class Model(nn.Module):
     encoders: Mapping[str, EncoderLayout] = {}  # by modality
     max_span_tokens = 0  # the longest span that `spans` may give; 0 for a model that is causal throughout
     num_labels = 0  # for a classifier, whose `compute_logits` scores labels in place of tokens
+    pooler: Pooler | None = None  # for an embedding model, which has no head
 
     def get_input_embeddings(self, input_ids: Tensor) -> Tensor:
         return self.decoder.embed(input_ids)
@@ -108,6 +110,10 @@ class Model(nn.Module):
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.decoder.logits(hidden_states)
+
+    @property
+    def generates(self) -> bool:
+        return not (self.num_labels or self.pooler)
 
     @property
     def position_axes(self) -> int:
@@ -170,6 +176,19 @@ class Model(nn.Module):
     def graph_inputs(self, name: str) -> EncoderBuckets:
         """The inputs of the encode graphs called `name`, which is a modality or PRECOMPUTED."""
         return PrecomputedEmbeddings(self.embeds_width) if name == PRECOMPUTED else self.encoders[name]
+
+    def convert_to_embedder(self, pooler: Pooler) -> None:
+        """Drops the head. Such a checkpoint is often saved from the model under the head, so without `model.`."""
+        self.pooler = pooler
+        if self.decoder.lm_head:
+            self.decoder.lm_head = None
+            self.skipped += (rf"{DECODER}lm_head\..*",)
+        prefixes = dict(self.names.prefixes)
+        for theirs, ours in self.names.prefixes.items():
+            bare = theirs.removeprefix("model.")
+            if bare or not self.encoders:  # beside a tower, not every other tensor is the decoder's
+                prefixes.setdefault(bare, ours)
+        self.names = replace(self.names, prefixes=prefixes)
 
     def drop_towers(self) -> None:
         """Keeps only the decoder, so that an engine that takes no media neither reads nor holds the other weights."""

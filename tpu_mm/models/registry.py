@@ -13,6 +13,7 @@ from tpu_mm.errors import CheckpointError
 from tpu_mm.models import families
 from tpu_mm.models.discovery import modules_in
 from tpu_mm.models.interfaces import Model
+from tpu_mm.models.pooler import Pooler
 
 ENTRY_POINTS = "tpu_mm.families"  # each entry point is named for an architecture
 
@@ -62,9 +63,12 @@ class ModelDefinition:
     family: type[Model]
     config: Any
     towers: bool = True
+    pooler: Pooler | None = None
 
     def build(self) -> Model:
         model = self.family(self.config)
+        if self.pooler:
+            model.convert_to_embedder(self.pooler)
         if not self.towers:
             model.drop_towers()
         return model

@@ -1,7 +1,7 @@
 """The one list of graphs. Warm-up, the bundle and the runner all read it.
 
-The graphs that run the model are the JAX functions `encode`, `decode`, `sample` and `classify`. Each takes `run_torch`,
-which splices a function of `traces` into the graph, and then the weights.
+The graphs that run the model are the JAX functions `encode`, `decode`, `sample`, `logprobs` and `classify`. Each takes
+`run_torch`, which splices a function of `traces` into the graph, and then the weights.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -40,7 +40,7 @@ from tpu_mm.runner.input_batch import (
     sampling_packing,
 )
 from tpu_mm.runner.kernel_work import kernel_work
-from tpu_mm.runner.shapes import DeviceState, Shapes, encoder_kwargs, state_shapes
+from tpu_mm.runner.shapes import LOGPROB_BLOCK, DeviceState, Shapes, encoder_kwargs, state_shapes
 from tpu_mm.runner.weight_layout import WeightLayout, regroup_graphs
 from tpu_mm.scheduling.cache_groups import CacheGroup
 from tpu_mm.scheduling.output import PoolerOutput
@@ -55,6 +55,7 @@ CLASSIFY = "classify"
 CONNECT = "connect"
 INIT_PENALTIES = "seat"
 LOAD_BIAS = "bias"
+LOGPROBS = "logprobs"
 
 REPLICATED = PartitionSpec()
 
@@ -67,6 +68,15 @@ def encode_name(encoder: str, num_embeds: int) -> str:
 
 def decode_name(num_tokens: int) -> str:
     return f"decode-{num_tokens}"
+
+
+def whole_decode_name(shapes: Shapes, num_tokens: int) -> str:
+    """The graph that also returns every token's hidden state, for one of `shapes.whole_buckets`."""
+    return f"decode-whole-{num_tokens}" if shapes.skips_tokens else decode_name(num_tokens)
+
+
+def gather_name(num_tokens: int) -> str:
+    return f"gather-{num_tokens}"
 
 
 def sample_name(num_requests: int) -> str:
@@ -128,8 +138,12 @@ def decode(
     *,
     packing: Packing[ModelInputs],
     attention_groups: Sequence[CacheGroup],
-) -> tuple[jax.Array, Any]:
-    """Run the decoder on a step's tokens, prefills too. Returns each slot's hidden state, and the pages."""
+    whole: bool,
+) -> tuple[Any, ...]:
+    """Run the decoder on a step's tokens, prefills too.
+
+    Returns each slot's hidden state, the pages and, if `whole`, every token's hidden state.
+    """
     inputs = packing.unpack(packed_inputs)
     token_ids = jnp.where(inputs.token_ids == ON_DEVICE, last_token[inputs.slots], inputs.token_ids)
     multimodal = None
@@ -151,12 +165,12 @@ def decode(
             bidirectional_ends=inputs.bidirectional_ends,
         )
     step = StepMetadata(attention=by_window, recurrent=inputs.recurrent, cross_attention=inputs.cross_attention)
-    hidden_states, pages = run_torch(
-        traces.decode, weights, token_ids, inputs.positions, multimodal, pages, cross_pages, step
-    )
+    trace = partial(traces.decode, whole=whole)
+    hidden_states, pages = run_torch(trace, weights, token_ids, inputs.positions, multimodal, pages, cross_pages, step)
+    hidden_states = hidden_states.astype(last_hidden_states.dtype)
     is_kept = inputs.logits_indices[:, None] == KEEP
-    new_hidden_states = hidden_states[inputs.logits_indices].astype(last_hidden_states.dtype)
-    return jnp.where(is_kept, last_hidden_states, new_hidden_states), pages
+    by_slot = jnp.where(is_kept, last_hidden_states, hidden_states[inputs.logits_indices])
+    return (by_slot, pages, hidden_states) if whole else (by_slot, pages)
 
 
 def sample(
@@ -176,6 +190,14 @@ def sample(
     logits = run_torch(traces.logits, weights, rows)
     output, slot_state = sampler.sample(logits, slot_state, metadata, bitmask, radix=radix, rules=rules)
     return pack_sampled(output), slot_state
+
+
+def logprobs(
+    run_torch: RunTorch, weights: Any, hidden_states: jax.Array, token_ids: jax.Array, num_top: jax.Array
+) -> jax.Array:
+    """For a block of prompt tokens: the logprob of the token that follows each, and the likeliest others."""
+    logits = run_torch(traces.logits, weights, hidden_states)
+    return pack_sampled(sampler.logprobs_of(token_ids, logits, num_top.max()))
 
 
 def classify(run_torch: RunTorch, weights: Any, hidden_states: jax.Array) -> PoolerOutput:
@@ -231,6 +253,7 @@ class GraphList:
         self._model_key = {
             "model": model_fields,
             "towers": definition.towers,
+            "embeds": bool(model.pooler),
             **self._source_key,
             "transformers": version("transformers"),
             "quantization": "int8" if layout.int8 else None,
@@ -252,30 +275,36 @@ class GraphList:
     def all(self) -> list[Graph]:
         """The slowest to compile come first."""
         shapes = self._shapes
-        graphs = [self._decode(num_tokens) for num_tokens in reversed(shapes.token_buckets)]
+        whole = {whole_decode_name(shapes, num_tokens): num_tokens for num_tokens in shapes.whole_buckets}
+        decodes = {decode_name(num_tokens): num_tokens for num_tokens in reversed(shapes.token_buckets)} | whole
+        graphs = [self._decode(name, num_tokens, whole=name in whole) for name, num_tokens in decodes.items()]
         for encoder, buckets in shapes.encoder_buckets.items():
             graphs += [self._encode(encoder, num_embeds) for num_embeds in reversed(buckets)]
         graphs += [self._sample(num_requests) for num_requests in shapes.request_buckets]
-        graphs += [self._classify()] if self._model.num_labels else [self._init_penalties(), self._load_bias()]
+        if self._model.generates:
+            graphs += [self._logprobs(), *map(self._gather, shapes.whole_buckets)]
+            graphs += [self._init_penalties(), self._load_bias()]
+        elif self._model.num_labels:
+            graphs.append(self._classify())
         graphs.append(self._allocate())
         graphs += regroup_graphs(self._layout, dtype=shapes.dtype, target=self._target, key=self._source_key)
         if self._target.hosts > 1:
             graphs.append(connect_graph(self._target))
         return graphs
 
-    def _decode(self, num_tokens: int) -> Graph:
+    def _decode(self, name: str, num_tokens: int, *, whole: bool) -> Graph:
         packing = batch_packing(self._shapes, self._model.position_axes, num_tokens)
         pages = jax.tree.map(
             lambda array, spec: array.update(sharding=self._target.sharding(spec)), self._state.pages, self._page_specs
         )
         groups = self._shapes.attention_groups
         table_shapes = [self._shapes.page_table_shape(group) for group in groups]
-        key: dict[str, Any] = {"max_model_len_in_pages": self._shapes.max_pages_per_request}
+        key: dict[str, Any] = {"max_model_len_in_pages": self._shapes.max_pages_per_request, "whole": whole}
         if window_tables := table_shapes[1:]:
             key["windows_in_pages"] = [width for _, width in window_tables]
         return self._model_graph(
-            decode_name(num_tokens),
-            partial(decode, packing=packing, attention_groups=groups),
+            name,
+            partial(decode, packing=packing, attention_groups=groups, whole=whole),
             args=[
                 pages,
                 self._encoder_cache,
@@ -286,7 +315,7 @@ class GraphList:
             ],
             key=key | self._state_key | self._kernels_key,
             compiler_options=self._backend.compiler_options.decoder,
-            results=(REPLICATED, self._page_specs),
+            results=(REPLICATED, self._page_specs, REPLICATED) if whole else (REPLICATED, self._page_specs),
         )
 
     def _encode(self, encoder: str, num_embeds: int) -> Graph:
@@ -320,6 +349,29 @@ class GraphList:
             key=self._slots_key | rules_key,
             compiler_options=self._backend.compiler_options.decoder,
         )
+
+    def _logprobs(self) -> Graph:
+        per_token = ShapeDtypeStruct((LOGPROB_BLOCK,), jnp.int32)
+        return self._model_graph(
+            LOGPROBS,
+            logprobs,
+            args=[self._hidden_states(LOGPROB_BLOCK), per_token, per_token],
+            key={},
+            compiler_options=self._backend.compiler_options.decoder,
+            updates_state=False,
+        )
+
+    def _gather(self, num_tokens: int) -> Graph:
+        """Takes a block of a step's hidden states, so that one graph with the head serves every bucket."""
+        return Graph(
+            name=gather_name(num_tokens),
+            function=lambda _, hidden_states, indices: hidden_states[indices],
+            args=(self._hidden_states(num_tokens), ShapeDtypeStruct((LOGPROB_BLOCK,), jnp.int32)),
+            key=self._model_key,
+        )
+
+    def _hidden_states(self, num_tokens: int) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct((num_tokens, self._model.decoder.width), jnp.dtype(self._shapes.dtype))
 
     def _classify(self) -> Graph:
         return self._model_graph(

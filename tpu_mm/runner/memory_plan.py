@@ -14,7 +14,7 @@ from precompile.target import GIB, Target
 from tpu_mm.errors import OptionError
 from tpu_mm.kernels.backend import Backend
 from tpu_mm.models.interfaces import Model
-from tpu_mm.runner.shapes import Shapes, state_shapes
+from tpu_mm.runner.shapes import LOGPROB_BLOCK, Shapes, state_shapes
 from tpu_mm.runner.weight_layout import WeightLayout
 from tpu_mm.scheduling.cache_groups import CROSS_ATTENTION
 
@@ -165,7 +165,8 @@ def _estimate_temporaries(model: Model, layout: WeightLayout, shapes: Shapes) ->
         max_patches = max(max_patches, model.graph_inputs(encoder).num_patches(buckets[-1]))
     decoder_values = shapes.token_buckets[-1] * values_per_token
     tower_values = max_patches * values_per_patch
-    sampler_values = 8 * shapes.max_num_seqs * model.decoder.vocab_size
+    num_logits_rows = max(8 * shapes.max_num_seqs, 4 * LOGPROB_BLOCK) if model.generates else 0
+    sampler_values = num_logits_rows * model.decoder.vocab_size
     return 4 * max(decoder_values, tower_values, sampler_values)  # in float32
 
 
@@ -175,9 +176,10 @@ def _estimate_code(model: Model, shapes: Shapes) -> int:
     for encoder, buckets in shapes.encoder_buckets.items():
         if model.graph_inputs(encoder).num_patches(buckets[-1]):
             num_tower_graphs += len(buckets)
+    num_decode_graphs = len(shapes.token_buckets) + (len(shapes.whole_buckets) if shapes.skips_tokens else 0)
     return (
         num_tower_graphs * ENCODE_CODE_BYTES
-        + len(shapes.token_buckets) * DECODE_CODE_BYTES
+        + num_decode_graphs * DECODE_CODE_BYTES
         + len(shapes.request_buckets) * SAMPLE_CODE_BYTES
     )
 

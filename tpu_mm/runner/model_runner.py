@@ -22,9 +22,17 @@ from tpu_mm.runner.input_batch import (
     unpack_sampled,
 )
 from tpu_mm.runner.penalties import BiasRows, Round, has_penalties, penalties_of
-from tpu_mm.runner.shapes import Shapes, encoder_kwargs, state_shapes
+from tpu_mm.runner.prompt_reads import PendingReads, logprobs_of_block, start_logprobs, start_sums
+from tpu_mm.runner.shapes import LOGPROB_BLOCK, Shapes, encoder_kwargs, state_shapes
 from tpu_mm.scheduling.limits import padded_size
-from tpu_mm.scheduling.output import EncoderInput, ModelRunnerOutput, PaddingStats, PoolerOutput, SchedulerOutput
+from tpu_mm.scheduling.output import (
+    EncoderInput,
+    ModelRunnerOutput,
+    PaddingStats,
+    PoolerOutput,
+    ReadOutput,
+    SchedulerOutput,
+)
 
 
 class PendingStep:
@@ -36,6 +44,10 @@ class PendingStep:
         """`last_written` is ready once the step is done. If the step has an output, `unpack` makes it from that."""
         self._last_written = last_written
         self._unpack = unpack
+        self.pending_reads: PendingReads | None = None
+
+    def reads(self) -> list[ReadOutput]:
+        return self.pending_reads() if self.pending_reads else []
 
     def done(self) -> bool:
         array = self._array_to_await()
@@ -99,7 +111,13 @@ class ModelRunner:
                 self._encode(encoder, [], bucket)
         page_tables = [np.zeros(shapes.page_table_shape(group), np.int32) for group in shapes.attention_groups]
         for bucket in shapes.token_buckets:
-            self._decode(bucket, self._input_batch.dummy_inputs(bucket), page_tables)
+            self._decode(graphs.decode_name(bucket), self._input_batch.dummy_inputs(bucket), page_tables)
+        for bucket in shapes.whole_buckets:
+            name = graphs.whole_decode_name(shapes, bucket)
+            (by_token,) = self._decode(name, self._input_batch.dummy_inputs(bucket), page_tables)
+            if self._model.generates:
+                padding = np.zeros((3, LOGPROB_BLOCK), np.int32)
+                jax.block_until_ready(logprobs_of_block(self.executables, by_token, padding))
         for packing in self._sampling_packings.values():
             self._sample(SamplingInputs(packing.padding, bitmask=None))
         if self._model.num_labels:
@@ -112,20 +130,29 @@ class ModelRunner:
         if scheduler_output.encoder_inputs:
             self._execute_encoder(scheduler_output.encoder_inputs)
         sampled_slots = np.array(scheduler_output.resumed_slots, np.intp)
+        pending_reads = None
         if scheduler_output.slots:
-            sampled_slots = np.concatenate([self._execute_decoder(scheduler_output), sampled_slots])
+            decoded_slots, pending_reads = self._execute_decoder(scheduler_output)
+            sampled_slots = np.concatenate([decoded_slots, sampled_slots])
         elif not sampled_slots.size:
             return PendingStep(jax.tree.leaves(self._encoder_cache)[0] if scheduler_output.encoder_inputs else None)
+        step = self._finish_step(sampled_slots, is_constrained=bool(scheduler_output.constrained))
+        step.pending_reads = pending_reads
+        return step
 
+    def _finish_step(self, sampled_slots: np.ndarray, *, is_constrained: bool) -> PendingStep:
+        """Samples or pools for the requests that have reached their last token."""
         if not sampled_slots.size:
             return PendingStep(self._hidden_states)
-        if self._model.num_labels:
-            logits = self.executables[graphs.CLASSIFY](self._hidden_states).logits
-            return PendingStep(logits, unpack=lambda by_slot: PoolerOutput(by_slot[sampled_slots]))
+        if not self._model.generates:
+            pooled = self._hidden_states
+            if self._model.num_labels:
+                pooled = self.executables[graphs.CLASSIFY](pooled).data
+            return PendingStep(pooled, unpack=lambda by_slot: PoolerOutput(by_slot[sampled_slots].astype(np.float32)))
         request_bucket = padded_size(self.shapes.request_buckets, len(sampled_slots))
         num_output_tokens = self._input_batch.num_output_tokens(sampled_slots)
         sampling_inputs = self._sampling_batch.prepare_inputs(sampled_slots, num_output_tokens, request_bucket)
-        if scheduler_output.constrained:
+        if is_constrained:
             self._unsampled = sampling_inputs
             return PendingStep(self._hidden_states)
         return self._sample(sampling_inputs)
@@ -142,14 +169,22 @@ class ModelRunner:
                 bitmask[row] = mask[: bitmask.shape[1]]
         return self._sample(SamplingInputs(packed_metadata, bitmask))
 
-    def _execute_decoder(self, scheduler_output: SchedulerOutput) -> np.ndarray:
-        """Returns the slots of the requests that reach their last token."""
+    def _execute_decoder(self, scheduler_output: SchedulerOutput) -> tuple[np.ndarray, PendingReads | None]:
+        """Returns the slots of the requests that reach their last token, and the step's reads if it has any."""
+        shapes = self.shapes
+        reads = scheduler_output.prompt_reads
         num_tokens = sum(scheduler_output.num_scheduled_tokens)
-        token_bucket = padded_size(self.shapes.token_buckets, num_tokens)
+        token_bucket = padded_size(shapes.whole_buckets if reads else shapes.token_buckets, num_tokens)
+        name = graphs.whole_decode_name(shapes, token_bucket) if reads else graphs.decode_name(token_bucket)
         inputs = self._input_batch.prepare_inputs(scheduler_output, token_bucket)
-        self._decode(token_bucket, inputs.packed_inputs, inputs.page_tables)
+        further_results = self._decode(name, inputs.packed_inputs, inputs.page_tables)
         self.decoder_padding.add(token_bucket, num_tokens)
-        return inputs.sampled_slots
+        if not reads:
+            return inputs.sampled_slots, None
+        (by_token,) = further_results
+        if self._model.generates:
+            return inputs.sampled_slots, start_logprobs(self.executables, by_token, reads)
+        return inputs.sampled_slots, start_sums(by_token, reads)
 
     def _update_states(self, scheduler_output: SchedulerOutput) -> None:
         for request in scheduler_output.new_requests:
@@ -180,9 +215,9 @@ class ModelRunner:
         executable = self.executables[graphs.encode_name(encoder, bucket)]
         self._encoder_cache = executable(self._encoder_cache, kwargs, cache_rows)
 
-    def _decode(self, bucket: int, packed_inputs: np.ndarray, page_tables: list[np.ndarray]) -> None:
-        executable = self.executables[graphs.decode_name(bucket)]
-        self._hidden_states, self._pages = executable(
+    def _decode(self, name: str, packed_inputs: np.ndarray, page_tables: list[np.ndarray]) -> list[jax.Array]:
+        """The result has every token's hidden state if the graph returns that, and is otherwise empty."""
+        self._hidden_states, self._pages, *further_results = self.executables[name](
             self._pages,
             self._encoder_cache,
             self._slot_state.last_token,
@@ -190,6 +225,7 @@ class ModelRunner:
             packed_inputs,
             page_tables,
         )
+        return further_results
 
     def _sample(self, inputs: SamplingInputs) -> PendingStep:
         slots = inputs.packed_metadata[:, SLOT_COLUMN]

@@ -17,6 +17,7 @@ from tpu_mm.kernels.backend import Backend, backend_for
 from tpu_mm.models.encoder_inputs.base import packed_buckets
 from tpu_mm.models.encoder_inputs.patches import Patches
 from tpu_mm.models.interfaces import Model
+from tpu_mm.models.pooler import PoolingType
 from tpu_mm.runner.cache_layout import cache_arrays, cross_attention_layout
 from tpu_mm.runner.memory_plan import (
     REMEDY,
@@ -232,6 +233,7 @@ class ShapePlanner:
         bidirectional = self.model.max_span_tokens > 0
         encoder_buckets = self._encoder_buckets(length)
         page_size = self._page_size(max_num_seqs, length)
+        pooler = self.model.pooler
         cross_attention = None
         if self.model.cross_attends and encoder_buckets:
             item_size = min(buckets[0] for buckets in encoder_buckets.values())
@@ -244,7 +246,7 @@ class ShapePlanner:
             num_kv_pages=1,
             encoder_cache_size=self._encoder_cache_size(encoder_buckets, length),
             token_buckets=self._token_buckets(max_num_seqs, length),
-            request_buckets=() if self.model.num_labels else bucket_sizes(defaults.small_request_buckets, max_num_seqs),
+            request_buckets=bucket_sizes(defaults.small_request_buckets, max_num_seqs) if self.model.generates else (),
             encoder_buckets=encoder_buckets,
             max_num_encoder_embeds=defaults.max_num_encoder_embeds,
             step_cost=defaults.step_cost,
@@ -252,6 +254,8 @@ class ShapePlanner:
             fp8=fp8,
             cache_arrays=cache_arrays(self.model, self.layout, page_size=page_size, dtype=dtype, fp8=fp8),
             cross_attention=cross_attention,
+            reads_prompts=pooler.pooling_type is not PoolingType.LAST if pooler else self.model.generates,
+            skips_tokens=self.model.decoder.skips_tokens,
         )
 
     def _page_size(self, max_num_seqs: int, length: int) -> int:

@@ -15,12 +15,13 @@ from tpu_mm.models.encoder_inputs.pixels import RawPixels
 from tpu_mm.models.interfaces import Model
 from tpu_mm.runner.cache_layout import CacheArray, CacheArrays, CrossAttentionLayout
 from tpu_mm.scheduling.cache_groups import FULL_ATTENTION, CacheGroup, CacheSizes, pages_for
-from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, SchedulerLimits
+from tpu_mm.scheduling.limits import ENCODER_PAGE_SIZE, SchedulerLimits, padded_size
 
 BucketsByEncoder = dict[str, tuple[int, ...]]  # in embeddings
 
 BIAS_ROWS_BYTES = 28 * 2**20  # a row for each of 128 slots, up to a vocabulary of 57,000
 VOCAB_PER_LISTED_BIAS = 512  # scattering a longer list at each step would cost more than adding a whole row
+LOGPROB_BLOCK = 64  # prompt tokens whose logits the device holds at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,23 @@ class Shapes:
     cache_arrays: CacheArrays = ()
     cross_attention: CrossAttentionLayout | None = None
     transcript_rules: TranscriptRules | None = None  # their token ids are constants of the graphs that sample
+    reads_prompts: bool = False  # whether a request may need the hidden states of tokens before its last
+    skips_tokens: bool = False  # as in `Decoder`
+
+    @property
+    def whole_buckets(self) -> tuple[int, ...]:
+        """The token buckets that have a graph that returns every token's hidden state.
+
+        They are too large for a step that only decodes, which so pays nothing for them. A decoder that skips tokens
+        needs a graph of its own for each, and gets only one.
+        """
+        buckets = self.token_buckets
+        if not self.reads_prompts:
+            return ()
+        if self.skips_tokens:
+            return buckets[-1:]
+        largest_decode = padded_size(buckets, min(self.max_num_seqs, buckets[-1])) if self.request_buckets else 0
+        return tuple(bucket for bucket in buckets if bucket > largest_decode) or buckets[-1:]
 
     @property
     def encoder_page_size(self) -> int:
@@ -155,7 +173,7 @@ def state_shapes(model: Model, shapes: Shapes) -> DeviceState:
         encoder_cache = {layer: CrossPages(*map(pages_of, arrays)) for layer, arrays in by_layer.items()}
     elif shapes.encoder_cache_size:
         encoder_cache = ShapeDtypeStruct((shapes.encoder_cache_size, model.embeds_width), jnp.dtype(shapes.dtype))
-    vocab_size = 1 if model.num_labels else model.decoder.vocab_size  # a classifier samples nothing
+    vocab_size = model.decoder.vocab_size if model.generates else 1  # any other samples nothing
     # The model's own limit, so that max_model_len does not change the graphs that sample.
     max_length = model.decoder.max_length
     slot_state = slot_state_shapes(num_slots=shapes.max_num_seqs, vocab_size=vocab_size, max_length=max_length)

@@ -74,9 +74,11 @@ def decode(
     pages: list[list[Tensor]],
     cross_pages: dict[int, CrossPages],
     metadata: StepMetadata,
+    *,
+    whole: bool,
 ) -> tuple[Tensor, list[list[Tensor]]]:
-    """Returns the hidden states and the updated pages."""
-    kv_cache = KVCache(model.decoder.cache_specs, pages, metadata, cross_pages)
+    """Returns the hidden states and the updated pages. Unless `whole`, only each request's last state is right."""
+    kv_cache = KVCache(model.decoder.cache_specs, pages, metadata, cross_pages, whole=whole)
     if multimodal is None:
         hidden_states = model(input_ids, positions, kv_cache)
         return hidden_states, kv_cache.arrays

@@ -304,8 +304,10 @@ class KVCacheManager:
         """How far full attention's cache has the request's tokens."""
         if not self._prefix_caching or request.skips_prefix_cache:
             return 0
-        max_pages = (len(request.token_ids) - 1) // self._page_size  # the last token must run, for its logits
-        return self._attention[0].longest_prefix(request, max_pages)
+        # The last token must run, for its logits. So must any whose hidden state is read, since no page has that.
+        unread = request.unread_positions
+        first_to_run = len(request.token_ids) - 1 if unread is None else int(unread[0])
+        return self._attention[0].longest_prefix(request, first_to_run // self._page_size)
 
     def _longest_prefix(self, request: Request, max_pages: int) -> int:
         """In pages: the longest that the other groups have too, and that does not end inside a bidirectional span."""

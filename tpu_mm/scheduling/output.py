@@ -73,6 +73,16 @@ class ChunkEmbeds(NamedTuple):
     cache_rows: np.ndarray  # for each of its tokens, a row of the encoder cache or TEXT
 
 
+class PromptRead(NamedTuple):
+    """Tokens of a prefill chunk whose hidden states a request needs. No position is read twice."""
+
+    request_id: str
+    positions: np.ndarray  # in the prompt
+    batch_indices: np.ndarray
+    next_token_ids: np.ndarray  # whose logprobs are wanted; empty for an embedding
+    num_top: int  # how many of the likeliest tokens to report too
+
+
 @dataclass(eq=False)
 class SchedulerOutput:
     """One step's work. The runner keeps each slot's tokens and page table, so this holds only what changes."""
@@ -84,6 +94,7 @@ class SchedulerOutput:
     num_scheduled_tokens: list[int] = field(default_factory=list)  # for each of `slots`
     embeds: list[ChunkEmbeds] = field(default_factory=list)
     state_segments: list[StateSegment] = field(default_factory=list)  # of the chunks that update no state in place
+    prompt_reads: list[PromptRead] = field(default_factory=list)
     # Requests that run no token, and sample from the hidden state of an earlier step, in which their bitmask was late.
     resumed_slots: list[int] = field(default_factory=list)
     # The ids of requests that need a bitmask, by their row in `SamplerOutput`. If there are any, sampling waits.
@@ -109,18 +120,30 @@ class SamplerOutput(NamedTuple):
 
 
 class PoolerOutput(NamedTuple):
-    """What a classifier returns in place of `SamplerOutput`."""
+    """What a classifier or an embedding model returns in place of `SamplerOutput`."""
 
-    logits: np.ndarray  # [rows, labels]
+    data: np.ndarray  # [rows, labels] logits, or [rows, width] hidden states
 
     @property
     def sampled_token_ids(self) -> list[list[int]]:
         """A dummy token for each row, because the scheduler ends a request only when it gets a token."""
-        is_finite = np.isfinite(self.logits).all(axis=-1)
+        is_finite = np.isfinite(self.data).all(axis=-1)
         return np.where(is_finite, 0, NON_FINITE)[:, None].tolist()
 
 
 ModelRunnerOutput = SamplerOutput | PoolerOutput
+
+
+class ReadOutput(NamedTuple):
+    """The result of a `PromptRead`."""
+
+    request_id: str
+    positions: np.ndarray
+    output: ModelRunnerOutput  # a row for the token after each position, or one row with their hidden states' sum
+
+    @property
+    def is_finite(self) -> bool:
+        return [NON_FINITE] not in self.output.sampled_token_ids
 
 
 class StepTokens(NamedTuple):

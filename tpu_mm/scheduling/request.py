@@ -9,6 +9,7 @@ class Request:
     def __init__(self, core_request: EngineCoreRequest, atomic_spans: list[Span]) -> None:
         self.request_id = core_request.request_id
         self.turn_id = core_request.turn_id
+        self.priority = core_request.priority
         self.prompt = core_request.prompt
         self.params = core_request.params
         self.token_arrays = core_request.token_arrays
@@ -25,6 +26,8 @@ class Request:
         self.token_ids = list(self.prompt.token_ids)  # and then the output, as far as the host has seen it
         self.num_output_placeholders = 0  # tokens that are scheduled to be sampled, but have not come back yet
         self.num_computed_tokens = 0  # tokens whose KV is written, or is scheduled to be
+        # Those of `read_positions` that no step has read yet, or None. Preemption does not bring any back.
+        self.unread_positions = core_request.read_positions
         self.slot: int | None = None  # None while it waits
         self.has_started = False  # whether it has ever had a slot
         self.is_finished = False

@@ -130,3 +130,19 @@ class FairRequestQueue(RequestQueue):
         if num_running <= max(SAFE_SHARE * max_num_seqs, 1):
             return None
         return next(other for other in reversed(running) if other.turn_id == turn_id)
+
+
+class PriorityRequestQueue(FairRequestQueue):
+    """The lowest `priority` starts first, and may take the place of a higher one. Equals are treated fairly."""
+
+    def peek(self, lane: Lane) -> Request | None:
+        heads = (next(iter(requests.values())) for requests in lane.waiting.values())
+        return min(heads, key=lambda head: (head.priority, self._num_running[head.turn_id]), default=None)
+
+    def victim_for(self, request: Request, running: Sequence[Request], max_num_seqs: int) -> Request | None:
+        """The newest of the least urgent."""
+        least_urgent = max(reversed(running), key=lambda other: other.priority, default=None)
+        if least_urgent and least_urgent.priority > request.priority:
+            return least_urgent
+        victim = super().victim_for(request, running, max_num_seqs)
+        return victim if victim and victim.priority == request.priority else None

@@ -27,6 +27,7 @@ from tpu_mm.scheduling.output import (
     CacheStats,
     ChunkEmbeds,
     NewRequestData,
+    PromptRead,
     SchedulerOutput,
     StepTokens,
 )
@@ -91,6 +92,12 @@ class Scheduler:
             self._free_request(request)
         elif not self._parked.pop(request_id, None):
             self.waiting.remove(request)
+
+    def fail_request(self, request_id: str) -> None:
+        """End a request whose output is not finite. Its pages may hold NaN, so they leave the prefix cache."""
+        if request := self._requests.get(request_id):
+            self.finish_request(request_id)
+            self.kv_cache_manager.evict_prefix(request)
 
     @property
     def num_unfinished(self) -> int:
@@ -180,8 +187,7 @@ class Scheduler:
                 if token_id == NON_FINITE:
                     token_ids.append(0)
                     finish_reasons[request.request_id] = "error"
-                    self.finish_request(request.request_id)
-                    self.kv_cache_manager.evict_prefix(request)  # its pages may hold NaN
+                    self.fail_request(request.request_id)
                     continue
                 token_ids.append(token_id)
                 request.token_ids.append(token_id)
@@ -354,6 +360,7 @@ class Scheduler:
         if num_new_tokens > 0:
             segments = self.kv_cache_manager.state_segments(request, num_new_tokens, step.num_scheduled_tokens)
             step.output.state_segments += segments
+            self._schedule_reads(request, num_new_tokens, step)
             step.output.slots.append(request.slot)
             step.output.num_scheduled_tokens.append(num_new_tokens)
             step.num_extra_tokens += num_new_tokens - 1
@@ -362,6 +369,25 @@ class Scheduler:
                 self.kv_cache_manager.cache_full_pages(request)
         if request.num_computed_tokens == request.num_tokens:
             self._schedule_sampling(request, step)
+
+    def _schedule_reads(self, request: Request, num_new_tokens: int, step: StepBudget) -> None:
+        """Call it before the chunk's tokens count as scheduled or computed."""
+        unread = request.unread_positions
+        start = request.num_computed_tokens
+        if unread is None or unread[0] >= start + num_new_tokens:
+            return
+        positions, later = np.split(unread, [np.searchsorted(unread, start + num_new_tokens)])
+        request.unread_positions = later if later.size else None
+        num_top = request.params.prompt_logprobs
+        next_token_ids = [] if num_top is None else [request.token_ids[position + 1] for position in positions.tolist()]
+        read = PromptRead(
+            request_id=request.request_id,
+            positions=positions,
+            batch_indices=positions - start + step.num_scheduled_tokens,
+            next_token_ids=np.array(next_token_ids, np.int32),
+            num_top=num_top or 0,
+        )
+        step.output.prompt_reads.append(read)
 
     def _fit_to_bucket(self, request: Request, num_new_tokens: int, step: StepBudget) -> int:
         """Shorten a prefill chunk so that the step fills a bucket, unless the next prompt would fill the larger one."""

@@ -1,4 +1,4 @@
-"""Each decoder as a model of its own, which generates text or classifies it."""
+"""Each decoder as a model of its own, which generates text, embeds it or classifies it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +11,7 @@ from tpu_mm.layers.linear import Linear
 from tpu_mm.models.decoder import Decoder
 from tpu_mm.models.interfaces import HFAdapter, Model
 from tpu_mm.models.names import DECODER, Names
+from tpu_mm.models.pooler import Pooler
 
 ARCHITECTURE_STEMS = ("Llama", "Mistral", "Ministral3", "Qwen2", "Qwen3", "Gemma", "Gemma2", "OPT", "Persimmon")
 # Their chat templates take parts. Mistral-7B-Instruct's is older and takes only a string, which the chat renderer
@@ -54,6 +55,17 @@ class LanguageModel(TextOnly):
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.decoder.soft_capped(super().compute_logits(hidden_states))
+
+
+class Embedder(TextOnly):
+    """A decoder that is published with no head."""
+
+    architectures = (*(f"{stem}Model" for stem in ARCHITECTURE_STEMS), "Gemma3TextModel", "GPT2Model")
+    skipped = (*Model.skipped, r"decoder\.lm_head\..*")
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config, tied=True, head_prefixes={"lm_head.": "decoder.lm_head."})
+        self.convert_to_embedder(Pooler())
 
 
 class Classifier(TextOnly):
