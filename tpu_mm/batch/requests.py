@@ -19,7 +19,7 @@ from pydantic import model_validator
 from precompile.storage import GCS, Folder, open_folder
 from tpu_mm.api.errors import ApiError
 from tpu_mm.api.fields import RequestModel, field_error
-from tpu_mm.api.routes import AUDIO_ROUTES, CHAT_ROUTE, COMPLETION_ROUTE
+from tpu_mm.api.routes import CHAT_ROUTE, COMPLETION_ROUTE, JSON_ROUTES, find_json_route
 from tpu_mm.errors import UserError
 
 BLOCK = 2**23  # read from a bucket at a time
@@ -71,7 +71,7 @@ def failed(row: Row, error: ApiError) -> RowResult:
 
 def request_key(custom_id: str | int, route: str, body: Any) -> str:
     """Stored keys tell a chat from a completion by a boolean."""
-    kind = route if route in AUDIO_ROUTES else route == CHAT_ROUTE
+    kind = route == CHAT_ROUTE if route in (CHAT_ROUTE, COMPLETION_ROUTE) else route
     return fingerprint([custom_id, kind, body], KEY_DIGITS)
 
 
@@ -194,12 +194,13 @@ class BatchRequest(RequestModel):
     def route(self) -> str:
         if self.url is None:
             return COMPLETION_ROUTE if "prompt" in self.body else CHAT_ROUTE
-        return "/v1" + self.url.removeprefix("/v1")  # Azure's files lack the prefix
+        route = find_json_route(self.url)
+        if route is None:
+            raise field_error("url", f"must be one of {', '.join(JSON_ROUTES)}")
+        return route
 
     @model_validator(mode="after")
-    def _check_route(self) -> Self:
-        if self.route not in (CHAT_ROUTE, COMPLETION_ROUTE):
-            raise field_error("url", f"must be {CHAT_ROUTE} or {COMPLETION_ROUTE}")
+    def _check_method(self) -> Self:
         if self.method.upper() != "POST":
             raise field_error("method", "must be POST")
         return self

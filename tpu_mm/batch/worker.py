@@ -11,11 +11,11 @@ from contextlib import closing, nullcontext
 from typing import NamedTuple
 
 from precompile.errors import PrecompileError
+from tpu_mm.api.endpoints import Caller, Endpoints
 from tpu_mm.api.errors import ApiError, as_api_error, is_unexpected
 from tpu_mm.api.fetching import UrlReader
-from tpu_mm.api.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest
 from tpu_mm.api.responses import Json
-from tpu_mm.api.routes import AUDIO_ROUTES, CHAT_ROUTE, TRANSLATIONS_ROUTE
+from tpu_mm.api.routes import AUDIO_ROUTES, EMBEDDINGS_ROUTE, TRANSLATIONS_ROUTE
 from tpu_mm.api.serving import OpenAIServing
 from tpu_mm.api.transcription import TranscriptionRequest, TranslationRequest
 from tpu_mm.batch.folders import NEEDS_PROMPT, MediaFiles, Recordings
@@ -31,6 +31,7 @@ from tpu_mm.engine.input_config import InputConfig
 from tpu_mm.engine.messages import Start
 from tpu_mm.engine.transcriber import can_transcribe, check_params, transcription_format
 from tpu_mm.errors import EngineDeadError, OptionError
+from tpu_mm.sampling_params import StructuredOutputsParams
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ LARGE_DOWNLOAD_BYTES = 2**24
 MAX_LARGE_DOWNLOADS = 8
 
 
-class Reply(NamedTuple):
+class RowReply(NamedTuple):
     body: Json
     num_output_tokens: int
 
@@ -55,6 +56,13 @@ def checked_engine_config(config: Config) -> EngineConfig:
 def check_source(source: RowSource, input_config: InputConfig) -> None:
     """Refuses a folder that the model cannot answer, since every row would fail."""
     model = input_config.config.model
+    if isinstance(source, MediaFiles | Recordings) and "generate" not in input_config.supported_tasks:
+        raise OptionError(
+            f"{model} runs as a pooling model, which answers no folder; "
+            f"give it a file of requests, such as for {EMBEDDINGS_ROUTE}"
+        )
+    if isinstance(source, MediaFiles) and source.json_schema is not None:
+        input_config.grammars.check(StructuredOutputsParams(json=source.json_schema))
     if isinstance(source, MediaFiles) and input_config.model.is_encoder_decoder:
         raise OptionError(f"{model} only transcribes, so it takes no --prompt; --initial-prompt gives it earlier text")
     if isinstance(source, Recordings):
@@ -95,6 +103,7 @@ class Worker:
         self._large_downloads = asyncio.Semaphore(MAX_LARGE_DOWNLOADS)
         self._failure: BaseException | None = None  # the first error that ends the whole job
         self._serving = OpenAIServing(self._async_llm)
+        self._endpoints = Endpoints(self._serving)
         self._event_loop = asyncio.new_event_loop()
         threading.Thread(target=self._event_loop.run_forever, name="tpu-mm rows", daemon=True).start()
 
@@ -149,19 +158,18 @@ class Worker:
             result = failed(row, as_api_error(error))
         return result._replace(files=join_marks(marks.copy()))  # a failed row's other fetches may still add marks
 
-    async def _complete(self, row: Row, read: UrlReader) -> Reply:
+    async def _complete(self, row: Row, read: UrlReader) -> RowReply:
         """The row's whole response, even if it asks for a stream."""
         if row.fault:
             raise ApiError(400, row.fault)
+        caller = Caller(body_size=row.size, read=read, default_seed=self._seed_of(row))
         async with self._preparing:
-            request = await self._parse(row)
-            completion = await self._serving.create_completion(request, body_size=row.size, read=read)
-        with closing(completion.collector):
-            deltas = [delta async for delta in completion.deltas()]
-        response = completion.builder.full_response(deltas)
-        return Reply(response, response["usage"]["completion_tokens"])
+            reply = await self._endpoints.start(row.route, row.body, caller)
+        with closing(reply):
+            whole = await reply.whole()
+        return RowReply(whole.to_json(), sum(stats.num_generated_tokens for stats in reply.stats))
 
-    async def _transcribe(self, row: Row, marks: dict[str, str]) -> Reply:
+    async def _transcribe(self, row: Row, marks: dict[str, str]) -> RowReply:
         """A format that is no JSON comes as the reply's `text`."""
         fields = {"seed": self._seed_of(row), **row.body}
         source = fields.pop("file")
@@ -172,16 +180,7 @@ class Worker:
                 with closing(await self._serving.create_transcription(request, recording.path, RECORDING)) as job:
                     response = request.to_response(await job.whole())
         num_output_tokens = sum(stats.num_generated_tokens for stats in job.stats)
-        return Reply({"text": response} if isinstance(response, str) else response, num_output_tokens)
-
-    async def _parse(self, row: Row) -> GenerationRequest:
-        request_type: type[GenerationRequest] = CompletionRequest
-        if row.route == CHAT_ROUTE:
-            request_type = ChatCompletionRequest
-        request = await self._serving.parse_request(request_type, row.body)
-        if request.seed in (None, -1):
-            request.seed = self._seed_of(row)
-        return request
+        return RowReply({"text": response} if isinstance(response, str) else response, num_output_tokens)
 
     def _seed_of(self, row: Row) -> int:
         """A row's samples must not depend on which rows ran before it, or where."""

@@ -1,7 +1,7 @@
 """The routes. A request reaches them through `AdmissionMiddleware`, which has already read its body."""
 
-from collections.abc import AsyncIterator
-from functools import partial
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -9,28 +9,32 @@ from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+import tpu_mm
+from tpu_mm.api.anthropic.request import CountTokensRequest
+from tpu_mm.api.endpoints import REQUEST_TYPES, Caller, Endpoints, served_routes
 from tpu_mm.api.errors import ApiError, as_api_error, is_unexpected
 from tpu_mm.api.fetching import UrlReader, max_open_requests
-from tpu_mm.api.fields import parse_json
-from tpu_mm.api.protocol import (
-    ChatCompletionRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    GenerationRequest,
-    TokenizeChatRequest,
-    TokenizeCompletionRequest,
+from tpu_mm.api.fields import RequestModel, parse_json
+from tpu_mm.api.protocol import DetokenizeRequest, TokenizeChatRequest, TokenizeCompletionRequest
+from tpu_mm.api.replies import EventStream, WholeResponse
+from tpu_mm.api.responses import Json
+from tpu_mm.api.routes import (
+    COUNT_TOKENS_ROUTE,
+    MESSAGES_ROUTE,
+    RESPONSES_ROUTE,
+    ROUTES,
+    TRANSCRIPTIONS_ROUTE,
+    TRANSLATIONS_ROUTE,
 )
-from tpu_mm.api.responses import Json, ResponseBuilder
-from tpu_mm.api.routes import CHAT_ROUTE, COMPLETION_ROUTE, TRANSCRIPTIONS_ROUTE, TRANSLATIONS_ROUTE
-from tpu_mm.api.serving import Completion, OpenAIServing, served_model_names
+from tpu_mm.api.serving import OpenAIServing, served_model_names
 from tpu_mm.api.transcription import TranscriptionRequest, TranslationRequest, stream_events
 from tpu_mm.engine.async_llm import AsyncLLM
 from tpu_mm.engine.input_pool import Work
 from tpu_mm.errors import EngineDeadError, UserError, WorkerCrashed
 from tpu_mm.inputs.fetch import read_url
-from tpu_mm.outputs import CompletionDelta
 from tpu_mm.server.http_server import RequestContext, json_bytes, json_response, stream_event
 from tpu_mm.server.metrics import Metrics, StatsLine
+from tpu_mm.server.openapi import describe_api
 from tpu_mm.server.state import ServedApp, ServerState
 from tpu_mm.transcripts import Transcript, WindowFailed
 
@@ -41,6 +45,13 @@ FEW_VALUES = 256  # tokens and logprobs in a response
 MANY_VALUES = 2**15  # from here on a response takes a good part of a second, and must not hold up short prompts
 
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+FORM_TYPES = {TRANSCRIPTIONS_ROUTE: TranscriptionRequest, TRANSLATIONS_ROUTE: TranslationRequest}
+BODY_TYPES: dict[str, Sequence[type[RequestModel]]] = {
+    **{route: [request_type] for route, request_type in {**REQUEST_TYPES, **FORM_TYPES}.items()},
+    COUNT_TOKENS_ROUTE: [CountTokensRequest],
+    "/tokenize": [TokenizeCompletionRequest, TokenizeChatRequest],
+    "/detokenize": [DetokenizeRequest],
+}
 
 
 def open_for_requests(state: ServerState, async_llm: AsyncLLM) -> None:
@@ -64,106 +75,49 @@ def open_for_requests(state: ServerState, async_llm: AsyncLLM) -> None:
 
 
 def make_routes(serving: OpenAIServing, metrics: Metrics, read: UrlReader) -> FastAPI:
+    """A route that the model cannot serve is there too, to say so. The OpenAPI document leaves it out."""
     app = FastAPI(openapi_url=None)
+    served = served_routes(serving.input_config)
+    posts = Posts(serving, read)
+    for path, route in ROUTES.items():
+        handle = partial(posts.transcribe if path in FORM_TYPES else posts.answer, path)
+        _add_post(app, path, handle, route.summary, is_listed=path in served)
+        for alias in route.aliases:
+            _add_post(app, alias, handle, route.summary, is_listed=False)
+    _add_post(app, COUNT_TOKENS_ROUTE, posts.count_tokens, "Count a prompt's tokens", MESSAGES_ROUTE in served)
+    _add_post(app, "/tokenize", posts.tokenize, "Turn a text or a chat into token ids", is_listed=True)
+    _add_post(app, "/detokenize", posts.detokenize, "Turn token ids into text", is_listed=True)
 
-    async def take_json(context: RequestContext) -> Any:
-        parse = partial(parse_json, context.body)
-        body = parse() if context.body_size < SMALL_BODY_BYTES else await serving.input_processor.run(parse)
-        context.body.clear()  # to free its memory
-        return body
-
-    async def complete(context: RequestContext, request_type: type[GenerationRequest]) -> Response:
-        request = await serving.parse_request(request_type, await take_json(context))
-        context.count_answers(request.num_answers)
-        completion = await serving.create_completion(
-            request,
-            body_size=context.body_size,
-            read=read,
-            on_download=context.hold,
-            cache_salt=context.cache_salt,
-            arrival_time=context.arrival_time,
-            request_id=context.request_id,
-        )
-        context.prompt_stats = completion.collector.stats
-        context.cleanup.callback(completion.collector.close)  # a client that leaves aborts its request
-        if request.stream:
-            events = _stream_events(context, completion, request.stream_options.include_usage)
-            return StreamingResponse(events, headers=STREAM_HEADERS, media_type="text/event-stream")
-
-        deltas = [delta async for delta in completion.deltas()]
-        respond = partial(_whole_response, completion.builder, deltas)
-        num_values = sum(len(delta.token_ids) + sum(map(len, delta.logprobs or ())) for delta in deltas)
-        if num_values < FEW_VALUES:
-            return respond()
-        return await serving.input_processor.run(respond, Work.TEXT if num_values < MANY_VALUES else Work.LONG_TEXT)
-
-    async def transcribe(context: RequestContext, request_type: type[TranscriptionRequest]) -> Response:
-        assert context.form
-        fields, file = context.form.finish()
-        request = await serving.parse_request(request_type, fields)
-        transcription = await serving.create_transcription(request, file, "the file", context.cache_salt)
-        context.prompt_stats = transcription.stats
-        context.cleanup.callback(transcription.close)
-        if not request.stream:
-            respond = partial(_transcript_response, request, await transcription.whole())
-            return await serving.input_processor.run(respond)
-        later_events = stream_events(transcription)
-        first_event = await anext(later_events)  # so that a file which cannot be opened gets an error's status
-        events = _stream_transcript(context, first_event, later_events)
-        return StreamingResponse(events, headers=STREAM_HEADERS, media_type="text/event-stream")
-
-    @app.post(TRANSCRIPTIONS_ROUTE)
-    async def transcriptions(http_request: Request) -> Response:
-        return await transcribe(http_request.scope["context"], TranscriptionRequest)
-
-    @app.post(TRANSLATIONS_ROUTE)
-    async def translations(http_request: Request) -> Response:
-        return await transcribe(http_request.scope["context"], TranslationRequest)
-
-    @app.post(CHAT_ROUTE)
-    async def chat_completions(http_request: Request) -> Response:
-        return await complete(http_request.scope["context"], ChatCompletionRequest)
-
-    @app.post(COMPLETION_ROUTE)
-    async def completions(http_request: Request) -> Response:
-        return await complete(http_request.scope["context"], CompletionRequest)
-
-    @app.post("/tokenize")
-    async def tokenize(http_request: Request) -> Response:
-        context: RequestContext = http_request.scope["context"]
-        body = await take_json(context)
-        request: TokenizeChatRequest | TokenizeCompletionRequest
-        if isinstance(body, dict) and body.get("messages") is not None:
-            request = await serving.parse_request(TokenizeChatRequest, body)
-        else:
-            request = await serving.parse_request(TokenizeCompletionRequest, body)
-        response = await serving.tokenize(
-            request, body_size=context.body_size, read=read, on_download=context.hold, cache_salt=context.cache_salt
-        )
-        return json_response(response)
-
-    @app.post("/detokenize")
-    async def detokenize(http_request: Request) -> Response:
-        context: RequestContext = http_request.scope["context"]
-        request = await serving.parse_request(DetokenizeRequest, await take_json(context))
-        return json_response(await serving.detokenize(request, context.body_size))
+    # The page offers only what these allow.
+    abilities = {"modalities": list(serving.input_config.mm_processor.processors), "routes": served}
 
     @app.get("/v1/models")
-    @app.get("/v1/models/")
+    @app.get("/v1/models/", include_in_schema=False)
     async def models() -> Response:
-        return json_response({"object": "list", "data": serving.list_models()})
+        return json_response({"object": "list", "data": [model | abilities for model in serving.list_models()]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(serving.describe_model(name))
+        return json_response(serving.describe_model(name) | abilities)
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> Response:
         return Response()  # when the server is not healthy, the middleware answers instead
 
-    @app.get("/metrics")
+    @app.get("/metrics", summary="Metrics", response_class=Response)
     async def scrape() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": tpu_mm.__version__})
+
+    openapi_document = cache(lambda: describe_api(app, BODY_TYPES, serving.input_config.config))
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> Response:
+        return json_response(await serving.input_processor.run(openapi_document))
 
     for error_type in (HTTPException, ApiError, UserError, WorkerCrashed, WindowFailed, EngineDeadError):
         app.add_exception_handler(error_type, _error_response)
@@ -171,11 +125,87 @@ def make_routes(serving: OpenAIServing, metrics: Metrics, read: UrlReader) -> Fa
     return app
 
 
-def _whole_response(builder: ResponseBuilder, deltas: list[CompletionDelta]) -> Response:
-    """A choice at a time: JSON's encoder holds Python's lock throughout, and a response may have a million logprobs."""
-    choices = b",".join(map(json_bytes, builder.whole_choices(deltas)))
-    envelope = json_bytes(builder.envelope()).removesuffix(b"}")
-    return Response(b'%s,"choices":[%s]}' % (envelope, choices), media_type="application/json")
+class Posts:
+    """The handlers of the routes that take a body."""
+
+    def __init__(self, serving: OpenAIServing, read: UrlReader) -> None:
+        self._serving = serving
+        self._endpoints = Endpoints(serving)
+        self._run = serving.input_processor.run
+        self._read = read
+
+    async def answer(self, route: str, context: RequestContext) -> Response:
+        reply = await self._endpoints.start(route, await self._take_json(context), self._caller(context))
+        context.prompt_stats = reply.stats
+        context.cleanup.callback(reply.close)  # a client that leaves aborts its request
+        if stream := reply.stream():
+            return _streaming_response(context, stream)
+        whole = await reply.whole()
+        if whole.num_values < FEW_VALUES:
+            return _whole_response(whole)
+        kind = Work.TEXT if whole.num_values < MANY_VALUES else Work.LONG_TEXT
+        return await self._run(partial(_whole_response, whole), kind)
+
+    async def transcribe(self, route: str, context: RequestContext) -> Response:
+        assert context.form
+        fields, file = context.form.finish()
+        request = await self._serving.parse_request(FORM_TYPES[route], fields)
+        transcription = await self._serving.create_transcription(request, file, "the file", context.cache_salt)
+        context.prompt_stats = transcription.stats
+        context.cleanup.callback(transcription.close)
+        if not request.stream:
+            return await self._run(partial(_transcript_response, request, await transcription.whole()))
+        later_events = stream_events(transcription)
+        first_event = await anext(later_events)  # so that a file which cannot be opened gets an error's status
+        return _streaming_response(context, EventStream(_chain(first_event, later_events)))
+
+    async def count_tokens(self, context: RequestContext) -> Response:
+        return json_response(await self._endpoints.count_tokens(await self._take_json(context), self._caller(context)))
+
+    async def tokenize(self, context: RequestContext) -> Response:
+        body = await self._take_json(context)
+        request: TokenizeChatRequest | TokenizeCompletionRequest
+        if isinstance(body, dict) and body.get("messages") is not None:
+            request = await self._serving.parse_request(TokenizeChatRequest, body)
+        else:
+            request = await self._serving.parse_request(TokenizeCompletionRequest, body)
+        return json_response(await self._endpoints.tokenize(request, self._caller(context)))
+
+    async def detokenize(self, context: RequestContext) -> Response:
+        request = await self._serving.parse_request(DetokenizeRequest, await self._take_json(context))
+        return json_response(await self._serving.detokenize(request, context.body_size))
+
+    async def _take_json(self, context: RequestContext) -> Any:
+        parse = partial(parse_json, context.body)
+        body = parse() if context.body_size < SMALL_BODY_BYTES else await self._run(parse)
+        context.body.clear()  # to free its memory
+        return body
+
+    def _caller(self, context: RequestContext) -> Caller:
+        return Caller(
+            body_size=context.body_size,
+            read=self._read,
+            on_download=context.hold,
+            on_answers=context.count_answers,
+            cache_salt=context.cache_salt,
+            arrival_time=context.arrival_time,
+            request_id=context.request_id,
+        )
+
+
+def _add_post(
+    app: FastAPI, path: str, handle: Callable[[RequestContext], Awaitable[Response]], summary: str, is_listed: bool
+) -> None:
+    @app.post(path, summary=summary, include_in_schema=is_listed)
+    async def create(http_request: Request) -> Response:
+        return await handle(http_request.scope["context"])
+
+
+def _whole_response(whole: WholeResponse) -> Response:
+    """An entry at a time: JSON's encoder holds Python's lock throughout, and a response may have a million logprobs."""
+    entries = b",".join(map(json_bytes, whole.entries))
+    envelope = json_bytes(whole.envelope()).removesuffix(b"}")
+    return Response(b'%s,"%s":[%s]}' % (envelope, whole.list_name.encode(), entries), media_type="application/json")
 
 
 def _transcript_response(request: TranscriptionRequest, transcript: Transcript) -> Response:
@@ -186,41 +216,37 @@ def _transcript_response(request: TranscriptionRequest, transcript: Transcript) 
 
 
 async def _error_response(http_request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(
-            error.status_code,
-            f"there is no route {http_request.method} {http_request.url.path[:100]}",
-            summary="there is no such route",
-        )
     context: RequestContext = http_request.scope["context"]
+    if isinstance(error, HTTPException):
+        message = f"there is no route {http_request.method} {context.route[:100]}"
+        if context.route.startswith(f"{RESPONSES_ROUTE}/"):
+            message += ", and no response is stored here"
+        error = ApiError(error.status_code, message, summary="there is no such route")
     return context.error_response(as_api_error(error))
 
 
-async def _stream_events(context: RequestContext, completion: Completion, include_usage: bool) -> AsyncIterator[bytes]:
-    try:
-        async for delta in completion.deltas():
-            for chunk in completion.builder.stream_chunks(delta):
-                yield stream_event(chunk)
-    except (ApiError, EngineDeadError) as error:  # the status has been sent, so the error is the stream's last event
-        context.error = as_api_error(error)
-        yield stream_event(context.error.body)
-        return
-    if include_usage:
-        yield stream_event(completion.builder.usage_chunk())
-    yield b"data: [DONE]\n\n"
+def _streaming_response(context: RequestContext, stream: EventStream) -> Response:
+    def encode(event: Json) -> bytes:
+        return stream_event(event, event["type"] if stream.is_named else None)
+
+    async def body() -> AsyncIterator[bytes]:
+        try:
+            async for event in stream.events:
+                yield encode(event)
+        except Exception as error:  # the status has been sent, so the error is the stream's end
+            if is_unexpected(error):
+                raise
+            context.error = as_api_error(error)
+            yield context.error_events(context.error)
+            return
+        if not stream.is_named:
+            yield b"data: [DONE]\n\n"
+
+    context.error_events = lambda error: b"".join(map(encode, stream.error_events(error)))
+    return StreamingResponse(body(), headers=STREAM_HEADERS, media_type="text/event-stream")
 
 
-async def _stream_transcript(
-    context: RequestContext, first_event: Json, later_events: AsyncIterator[Json]
-) -> AsyncIterator[bytes]:
-    yield stream_event(first_event)
-    try:
-        async for event in later_events:
-            yield stream_event(event)
-    except Exception as error:
-        if is_unexpected(error):
-            raise
-        context.error = as_api_error(error)
-        yield stream_event(context.error.body)
-        return
-    yield b"data: [DONE]\n\n"
+async def _chain(first_event: Json, later_events: AsyncIterator[Json]) -> AsyncIterator[Json]:
+    yield first_event
+    async for event in later_events:
+        yield event
