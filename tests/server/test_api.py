@@ -52,7 +52,7 @@ def test_models(seer):
     assert seer.client.models.retrieve("alias").id == seer.chat(HELLO, model="alias").model == "alias"
     with pytest.raises(openai.NotFoundError, match="gpt-4 is not served here; tiny, alias is"):
         seer.chat(HELLO, model="gpt-4")
-    assert seer.request("/v1/embeddings", {}).status == 404 and seer.request("/tokenize").status == 405
+    assert seer.request("/v1/moderations", {}).status == 404 and seer.request("/tokenize").status == 405
 
 
 def test_a_conversation_gets_the_librarys_answer(seer, checkpoint_of, scripted):

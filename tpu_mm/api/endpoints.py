@@ -21,7 +21,7 @@ from tpu_mm.api.protocol import (
     TokenizeChatRequest,
     TokenizeCompletionRequest,
 )
-from tpu_mm.api.replies import CompletionReply, Reply, WholeResponse
+from tpu_mm.api.route_replies import CompletionReply, Reply, WholeResponse
 from tpu_mm.api.responses import Json
 from tpu_mm.api.routes import (
     CHAT_ROUTE,

@@ -176,6 +176,8 @@ def _with_absolute_paths(config: Config) -> Config:
         value = getattr(config, name)
         if value and os.path.exists(value):
             paths[name] = absolute(value)
+    if config.generation_config not in ("auto", "vllm"):  # a folder may have one of these names too
+        paths["generation_config"] = absolute(config.generation_config)
     return replace(config, **paths)
 
 

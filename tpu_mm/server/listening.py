@@ -83,8 +83,9 @@ def _with_cors(app: ASGIApp, config: Config) -> ASGIApp:
     return CORSMiddleware(
         app,
         allow_origins=config.allowed_origins,
-        allow_methods=["*"],
-        allow_headers=["*"],
+        allow_methods=config.allowed_methods,
+        allow_headers=config.allowed_headers,
+        allow_credentials=config.allow_credentials,
         expose_headers=EXPOSED_HEADERS,
     )
 

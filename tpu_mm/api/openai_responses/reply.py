@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from tpu_mm.api.chat_deltas import ChatDelta, Reasoning, Text, ToolCall
 from tpu_mm.api.errors import ApiError
 from tpu_mm.api.protocol import GenerationRequest
-from tpu_mm.api.replies import Block, BlockReply
+from tpu_mm.api.route_replies import Block, BlockReply
 from tpu_mm.api.responses import Json
 from tpu_mm.api.serving import Completion
 
