@@ -167,7 +167,7 @@ def test_what_is_not_honoured_is_refused_by_name(engine):
         outputs_of(engine, {"prompt": "<image>", "multi_modal_data": {"image": b"no image"}}, greedy())
     for name in ("priority", "lora_request"):
         with pytest.raises(ValueError, match=name):
-            asyncio.run(anext(engine.generate("Hi", greedy(), "r", **{name: 1})))
+            asyncio.run(anext(engine.generate("Hi", greedy(), "r", **{name: "high"})))
     with pytest.raises(ValueError, match="max_modl_len"):
         AsyncEngineArgs(max_modl_len=9)
     assert AsyncEngineArgs(max_model_len="4k").max_num_seqs is None and AsyncLLM is AsyncLLMEngine

@@ -143,7 +143,7 @@ def test_an_answer_ends_at_max_model_len(llm):
         {"stop": ["", "a"]},
         {"logit_bias": {-1: 1}},
         {"repetition_penalty": 0},
-        {"prompt_logprobs": 1},
+        {"prompt_logprobs": -1},
         {"temprature": 1},
     ],
 )

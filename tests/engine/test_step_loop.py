@@ -77,10 +77,9 @@ def test_several_tokens_in_a_step_reach_the_output_with_their_logprobs(llm_of):
 
 
 def test_a_graph_is_passed_only_the_weights_that_it_reads(llm_of):
-    taken = {
-        name: each.args[0] for name, each in llm_of("Llava")._engine.core.executor.executables.items() if "-" in name
-    }
-    assert len(taken["sample-1"]) == 1
+    executables = llm_of("Llava")._engine.core.executor.executables
+    taken = {name: executables[name].args[0] for name in ("sample-1", "logprobs", "decode-1")}
+    assert len(taken["sample-1"]) == len(taken["logprobs"]) == 1
     assert all(name.startswith("decoder.") for name in taken["decode-1"])
 
 

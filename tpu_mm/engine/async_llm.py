@@ -15,14 +15,12 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequen
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import torch
 
 from precompile.errors import first_line
-from tpu_mm.config.options import OPTIONS, Config
-from tpu_mm.config.sources import load_config
+from tpu_mm.engine.arg_utils import EngineArgs
 from tpu_mm.engine.core_client import CoreClient, open_core
 from tpu_mm.engine.input_config import InputConfig
 from tpu_mm.engine.input_pool import Work
@@ -55,24 +53,6 @@ FAIR_START = Start(fair=True)
 FORKED = (
     'AsyncLLM cannot be used in a forked process; use multiprocessing\'s "spawn" method, and create it in the child'
 )
-
-
-class AsyncEngineArgs(SimpleNamespace):
-    """Every engine option by keyword, and `config`, a file of them. They are checked at once, and again at start."""
-
-    def __init__(self, model: str | None = None, **options: Any) -> None:
-        super().__init__(**options)
-        if model is not None:
-            self.model = model
-        self.to_config()
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in OPTIONS:
-            raise AttributeError(f"AsyncEngineArgs has no option {name}")
-        return getattr(self.to_config(), name)
-
-    def to_config(self) -> Config:
-        return load_config(vars(self))
 
 
 class StatLogger(Protocol):
@@ -120,7 +100,7 @@ class AsyncLLM:
 
     @classmethod
     def from_engine_args(
-        cls, engine_args: AsyncEngineArgs, start_engine_loop: bool = True, usage_context: Any = None, **others: Any
+        cls, engine_args: EngineArgs, start_engine_loop: bool = True, usage_context: Any = None, **others: Any
     ) -> Self:
         """On any host but host 0 this never returns: it serves host 0, and then exits the process."""
         refuse_arguments(others)

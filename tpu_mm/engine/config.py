@@ -41,7 +41,7 @@ class EngineConfig(InputConfig):
         self.target = target or _local_target(config)
         self.backend = backend_for(self.target, config.kernels)
         self.device_waits_for_host = self.backend.waits_for_host
-        self.checkpoint = Checkpoint(config.model, config.revision, config.download_dir)
+        self.checkpoint = Checkpoint.of(config)
         self.checkpoint.hf_adapter.follow_processor_options(self.checkpoint.config, config.mm_processor_kwargs or {})
         self.model_definition = ModelDefinition(self.checkpoint.family, self.checkpoint.config)
         with self.checkpoint.reading("config.json"):

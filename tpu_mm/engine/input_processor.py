@@ -312,9 +312,15 @@ class InputProcessor:
             raise RequestError(
                 f"min_tokens is {params.min_tokens}, but --max-model-len leaves room for {budget} tokens"
             )
+        generation_config = self._input_config.checkpoint.generation_config
+        if limit := generation_config.max_tokens_limit:
+            if params.min_tokens > limit:
+                message = f"min_tokens is {params.min_tokens}, but --override-generation-config allows {limit} tokens"
+                raise RequestError(message, param="min_tokens")
+            budget = min(budget, limit)
         if params.max_tokens:
             return min(params.max_tokens, budget)
-        published_budget = self._input_config.checkpoint.generation_config.max_length - num_prompt_tokens
+        published_budget = generation_config.max_length - num_prompt_tokens
         if published_budget > 0:
             return min(max(published_budget, params.min_tokens), budget)
         return budget

@@ -47,7 +47,7 @@ class Scoring:
 
     def scores(self, outputs: Sequence[Pooled]) -> list[ScoringRequestOutput]:
         if self._reads_pairs:
-            return [_scored([output], output.outputs.data[0]) for output in outputs]
+            return [_scored([output], np.nan if output.error else output.outputs.data[0]) for output in outputs]
         documents = list(outputs[self._num_queries :])
         queries = self._for_each(list(outputs[: self._num_queries]), documents)
         return [_scored(pair, _cosine(*pair)) for pair in zip(queries, documents)]

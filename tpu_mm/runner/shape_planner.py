@@ -12,6 +12,7 @@ from typing import Any
 
 from precompile.target import GIB, Chip, Target, slices_of
 from tpu_mm.config.options import Config, flag
+from tpu_mm.config.values import AUTO_LENGTH
 from tpu_mm.errors import OptionError
 from tpu_mm.kernels.backend import Backend, backend_for
 from tpu_mm.models.encoder_inputs.base import packed_buckets
@@ -50,6 +51,8 @@ def wanted_length(config: Config, model: Model, backend: Backend, max_image_embe
     max_length = model.decoder.max_length
     if (config.max_model_len or 0) > max_length:
         raise OptionError(f"--max-model-len is {config.max_model_len}, more than the model's {max_length} positions")
+    if config.max_model_len == AUTO_LENGTH:
+        return max_length
     default_length = max(backend.defaults.max_model_len, max_image_embeds + TEXT_LENGTH)
     return config.max_model_len or min(max_length, default_length)
 
@@ -166,7 +169,8 @@ class ShapePlanner:
     def _lengths_to_try(self) -> list[int]:
         """The longest first."""
         lengths = [self.wanted_length]
-        if not self.config.max_model_len and any(map(self._follows_length, self.encoder_buckets)):
+        is_auto = self.config.max_model_len == AUTO_LENGTH  # the encoder cache and a step's size follow the length too
+        if is_auto or (not self.config.max_model_len and any(map(self._follows_length, self.encoder_buckets))):
             lengths += reversed(range(LENGTH_STEP, self.wanted_length, LENGTH_STEP))
         return lengths
 
@@ -300,12 +304,15 @@ class ShapePlanner:
         plan = plan_memory(self.model, self.layout, draft)
         if memory is None:
             cache_bytes = int(DEFAULT_KV_BYTES * config.gpu_memory_utilization) // self.tp_size
-            return override or max(self._most_pages(draft, cache_bytes), draft.max_pages_per_request)
+            min_length = draft.max_model_len  # the cache grows to hold one request
+            if config.max_model_len == AUTO_LENGTH:
+                min_length = min(min_length, self.backend.defaults.max_model_len)
+            return override or max(self._most_pages(draft, cache_bytes), pages_for(min_length, draft.page_size))
 
         # The temporaries and the code live in the share that the utilisation leaves out, unless they need more.
         budget = min(int(memory * config.gpu_memory_utilization), memory - plan.headroom)
         cache_bytes = budget - plan.weights - plan.embedding_pool - plan.sampler
-        min_pages = override or (draft.max_pages_per_request if config.max_model_len else 1)
+        min_pages = override or (draft.max_pages_per_request if config.exact_model_len else 1)
         smallest = self._with_pages(draft, min_pages)
         if kv_cache_bytes(smallest, self.tp_size) > cache_bytes:
             raise DoesNotFit(self._describe_need(smallest, memory))
