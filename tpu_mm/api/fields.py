@@ -41,6 +41,8 @@ NEUTRAL_VALUES: dict[str, Any] = {
     "return_tokens_as_token_ids": False,
     "spaces_between_special_tokens": True,
     "bad_words": [],
+    "disable_fallback": False,
+    "disable_additional_properties": False,
     "functions": [],
     "function_call": "none",
     "modalities": ["text"],
@@ -100,6 +102,9 @@ class RequestModel(BaseModel):
             return fields
         known = cls._json_names()
         kept = {name: fields[name] for name in known if fields.get(name) is not None}
+        for name, value in kept.items():
+            if isinstance(value, float) and value.is_integer() and cls._takes_integer(name):
+                kept[name] = int(value)  # some languages write every number as 100.0
         # One is enough to refuse the object, and pydantic would hold Python's lock to make an error for each.
         unknown = _first_unknown(fields, known)
         if unknown is not None:
@@ -109,6 +114,11 @@ class RequestModel(BaseModel):
     @classmethod
     def _json_names(cls) -> list[str]:
         return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @classmethod
+    def _takes_integer(cls, name: str) -> bool:
+        annotation = cls.model_fields[name].annotation if name in cls.model_fields else None
+        return int in (annotation, *get_args(annotation))
 
     @classmethod
     def _model_at(cls, path: Sequence[str]) -> "type[RequestModel]":

@@ -1,11 +1,13 @@
 """The bodies of OpenAI's requests, and of vLLM's requests to tokenize and detokenize."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Self
 
 from pydantic import Field, SkipValidation, model_validator
 
 from tpu_mm.api.fields import RequestModel, field_error, refuse_unknown_fields
+from tpu_mm.api.tools import ToolChoice, for_template, read_tool_choice
 from tpu_mm.inputs.chat import Chat
 from tpu_mm.inputs.chat_messages import MESSAGE_KEYS, PART_KEYS
 from tpu_mm.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
@@ -14,6 +16,9 @@ from tpu_mm.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutpu
 MAX_ANSWERS = 256  # n times the prompts
 MAX_STOP_CHARS = 256
 MAX_ENTRIES = {"stop": 32, "stop_token_ids": 1024, "allowed_token_ids": 2**19, "logit_bias": 2**19}
+
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+STRUCTURED_OUTPUTS_KEYS = (*StructuredOutputsParams.FORMS, "disable_any_whitespace")
 
 
 class OpenAIRequest(RequestModel):
@@ -67,7 +72,11 @@ class SamplingFields(RequestModel):
     repetition_penalty: SkipValidation[float | None] = None
     logit_bias: SkipValidation[dict[str, float] | None] = None
     allowed_token_ids: SkipValidation[list[int] | None] = None
+    bad_words: SkipValidation[list[str] | None] = None
     seed: SkipValidation[int | None] = None
+    prompt_logprobs: SkipValidation[int | None] = None
+    truncate_prompt_tokens: SkipValidation[int | None] = None
+    truncation_side: SkipValidation[str | None] = None
     max_tokens: SkipValidation[int | None] = None
     min_tokens: SkipValidation[int | None] = None
     stop: SkipValidation[str | list[str] | None] = None
@@ -85,6 +94,19 @@ class GenerationRequest(SamplingFields, OpenAIRequest):
     return_token_ids: bool = False
     response_format: ResponseFormat | None = None  # OpenAI's way to ask for structured output
     structured_outputs: dict[Any, Any] | None = None  # vLLM's way
+    cache_salt: str | None = None
+    priority: int = 0
+
+    @model_validator(mode="after")
+    def _check_shared_fields(self) -> Self:
+        if self.cache_salt == "":
+            raise field_error("cache_salt", "must not be empty")
+        if self.prompt_logprobs is not None:
+            _check_num_logprobs("prompt_logprobs", self.prompt_logprobs)
+            if self.stream:
+                raise field_error("prompt_logprobs", "cannot be set beside stream")
+        refuse_unknown_fields(self.structured_outputs or {}, STRUCTURED_OUTPUTS_KEYS, "structured_outputs.")
+        return self
 
     @property
     def num_answers(self) -> int:
@@ -140,32 +162,40 @@ class ChatFields(RequestModel):
     add_special_tokens: bool = False
     tools: list[Any] | None = None
     tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
 
     @model_validator(mode="after")
     def _check_conversation(self) -> Self:
         for index, message in enumerate(self.messages):
             if isinstance(message, dict):  # the renderer names anything else
                 _check_message_keys(message, f"messages[{index}]")
-        if self.tools and self.tool_choice != "none":
-            raise field_error("tools", 'is supported only with tool_choice "none"')
-        if self.tool_choice not in ("none", "auto"):
-            raise field_error("tool_choice", 'is supported only with tool_choice "none"')
+        _ = self.callable_tools  # which checks them
+        if self.reasoning_effort not in (None, *REASONING_EFFORTS):
+            raise field_error("reasoning_effort", f"must be one of {', '.join(REASONING_EFFORTS)}")
         if self.add_special_tokens:
             raise field_error("add_special_tokens", "cannot be true: the chat template adds them")
         return self
+
+    @cached_property
+    def callable_tools(self) -> ToolChoice:
+        return read_tool_choice(self.tools or (), self.tool_choice, self.parallel_tool_calls)
 
     def to_chat(self) -> Chat:
         add_generation_prompt = self.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not self.continue_final_message
-        template_kwargs: dict[str, Any] = {"tools": self.tools} if self.tools else {}
+        template_kwargs: dict[str, Any] = {}
+        if effort := self.reasoning_effort:  # most templates know only the switch
+            template_kwargs.update(reasoning_effort=effort, enable_thinking=effort != "none")
         template_kwargs.update(self.chat_template_kwargs or {})
         return Chat(
             self.messages,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_kwargs=template_kwargs,
-            may_omit_tools=True,  # they come only with tool_choice "none"
+            tools=list(map(for_template, self.tools or ())),
+            may_call_tools=self.callable_tools.mode != "none",
             mm_processor_kwargs=_without_nulls(self.mm_processor_kwargs),
         )
 
@@ -174,11 +204,11 @@ class ChatCompletionRequest(GenerationRequest, ChatFields):
     logprobs: bool = False
     top_logprobs: int = 0
     max_completion_tokens: int | None = None  # OpenAI's newer name for max_tokens
+    include_reasoning: bool = True
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not 0 <= self.top_logprobs <= MAX_LOGPROBS:
-            raise field_error("top_logprobs", f"must be from 0 to {MAX_LOGPROBS}")
+        _check_num_logprobs("top_logprobs", self.top_logprobs)
         if self.top_logprobs and not self.logprobs:
             raise field_error("top_logprobs", "needs logprobs to be true")
         if self.max_completion_tokens is not None and self.max_completion_tokens < 1:
@@ -212,10 +242,19 @@ class CompletionRequest(GenerationRequest):
             raise field_error("add_special_tokens", "cannot be false; send the prompt's token ids")
         if self.logprobs is False:
             self.logprobs = None
-        if self.echo and self.logprobs is not None:
-            raise field_error("echo", "is not supported beside logprobs: a prompt's tokens have none")
+        if self.logprobs is not None:
+            _check_num_logprobs("logprobs", self.logprobs)
         self._check_sizes(len(prompts))
         return self
+
+    @property
+    def echoes_logprobs(self) -> bool:
+        return self.echo and self.logprobs is not None
+
+    @property
+    def only_echoes(self) -> bool:
+        """The engine then writes one token, which the response leaves out."""
+        return self.echo and type(self.max_tokens) is int and self.max_tokens == 0
 
     @property
     def num_answers(self) -> int:
@@ -230,7 +269,12 @@ class CompletionRequest(GenerationRequest):
         if max_tokens and defaults.get("max_tokens"):
             max_tokens = min(max_tokens, defaults["max_tokens"])
         defaults = {**defaults, "max_tokens": max_tokens}
-        return self._sampling_params(defaults, overrides={"logprobs": self.logprobs})
+        overrides = {"logprobs": self.logprobs}
+        if self.echoes_logprobs:
+            overrides["prompt_logprobs"] = max(self.logprobs or 0, self.prompt_logprobs or 0)
+        if self.only_echoes:
+            overrides["max_tokens"] = 1
+        return self._sampling_params(defaults, overrides)
 
     def _prompt_list(self) -> list[Any]:
         is_batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
@@ -261,6 +305,11 @@ def _check_message_keys(message: dict[str, Any], path: str) -> None:
         for index, part in enumerate(content):
             if isinstance(part, dict):
                 refuse_unknown_fields(part, [*PART_KEYS, str(part.get("type"))], f"{path}.content[{index}].")
+
+
+def _check_num_logprobs(name: str, value: Any) -> None:
+    if type(value) is not int or not 0 <= value <= MAX_LOGPROBS:
+        raise field_error(name, f"must be a whole number from 0 to {MAX_LOGPROBS}")
 
 
 def _is_token_ids(prompt: Any) -> bool:

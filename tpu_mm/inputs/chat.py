@@ -26,6 +26,8 @@ from tpu_mm.inputs.chat_template import (
     text_part,
     token_pattern,
 )
+from tpu_mm.inputs.chat_tools import calls_as_text, describe_tools, read_tools, with_short_call_ids
+from tpu_mm.inputs.documents import PageSplitter
 from tpu_mm.inputs.encoder_decoder import TRANSCRIPTION
 from tpu_mm.inputs.fetch import read_url
 from tpu_mm.inputs.multimodal import describe_unsupported
@@ -49,7 +51,8 @@ class Chat:
     template_kwargs: Mapping[str, Any] | None = None
     mm_processor_kwargs: Mapping[str, Any] | None = None
     content_format: str = "auto"
-    may_omit_tools: bool = False  # whether a template that knows no tools may leave them out
+    tools: Sequence[Any] = ()  # if the template knows none, they go into the messages
+    may_call_tools: bool = True  # if not, a template that knows no tools leaves them out
     # Each URL's bytes. The server fills this in beforehand, and a large batch prepares a chat twice.
     downloads: dict[str, bytes] = field(default_factory=dict)
 
@@ -98,6 +101,28 @@ class ChatRenderer:
                 self._wrapped_placeholders[modality] = self._checkpoint_template.wrapped_placeholder(modality, token)
 
     def render(self, chat: Chat) -> RenderedChat:
+        template_source = self._template_source(chat)
+        messages = self._with_media_read(self._read_messages(chat), chat)
+        marked_text = self._apply_template(chat, messages, template_source)
+        marked_text.encode()  # raises for a lone surrogate, for which the tokenizer's own error names no cause
+        return RenderedChat(remove_marks(marked_text), PromptText(marked_text, self._encode), _media_sources(messages))
+
+    def preview(self, chat: Chat) -> str:
+        """The prompt's text, but with one placeholder for a whole document. No media is read."""
+        template_source = self._template_source(chat)
+        return remove_marks(self._apply_template(chat, self._read_messages(chat), template_source))
+
+    def sources(self, chat: Chat) -> dict[str, list[Any]]:
+        """Each modality's URLs and media, in order. Nothing is fetched, so a document counts as one image."""
+        self._check_model()
+        return _media_sources(self._read_messages(chat))
+
+    def template_shows_tools(self) -> bool:
+        """Whether the template that a chat gets by default tells the model of its tools."""
+        return bool(self.template) and self._template_of(str(self.template), self._checkpoint_template).shows_tools
+
+    def _template_source(self, chat: Chat) -> str:
+        """It also checks the options that say how to apply the template."""
         self._check_model()
         template_source = load_template(chat.template) if chat.template else self.template
         if not template_source:
@@ -106,20 +131,29 @@ class ChatRenderer:
             raise RequestError("continue_final_message needs add_generation_prompt=False")
         if chat.content_format not in ("auto", "openai", "string"):
             raise RequestError("chat_template_content_format must be auto, openai or string")
-        messages = self._read_messages(chat)
-        marked_text = self._apply_template(chat, messages, template_source)
-        marked_text.encode()  # raises for a lone surrogate, for which the tokenizer's own error names no cause
-        sources = _media_sources(messages)
-        for modality, modality_sources in sources.items():
-            for index, source in enumerate(modality_sources):
-                if isinstance(source, str):
-                    modality_sources[index] = self._download(source, f"{modality} {index + 1}", chat)
-        return RenderedChat(remove_marks(marked_text), PromptText(marked_text, self._encode), sources)
+        return template_source
 
-    def sources(self, chat: Chat) -> dict[str, list[Any]]:
-        """Each modality's URLs and media, in order. Nothing is fetched."""
-        self._check_model()
-        return _media_sources(self._read_messages(chat))
+    def _template_of(self, source: str, checkpoint_template: CheckpointTemplate | None) -> ChatTemplate:
+        if checkpoint_template and source == checkpoint_template.source:
+            return checkpoint_template
+        return self._user_template(source)
+
+    def _with_media_read(self, messages: list[Message], chat: Chat) -> list[Message]:
+        """Each URL becomes its bytes, and each document an image for each of its pages."""
+        splitter = PageSplitter(self._config)
+        counts: Counter[str] = Counter()
+
+        def read(part: Part) -> list[Part]:
+            if part.kind == "text":
+                return [part]
+            counts[part.kind] += 1
+            name = f"{part.kind} {counts[part.kind]}"
+            url = part.value if isinstance(part.value, str) else None
+            source = part.value if url is None else self._download(url, name, chat)
+            sources = splitter.split(source, name, address=url or "") if part.kind == "image" else [source]
+            return [Part(part.kind, source) for source in sources]
+
+        return [message._replace(parts=[new for part in message.parts for new in read(part)]) for message in messages]
 
     def _check_model(self) -> None:
         if self._only_transcribes:
@@ -137,13 +171,17 @@ class ChatRenderer:
 
     def _apply_template(self, chat: Chat, messages: list[Message], template_source: str) -> str:
         """The template's output, with marks on the typed tokens that must stay text."""
-        variables = chat.template_kwargs or {}
+        variables = {**(self._config.default_chat_template_kwargs or {}), **(chat.template_kwargs or {})}
+        if chat.tools:
+            variables["tools"] = read_tools(chat.tools)
         checkpoint_template = self._checkpoint_template.for_request(variables) if self._checkpoint_template else None
-        template: ChatTemplate
-        if checkpoint_template and template_source == checkpoint_template.source:
-            template = checkpoint_template
-        else:
-            template = self._user_template(template_source)
+        template = self._template_of(template_source, checkpoint_template)
+        writes_tools_as_text = bool(chat.tools) and not template.shows_tools
+        if writes_tools_as_text:
+            tools = variables.pop("tools")
+            messages = describe_tools(messages, tools) if chat.may_call_tools else messages
+        elif "[TOOL_CALLS]" in template_source:
+            messages = [with_short_call_ids(message) for message in messages]
         format_message = partial(self._format_message, template=template, as_parts=self._gives_parts(chat, template))
 
         turn_tokens = self._bos_and_eos_tokens | template.turn_tokens
@@ -163,13 +201,16 @@ class ChatRenderer:
                 **marked_variables,
             )
             marked_messages = [_mark_message(message, placeholders, control_tokens) for message in messages]
+            if writes_tools_as_text:  # after the marks, because a call's arguments are trusted less than its message
+                marked_messages = calls_as_text(marked_messages)
+                messages = calls_as_text(messages)
             conversation = [format_message(message) for message in marked_messages]
             output = template.render(conversation, options)
         except Exception as error:  # a template raises errors of every type for messages that it does not expect
             cause = remove_marks(str(error)[:300])
             raise RequestError(f"the chat template failed on these messages: {cause}") from error
         refuse_omissions(messages, template, format_message=format_message, options=options)
-        required = ["documents"] if chat.may_omit_tools else ["documents", "tools"]
+        required = ["documents", "tools"] if chat.may_call_tools else ["documents"]
         for name in required:
             if options.get(name) and template.try_render(conversation, options | {name: None}) == output:
                 raise RequestError(f"the chat template leaves out {name}; remove them, or give another --chat-template")
@@ -228,11 +269,12 @@ class ChatRenderer:
         return chat.downloads[url]
 
 
-def question(text: str, media: Sequence[tuple[str, Any]]) -> list[dict[str, Any]]:
-    """A conversation of one message: each modality and source, then the text."""
+def question(text: str, media: Sequence[tuple[str, Any]], system: str | None = None) -> list[dict[str, Any]]:
+    """A conversation with one message of a user's: each modality and source, then the text."""
     parts = [{"type": modality, modality: source} for modality, source in media]
     parts.append({"type": "text", "text": text})
-    return [{"role": "user", "content": parts}]
+    instructions = [] if system is None else [{"role": "system", "content": system}]
+    return [*instructions, {"role": "user", "content": parts}]
 
 
 def load_template(template_or_path: str) -> str:

@@ -35,6 +35,7 @@ MEDIA_TYPES = {
     "image": "image",
     "input_image": "image",
     IMAGE_EMBEDS: "image",
+    "file": "image",  # a document, which is an image for each page, or a plain image
     "video_url": "video",
     "video": "video",
     "audio_url": "audio",
@@ -72,6 +73,8 @@ def read_message(message: Any, where: str) -> Message:
         role = "system"
     if fields.pop("function_call", None):
         raise RequestError(f"the function_call of {where} is not supported; use tool_calls")
+    if reasoning := fields.get("reasoning") or fields.get("reasoning_content"):  # a template reads one or the other
+        fields.update(reasoning=reasoning, reasoning_content=reasoning)
 
     content = fields.pop("content", [])
     if not isinstance(content, str | list | tuple):
@@ -100,7 +103,7 @@ def read_part(part: Any, where: str) -> Part:
     if part_type not in MEDIA_TYPES and part_type not in TEXT_TYPES:
         raise RequestError(
             f"{where} has a part of type {part_type[:40]}; text, image_url, image_pil, image_embeds, video_url, "
-            "audio_url and input_audio are supported"
+            "audio_url, input_audio and file are supported"
         )
     refuse_unknown_keys(part, PART_KEYS, f"a part of {where}")
     if len(filled_keys) > 1:
@@ -130,6 +133,8 @@ def _is_blank(value: Any) -> bool:
 
 def _read_source(part: Mapping[str, Any], part_type: str, where: str) -> Any:
     """A media part's URL, or the media itself."""
+    if part_type == "file":
+        return _file_url(part.get("file"), f"the file of {where}")
     modality = MEDIA_TYPES[part_type]
     source_keys = [key for key in MEDIA_TYPES if MEDIA_TYPES[key] == modality] + ["url"]
     source_key = next((key for key in source_keys if not _is_blank(part.get(key))), None)
@@ -147,6 +152,18 @@ def _read_source(part: Mapping[str, Any], part_type: str, where: str) -> Any:
         hint = f"; {NO_UUIDS}" if part.get("uuid") is not None else ""
         raise RequestError(f"the {modality} part of {where} has no {wanted} or url{hint}")
     return source
+
+
+def _file_url(file: Any, where: str) -> str:
+    if isinstance(file, Mapping):
+        if file.get("file_id") is not None:
+            raise RequestError(f"{where} has a file_id, but no files are stored here; send file_data")
+        refuse_unknown_keys(file, ("file_data", "filename", "detail"), where)
+        data = file.get("file_data")
+        if isinstance(data, str) and data:
+            has_scheme = ":" in data[:16]  # base64 has no colon
+            return data if has_scheme else f"data:;base64,{data}"
+    raise RequestError(f"{where} must be a dict whose file_data is a URL or base64")
 
 
 def _audio_data_url(input_audio: Mapping[str, Any], where: str) -> str | None:

@@ -92,6 +92,15 @@ class ChatTemplate(ABC):
         return self._trial("assistant", []) is not None
 
     @cached_property
+    def shows_tools(self) -> bool:
+        """Whether it tells the model of the tools that it is given."""
+        parameters = {"type": "object", "properties": {"at": {"type": "string", "description": "Where"}}}
+        tool = {"type": "function", "function": {"name": FIRST_TEXT, "description": "Looks", "parameters": parameters}}
+        options = {**self._trial_variables, "add_generation_prompt": True, "tools": [tool]}
+        output = self.try_render([{"role": "user", "content": self._content("user", "Hi")}], options)
+        return "tools" in self.source if output is None else FIRST_TEXT in output
+
+    @cached_property
     def turn_tokens(self) -> frozenset[str]:
         """The added tokens that it writes around text. Its source may not have them whole, so its output is read."""
         added_tokens = self._tokenizer.added_tokens_decoder.values()
