@@ -44,11 +44,20 @@ def until(done):
 
 
 class Server:
-    def __init__(self, host, port, key=None):
+    def __init__(self, host, port, key=None, tls=None):
+        """`tls` is the clients' SSLContext, for a server that speaks HTTPS."""
         self.host = host
         self.port = port
-        self.url = f"http://127.0.0.1:{port}"
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=PATIENCE)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=key or "none",
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=openai.DefaultHttpxClient(verify=tls) if tls else None,
+        )
+        self.tls = tls
+        self.http = urllib3.PoolManager(ssl_context=tls)
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.statuses = []  # of /health, while it started
 
@@ -56,9 +65,9 @@ class Server:
         """A GET, or a POST of bytes or JSON."""
         options = {"headers": self.headers | headers, "retries": False, "timeout": PATIENCE}
         if body is None:
-            return urllib3.request("GET", self.url + path, **options)
+            return self.http.request("GET", self.url + path, **options)
         data = body if type(body) is bytes else json.dumps(body)
-        return urllib3.request("POST", self.url + path, body=data, **options)
+        return self.http.request("POST", self.url + path, body=data, **options)
 
     def ready(self):
         def healthy():
@@ -99,12 +108,12 @@ class Server:
 
 
 @contextmanager
-def serving(model, *words, key=None, command=COMMAND, **variables):
+def serving(model, *words, key=None, tls=None, command=COMMAND, **variables):
     with tempfile.TemporaryDirectory() as folder:
         port = free_port()
         host = Host([*command, "serve", model, f"--port={port}", *FEW_GRAPHS, *words], variables, Path(folder))
         try:
-            yield Server(host, port, key).ready()
+            yield Server(host, port, key, tls).ready()
         finally:
             host.process.kill()
             host.process.communicate()

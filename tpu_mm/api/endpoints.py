@@ -1,14 +1,15 @@
 """From a route and a JSON body to a reply. The server's requests and a batch job's rows all come through here."""
 
+import json
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from tpu_mm.api.anthropic.reply import MessagesReply
 from tpu_mm.api.anthropic.request import CountTokensRequest, MessagesRequest
-from tpu_mm.api.errors import ApiError, failed_answer
+from tpu_mm.api.errors import ApiError
 from tpu_mm.api.fetching import UrlReader
 from tpu_mm.api.openai_responses.reply import ResponsesReply
 from tpu_mm.api.openai_responses.request import ResponsesRequest
@@ -21,8 +22,8 @@ from tpu_mm.api.protocol import (
     TokenizeChatRequest,
     TokenizeCompletionRequest,
 )
-from tpu_mm.api.route_replies import CompletionReply, Reply, WholeResponse
 from tpu_mm.api.responses import Json
+from tpu_mm.api.route_replies import CompletionReply, PoolingReply, Reply
 from tpu_mm.api.routes import (
     CHAT_ROUTE,
     CLASSIFY_ROUTE,
@@ -36,9 +37,9 @@ from tpu_mm.api.routes import (
 )
 from tpu_mm.api.serving import Completion, OpenAIServing
 from tpu_mm.engine.input_config import InputConfig
-from tpu_mm.engine.output_collector import RequestStats
+from tpu_mm.engine.input_pool import Work
+from tpu_mm.engine.input_processor import LONG_TEXT_BYTES
 from tpu_mm.engine.transcriber import can_transcribe
-from tpu_mm.outputs import PoolingRequestOutput
 
 REQUEST_TYPES: dict[str, type[OpenAIRequest]] = {
     CHAT_ROUTE: ChatCompletionRequest,
@@ -131,53 +132,24 @@ class Endpoints:
 
     async def _start_pooling(self, request: PoolingRequest, caller: Caller) -> Reply:
         serving = self._serving
-        work = await self._run(partial(request.to_work, serving.input_config))
+        arrival_time = caller.arrival_time or time.monotonic()
+        reading = Work.LONG_TEXT if caller.body_size > LONG_TEXT_BYTES else Work.TEXT
+        work = await self._run(partial(request.to_work, serving.input_config), reading)
         if caller.on_answers:
             caller.on_answers(len(work.prompts))
         kind = await serving.fetcher.fetch_all(
             work.prompts, body_size=caller.body_size, read=caller.read, on_download=caller.on_download
         )
-        pool = partial(
-            serving.async_llm.pool,
-            work.prompts,
-            work.params,
-            kind=kind,
-            cache_salt=caller.cache_salt,
-            arrival_time=caller.arrival_time,
-            priority=request.priority,
+        cache_salt = json.dumps([caller.cache_salt, request.cache_salt]) if request.cache_salt else caller.cache_salt
+        header = {
+            "id": f"{request.id_prefix}-{caller.request_id or uuid.uuid4().hex}",
+            "model": serving.model_name(request.model),
+        }
+        requests = await serving.input_processor.process_async(
+            work.prompts, work.params, kind=kind, cache_salt=cache_salt
         )
-        request_id = caller.request_id or uuid.uuid4().hex
-        header = {"id": f"{request.id_prefix}-{request_id}", "model": serving.model_name(request.model)}
-        return PoolingReply(pool, partial(request.to_response, work, header=header))
-
-
-class PoolingReply:
-    """It has no stream, so its prompts start only when it is read."""
-
-    def __init__(
-        self,
-        pool: Callable[[], Awaitable[Sequence[PoolingRequestOutput]]],
-        respond: Callable[[Sequence[PoolingRequestOutput]], WholeResponse],
-    ) -> None:
-        self._pool = pool
-        self._respond = respond
-        self._stats: list[RequestStats] = []
-        self.stats: Sequence[RequestStats] = self._stats
-
-    async def whole(self) -> WholeResponse:
-        start_time = time.monotonic()
-        outputs = await self._pool()
-        for output in outputs:
-            if output.error:
-                raise failed_answer(output.error)
-            self._stats.append(RequestStats(len(output.prompt_token_ids), num_answers=1, arrival_time=start_time))
-        return self._respond(outputs)
-
-    def stream(self) -> None:
-        return None
-
-    def close(self) -> None:
-        """Cancelling `whole` has aborted whatever ran."""
+        collector = serving.async_llm.add_requests(requests, arrival_time, request.priority)
+        return PoolingReply(collector, partial(request.to_response, work, header=header))
 
 
 def served_routes(input_config: InputConfig) -> list[str]:

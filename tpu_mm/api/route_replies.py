@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from tpu_mm.api.chat_deltas import ChatDelta, ReplyPart, Text, ToolCall, join_chat_deltas
-from tpu_mm.api.errors import ApiError
+from tpu_mm.api.errors import ApiError, failed_answer
 from tpu_mm.api.protocol import GenerationRequest
 from tpu_mm.api.responses import Json
 from tpu_mm.api.serving import Completion
-from tpu_mm.engine.output_collector import RequestStats
-from tpu_mm.outputs import CompletionDelta
+from tpu_mm.engine.output_collector import RequestOutputCollector, RequestStats
+from tpu_mm.outputs import CompletionDelta, PoolingRequestOutput
 
 
 class WholeResponse(NamedTuple):
@@ -44,6 +44,30 @@ class Reply(Protocol):
 
     def close(self) -> None:
         """Aborts whatever still runs."""
+
+
+class PoolingReply:
+    """Embeddings, labels or scores. It has no stream."""
+
+    def __init__(
+        self, collector: RequestOutputCollector, respond: Callable[[Sequence[PoolingRequestOutput]], WholeResponse]
+    ) -> None:
+        self.stats: Sequence[RequestStats] = collector.stats
+        self._collector = collector
+        self._respond = respond
+
+    async def whole(self) -> WholeResponse:
+        outputs = await self._collector.all_pooled()
+        for output in outputs:
+            if output.error:
+                raise failed_answer(output.error)
+        return self._respond(outputs)
+
+    def stream(self) -> None:
+        return None
+
+    def close(self) -> None:
+        self._collector.close()
 
 
 class GenerationReply:

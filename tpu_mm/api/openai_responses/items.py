@@ -14,6 +14,7 @@ NO_FILES = "is not supported, since no file is stored here"
 
 class Part(RequestModel):
     type: str
+    prompt_cache_breakpoint: Any = None  # every prefix is cached
 
     def to_chat_part(self) -> Json:
         raise NotImplementedError
@@ -81,7 +82,7 @@ class RecordingPart(Part):
     video_url: Any = None
 
     def to_chat_part(self) -> Json:
-        return {name: getattr(self, name) for name in self.model_fields_set}
+        return {name: getattr(self, name) for name in self.model_fields_set - {"prompt_cache_breakpoint"}}
 
 
 PARTS: dict[str, type[Part]] = {
@@ -101,6 +102,7 @@ class Item(RequestModel):
     type: str | None = None
     id: Any = None
     status: Any = None
+    caller: Any = None
 
     def add_to(self, conversation: Conversation, path: str) -> None:
         raise NotImplementedError

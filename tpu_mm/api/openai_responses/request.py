@@ -117,6 +117,7 @@ class ResponsesRequest(ChatOptions, TranslatedRequest):
     stream_options: StreamOptions | None = None
     metadata: dict[Any, Any] | None = None  # it comes back in the response
     client_metadata: Any = None
+    prompt_cache_options: Any = None
     max_tool_calls: Any = None  # it counts only calls of OpenAI's built-in tools
 
     # These may have only the value that turns them off.
