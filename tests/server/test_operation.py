@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import anthropic
 import openai
 import pytest
 
@@ -75,7 +76,11 @@ def test_a_full_queue_clients_that_leave_and_a_drain(start):
 def test_open_requests_fail_when_the_engine_ends(fault, option, cause, status, start, tmp_path):
     with start(option) as server, ThreadPoolExecutor(1) as threads:
         stream, whole = ask(server, stream=True), threads.submit(ask, server)
-        running(server, 2)
+        endless = {"model": server.model, "stream": True, "extra_body": {"ignore_eos": True}}
+        response = server.client.responses.create(input="Hello", **endless)
+        anthropic_client = anthropic.Anthropic(base_url=server.url, api_key="none")
+        message = anthropic_client.messages.create(messages=HELLO, max_tokens=2000, **endless)
+        running(server, 4)
         (tmp_path / "fault").write_text(fault)
         if fault == "signal":
             server.host.process.terminate()
@@ -83,6 +88,10 @@ def test_open_requests_fail_when_the_engine_ends(fault, option, cause, status, s
             os.kill(*server.processes("tpu-mm engine"), signal.SIGKILL)
         with pytest.raises(openai.APIError, match=cause):
             list(stream)
+        with pytest.raises(openai.APIError, match=cause):
+            list(response)
+        with pytest.raises(anthropic.APIStatusError, match=cause):
+            list(message)
         assert not status or server.request("/health").status == 503
         assert whole.exception().status_code == 503
         assert cause in server.host.exits(status).last_words

@@ -81,8 +81,16 @@ class RecordingPart(Part):
     audio_url: Any = None
     video_url: Any = None
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise field_error(self.type, "is missing")
+        for name in sorted(self.model_fields_set - {self.type, *Part.model_fields}):
+            raise field_error(name, f"cannot be set in a part of the type {self.type}")
+        return self
+
     def to_chat_part(self) -> Json:
-        return {name: getattr(self, name) for name in self.model_fields_set - {"prompt_cache_breakpoint"}}
+        return {"type": self.type, self.type: getattr(self, self.type)}
 
 
 PARTS: dict[str, type[Part]] = {
