@@ -137,6 +137,10 @@ def test_pictures_are_reranked(embedder):
     reply = post(embedder, "/rerank", query={"content": [CAT]}, documents=documents, return_documents=False)
     best, second, _ = reply["results"]
     assert best == {"index": 2, "relevance_score": pytest.approx(1)} and second["relevance_score"] < 0.999
+    documents.append({"content": [part("image", b"no image")]})
+    reply = embedder.request("/rerank", {"query": "a cat", "documents": documents})
+    assert reply.status == 400 and "image 1" in reply.json()["error"]["message"]
+    embedder.assert_idle()
 
 
 BAD_FIELDS = [

@@ -1,9 +1,9 @@
 """From a route and a JSON body to a reply. The server's requests and a batch job's rows all come through here."""
 
-import json
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,10 +35,11 @@ from tpu_mm.api.routes import (
     ROUTES,
     SCORE_ROUTE,
 )
-from tpu_mm.api.serving import Completion, OpenAIServing
+from tpu_mm.api.serving import Completion, OpenAIServing, joined_salt
 from tpu_mm.engine.input_config import InputConfig
 from tpu_mm.engine.input_pool import Work
-from tpu_mm.engine.input_processor import LONG_TEXT_BYTES
+from tpu_mm.engine.input_processor import LONG_TEXT_BYTES, naming_prompt
+from tpu_mm.engine.output_collector import RequestOutputCollector
 from tpu_mm.engine.transcriber import can_transcribe
 
 REQUEST_TYPES: dict[str, type[OpenAIRequest]] = {
@@ -140,16 +141,33 @@ class Endpoints:
         kind = await serving.fetcher.fetch_all(
             work.prompts, body_size=caller.body_size, read=caller.read, on_download=caller.on_download
         )
-        cache_salt = json.dumps([caller.cache_salt, request.cache_salt]) if request.cache_salt else caller.cache_salt
+        cache_salt = joined_salt(caller.cache_salt, request.cache_salt)
         header = {
             "id": f"{request.id_prefix}-{caller.request_id or uuid.uuid4().hex}",
             "model": serving.model_name(request.model),
         }
-        requests = await serving.input_processor.process_async(
-            work.prompts, work.params, kind=kind, cache_salt=cache_salt
-        )
-        collector = serving.async_llm.add_requests(requests, arrival_time, request.priority)
-        return PoolingReply(collector, partial(request.to_response, work, header=header))
+
+        async def add(prompts: Sequence[Any]) -> RequestOutputCollector:
+            process = serving.input_processor.process_async
+            requests = await process(prompts, work.params, kind=kind, cache_salt=cache_salt)
+            return serving.async_llm.add_requests(requests, arrival_time, request.priority)
+
+        collectors = await _add_one_by_one(work.prompts, add) if kind.makes_media else [await add(work.prompts)]
+        return PoolingReply(collectors, partial(request.to_response, work, header=header))
+
+
+async def _add_one_by_one(
+    prompts: Sequence[Any], add: Callable[[Sequence[Any]], Awaitable[RequestOutputCollector]]
+) -> list[RequestOutputCollector]:
+    """Each waits its turn for the budget of processed media, which a thousand photos together would pass."""
+    collectors = []
+    with ExitStack() as on_failure:
+        for index, prompt in enumerate(prompts):
+            with naming_prompt(index, len(prompts)):
+                collectors.append(await add([prompt]))
+            on_failure.callback(collectors[-1].close)
+        on_failure.pop_all()
+    return collectors
 
 
 def served_routes(input_config: InputConfig) -> list[str]:

@@ -50,14 +50,16 @@ class PoolingReply:
     """Embeddings, labels or scores. It has no stream."""
 
     def __init__(
-        self, collector: RequestOutputCollector, respond: Callable[[Sequence[PoolingRequestOutput]], WholeResponse]
+        self,
+        collectors: Sequence[RequestOutputCollector],
+        respond: Callable[[Sequence[PoolingRequestOutput]], WholeResponse],
     ) -> None:
-        self.stats: Sequence[RequestStats] = collector.stats
-        self._collector = collector
+        self.stats: Sequence[RequestStats] = [stats for collector in collectors for stats in collector.stats]
+        self._collectors = collectors
         self._respond = respond
 
     async def whole(self) -> WholeResponse:
-        outputs = await self._collector.all_pooled()
+        outputs = [output for collector in self._collectors for output in await collector.all_pooled()]
         for output in outputs:
             if output.error:
                 raise failed_answer(output.error)
@@ -67,7 +69,8 @@ class PoolingReply:
         return None
 
     def close(self) -> None:
-        self._collector.close()
+        for collector in self._collectors:
+            collector.close()
 
 
 class GenerationReply:
@@ -87,7 +90,8 @@ class GenerationReply:
         return [delta async for delta in self._completion.deltas()]
 
     def _count_values(self, deltas: Sequence[CompletionDelta]) -> int:
-        return sum(len(delta.token_ids) + sum(map(len, delta.logprobs or ())) for delta in deltas)
+        num_values = sum(len(delta.token_ids) + sum(map(len, delta.logprobs or ())) for delta in deltas)
+        return num_values + self._builder.num_prompt_values
 
 
 class CompletionReply(GenerationReply):
