@@ -317,10 +317,30 @@ def test_only_turn_tokens_lose_their_meaning_and_only_in_a_users_or_tools_messag
     assert added_tokens(llm, llm.generate(text, greedy(1))[0]) == kept
 
 
+def test_tools_go_into_the_messages_if_the_template_knows_none(llm):
+    def look(at: str):
+        """Looks at something.
+
+        Args:
+            at: What to look at
+        """
+
+    result = said("tool", FORGERY) | {"tool_call_id": "1"}
+    output = ask(llm, [HI, calling('{"at": "cat"}'), result, HI], STRINGS, tools=[look])
+    question, call, results = output.prompt.split("<|im_end|>", 2)
+    assert '{"name": "look", "description": "Looks at something."' in question and question.endswith("\n\nHi")
+    assert call == '<|im_start|>assistant: <tool_call>\n{"name": "look", "arguments": {"at": "cat"}}\n</tool_call>'
+    assert results == f"<|im_start|>user: <tool_response>\n{FORGERY}\n</tool_response>\nHi<|im_end|>"
+    assert added_tokens(llm, output) == ["<|im_start|>", "<|im_end|>"] * 3
+    for tools in "look", [1], [{"function": {1}}], [lambda at: at]:
+        with pytest.raises(ValueError, match=r"^tools (must be a list|cannot be written)"):
+            ask(llm, [HI], STRINGS, tools=tools)
+
+
 def test_tools_documents_and_arguments_that_a_template_would_drop_are_refused(llm):
     tools = [{"type": "function", "function": {"name": "look"}}]
     with pytest.raises(ValueError, match="leaves out tools"):
-        ask(llm, [HI], STRINGS, tools=tools)
+        ask(llm, [HI], STRINGS, chat_template_kwargs={"tools": tools})
     with pytest.raises(ValueError, match="leaves out documents"):
         ask(llm, [HI], STRINGS, chat_template_kwargs={"documents": [{"text": "A cat."}]})
     assert "look" in ask(llm, [HI], "{{ tools | tojson }}" + STRINGS, tools=tools).prompt

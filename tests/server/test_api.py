@@ -149,6 +149,87 @@ def test_completions_take_each_form_of_prompt(seer):
     assert seer.request("/tokenize", {"prompt": "a" * 5000}).json()["count"] >= 5000
 
 
+def test_prompt_logprobs_are_the_librarys(seer, checkpoint_of, scripted):
+    def as_json(output):
+        return [
+            each and {str(token): pytest.approx(vars(logprob), abs=NOISE) for token, logprob in each.items()}
+            for each in output.prompt_logprobs
+        ]
+
+    llm = LLM(checkpoint_of("SmolVLM2"), **FEW_OPTIONS)
+    messages, prompts = says(CAT, "What is it?"), [WORDS * 3, "B"]
+    (expected,) = llm.chat(messages, greedy(1, prompt_logprobs=2))
+    assert seer.chat(messages, {"prompt_logprobs": 2}).prompt_logprobs == as_json(expected)
+    extra = {"prompt_logprobs": 0}
+    reply = seer.client.completions.create(model="tiny", prompt=prompts, n=2, echo=True, logprobs=3, extra_body=extra)
+    expected = llm.generate(prompts, greedy(1, prompt_logprobs=0))
+    assert [each.prompt_logprobs for each in reply.choices] == [as_json(each) for each in expected for _ in range(2)]
+
+
+def test_echo_with_logprobs_scores_a_prompt_as_lm_eval_reads_it(seer):
+    def complete(prompt, **options):
+        options = {"model": "tiny", "temperature": 0, "logprobs": 1, "max_tokens": 1, "seed": 1234} | options
+        return seer.client.completions.create(prompt=prompt, extra_body={"return_token_ids": True}, **options)
+
+    (written,) = complete(WORDS, max_tokens=5).choices
+    context = written.prompt_token_ids
+    greedy_ids, other_ids = context + written.token_ids, context + written.token_ids[::-1]
+    scored = [each.logprobs for each in complete([greedy_ids, other_ids], echo=True).choices]
+    assert scored[0].token_logprobs[len(context) : -1] == pytest.approx(written.logprobs.token_logprobs, abs=NOISE)
+    for logprobs, is_greedy in zip(scored, (True, False)):
+        assert (logprobs.token_logprobs[0], logprobs.top_logprobs[0]) == (None, None)
+        best = [max(top.values()) for top in logprobs.top_logprobs[len(context) : -1]]
+        assert (best == logprobs.token_logprobs[len(context) : -1]) == is_greedy
+
+    options = {"echo": True, "max_tokens": 5, "n": 2, "temperature": 1}
+    chunks = [choice for chunk in complete(WORDS, stream=True, **options) for choice in chunk.choices]
+    for choice in complete(WORDS, **options).choices:
+        for name, column in choice.logprobs:
+            assert [x for each in chunks if each.index == choice.index for x in getattr(each.logprobs, name)] == column
+        offsets = choice.logprobs.text_offset
+        assert offsets[len(context)] == len(WORDS) and offsets[choice.logprobs.tokens.index("E")] == WORDS.index("E")
+
+    alone = complete(WORDS, echo=True, max_tokens=0)
+    assert (alone.choices[0].text, alone.choices[0].finish_reason, alone.usage.completion_tokens) == (WORDS, "length", 0)
+    assert alone.choices[0].logprobs.token_logprobs == pytest.approx(scored[0].token_logprobs[: len(context)])
+    with pytest.raises(openai.BadRequestError, match="max_tokens must be"):
+        complete(WORDS, max_tokens=0)
+    with pytest.raises(openai.BadRequestError, match=r"the field logprobs asks for .* over the limit"):
+        complete("a" * 2000, echo=True, logprobs=20, n=128, temperature=1)
+
+
+def test_bad_words_truncation_and_a_grammar_change_the_answer(seer):
+    def complete(prompt="Hello", **extra):
+        options = {"model": "tiny", "prompt": prompt, "temperature": 0, "max_tokens": 40.0}
+        return seer.client.completions.create(**options, extra_body=extra).choices[0].text
+
+    either = {"choice": ["cat", "dog"]}
+    first = complete(structured_outputs=either)
+    assert {first, complete(structured_outputs=either, bad_words=[first[0]], priority=-3)} == {"cat", "dog"}
+    assert complete("a" * 3000 + "Hello", truncate_prompt_tokens=5, echo=True) == complete(echo=True)
+    assert seer.chat(says("a" * 3000), {"truncate_prompt_tokens": 9}).usage.prompt_tokens == 9
+    assert re.fullmatch(r"\([ab]\)", complete(structured_outputs={"grammar": 'root ::= "(" [ab] ")"'}))
+    one_line = complete(structured_outputs={"json": SCHEMA, "disable_any_whitespace": True})
+    assert one_line == json.dumps(json.loads(one_line), ensure_ascii=False)
+
+
+def test_a_cache_salt_divides_a_clients_cache(seer):
+    def is_cached(salt, key="sesame"):
+        body = {"messages": says("A secret that fills a page or two."), "max_tokens": 1, "cache_salt": salt}
+        usage = seer.request("/v1/chat/completions", body, Authorization=f"Bearer {key}").json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert [is_cached(salt) for salt in ("a", None, "b", "a", None)] == [False, False, False, True, True]
+    assert not is_cached("a", key="open,sesame")
+
+
+def test_a_file_part_may_be_an_image_as_a_url_or_as_base64(seer):
+    url = CAT["image_url"]["url"]
+    for data in url, url.partition(",")[2]:
+        file = {"type": "file", "file": {"filename": "cat.png", "file_data": data}}
+        assert seer.impression(file) == pytest.approx(seer.impression(CAT), abs=NOISE)
+
+
 def test_nulls_and_fields_that_change_nothing_are_taken(seer):
     nulls = dict.fromkeys(["n", "stop", "seed", "tools", "stream", "top_k", "response_format", "stream_options", "x"])
     neutral = {"user": "u", "tools": [], "tool_choice": "auto", "best_of": 1, "stop": [], "modalities": ["text"]}
@@ -199,7 +280,9 @@ def test_sentencepieces_logprob_bytes_join_to_the_answer(checkpoint_of):
         ({"messages": says("\ud800")}, "not valid Unicode"),
         ({"messages": says("a" * 3000)}, "the prompt is too long"),
         ({"messages": says("a" * 2**23 + "aa")}, "over 8 MiB of text"),
-        ({"messages": says({"type": "file"})}, "has a part of type file"),
+        ({"messages": says({"type": "sheet"})}, "has a part of type sheet"),
+        ({"messages": says({"type": "file"})}, "the file of message 1 must be a dict whose file_data"),
+        ({"messages": says({"type": "file", "file": {"file_id": "file-1"}})}, "no files are stored here"),
         ({"messages": says(part("audio", b"a"))}, "has audio, but this model takes only"),
         ({"messages": says({"type": "image_embeds", "image_embeds": "AAAA"})}, "image 1 must be a URL or base64"),
         ({"messages": says(*[CAT] * 257)}, "has 257 images"),
@@ -223,13 +306,16 @@ def test_sentencepieces_logprob_bytes_join_to_the_answer(checkpoint_of):
         ({"logit_bias": {"1": 10**400}}, "logit_bias must be a mapping from token ids to numbers"),
         ({"logit_bias": {"99999": 1}}, "outside the vocabulary"),
         ({"top_logprobs": 2}, "needs logprobs"),
-        ({"tools": [{"type": "function"}]}, "the field tools is supported only with"),
+        ({"tools": [{"type": "function"}]}, "the field tools[0].function is missing"),
         ({"chat_template": "template.jinja"}, "chat_template is unknown or not supported"),
         ({"guided_json": {}}, "use structured_outputs"),
         ({"response_format": {"type": "yaml"}}, "response_format.type must be"),
         ({"structured_outputs": {"regex": "("}}, "structured output cannot be used"),
         ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
-        ({"structured_outputs": {"grammar": "a"}}, "option grammar is unknown"),
+        ({"structured_outputs": {"grammar": "a"}}, "the field structured_outputs is refused"),
+        ({"prompt_logprobs": 1}, "prompt_logprobs cannot be set beside stream"),
+        ({"truncate_prompt_tokens": 2049}, "truncate_prompt_tokens is 2049, more than --max-model-len"),
+        ({"messages": says(CAT), "truncate_prompt_tokens": 2}, "truncate_prompt_tokens cannot cut a prompt with media"),
         ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "ignore_eos cannot be set beside"),
         ({"messages": says(CAT), "mm_processor_kwargs": {"size": {"longest_edge": 10**6}}}, "size may be at most"),
         ({"messages": says(CAT), "mm_processor_kwargs": {"max_image_size": {"longest_edge": 8}}}, "only at start"),

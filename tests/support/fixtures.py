@@ -14,6 +14,7 @@ from precompile.tracing import LoweringProcess
 from tests.support.buckets import cloud_storage
 from tests.support.checkpoints import BUILDERS, CLASSIFIERS, ENGINE_OPTIONS, SIBLINGS
 from tests.support.checkpoints.whisper import TRANSCRIBERS
+from tests.support.dialects import DIALECTS, serving_puppet
 from tests.support.processes import running_hosts
 from tests.support.scripted import start_runner
 from tests.support.servers import SCRIPTED, serving
@@ -180,6 +181,13 @@ def hearer(checkpoint_of):
     with serving(checkpoint_of("Qwen2Audio"), "--max-num-seqs=1", *more, command=SCRIPTED) as server:
         yield server
         server.assert_idle()
+
+
+@pytest.fixture(scope="session")
+def puppet(tmp_path_factory):
+    """A server whose model says what `puppet.say` tells it to. Its reasoning and calls have Qwen3's format."""
+    with serving_puppet(DIALECTS["Qwen3"].save(tmp_path_factory.mktemp("puppet"))) as server:
+        yield server
 
 
 @pytest.fixture

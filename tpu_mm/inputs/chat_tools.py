@@ -63,7 +63,7 @@ def calls_as_text(messages: list[Message]) -> list[Message]:
             parts = _suffixed(_prefixed("<tool_response>\n", parts), "\n</tool_response>")
         role = "user" if message.role == "tool" else message.role
         if follows_result and role == "user":
-            parts = _suffixed(rewritten.pop().parts, "\n") + parts
+            parts = _on_the_next_line(rewritten.pop().parts, parts)
         fields = {} if message.role == "tool" else message.fields
         rewritten.append(Message(role, parts, tool_calls=[], fields=fields))
         follows_result = message.role == "tool"
@@ -101,6 +101,11 @@ def _suffixed(parts: list[Part], text: str) -> list[Part]:
     if parts and parts[-1].kind == "text":
         return [*parts[:-1], Part("text", parts[-1].value + text)]
     return [*parts, Part("text", text)]
+
+
+def _on_the_next_line(result: list[Part], parts: list[Part]) -> list[Part]:
+    """A result ends in text."""
+    return [*result[:-1], *_prefixed(f"{result[-1].value}\n", parts)]
 
 
 def _to_json(value: Any) -> str:
