@@ -70,3 +70,12 @@ def test_engine_args_come_from_a_programs_own_parser():
     assert engine_args.to_config() == EngineArgs("org/model", tensor_parallel_size=2, **SMALL).to_config()
     with pytest.raises(ValueError, match="enable_lora asks for LoRA adapters"):
         EngineArgs.from_cli_args(parser.parse_args(["--enable-lora"]))
+
+
+def test_a_program_that_is_a_server_keeps_its_own_flags():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--port", type=int, default=0)
+    parser.add_argument("--log-level", default="debug")
+    AsyncEngineArgs.add_cli_args(parser)
+    parser.add_argument("--config", default="the-programs.toml")
+    assert vars(AsyncEngineArgs.from_cli_args(parser.parse_args(["--model=a/b"]))) == {"model": "a/b"}

@@ -13,7 +13,7 @@ from tpu_mm.config.options import OPTIONS, Config, flag, variable
 from tpu_mm.config.sources import load_config
 from tpu_mm.config.vllm_arguments import MISSING, NO_EFFECT, SHORT_FLAGS, VLLM_ARGUMENTS
 
-MANUAL = Path(__file__).parents[2] / "docs/vllm.md"
+MANUAL = Path(__file__).parents[2] / "docs/from-vllm.md"
 
 
 @pytest.fixture(autouse=True)
@@ -39,8 +39,8 @@ RECIPES = {
         --max-num-batched-tokens 2048 --max-num-seqs 128 --tensor-parallel-size 4 --max-model-len 4096""",
     "trillium/Qwen3": """Qwen/Qwen3-32B --seed 42 --disable-log-requests --gpu-memory-utilization 0.98
         --max-num-batched-tokens 2048 --max-num-seqs 256 --tensor-parallel-size 4 --max-model-len 4096""",
-    "trillium/Qwen2.5-VL": """Qwen/Qwen2.5-VL-7B-Instruct --seed 42 --disable-log-requests
-        --gpu-memory-utilization 0.98 --tensor-parallel-size 1 --max-model-len 16384
+    "trillium/Qwen2.5-VL": """Qwen/Qwen2.5-VL-7B-Instruct --tensor-parallel-size 1 --pipeline-parallel-size 1
+        --dtype bfloat16 --gpu-memory-utilization 0.98 --max-model-len 16384
         --limit-mm-per-prompt '{"image": 10, "video": 0}' --mm-processor-kwargs '{"max_pixels": 1003520}'
         --guided-decoding-backend xgrammar --disable-chunked-mm-input""",
     "trillium/Gemma4": """google/gemma-4-31B-it --max-model-len 16384 --tensor-parallel-size 8
@@ -73,6 +73,10 @@ RECIPES = {
     "ironwood/Qwen3-Embedding-8B": f"""{GKE} --max-model-len=16384 --max-num-batched-tokens=8192
         --enable-chunked-prefill --tensor-parallel-size=4 --gpu-memory-utilization=0.7
         --model=Qwen/Qwen3-Embedding-8B --tokenizer=Qwen/Qwen3-Embedding-8B""",
+    "ironwood/Qwen3-Coder-480B-A35B": f"""{GKE} --seed=42 --model=Qwen/Qwen3-Coder-480B-A35B-Instruct-FP8
+        --tensor-parallel-size=8 --data-parallel-size=1 --max-model-len=10240 --max-num-batched-tokens=8192
+        --max-num-seqs=512 --gpu-memory-utilization=0.8 --block-size=256 --kv-cache-dtype=fp8 --enable-expert-parallel
+        --no-enable-prefix-caching --async-scheduling""",
     "ironwood/Qwen3.5-397B": f"""{GKE} --model=Qwen/Qwen3.5-397B-A17B-FP8 --tokenizer=Qwen/Qwen3.5-397B-A17B-FP8
         --tensor-parallel-size=8 --kv-cache-dtype=fp8 --max-model-len=9216 --gpu-memory-utilization=0.9
         --max-num-seqs=64 --max-num-batched-tokens=1024 --no-enable-prefix-caching --enable-expert-parallel
@@ -192,7 +196,7 @@ def test_every_missing_feature_is_named_at_once_and_is_never_called_a_typo(from_
 def test_a_missing_feature_may_be_turned_off():
     line = """org/model/ --no-enable-lora -pp 1 -dp 2 -dpl 2 --load-format safetensors --tokenizer org/model -O3
         --cpu-offload-gb 0.0 --max-logprobs 5 --speculative-config '{}' --structured-outputs-config.backend xgrammar
-        -cc.mode=3"""
+        -cc.mode=3 --max-lora-rank 16"""
     assert from_line(line) == Config(model="org/model/", data_parallel_size=2)
     assert load_config({"enable_lora": False, "lora_modules": [], "tokenizer_mode": "auto"}) == Config()
 
@@ -230,13 +234,14 @@ def test_dotted_keys_build_an_object_or_change_one(tmp_path):
     path.write_text("limit-mm-per-prompt: image=4\nlimit-mm-per-prompt.audio: 1\nno-enable-prefix-caching: true")
     line = f"""--config {path} --limit_mm_per_prompt.video 0 --mm-processor-kwargs.size.longest_edge=512
         --mm-processor-kwargs '{{"size": {{"shortest_edge": 9}}}}' --hf-overrides.architectures '["A"]'
+        --hf-overrides.architectures+ B,C
         --default-chat-template-kwargs.enable_thinking False --default-chat-template-kwargs.style 'a b=c'
         --media-io-kwargs.video.num_frames -1 --max-model-len -1 -tp 2 -dp=4"""
     assert from_line(line) == Config(
         limit_mm_per_prompt={"image": 4, "audio": 1, "video": 0},
         enable_prefix_caching=False,
         mm_processor_kwargs={"size": {"shortest_edge": 9, "longest_edge": 512}},
-        hf_overrides={"architectures": ["A"]},
+        hf_overrides={"architectures": ["A", "B", "C"]},
         default_chat_template_kwargs={"enable_thinking": False, "style": "a b=c"},
         media_io_kwargs={},
         max_model_len=-1,

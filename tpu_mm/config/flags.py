@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from tpu_mm.config.options import DEFAULT_MODEL, OPTIONS, flag
@@ -26,10 +26,10 @@ GROUP_STARTS = {
     "trust_remote_code": "vLLM's other flags",
 }
 COMMON_NOTE = "Each engine option can also be set by an environment variable: --max-model-len by TPU_MM_MAX_MODEL_LEN."
-VLLM_NOTE = "Any that changes no result here is accepted, and the rest are refused by name. docs/vllm.md lists them."
+VLLM_NOTE = "Any that changes no result here is accepted, and the rest are refused by name; see docs/from-vllm.md."
 
 LONG_FLAG = re.compile(r"--[\w-]+(?==|$)")
-DOTTED_FLAG = re.compile(r"(?P<flag>--?[A-Za-z][\w-]*)(?P<keys>(\.[\w-]+)+)(=(?P<value>.*))?", re.DOTALL)
+DOTTED_FLAG = re.compile(r"(?P<flag>--?[A-Za-z][\w-]*)(?P<keys>(\.[\w-]+)+)(?P<adds>\+?)(=(?P<value>.*))?", re.DOTALL)
 
 
 class CommandLine(NamedTuple):
@@ -47,24 +47,31 @@ class StoreOnce(argparse.Action):
 
 
 def add_engine_flags(
-    parser: argparse.ArgumentParser, default_model: str = DEFAULT_MODEL, *, is_server: bool = False
+    parser: argparse.ArgumentParser,
+    default_model: str = DEFAULT_MODEL,
+    *,
+    is_server: bool = False,
+    left_out: Collection[str] = (),
 ) -> None:
     """vLLM's server takes "--api-key a b" and "-n 2". In other commands those forms would swallow the prompt."""
     common_names = COMMON_OPTIONS + (COMMON_SERVER_OPTIONS if is_server else ())
     group = parser.add_argument_group("common engine options", COMMON_NOTE)
     for name in common_names:
         _add_option(group, name, default_model, is_server)
-    group.add_argument(
-        "--config", metavar="FILE", action=StoreOnce, help="a YAML or JSON file of engine options, local or gs://"
-    )
+    if "config" not in left_out:
+        group.add_argument(
+            "--config", metavar="FILE", action=StoreOnce, help="a YAML or JSON file of engine options, local or gs://"
+        )
     for name in OPTIONS:
         if name in GROUP_STARTS:
             group = parser.add_argument_group(GROUP_STARTS[name])
-        if name not in common_names:
+        if name not in common_names and name not in left_out:
             _add_option(group, name, default_model, is_server)
 
     group.description = VLLM_NOTE
     for name, subject in VLLM_ARGUMENTS.items():
+        if name in left_out:
+            continue
         flags = [flag(name)]
         if is_server and name in SHORT_FLAGS:
             flags.append(SHORT_FLAGS[name])
@@ -95,9 +102,9 @@ def _add_option(group: Any, name: str, default_model: str, is_server: bool) -> N
     group.add_argument(*flags, **settings)
 
 
-def engine_arguments(parsed: argparse.Namespace) -> dict[str, Any]:
+def engine_arguments(parsed: argparse.Namespace, left_out: Collection[str] = ()) -> dict[str, Any]:
     """The engine's flags that have a value, as the arguments for `load_config`."""
-    names = {"config", *OPTIONS, *VLLM_ARGUMENTS}
+    names = {"config", *OPTIONS, *VLLM_ARGUMENTS}.difference(left_out)
     return {name: value for name, value in vars(parsed).items() if name in names and value is not None}
 
 
@@ -115,7 +122,12 @@ def read_vllm_forms(argv: Sequence[str]) -> CommandLine:
             text = next(remaining, "--") if dotted["value"] is None else dotted["value"]
             if text.startswith("--"):
                 raise OptionError(f"{dotted['flag']}{dotted['keys']} needs a value")
-            command_line.dotted[name + dotted["keys"]] = _json_or_text(text)
+            key = name + dotted["keys"]
+            if dotted["adds"]:  # "--a.b+ x,y" adds to a list
+                earlier = command_line.dotted.get(key)
+                command_line.dotted[key] = [*(earlier if isinstance(earlier, list) else ()), *text.split(",")]
+            else:
+                command_line.dotted[key] = _json_or_text(text)
         elif long_flag := LONG_FLAG.match(word):
             command_line.words.append(long_flag[0].replace("_", "-") + word[long_flag.end() :])
         else:

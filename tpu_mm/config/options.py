@@ -65,7 +65,7 @@ class VllmSpelling:
 
 VLLM_SPELLINGS = {
     "task": VllmSpelling(
-        values={"embedding": "embed"},
+        values={"embedding": "embed", "transcription": "generate"},
         tasks={"generate": "generate", "classify": "classify", "embed": "embed", "score": "pooling"},
     ),
     "runner": VllmSpelling(tasks={"generate": "generate", "pooling": "pooling"}),

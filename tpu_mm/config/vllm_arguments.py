@@ -110,6 +110,7 @@ MISSING = (
             lora_extra_vocab_size""",
         lists="lora_modules lora_target_modules",
         remedy="merge the adapter into the model",
+        neutral={"max_loras": (1,), "max_lora_rank": (16,), "lora_dtype": ("auto",)},
     ),
     Subject(
         "speculative decoding",

@@ -9,6 +9,14 @@ from tpu_mm.config.options import OPTIONS, Config
 from tpu_mm.config.sources import load_config
 from tpu_mm.config.vllm_arguments import VLLM_ARGUMENTS
 
+# vLLM's EngineArgs has no flags for these, so a program that is a server itself may have its own of the same names.
+PROGRAMS_OWN_FLAGS = (
+    *("config", "host", "port", "uds", "api_key", "root_path", "log_level", "uvicorn_log_level"),
+    *("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials", "middleware"),
+    *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers", "enable_ssl_refresh"),
+    *("chat_template", "response_role", "lora_modules", "max_log_len"),
+)
+
 # vLLM's examples end in LLM(**asdict(engine_args)), which needs a dataclass.
 _OptionFields: Any = make_dataclass("_OptionFields", list(OPTIONS), init=False, repr=False)
 
@@ -31,7 +39,7 @@ class EngineArgs(_OptionFields):
         if name in VLLM_ARGUMENTS:
             return None
         raise AttributeError(
-            f"{type(self).__name__} has no option or method {name}; docs/vllm.md lists what is missing"
+            f"{type(self).__name__} has no option or method {name}; docs/from-vllm.md lists what is missing"
         )
 
     def __repr__(self) -> str:
@@ -44,13 +52,13 @@ class EngineArgs(_OptionFields):
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         """Adds the engine's flags to a program's own parser."""
-        add_engine_flags(parser)
+        add_engine_flags(parser, left_out=PROGRAMS_OWN_FLAGS)
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
         """Takes the engine's options from `args`, and leaves the program's own."""
-        return cls(**engine_arguments(args))
+        return cls(**engine_arguments(args, left_out=PROGRAMS_OWN_FLAGS))
 
 
 class AsyncEngineArgs(EngineArgs):
