@@ -95,6 +95,8 @@ def test_a_head_has_the_rows_of_its_tokens(family, head, checkpoint_of):
     overrides = {"architectures": [f"{family}ForSequenceClassification"], "method": "no_post_processing"}
     classifier = checkpoint(checkpoint_of(family), hf_overrides=overrides | {"classifier_from_token": ["y", "a", "n"]})
     np.testing.assert_array_equal(weights_in(classifier)["score.weight"], rows)
+    reranker = checkpoint(checkpoint_of(family), hf_overrides=RERANKER | {"architectures": overrides["architectures"]})
+    np.testing.assert_array_equal(weights_in(reranker)["score.weight"], rows[:1] - rows[2:])
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,7 @@ def test_a_bad_head_is_refused(change, message, checkpoint_of):
         checkpoint(checkpoint_of("Qwen3"), hf_overrides=RERANKER | change).weight_files()
 
 
-@pytest.mark.features
+@pytest.mark.slow
 def test_a_reranker_scores_yes_against_no_as_transformers_does(checkpoint_of):
     with few_quick_graphs():
         llm = LLM(checkpoint_of("Qwen3"), **SMALL, runner="pooling", hf_overrides=RERANKER)

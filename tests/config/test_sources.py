@@ -244,8 +244,7 @@ def test_the_examples_load(path):
 
 
 def test_the_manual_lists_every_option_as_help_does():
-    rows = [
-        line.split(" | ") for line in (ROOT / "docs/options.md").read_text().splitlines() if line.startswith("| `--")
-    ]
+    section = (ROOT / "docs/options.md").read_text().partition("## All options")[2].partition("\n## ")[0]
+    rows = [line.split(" | ") for line in section.splitlines() if line.startswith("| `--")]
     listed = {row[0].strip("| `"): row[-1].removesuffix(" |") for row in rows}
     assert listed == {flag(name): option.help for name, option in OPTIONS.items()}
