@@ -190,7 +190,11 @@ def test_echo_with_logprobs_scores_a_prompt_as_lm_eval_reads_it(seer):
         assert offsets[len(context)] == len(WORDS) and offsets[choice.logprobs.tokens.index("E")] == WORDS.index("E")
 
     alone = complete(WORDS, echo=True, max_tokens=0)
-    assert (alone.choices[0].text, alone.choices[0].finish_reason, alone.usage.completion_tokens) == (WORDS, "length", 0)
+    assert (alone.choices[0].text, alone.choices[0].finish_reason, alone.usage.completion_tokens) == (
+        WORDS,
+        "length",
+        0,
+    )
     assert alone.choices[0].logprobs.token_logprobs == pytest.approx(scored[0].token_logprobs[: len(context)])
     with pytest.raises(openai.BadRequestError, match="max_tokens must be"):
         complete(WORDS, max_tokens=0)

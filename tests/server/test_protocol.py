@@ -29,7 +29,14 @@ def allowed(**described):
 
 
 def test_a_whole_number_may_have_a_point():
-    numbers = {"n": 2, "max_completion_tokens": 100, "top_k": 5, "top_logprobs": 3, "prompt_logprobs": 1, "priority": -1}
+    numbers = {
+        "n": 2,
+        "max_completion_tokens": 100,
+        "top_k": 5,
+        "top_logprobs": 3,
+        "prompt_logprobs": 1,
+        "priority": -1,
+    }
     whole, pointed = (
         ChatCompletionRequest.parse({"messages": HELLO, "logprobs": True} | {k: kind(v) for k, v in numbers.items()})
         for kind in (int, float)

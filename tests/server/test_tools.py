@@ -50,10 +50,15 @@ def test_openais_helpers_parse_a_call_and_send_it_back(puppet):
     for choice in whole, streamed:
         message = choice.message
         assert (message.reasoning, message.reasoning_content, message.content) == ("Hm.", "Hm.", "One moment.")
-        assert (message.tool_calls[0].function.parsed_arguments, choice.finish_reason) == (Forecast(**OSLO), "tool_calls")
+        assert (message.tool_calls[0].function.parsed_arguments, choice.finish_reason) == (
+            Forecast(**OSLO),
+            "tool_calls",
+        )
 
         result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": say("Cold.")}
-        final = puppet.chat([*messages, message, result], {"return_token_ids": True}, **options, max_completion_tokens=9)
+        final = puppet.chat(
+            [*messages, message, result], {"return_token_ids": True}, **options, max_completion_tokens=9
+        )
         assert (final.choices[0].message.content, final.choices[0].message.tool_calls) == ("Cold.", None)
         prompt = prompt_of(puppet, final)
         assert f"{THOUGHT}One moment.<tool_call>" in prompt and json.dumps(OSLO) in prompt
