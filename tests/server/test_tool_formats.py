@@ -14,7 +14,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.asking import flags
-from tests.support.dialects import DIALECTS, OPTIONS, hermes, serving_puppet
+from tests.support.dialects import DIALECTS, OPTIONS, hermes, llama, mistral, mistral_list, serving_puppet
 from tests.support.puppet import Puppet, say
 from tests.support.scripted import start_runner
 from tpu_mm import AsyncEngineArgs, AsyncLLM
@@ -161,10 +161,14 @@ def test_a_schema_applies_after_the_reasoning_and_a_conversation_goes_on(model):
         {"role": "assistant", "content": None, "reasoning": "Look.", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "call_1", "content": "-3"},
     ]
-    described = {"type": "json_schema", "json_schema": {"name": "city", "schema": SCHEMAS["get-weather"]}}
-    answer = model.answer('{"city": "Oslo", "days": 0}', earlier, response_format=described)
-    assert answer.content.startswith('{"city": "Oslo", "days": ') and not answer.calls
-    jsonschema.validate(json.loads(answer.content), SCHEMAS["get-weather"])
+    properties = {"name": {"type": "string"}, "days": CITY["days"]}  # it starts as Llama's calls do
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    described = {"type": "json_schema", "json_schema": {"name": "stay", "schema": schema}}
+    answer = model.answer('{"name": "Oslo", "days": 0}', earlier, response_format=described)
+    assert answer.content.startswith('{"name": "Oslo", "days": ') and not answer.calls
+    jsonschema.validate(json.loads(answer.content), schema)
+    if model.dialect.write_call in (hermes, llama, mistral, mistral_list):  # a grammar leaves JSON as it is
+        assert model.answer(model.dialect.write([WEATHER]), response_format=described).calls == (WEATHER,)
 
 
 FORMATS = {

@@ -1,4 +1,4 @@
-"""Fits a conversation with tools to its template: as plain text if it knows none, or with the ids that it insists on."""
+"""Fits a conversation with tools to its template: as plain text if it knows none, or with the ids that it wants."""
 
 import hashlib
 import json

@@ -84,10 +84,11 @@ def read_python(text: str, tools: Tools) -> list[Call]:
     calls = []
     try:
         for node in getattr(ast.parse(text, mode="eval").body, "elts", ()):
-            if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
+            call = node.right if isinstance(node, ast.BinOp) else node  # Python reads get-time() as a difference
+            if not isinstance(call, ast.Call) or call.args or not all(keyword.arg for keyword in call.keywords):
                 raise ValueError("it is no call with named arguments")
-            arguments = {keyword.arg: ast.literal_eval(keyword.value) for keyword in node.keywords}
-            calls.append(_call(ast.unparse(node.func).replace(" - ", "-"), arguments))
+            name = ast.unparse(node).partition("(")[0].replace(" ", "")
+            calls.append(_call(name, {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}))
     except (SyntaxError, TypeError, MemoryError) as error:  # Python's parser raises the last for a deep nesting
         raise ValueError("it is no list of calls") from error
     return calls

@@ -12,6 +12,7 @@ from tpu_mm.inputs.chat_template import token_pattern
 from tpu_mm.sampling_params import StructuredOutputsParams
 
 ANYTHING = "(?s:.*)"
+JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |[^"{\[]+|.')
 
 
 class ReplyGrammar:
@@ -67,8 +68,9 @@ class ReplyGrammar:
     def _add_call_bodies(self, call_format: CallFormat, choice: ToolChoice) -> str:
         """All of a call but its opener."""
         before, after = call_format.constrained.split("ARGUMENTS")
+        start = self._literal if call_format.opener else _as_json_lexemes
         alternatives = [
-            f"{self._literal(before.replace('NAME', tool.name))} {self._arguments(index, tool, choice)}"
+            f"{start(before.replace('NAME', tool.name))} {self._arguments(index, tool, choice)}"
             for index, tool in enumerate(choice.tools.values())
         ]
         self._rules.append(f"call_body: ({' | '.join(alternatives)}) {self._literal(after + call_format.closer)}")
@@ -95,6 +97,11 @@ class ReplyGrammar:
         pieces = filter(None, re.split(f"({self._special_tokens.pattern})", text))
         ids = self._special_token_ids
         return " ".join(f"<[{ids[piece]}]>" if piece in ids else json.dumps(piece) for piece in pieces)
+
+
+def _as_json_lexemes(text: str) -> str:
+    """A call with no opener starts as an answer in JSON may. The lexer never backs up, so it must cut both alike."""
+    return " ".join(map(json.dumps, JSON_LEXEME.findall(text)))
 
 
 def _escape(text: str) -> str:
