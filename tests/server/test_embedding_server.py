@@ -10,6 +10,7 @@ import numpy as np
 import openai
 import pytest
 import urllib3
+from langchain_openai import OpenAIEmbeddings
 
 import tpu_mm
 from tests.support.asking import NOISE, photo
@@ -109,8 +110,6 @@ def test_a_salt_keeps_the_cache_apart(embedder):
 
 
 def test_langchain_embeds(embedder):
-    from langchain_openai import OpenAIEmbeddings  # its import takes seconds
-
     options = {"model": embedder.model, "api_key": "none", "check_embedding_ctx_length": False}
     http_client = openai.DefaultHttpxClient(verify=embedder.tls)
     model = OpenAIEmbeddings(**options, base_url=f"{embedder.url}/llm/v1", http_client=http_client)

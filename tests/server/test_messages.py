@@ -10,9 +10,11 @@ import pytest
 from anthropic.types import Message
 
 from tests.support.asking import photo
+from tests.support.dialects import hermes
 from tests.support.documents import SHEETS, pdf_of
 from tests.support.media_files import image_file
 from tests.support.processes import PATIENCE
+from tests.support.puppet import say
 from tests.support.servers import data_url, part, says
 
 CAT = image_file(photo("cat", (60, 40)))
@@ -146,6 +148,29 @@ def test_a_call_and_its_result_make_a_round(seer, client):
         *says("Again"),
     ]
     assert_stands_for(seer, client, request, messages, tools=[{"type": "function", "function": FUNCTION}])
+
+
+def test_thinking_text_and_calls_are_blocks_in_order(puppet):
+    client = client_of(puppet, api_key="none")
+    calls = [hermes("weather", {"city": city}) for city in ("Oslo", "Lima")]
+    lines = "<think>\nHm.\n</think>\n\nOne moment.\n" + "\n".join(calls)
+    request = asking(say(lines), model=puppet.model, tools=[TOOL])
+    with client.messages.stream(**request) as stream:
+        streamed = stream.get_final_message()
+    for message in streamed, client.messages.create(**request):
+        thinking, text, oslo, lima = message.content
+        assert (thinking.thinking, text.text, message.stop_reason) == ("Hm.", "One moment.", "tool_use")
+        assert [oslo.input, lima.input] == [{"city": "Oslo"}, {"city": "Lima"}] and thinking.signature
+    hidden = client.messages.create(**request, thinking={"type": "adaptive", "display": "omitted"})
+    assert [block.type for block in hidden.content] == ["text", "tool_use", "tool_use"]
+
+    def count(*content, **more):
+        messages = [*says("Hi"), {"role": "assistant", "content": content}]
+        messages += says({"type": "tool_result", "tool_use_id": oslo.id, "content": "Rain"})
+        return client.messages.count_tokens(model=puppet.model, messages=messages, **more).input_tokens
+
+    assert count(*streamed.content) > count(*streamed.content[1:]), "the template gets the thinking"
+    assert count(oslo, thinking={"type": "disabled"}) > count(oslo), "the template closes the thinking"
 
 
 def test_the_clients_helper_parses_a_format(client):

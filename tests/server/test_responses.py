@@ -1,17 +1,19 @@
 """/v1/responses through OpenAI's client and LangChain. A response is the answer of the chat that it stands for."""
 
 import base64
-import json
 from typing import Literal
 
 import openai
 import pydantic
 import pytest
+from langchain_openai import ChatOpenAI
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.support.asking import NOISE, film, photo
+from tests.support.dialects import hermes
 from tests.support.documents import SHEETS, pdf_of
 from tests.support.media_files import image_file, video_file
+from tests.support.puppet import say
 from tests.support.servers import data_url, part, says
 
 CAT = data_url(image_file(photo("cat", (60, 40))))
@@ -152,6 +154,41 @@ def test_a_call_and_its_result_make_a_round(tool_choice, seer):
     assert_stands_for(seer, request, messages, tools=[{"type": "function", "function": FUNCTION}])
 
 
+def test_reasoning_text_and_calls_are_items_in_order(puppet):
+    calls = [hermes("weather", {"city": city}) for city in ("Oslo", "Lima")]
+    lines = "<think>\nHm.\n</think>\n\nOne moment.\n" + "\n".join(calls)
+    request = asking(puppet, input=say(lines), tools=[TOOL])
+    whole = puppet.client.responses.create(**request)
+    with puppet.client.responses.stream(**request) as stream:
+        for event in stream:
+            assert event.type != "response.reasoning_text.done" or event.text == "Hm."
+        streamed = stream.get_final_response()
+    assert without_ids(streamed) == without_ids(whole)
+    reasoning, _, oslo, lima = whole.output
+    assert (reasoning.content[0].text, whole.output_text) == ("Hm.", "One moment.")
+    assert [Weather.model_validate_json(call.arguments).city for call in (oslo, lima)] == ["Oslo", "Lima"]
+    assert 0 < whole.usage.output_tokens_details.reasoning_tokens < len("<think>\nHm.\n</think>\n\n")
+
+    results = [{"type": "function_call_output", "call_id": call.call_id, "output": "Rain"} for call in (oslo, lima)]
+    functions = [{"id": call.call_id, "function": {"name": "weather", "arguments": call.arguments}} for call in (oslo, lima)]
+    turn = {"role": "assistant", "reasoning": "Hm.", "content": "One moment."}
+    messages = [*says("Hi"), turn | {"tool_calls": [each | {"type": "function"} for each in functions]}]
+    messages += [{"role": "tool", "tool_call_id": call.call_id, "content": "Rain"} for call in (oslo, lima)]
+    assert_stands_for(puppet, {"input": [user("Hi"), *streamed.output, *results]}, messages)
+
+    cut = puppet.client.responses.create(**request | {"max_output_tokens": whole.usage.output_tokens - 9})
+    assert ([item.type for item in cut.output[2:]], cut.status) == (["function_call", "message"], "incomplete")
+
+
+def test_a_format_and_logprobs_begin_after_the_reasoning(puppet):
+    lines = '<think>\nHm.\n</think>\n\n{"city": "Lima"}'
+    request = asking(puppet, input=say(lines), text_format=Weather, include=[LOGPROBS])
+    response = puppet.client.responses.parse(**request)
+    reasoning, message = response.output
+    assert (reasoning.content[0].text, response.output_parsed) == ("Hm.", Weather(city="Lima"))
+    assert "".join(entry.token for entry in message.content[0].logprobs).lstrip().startswith(response.output_text)
+
+
 def test_logprobs_are_the_chats(seer):
     chat = seer.chat(says("Hi"), {"ignore_eos": True}, logprobs=True, top_logprobs=2)
     request = asking(seer, input="Hi", max_output_tokens=4, include=[LOGPROBS], top_logprobs=2)
@@ -166,21 +203,19 @@ def test_logprobs_are_the_chats(seer):
 
 
 def test_langchain_asks_streams_and_calls(seer):
-    from langchain_openai import ChatOpenAI  # its import takes seconds
-
     options = {"model": seer.model, "base_url": f"{seer.url}/v1", "api_key": "sesame", "max_retries": 0}
     model = ChatOpenAI(**options, temperature=0, max_tokens=200, use_responses_api=True)
     messages = says("See", part("image", CAT))
     expected = seer.chat(messages).choices[0].message.content
-    assert model.invoke(messages, max_tokens=4).text == expected
-    assert "".join(chunk.text for chunk in model.stream(messages, max_tokens=4)) == expected
+    assert model.invoke(messages, max_completion_tokens=4).text == expected
+    assert "".join(chunk.text for chunk in model.stream(messages, max_completion_tokens=4)) == expected
     assert type(model.with_structured_output(Weather).invoke("Where?")) is Weather
 
     asked = model.bind_tools([Weather], tool_choice="Weather").invoke("Weather?")
     (call,) = asked.tool_calls
     assert call["name"] == "Weather" and Weather(**call["args"])
     history = [*says("Weather?"), asked, {"role": "tool", "tool_call_id": call["id"], "content": "Rain"}]
-    answered = model.bind_tools([Weather]).invoke(history, max_tokens=2)
+    answered = model.bind_tools([Weather]).invoke(history, max_completion_tokens=2)
     assert answered.usage_metadata["input_tokens"] > asked.usage_metadata["input_tokens"]
 
 
@@ -239,6 +274,6 @@ def test_a_bad_file_is_named_and_nothing_is_stored(seer):
     with pytest.raises(openai.BadRequestError, match="image 1"):
         seer.client.responses.create(**asking(seer, input=[user({"type": "input_image", "image_url": CAT[:200]})]))
     response = seer.client.responses.create(**asking(seer, input="Hi", max_output_tokens=1, store=True))
-    assert json.loads(response.to_json())["store"] is False
+    assert response.store is False
     with pytest.raises(openai.NotFoundError, match="no response is stored"):
         seer.client.responses.retrieve(response.id)
