@@ -221,7 +221,9 @@ def test_the_version_and_openapi_describe_this_server(embedder, seer):
 
 
 def test_a_root_path_may_be_there_or_not(embedder):
-    assert post(embedder, "/llm/v1/embeddings", input="a")["data"] == post(embedder, "/v1/embeddings", input="a")["data"]
+    assert (
+        post(embedder, "/llm/v1/embeddings", input="a")["data"] == post(embedder, "/v1/embeddings", input="a")["data"]
+    )
     assert {embedder.request(path).status for path in ("/llm/health", "/health", "/llm/", "/llm/page/app.js")} == {200}
     assert embedder.request("/llm").headers["Location"] == "/llm/"
     assert embedder.request("/llmx/health").status == 404

@@ -113,7 +113,11 @@ SAYS_ONE_TWO = GREEDY | {"structured_outputs": {"choice": ["Ünï 猫, two"]}}
         ({"extra_body": SAYS_ONE_TWO}, ("end_turn", None), {"text": "Ünï 猫, two"}),
         ({"extra_body": SAYS_ONE_TWO, "stop_sequences": [", t"]}, ("stop_sequence", ", t"), {"text": "Ünï 猫"}),
         ({"extra_body": SAYS_ONE_TWO, "stop_sequences": ["Ü"]}, ("stop_sequence", "Ü"), {"text": ""}),
-        ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "weather"}}, ("tool_use", None), {"name": "weather"}),
+        (
+            {"tools": [TOOL], "tool_choice": {"type": "tool", "name": "weather"}},
+            ("tool_use", None),
+            {"name": "weather"},
+        ),
     ],
 )
 def test_a_stream_adds_up_to_the_whole_message(more, ending, block, client):

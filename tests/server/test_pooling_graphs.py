@@ -12,7 +12,10 @@ TEXTS = ["Hi", "What is the weather like there at this time of the year, in the 
 
 
 def run_transformers(model_class, folder):
-    model, tokenizer = model_class.from_pretrained(folder, dtype=torch.float32), hf.AutoTokenizer.from_pretrained(folder)
+    model, tokenizer = (
+        model_class.from_pretrained(folder, dtype=torch.float32),
+        hf.AutoTokenizer.from_pretrained(folder),
+    )
     with torch.no_grad():
         return [model(torch.tensor([tokenizer.encode(text)])) for text in TEXTS]
 

@@ -170,7 +170,9 @@ def test_reasoning_text_and_calls_are_items_in_order(puppet):
     assert 0 < whole.usage.output_tokens_details.reasoning_tokens < len("<think>\nHm.\n</think>\n\n")
 
     results = [{"type": "function_call_output", "call_id": call.call_id, "output": "Rain"} for call in (oslo, lima)]
-    functions = [{"id": call.call_id, "function": {"name": "weather", "arguments": call.arguments}} for call in (oslo, lima)]
+    functions = [
+        {"id": call.call_id, "function": {"name": "weather", "arguments": call.arguments}} for call in (oslo, lima)
+    ]
     turn = {"role": "assistant", "reasoning": "Hm.", "content": "One moment."}
     messages = [*says("Hi"), turn | {"tool_calls": [each | {"type": "function"} for each in functions]}]
     messages += [{"role": "tool", "tool_call_id": call.call_id, "content": "Rain"} for call in (oslo, lima)]

@@ -11,8 +11,8 @@ from pydantic import SkipValidation, model_validator
 from tpu_mm.api.fetching import kind_of_text
 from tpu_mm.api.fields import RequestModel, field_error
 from tpu_mm.api.protocol import ChatFields, OpenAIRequest
-from tpu_mm.api.route_replies import WholeResponse
 from tpu_mm.api.responses import Json
+from tpu_mm.api.route_replies import WholeResponse
 from tpu_mm.api.translation import parse_at
 from tpu_mm.engine.input_config import InputConfig
 from tpu_mm.engine.scoring import Scoring

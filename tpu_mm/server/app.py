@@ -16,8 +16,8 @@ from tpu_mm.api.errors import ApiError, as_api_error, is_unexpected
 from tpu_mm.api.fetching import UrlReader, max_open_requests
 from tpu_mm.api.fields import RequestModel, parse_json
 from tpu_mm.api.protocol import DetokenizeRequest, TokenizeChatRequest, TokenizeCompletionRequest
-from tpu_mm.api.route_replies import EventStream, WholeResponse
 from tpu_mm.api.responses import Json
+from tpu_mm.api.route_replies import EventStream, WholeResponse
 from tpu_mm.api.routes import (
     COUNT_TOKENS_ROUTE,
     MESSAGES_ROUTE,

@@ -7,8 +7,8 @@ from tpu_mm.api.anthropic.errors import anthropic_error
 from tpu_mm.api.chat_deltas import ChatDelta, Reasoning, ToolCall
 from tpu_mm.api.errors import ApiError
 from tpu_mm.api.protocol import GenerationRequest
-from tpu_mm.api.route_replies import Block, BlockReply
 from tpu_mm.api.responses import Json
+from tpu_mm.api.route_replies import Block, BlockReply
 from tpu_mm.api.serving import Completion
 
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

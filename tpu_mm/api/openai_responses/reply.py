@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Iterator
 from tpu_mm.api.chat_deltas import ChatDelta, Reasoning, Text, ToolCall
 from tpu_mm.api.errors import ApiError
 from tpu_mm.api.protocol import GenerationRequest
-from tpu_mm.api.route_replies import Block, BlockReply
 from tpu_mm.api.responses import Json
+from tpu_mm.api.route_replies import Block, BlockReply
 from tpu_mm.api.serving import Completion
 
 ID_PREFIXES = {Reasoning: "rs", Text: "msg", ToolCall: "fc"}
