@@ -35,5 +35,5 @@ for name, pages in documents.items():
     tags = DocTagsDocument.from_doctags_and_image_pairs([pages[number] for number in sorted(pages)], images=None)
     path = arguments.folder / f"{name}.md"
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(DoclingDocument.load_from_doctags(tags).export_to_markdown() + "\n")
+    path.write_text(DoclingDocument.load_from_doctags(tags).export_to_markdown() + "\n", encoding="utf-8")
     print(path)

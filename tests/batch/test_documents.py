@@ -12,7 +12,7 @@ from tests.support.documents import SHEETS, locked_pdf, pdf_of, tiff_of
 from tests.support.jobs import many_rows, outcomes
 from tests.support.media_files import image_file
 from tests.support.servers import part, says
-from tpu_mm.batch import page_counts
+from tpu_mm.batch import folders, page_counts
 from tpu_mm.batch.folders import MediaFiles
 from tpu_mm.config.options import Config
 
@@ -130,3 +130,17 @@ def test_the_summary_counts_the_cut_answers_of_every_run(batch, tmp_path):
     assert "2 of the answers were cut short" in batch(folder, output, *ASK)[1]
     said = batch(folder, output, *ASK)[1]
     assert "this run added 0" in said and "2 of the answers were cut short" in said
+
+
+def test_a_tiffs_one_failed_row_gives_way_to_its_pages(batch, tmp_path, monkeypatch):
+    """Outputs from before pages had rows hold such an error, and no result for a PDF."""
+    picture = image_file(SHEETS[0].picture())
+    folder = folder_of(tmp_path / "in", {"a.png": picture, "fax.tif": tiff_of(SHEETS)})
+    output = tmp_path / "out.jsonl"
+    with monkeypatch.context() as patch:
+        patch.setattr(folders, "DOCUMENT_EXTENSIONS", ())
+        assert "2 results: 1 answered, 1 failed" in batch(folder, output, *ASK, "--max-document-pages=1")[1]
+    (kept,) = [line for line in output.read_bytes().splitlines(True) if b'"a.png"' in line]
+    folder_of(folder, {"b.pdf": pdf_of(SHEETS[:1])})
+    assert "5 results: 5 answered, 0 failed\nthis run added 4," in batch(folder, output, *ASK)[1]
+    assert output.read_bytes().startswith(kept)

@@ -34,6 +34,7 @@ NUM_READERS = 16
 COPY_BYTES = 2**20
 RECORDING = "the recording"  # in messages
 ROWS_AT_ONCE = 256
+MAX_KEPT_DIGESTS = 1024
 # A bucket's folder may hold far more than the job names, so it is listed only once this many of its files are needed.
 READS_BEFORE_LISTING = 64
 
@@ -61,9 +62,13 @@ class RowFiles:
             roots.append(config.allowed_local_media_path)
         self._allowed_folders = [os.path.realpath(root) for root in roots if not root.startswith(GCS)]
         self._allowed_prefixes = [_normal_address(root.rstrip("/") + "/") for root in roots if root.startswith(GCS)]
-        # Each page of a document is a row, and they share one reading of it.
+        # Each page of a document is a row, and they share one reading and one digest of it.
         documents: LRUCache[Any, bytes] = LRUCache(MAX_BYTES, getsizeof=len)
         self._read_document = cached(documents, condition=threading.Condition())(self._read_file)
+        digests: LRUCache[Any, str] = LRUCache(MAX_KEPT_DIGESTS)
+        self._digest_document = cached(digests, key=_reading_key, condition=threading.Condition())(
+            lambda location, data: _digest(location, [data])
+        )
 
     def read(self, source: str, name: str) -> bytes:
         """`name` is what messages call the file, such as "image 2"."""
@@ -98,7 +103,9 @@ class RowFiles:
         """Returns the mark of one source that held this data."""
         if _is_inline(source):  # its data is in the row, and so in the row's key
             return {}
-        return _mark(source, self.locate(source), [data])
+        location = self.locate(source)
+        is_page = PageAddress.parse(source).page is not None
+        return _mark(source, self._digest_document(location, data) if is_page else _digest(location, [data]))
 
     def _read_file(self, location: str) -> bytes:
         folder, file_name = split(location)
@@ -148,7 +155,7 @@ class RecordingFile:
 
     def mark(self) -> Marks:
         with _reporting(RECORDING, self._source, self._location):
-            return _mark(self._source, self._location, self._blocks())
+            return _mark(self._source, _digest(self._location, self._blocks()))
 
     def close(self) -> None:
         self._file.close()
@@ -239,7 +246,16 @@ def _reporting(name: str, source: str, location: str) -> Iterator[None]:
         raise MediaError(f"cannot read {name}{place}: {reason}") from error
 
 
-def _mark(source: str, location: str | None, blocks: Iterable[bytes]) -> Marks:
+def _mark(source: str, digest: str) -> Marks:
+    return {fingerprint(source, DIGITS): digest}
+
+
+def _reading_key(location: str | None, data: bytes) -> tuple[str | None, int]:
+    """A file may have changed when it is read again. A bytes object works out its hash only once."""
+    return location, hash(data)
+
+
+def _digest(location: str | None, blocks: Iterable[bytes]) -> str:
     digest: Any = hashlib.sha256()
     if location and location.startswith(GCS):
         import google_crc32c  # comes with Google's client
@@ -247,7 +263,7 @@ def _mark(source: str, location: str | None, blocks: Iterable[bytes]) -> Marks:
         digest = google_crc32c.Checksum()  # the checksum that a listing of the bucket gives
     for block in blocks:
         digest.update(block)
-    return {fingerprint(source, DIGITS): digest.digest().hex()[:DIGITS]}
+    return digest.digest().hex()[:DIGITS]
 
 
 def _normal_address(location: str) -> str:

@@ -12,14 +12,16 @@ from tpu_mm.engine.bootstrap import on_every_host
 from tpu_mm.errors import RequestError
 from tpu_mm.inputs.audio import load_audio
 from tpu_mm.inputs.base import MediaLimits
+from tpu_mm.inputs.document_files import PageAddress
+from tpu_mm.inputs.documents import Page, PageSplitter
 from tpu_mm.inputs.image_files import load_image
 from tpu_mm.inputs.video import load_video
 from tpu_mm.process import collector_paused
-from tpu_mm.sampling_params import SamplingParams
+from tpu_mm.sampling_params import SamplingParams, StructuredOutputsParams
 
 log = logging.getLogger(__name__)
 
-LOADERS: dict[str, Callable[..., Any]] = {"image": load_image, "video": load_video, "audio": load_audio}
+LOADERS: dict[str, Callable[..., Any]] = {"video": load_video, "audio": load_audio}
 
 
 class MediaInput(NamedTuple):
@@ -35,17 +37,25 @@ def run(arguments: Namespace, config: Config) -> int:
 
 
 def load_files(files: Sequence[MediaPath], config: Config) -> list[MediaInput]:
-    """Loads the files that --image, --video and --audio name."""
+    """Loads the files that --image, --video and --audio name. A document gives an image for each page."""
     limits = MediaLimits.of(config)
+    splitter = PageSplitter(config)
     media = []
     for file in files:
-        source = LOADERS[file.modality](Path(file.path), f"{file.modality} {file.path}", limits)
-        media.append(MediaInput(file.modality, source))
+        name = f"{file.modality} {file.path}"
+        if file.modality in LOADERS:
+            media.append(MediaInput(file.modality, LOADERS[file.modality](Path(file.path), name, limits)))
+            continue
+        for source in splitter.split(Path(PageAddress.parse(file.path).file), name, address=file.path):
+            image = source.load(limits) if isinstance(source, Page) else load_image(source, name, limits)
+            media.append(MediaInput("image", image))
     return media
 
 
 def _generate(arguments: Namespace, config: Config) -> int:
     sampling = sampling_options(arguments)
+    if arguments.json_schema is not None:
+        sampling["structured_outputs"] = StructuredOutputsParams(json=arguments.json_schema)
     defaults: dict[str, Any] = {"max_tokens": None, "seed": config.seed}
     SamplingParams(**defaults | sampling)  # checks the flags
     media = load_files(arguments.media, config)
@@ -65,8 +75,8 @@ def _generate(arguments: Namespace, config: Config) -> int:
     except RequestError as error:
         raise RequestError(f"with {engine_config.checkpoint.generation_config.source}, {error}") from error
     # A base model has no chat template, and continues the text as it is.
-    is_chat = bool(media or engine_config.preprocessor.chats.template)
-    prompt = Chat(question(arguments.prompt, media)) if is_chat else arguments.prompt
+    is_chat = bool(media or arguments.system is not None or engine_config.preprocessor.chats.template)
+    prompt = Chat(question(arguments.prompt, media, arguments.system)) if is_chat else arguments.prompt
     request = process_inputs(engine_config, prompt, params)
 
     engine = LLMEngine(engine_config)
