@@ -174,7 +174,7 @@ def assert_same_prompt(prompt, expected):
 def test_pages_share_the_context_as_images_do(checkpoint_of):
     """At their own size, these would not fit."""
     sheets = [sheet._replace(width=200, height=280) for sheet in SHEETS]
-    preprocessor = preprocessor_of(checkpoint_of("Qwen25VL"), max_model_len=200)
+    preprocessor = preprocessor_of(checkpoint_of("Qwen25VL"), max_model_len=150)
     expected = preprocessor.prepare(Chat(question("Hi", [("image", sheet.picture()) for sheet in sheets])))
     alone = preprocessor.prepare(Chat(question("Hi", [("image", sheets[0].picture())])))
     assert expected.placeholders[0].item.num_embeds < alone.placeholders[0].item.num_embeds

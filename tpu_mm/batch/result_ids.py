@@ -40,6 +40,7 @@ HASHED_WITH_NAMES = (
     "enable_auto_tool_choice",
     "tool_call_parser",
     "reasoning_parser",
+    "pooler_config",
 )
 
 # The files that transformers reads in a model's folder. Others, such as notes and a trainer's state, may change freely.

@@ -206,7 +206,7 @@ class InputPreprocessor:
         return {modality: modality_items for modality, modality_items in by_modality.items() if modality_items}
 
     def _check_length(self, num_tokens: int, items: Sequence[MultiModalItem], is_lower_bound: bool = False) -> None:
-        generates = not self._model.num_labels
+        generates = self._model.generates
         max_prompt_len = self._max_model_len - 1 if generates else self._max_model_len
         if num_tokens <= max_prompt_len:
             return
