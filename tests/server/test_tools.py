@@ -12,7 +12,7 @@ from langchain_openai import ChatOpenAI
 
 from tests.support.dialects import hermes
 from tests.support.puppet import say
-from tests.support.servers import says
+from tests.support.servers import says, serving
 
 
 class Forecast(pydantic.BaseModel):
@@ -146,3 +146,28 @@ def test_a_schema_that_cannot_bind_a_call_is_a_400_only_where_it_must(puppet):
     with pytest.raises(openai.BadRequestError, match="uniqueItems") as caught:
         ask(puppet, "", tools=tools, tool_choice="required")
     assert caught.value.param == "tools"
+
+
+@pytest.mark.exhaustive
+def test_real_weights_that_know_no_tools_make_valid_calls():
+    """SmolLM2's template has no place for tools."""
+    question = says("What is the weather in Lima?")
+    options = {"tools": [FORECAST, CLOCK], "max_completion_tokens": 80, "parallel_tool_calls": False}
+    named = {"type": "function", "function": {"name": "Forecast"}}
+    with serving("HuggingFaceTB/SmolLM2-135M-Instruct", "--max-num-seqs=1", "--dtype=float32") as server:
+        for choice in "required", named:
+            message = server.chat(question, tool_choice=choice, **options).choices[0].message
+            (call,) = message.tool_calls
+            assert Forecast.model_validate_json(call.function.arguments).city == "Lima"
+        chunks = server.chat(question, tool_choice=named, stream=True, **options)
+        (streamed,) = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+        assert streamed.function.arguments == call.function.arguments
+
+        # Left to itself it writes no call, so it is given one's start and must go on within the strict schema.
+        marker = server.request("/tokenize", {"prompt": "<"}).json()["tokens"][-1]
+        print(server.chat(question, **options).choices[0].message, marker)
+        example = [*question, message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}]
+        print(server.chat(example, **options).choices[0].message)
+        example += [{"role": "assistant", "content": "It is sunny."}, *says("What is the weather in Rome?")]
+        print(server.chat(example, **options).choices[0].message)
+        server.assert_idle()

@@ -123,7 +123,7 @@ DIALECTS = {
         glm,
         "<tool_call>{{ f.name }}<arg_key>{{ f.arguments }}</tool_call>",
         separator="\n",
-        thought="<think>{}</think>\n",
+        thought="\n<think>{}</think>\n",
     ),
     "Gemma4": Dialect(
         gemma,

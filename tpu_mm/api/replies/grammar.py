@@ -40,7 +40,7 @@ class ReplyGrammar:
         """No call can start in it, since the parser would take that call, and no schema would have bound it."""
         self._add_free_text("THOUGHT", without=[markers.closer, call_opener])
         rest = self._text_until("thought", "THOUGHT", markers.closer) + r" /\n{1,2}/?"
-        return rest if is_open else f"({self._literal(markers.opener)} {rest})?"
+        return rest if is_open else rf'("\n"? {self._literal(markers.opener)} {rest})?'  # GLM starts with a line break
 
     def calls(self, call_format: CallFormat, choice: ToolChoice) -> str:
         """One call, or several."""
