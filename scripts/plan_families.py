@@ -85,6 +85,7 @@ SMALLEST_MODELS = [  # of each family
     Case("adept/persimmon-8b-chat", "persimmon-8b", "v5e-4"),
     Case("openai-community/gpt2", None, "v5e-1"),
     Case("Skywork/Skywork-Reward-V2-Qwen3-0.6B", "skywork-reward-0.6b", "v5e-1"),
+    Case("intfloat/e5-mistral-7b-instruct", "e5-mistral-7b", "v5e-4"),
 ]
 OTHER_CASES = [
     Case("llava-hf/llava-1.5-7b-hf", "llava-1.5-7b", "v6e-1"),

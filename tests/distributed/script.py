@@ -8,7 +8,7 @@ from dataclasses import replace
 import jax
 
 from precompile.storage import HeldFolder
-from tests.support.asking import chosen_logprobs, greedy, questions
+from tests.support.asking import all_logprobs, greedy, questions
 from tests.support.pallas_on_cpu import backend_with
 from tpu_mm import LLM
 from tpu_mm.kernels import backend
@@ -39,8 +39,8 @@ if "--another" in sys.argv:
     except ValueError as error:
         print("refused:", error, file=sys.stderr)
     llm = LLM(**json.loads(sys.argv[1]) | json.loads(sys.argv[-1]))
-outputs = llm.chat(questions(), greedy(12))
-answers = [[output.outputs[0].token_ids, chosen_logprobs(output).tolist()] for output in outputs]
+outputs = llm.chat(questions(), greedy(12, prompt_logprobs=0))
+answers = [[output.outputs[0].token_ids, all_logprobs(output)] for output in outputs]
 devices = [len(jax.local_devices()), len(llm._engine.engine_config.target.devices)]
 print(json.dumps({"answers": answers, "devices": devices, "process_index": jax.process_index()}), flush=True)
 

@@ -20,4 +20,4 @@ def test_hosts_give_the_answers_of_one_device(options, checkpoint_of, hosts):
     """Six experts over four devices: the hosts read four and two of them, and trade if they split the width."""
     options = FEW_GRAPHS | options | {"model": checkpoint_of("Qwen3VLMoe")}
     driver, _ = hosts.all(2, *script(options | {"tensor_parallel_size": 4}))
-    assert_answers(driver.exits(0), LLM(**options).chat(questions(), greedy(12)))
+    assert_answers(driver.exits(0), LLM(**options).chat(questions(), greedy(12, prompt_logprobs=0)))

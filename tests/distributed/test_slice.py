@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from precompile.bundle import Bundle, Entry
-from tests.support.asking import NOISE, PHOTOS, chosen_logprobs, flags, greedy, questions
+from tests.support.asking import NOISE, PHOTOS, all_logprobs, flags, greedy, questions
 from tests.support.processes import free_port, listening, private_network, running_hosts
 from tpu_mm import LLM
 
@@ -32,7 +32,7 @@ def assert_answers(driver, expected):
     assert report["devices"] == [2, 4]
     for (tokens, logprobs), output in zip(report["answers"], expected, strict=True):
         assert tokens == output.outputs[0].token_ids
-        np.testing.assert_allclose(logprobs, chosen_logprobs(output), atol=NOISE, rtol=0)
+        np.testing.assert_allclose(logprobs, all_logprobs(output), atol=NOISE, rtol=0)
     return report
 
 
@@ -66,7 +66,7 @@ def options(first_run):
 
 @pytest.fixture
 def expected(llm_of):
-    return llm_of("Qwen2VL").chat(questions(), greedy(12))
+    return llm_of("Qwen2VL").chat(questions(), greedy(12, prompt_logprobs=0))
 
 
 @pytest.fixture
@@ -201,14 +201,14 @@ def test_real_weights_give_the_same_tokens_however_they_are_split(hosts, tmp_pat
     options["mm_processor_kwargs"] = {"size": {"longest_edge": 512}}
     single = LLM(**options)
     expected, size = (
-        single.chat(questions(), greedy(12)),
+        single.chat(questions(), greedy(12, prompt_logprobs=0)),
         single._engine.engine_config.checkpoint.weight_files()[0].listed.size,
     )
     assert "cat" in expected[0].outputs[0].text.lower()
     del single
 
     options["tensor_parallel_size"] = 4
-    for output, other in zip(LLM(**options).chat(questions(), greedy(12)), expected, strict=True):
+    for output, other in zip(LLM(**options).chat(questions(), greedy(12, prompt_logprobs=0)), expected, strict=True):
         assert output.outputs[0].token_ids == other.outputs[0].token_ids
 
     options["bundle_dir"] = tmp_path
@@ -226,4 +226,4 @@ def test_real_weights_give_the_same_tokens_however_they_are_split(hosts, tmp_pat
 def test_hosts_quantise_their_shares_as_one_device_does_the_whole(checkpoint_of, hosts):
     options = FEW_GRAPHS | {"model": checkpoint_of("Qwen2VL"), "quantization": "int8"}
     driver, _ = hosts.all(2, *script(options | {"tensor_parallel_size": 4}))
-    assert_answers(driver.exits(0), LLM(**options).chat(questions(), greedy(12)))
+    assert_answers(driver.exits(0), LLM(**options).chat(questions(), greedy(12, prompt_logprobs=0)))

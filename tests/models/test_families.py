@@ -8,6 +8,7 @@ import torch
 
 from tests.support.asking import assert_same, chat, chosen_logprobs, greedy, limited, photo
 from tests.support.checkpoints import BUILDERS, CLASSIFIERS, MODALITIES, ONE_IMAGE
+from tests.support.checkpoints.embedding import EMBEDDERS
 from tests.support.checkpoints.whisper import TRANSCRIBERS
 from tests.support.conversations import MULTIMODAL, alike, conversations, min_encoder_pages, min_step_tokens, samples
 from tpu_mm.loader.checkpoint import Checkpoint
@@ -37,7 +38,7 @@ def test_matches_transformers(family, llm_of, transformers_of, compiles):
 
 
 def test_every_architecture_has_a_checkpoint_here(checkpoint_of):
-    found = [Checkpoint(str(checkpoint_of(family))) for family in BUILDERS | CLASSIFIERS | TRANSCRIBERS]
+    found = [Checkpoint(str(checkpoint_of(family))) for family in BUILDERS | CLASSIFIERS | EMBEDDERS | TRANSCRIBERS]
     covered = {(checkpoint.family, checkpoint.hf_adapter.fields["architectures"][0]) for checkpoint in found}
     assert covered == {(family, architecture) for family in FAMILIES for architecture in family.architectures}
 

@@ -41,6 +41,9 @@ def test_a_nan_in_a_prompt_ends_that_request_alone(kernels, checkpoint_of, tmp_p
     for completion in [neighbour, *generate(sound, sound, sound, sound)]:  # these take over the broken pages
         assert (completion.token_ids, completion.finish_reason) == (expected.token_ids, "length")
 
+    scored = llm.generate([broken, sound], greedy(1, prompt_logprobs=0))
+    assert [output.outputs[0].finish_reason for output in scored] == ["error", "length"]
+
     prefix = list(range(50, 90))  # more than a page
     (expected,) = generate([*prefix, 10])
     llm.reset_prefix_cache()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.scheduling.test_scheduler import LIMITS, Simulation, expected_answer, item, request
-from tpu_mm.scheduling.request_queue import FairRequestQueue, FCFSRequestQueue
+from tpu_mm.scheduling.request_queue import FairRequestQueue, FCFSRequestQueue, PriorityRequestQueue
 from tpu_mm.scheduling.scheduler import MediaShare, Scheduler
 
 
@@ -37,6 +37,14 @@ def test_callers_with_one_answer_each_are_served_in_order_and_never_preempted():
         simulation.scheduler.add_request(endless(name, [[3]], 5, turn=name))
     simulation.drain()
     assert list(simulation.answers) == list("abcdefgh") and simulation.scheduler.num_preemptions == 0
+
+
+def test_the_lowest_priority_starts_first_and_equals_keep_their_order():
+    simulation = Simulation(replace(LIMITS, max_num_seqs=1), PriorityRequestQueue)
+    for name, priority in zip("abcde", [2, 0, -1, 0, 2]):
+        simulation.scheduler.add_request(replace(endless(name, [[3]], 3, turn=name), priority=priority))
+    simulation.drain()
+    assert list(simulation.answers) == list("cbdae") and simulation.scheduler.num_preemptions == 0
 
 
 def test_text_passes_photos_even_one_whose_prefill_is_under_way():

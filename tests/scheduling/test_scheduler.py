@@ -18,7 +18,7 @@ from tpu_mm.scheduling.cache_groups import FULL_ATTENTION, RECURRENT, CacheGroup
 from tpu_mm.scheduling.limits import SchedulerLimits
 from tpu_mm.scheduling.output import NO_STATE, NON_FINITE
 from tpu_mm.scheduling.request import Request
-from tpu_mm.scheduling.request_queue import FairRequestQueue, FCFSRequestQueue
+from tpu_mm.scheduling.request_queue import FairRequestQueue, FCFSRequestQueue, PriorityRequestQueue
 from tpu_mm.scheduling.scheduler import MediaShare, Scheduler, StepBudget
 
 PLACEHOLDER, BREAK, EOS = 1, 2, 0
@@ -123,6 +123,7 @@ class Simulation:
         self.limits, self.scheduler, self.chance = limits, Scheduler(limits, queue()), chance
         self.kv, self.encoder_cache, self.slots = {}, {}, {}
         self.in_flight, self.steps, self.answers, self.finished = deque(), [], {}, set()
+        self.read = {}  # each request's positions, in the order in which they were read
 
     def step(self):
         earlier = len(self.in_flight)
@@ -189,6 +190,9 @@ class Simulation:
                     token = attend(token, index, held.seen, keys, held.num_real_keys)
                 self.kv[self.address(state, index)] = token
             state["done"] += count
+        positions = [position for _, context, start in self.chunks(step) for position in range(start, len(context))]
+        for read in step.prompt_reads:
+            self.read.setdefault(read.request_id, []).extend(positions[index] for index in read.batch_indices)
         for index, group in enumerate(limits.cache_groups):
             if group.recurrent:
                 self.run_states(step)
@@ -268,7 +272,7 @@ any_limits = st.builds(
 @given(
     any_limits,
     st.lists(events, min_size=6, max_size=30),
-    st.sampled_from([FCFSRequestQueue, FairRequestQueue]),
+    st.sampled_from([FCFSRequestQueue, FairRequestQueue, PriorityRequestQueue]),
     st.sampled_from([0, 0.3]),
 )
 def test_every_request_ends_with_the_right_tokens_and_everything_comes_back(limits, history, queue, odds):
@@ -279,7 +283,7 @@ def test_every_request_ends_with_the_right_tokens_and_everything_comes_back(limi
 @given(
     any_limits,
     st.lists(events, min_size=6, max_size=30),
-    st.sampled_from([FCFSRequestQueue, FairRequestQueue]),
+    st.sampled_from([FCFSRequestQueue, FairRequestQueue, PriorityRequestQueue]),
     st.sampled_from([0, 0.3]),
 )
 def test_so_it_does_with_cross_attention(limits, history, queue, odds):
@@ -300,6 +304,9 @@ def check_history(limits, history, queue, odds, make_request):
     for kind, *details in history:
         if kind == "add":
             new = make_request(str(len(asked)), *details)
+            num_tokens = len(new.prompt.token_ids)
+            read_positions = np.arange(rng.randrange(num_tokens), num_tokens, 2) if rng.random() < 0.3 else None
+            new = replace(new, priority=rng.randrange(3), read_positions=read_positions)
             try:
                 scheduler.add_request(new)
             except RequestError:
@@ -317,6 +324,8 @@ def check_history(limits, history, queue, odds, make_request):
     for name, each in asked.items():
         answer = simulation.answers.get(name, [])
         assert answer == expected_answer(each)[: len(answer) if name in aborted else None]
+        if each.read_positions is not None and name not in aborted:
+            assert simulation.read[name] == each.read_positions.tolist()
     longest = Request(request("z", [[9] * (limits.num_kv_pages * limits.page_size)], 1), [])
     assert scheduler.kv_cache_manager.usage == 0
     longest.slot = scheduler.kv_cache_manager.allocate(longest)

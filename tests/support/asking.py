@@ -63,6 +63,12 @@ def chosen_logprobs(output):
     return np.array([top[token].logprob for token, top in zip(answer.token_ids, answer.logprobs, strict=True)])
 
 
+def all_logprobs(output):
+    """Those of the prompt's text, with `prompt_logprobs=0`, and then those of the answer."""
+    of_prompt = [logprob.logprob for entry in output.prompt_logprobs if entry for logprob in entry.values()]
+    return of_prompt + chosen_logprobs(output).tolist()
+
+
 def assert_same(outputs, expected):
     for output, other in zip(outputs, expected, strict=True):
         assert output.prompt_token_ids == other.prompt_token_ids

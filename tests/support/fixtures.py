@@ -13,6 +13,7 @@ from precompile import compile as build
 from precompile.tracing import LoweringProcess
 from tests.support.buckets import cloud_storage
 from tests.support.checkpoints import BUILDERS, CLASSIFIERS, ENGINE_OPTIONS, SIBLINGS
+from tests.support.checkpoints.embedding import EMBEDDERS
 from tests.support.checkpoints.whisper import TRANSCRIBERS
 from tests.support.dialects import DIALECTS, serving_puppet
 from tests.support.processes import running_hosts
@@ -37,7 +38,7 @@ def checkpoint_of(tmp_path_factory):
     @cache
     def write(family):
         folder = tmp_path_factory.mktemp(family)
-        (BUILDERS | SIBLINGS | CLASSIFIERS | TRANSCRIBERS)[family](folder)
+        (BUILDERS | SIBLINGS | CLASSIFIERS | EMBEDDERS | TRANSCRIBERS)[family](folder)
         return folder
 
     return write

@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,11 @@ FORMS = {
     "chameleon": ("{}", "<image>"),
 }
 NO_CODE = {"trust_remote_code": False}
+
+
+class Reading(NamedTuple):
+    hidden_states: np.ndarray  # [tokens, width]
+    logprobs: np.ndarray  # [tokens, vocab]
 
 
 class Transformers:
@@ -107,14 +113,26 @@ class Transformers:
             inputs["input_features"] = self.processor._retrieve_input_features(clips, **options)
         return inputs
 
-    def greedy(self, inputs, tokens, **settings):
-        """The tokens, and [tokens, vocab] logprobs."""
+    def _model_for(self, inputs):
         if self.model.config.model_type in ("glm4v", "glm_ocr") and "mm_token_type_ids" in inputs:
             # transformers takes every image token for both modalities, so it fails on a prompt that has both.
             kinds = inputs["mm_token_type_ids"][..., None]
             self.model.model.get_placeholder_mask = lambda *_, **__: (kinds == 1, kinds == 2)
-        model = self.model.language_model if self.kind == "blip-2" and "pixel_values" not in inputs else self.model
-        output = model.generate(
+        return self.model.language_model if self.kind == "blip-2" and "pixel_values" not in inputs else self.model
+
+    @torch.inference_mode()
+    def read(self, inputs):
+        """For each token of a prompt: the hidden state that the head takes, and the logprobs that follow."""
+        model = self._model_for(inputs)
+        left_out = ("labels", "input_ids") if "inputs_embeds" in inputs else ("labels",)
+        taken = []
+        with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: taken.append(args[0])):
+            output = model(**{name: value for name, value in inputs.items() if name not in left_out})
+        return Reading(taken[0][0].numpy(), output.logits[0].log_softmax(-1).numpy())
+
+    def greedy(self, inputs, tokens, **settings):
+        """The tokens, and [tokens, vocab] logprobs."""
+        output = self._model_for(inputs).generate(
             **{name: value for name, value in inputs.items() if name != "labels"},
             max_new_tokens=tokens,
             do_sample=False,

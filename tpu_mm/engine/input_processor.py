@@ -350,7 +350,8 @@ def check_type(name: str, value: Any, expected: type[T]) -> T:
 
 
 def check_priority(priority: Any) -> int:
-    if isinstance(priority, bool) or not isinstance(priority, numbers.Integral):
+    is_whole = isinstance(priority, numbers.Integral) or (isinstance(priority, float) and priority.is_integer())
+    if isinstance(priority, bool) or not is_whole:
         raise RequestError(f"priority must be a whole number, not {repr(priority)[:80]}", param="priority")
     return int(priority)
 
