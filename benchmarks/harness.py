@@ -24,7 +24,7 @@ NUM_SOLVED = 5
 NUM_EXAMPLES = 50  # from which the solved ones are drawn
 BATCH_SIZE = 8
 TOLERANCE = 1e-3
-NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen".split()
+NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
 
 
 class Scores(NamedTuple):
@@ -36,7 +36,7 @@ class Scores(NamedTuple):
 
 
 def question(generator: random.Random) -> dict[str, Any]:
-    first, second = generator.sample(range(8), 2)
+    first, second = generator.sample(range(7), 2)
     text, answer = generator.choice(
         [
             (f"What is {NUMBERS[first]} plus {NUMBERS[second]}?", first + second),
@@ -103,8 +103,8 @@ def through_server(model: str, folder: Path) -> Scores:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--questions", type=int, default=50)
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--questions", type=int, default=25)
     arguments = parser.parse_args()
     os.environ["HF_DATASETS_OFFLINE"] = "1"
     with tempfile.TemporaryDirectory() as name:
@@ -115,7 +115,9 @@ def main() -> None:
 
     print(f"{arguments.model}, {arguments.questions} questions, on {cpu_name()}")
     for backend, scores in {"local-completions": ours, "hf": theirs}.items():
-        print(f"{backend}: acc {scores.accuracy:.3f}, acc_norm {scores.normalised_accuracy:.3f}, {scores.seconds:.0f} s")
+        print(
+            f"{backend}: acc {scores.accuracy:.3f}, acc_norm {scores.normalised_accuracy:.3f}, {scores.seconds:.0f} s"
+        )
     difference = np.abs(ours.loglikelihoods - theirs.loglikelihoods).max()
     num_differing = int((ours.are_greedy != theirs.are_greedy).sum())
     print(f"of {ours.loglikelihoods.size} log-likelihoods, the largest difference is {difference:.1e}")

@@ -71,7 +71,7 @@ def test_they_match_transformers_whole_and_in_chunks_with_the_prompt_cached(fami
 def test_a_prompt_that_is_preempted_halfway_has_each_token_read_once(family, caching, llm_of, transformers_of):
     llm = llm_of(family)
     with limited(llm, num_kv_pages=9, max_num_batched_tokens=5, prefix_caching=caching) as steps:
-        _, output = llm.generate([[5] * 14, list(range(10, 130))], [greedy(20), greedy(4, prompt_logprobs=2)])
+        _, output = llm.generate([[5] * 5, list(range(10, 130))], [greedy(20), greedy(4, prompt_logprobs=2)])
     starts = [new for step in steps for new in step.new_requests if new.num_prompt_tokens == 120]
     assert [len(new.token_ids) for new in starts] == [120, 120]
     assert (starts[1].num_computed_tokens > 0) == caching

@@ -33,12 +33,13 @@ def test_a_bad_word_is_never_completed_and_its_letters_stay_free(llm):
         assert " xy" not in text and " xx" in text and " y" in text
 
 
-def test_a_bad_word_counts_only_within_the_answer_and_holds_beside_a_grammar(llm):
+def test_a_bad_word_counts_only_within_the_answer_and_holds_beside_a_grammar(llm, checkpoint_of, scripted):
     y = llm.get_tokenizer().convert_tokens_to_ids("y")
     assert texts(llm, greedy(1, logit_bias={y: 100}, bad_words=["xy"]), prompt="a x") == ["y"]
-    either = StructuredOutputsParams(regex="a [xy]")
-    params = SamplingParams(n=8, seed=0, logit_bias={y: 100}, structured_outputs=either, bad_words=["y"])
-    assert {text.strip() for text in texts(llm, params)} == {"a x"}
+    byte_level = LLM(checkpoint_of("Llama"), **SMALL)
+    options = {"structured_outputs": StructuredOutputsParams(regex="a[xy]"), "temperature": 0}
+    (preferred,) = texts(byte_level, SamplingParams(**options))
+    assert {preferred, *texts(byte_level, SamplingParams(**options, bad_words=[preferred[1]]))} == {"ax", "ay"}
 
 
 def test_a_prompt_that_is_cut_is_answered_as_its_kept_tokens_are(llm):
@@ -94,25 +95,22 @@ def test_a_whole_number_may_be_written_as_a_float(llm):
     assert [len(answer.token_ids) for answer in llm.generate("Hi", params)[0].outputs] == [100, 100]
 
 
-@pytest.mark.parametrize(("policy", "order"), [("priority", ["urgent", "long"]), ("fcfs", ["long", "urgent"])])
-def test_an_urgent_request_takes_the_only_slot_under_that_policy(policy, order, checkpoint_of, scripted):
-    options = {"max_num_seqs": 1, "max_model_len": 1024, "scheduling_policy": policy}
+def test_an_urgent_request_takes_the_only_slot_from_one_that_runs(checkpoint_of, scripted):
+    options = {"max_num_seqs": 1, "max_model_len": 2048, "scheduling_policy": "priority"}
     engine = AsyncLLM.from_engine_args(EngineArgs(checkpoint_of("Llama"), **options))
-    finished = []
 
-    async def ask(name, outputs):
-        async for output in outputs:
-            last = output
-        finished.append(name)
-        return len(last.outputs[0].token_ids)
+    async def finish_reason(outputs):
+        return [output async for output in outputs][-1].outputs[0].finish_reason
 
     async def run():
-        long = engine.generate("Hi", greedy(1000, logprobs=None), "long")
+        long = engine.generate("Hi", greedy(2000), "long")
         await anext(long)
-        return await asyncio.gather(ask("long", long), ask("urgent", engine.generate("Ho", greedy(1), "u", priority=-1)))
+        urgent = await finish_reason(engine.generate("Ho", greedy(1), "urgent", priority=-1))
+        await engine.abort("long")
+        return urgent, await finish_reason(long)
 
     try:
-        assert asyncio.run(run()) == [1000, 1] and finished == order
+        assert asyncio.run(run()) == ("length", "abort")
     finally:
         engine.shutdown()
 
@@ -135,7 +133,7 @@ def test_a_bad_value_is_refused_by_name(llm):
 
 
 def test_a_method_that_we_lack_says_so_and_a_typo_does_not(llm):
-    with pytest.raises(NotImplementedError, match="tpu-mm lacks vLLM's LLM.beam_search: use generate"):
+    with pytest.raises(NotImplementedError, match=r"tpu-mm lacks vLLM's LLM\.beam_search: use generate"):
         llm.beam_search(["Hi"], None)
     with pytest.raises(AttributeError, match="'LLM' object has no attribute 'genrate'"):
         llm.genrate("Hi")

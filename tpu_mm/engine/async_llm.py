@@ -12,7 +12,7 @@ import os
 import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
@@ -23,7 +23,6 @@ from precompile.errors import first_line
 from tpu_mm.engine.arg_utils import EngineArgs
 from tpu_mm.engine.core_client import CoreClient, open_core
 from tpu_mm.engine.input_config import InputConfig
-from tpu_mm.engine.input_pool import Work
 from tpu_mm.engine.input_processor import (
     InputProcessor,
     ProcessedRequest,
@@ -180,28 +179,6 @@ class AsyncLLM:
             yield replace(
                 output, request_id=request_id, outputs=PoolingOutput(torch.tensor(output.outputs.data).float())
             )
-
-    async def pool(
-        self,
-        prompts: Sequence[Any],
-        params: PoolingParams,
-        *,
-        kind: Work | None = None,
-        cache_salt: str = "",
-        arrival_time: float | None = None,
-        priority: int = 0,
-    ) -> list[PoolingRequestOutput[PoolingOutput]]:
-        """For one call's prompts, which share a turn. A bad one is refused before any runs, and a cancel aborts all."""
-        arrival_time = arrival_time or time.monotonic()
-        self._raise_if_dead()
-        if not prompts:
-            return []
-        if kind is None:
-            kinds = await self.input_processor.run(lambda: set(map(self.input_processor.kind_of, prompts)))
-            kind = max(kinds, key=list(Work).index)
-        requests = await self.input_processor.process_async(prompts, params, kind=kind, cache_salt=cache_salt)
-        with closing(self.add_requests(requests, arrival_time, priority)) as collector:
-            return await collector.all_pooled()
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each of these requests yields a last output, with the finish reason "abort". An unknown id is ignored."""

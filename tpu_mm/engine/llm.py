@@ -138,15 +138,14 @@ class LLM:
             raise RequestError("chat_template_kwargs must be a dict")
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations = messages if is_batch else [messages]
-        template_kwargs: dict[str, Any] = {"tools": tools} if tools else {}
-        template_kwargs.update(chat_template_kwargs or {})
         chats = [
             Chat(
                 conversation,
                 template=chat_template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                template_kwargs=template_kwargs,
+                tools=tools or (),
+                template_kwargs=chat_template_kwargs,
                 mm_processor_kwargs=mm_processor_kwargs,
                 content_format=chat_template_content_format,
             )

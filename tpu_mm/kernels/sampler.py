@@ -353,10 +353,12 @@ def _with_logprobs(token: Any, logits: jax.Array, num_top: jax.Array) -> Sampler
 
     empty = _without_logprobs(token)
     top = jax.lax.fori_loop(0, num_top, take_next_best, _TopLogprobs(logprobs, empty.top_tokens, empty.top_logprobs))
+    # XLA may work out the token's logprob twice, with different rounding, so it is not compared with itself.
+    is_likelier = (logprobs > token_logprob) & (jnp.arange(logprobs.shape[1]) != token[:, None])
     return SamplerOutput(
         token=token,
         logprob=token_logprob[:, 0],
-        rank=(logprobs > token_logprob).sum(-1) + 1,
+        rank=is_likelier.sum(-1) + 1,
         top_tokens=top.top_tokens,
         top_logprobs=top.top_logprobs,
     )
