@@ -213,6 +213,7 @@ BAD_FIELDS = [
     ("messages[0].content[0].source.data", {"messages": says({"type": "image", "source": {"type": "base64"}})}),
     ("messages[0].content[0].citations.enabled", {"messages": says(NOTES | {"citations": {"enabled": True}})}),
     ("messages[0].content[0].tool_use_id", {"messages": says({"type": "tool_result"})}),
+    ("messages[0].content[0].status", {"messages": says({"type": "tool_result", "tool_use_id": "1", "status": "x"})}),
     ("system", {"system": 1}),
     ("system[0].type", {"system": [NOTES]}),
     ("stop_sequences", {"stop_sequences": [1]}),

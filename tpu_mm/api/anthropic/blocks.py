@@ -107,10 +107,17 @@ class ToolResultBlock(Block):
     tool_use_id: str
     content: Any = ""
     is_error: bool = False
+    status: str = "completed"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.status not in ("completed", "failed"):
+            raise field_error("status", "must be completed or failed")
+        return self
 
     def add_to(self, conversation: Conversation, role: str, path: str) -> None:
         parts = _to_parts(f"{path}.content", self.content, CONTENT_BLOCKS)
-        if self.is_error:
+        if self.is_error or self.status == "failed":
             text = parts.pop(0)["text"] if parts and parts[0]["type"] == "text" else ""
             parts.insert(0, text_part(FAILED_TOOL + text))
         conversation.add_result(self.tool_use_id, parts)

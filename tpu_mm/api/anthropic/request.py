@@ -92,6 +92,7 @@ class CountTokensRequest(TranslatedRequest):
     output_config: OutputConfig = OutputConfig()
     context_management: ContextManagement | None = None
     cache_control: Any = None
+    speed: Any = None
     chat_template_kwargs: SkipValidation[dict[str, Any] | None] = None  # vLLM's
     mm_processor_kwargs: SkipValidation[dict[str, Any] | None] = None
 
