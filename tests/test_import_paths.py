@@ -21,7 +21,7 @@ VLLM_PATHS = {
     "engine.async_llm_engine": ["AsyncLLMEngine"],
     "v1.engine.async_llm": ["AsyncLLM"],
     "v1.engine.exceptions": ["EngineDeadError"],
-    "inputs": ["TextPrompt", "TokensPrompt"],
+    "inputs": ["TextPrompt", "TokensPrompt", "PromptType"],
     "outputs": OUTPUTS,
     "pooling_params": ["PoolingParams"],
     "sampling_params": ["SamplingParams", "StructuredOutputsParams", "RequestOutputKind"],

@@ -183,6 +183,11 @@ def test_quoted_numbers_among_processor_options_are_numbers(tmp_path):
     assert config.mm_processor_kwargs == {"size": {"longest_edge": 512}, "image_std": [0.5]}
 
 
+def test_a_number_in_yaml_may_have_an_exponent_and_a_commit_stays_text(tmp_path):
+    config = from_file(tmp_path, "hf-overrides: {rms_norm_eps: 1e-05, rope_theta: 1.5e6}\nrevision: 1234e56")
+    assert config == Config(hf_overrides={"rms_norm_eps": 0.00001, "rope_theta": 1_500_000}, revision="1234e56")
+
+
 def test_an_unknown_variable_is_refused_but_kubernetes_links_are_not(monkeypatch):
     links = {
         "PORT": "tcp://10.0.0.1:80",

@@ -201,6 +201,14 @@ def test_a_missing_feature_may_be_turned_off():
     assert load_config({"enable_lora": False, "lora_modules": [], "tokenizer_mode": "auto"}) == Config()
 
 
+def test_vllms_second_name_and_empty_defaults_are_taken(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("device-memory-utilization: 0.5")
+    keywords = {"device_memory_utilization": 0.5, "allowed_local_media_path": "", "reasoning_parser": ""}
+    expected = Config(gpu_memory_utilization=0.5)
+    assert from_line("--device-memory-utilization 0.5") == from_line(f"--config {path}") == expected
+    assert load_config(keywords) == expected
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -88,6 +88,8 @@ def _add_option(group: Any, name: str, default_model: str, is_server: bool) -> N
     flags = [flag(name)]
     if option.vllm.short_flag:
         flags.append(option.vllm.short_flag)
+    if option.vllm.other_name:
+        flags.append(flag(option.vllm.other_name))
     if option.is_switch:
         group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=option.help)
         return

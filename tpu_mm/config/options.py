@@ -59,6 +59,7 @@ class VllmSpelling:
 
     variable: str | None = None
     short_flag: str | None = None
+    other_name: str | None = None
     values: Mapping[str, str | None] = field(default_factory=dict)  # vLLM's word for a value -> ours
     tasks: Mapping[str, str] = field(default_factory=dict)  # a value that is a way to set --task -> that task
 
@@ -75,6 +76,9 @@ VLLM_SPELLINGS = {
     ),
     "quantization": VllmSpelling(short_flag="-q", values={"tpu_int8": "int8", "none": None}),
     "kv_cache_dtype": VllmSpelling(values={"fp8_e4m3": "fp8"}),
+    "gpu_memory_utilization": VllmSpelling(other_name="device_memory_utilization"),
+    "allowed_local_media_path": VllmSpelling(values={"": None}),
+    "reasoning_parser": VllmSpelling(values={"": None}),
     "tensor_parallel_size": VllmSpelling(short_flag="-tp"),
     "enable_expert_parallel": VllmSpelling(short_flag="-ep"),
     "data_parallel_size": VllmSpelling(short_flag="-dp"),

@@ -17,6 +17,7 @@ from tpu_mm.errors import OptionError, suggest
 
 CONFIG_VARIABLE = variable("config")
 KNOWN_NAMES = {*OPTIONS, *VLLM_ARGUMENTS}
+OTHER_NAMES = {option.vllm.other_name: name for name, option in OPTIONS.items() if option.vllm.other_name}
 TYPO_LIKENESS = 0.8  # below this, a name is more likely a feature of a newer vLLM
 
 # The variables that Kubernetes injects for a Service named tpu-mm or tpu-mm-something.
@@ -25,6 +26,9 @@ SERVICE_URL = re.compile(r"TPU_MM_(\w+_)?PORT=(tcp|udp|sctp)://.*")
 
 # A line of a config file that sets a secret. The group is all that a message may show of it.
 SECRET_LINE = re.compile(r"""((?:key|secret|token)["']?\s*:\s*).*""")
+
+# It has few digits, so that a commit such as 1234e56 stays text.
+SCIENTIFIC_NUMBER = re.compile(r"[-+]?[0-9]{1,3}(\.[0-9]*)?[eE][-+]?[0-9]{1,2}$")
 
 
 class Setting(NamedTuple):
@@ -203,6 +207,7 @@ def _from_arguments(
         if (value is None and not keys) or dotted_name == "config":
             continue
         origin = ".".join([display_name(name), *keys])
+        name = OTHER_NAMES.get(name, name)
         if name in KNOWN_NAMES:
             settings.append(Setting(name, origin, value, tuple(keys)))
         else:
@@ -239,6 +244,7 @@ def _from_file(path: Any, problems: list[str]) -> list[Setting]:
     for key, value in _read_config_file(location).items():
         written_name, *keys = str(key).removeprefix("--").split(".")
         name = written_name.replace("-", "_")
+        name = OTHER_NAMES.get(name, name)
         if name.startswith("no_") and value is True and _is_switch(name.removeprefix("no_")):  # as in vLLM's files
             name = name.removeprefix("no_")
             value = False
@@ -339,7 +345,7 @@ def _dict_without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 
 
 class _YamlLoader(yaml.SafeLoader):
-    """Refuses a repeated key, and reads 0100 as a hundred, where YAML 1.1 would read it as octal."""
+    """Refuses a repeated key. It reads 0100 as a hundred and 1e-5 as a number, where YAML 1.1 has octal and text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         _dict_without_repeats((key.value, value) for key, value in node.value)
@@ -350,3 +356,4 @@ class _YamlLoader(yaml.SafeLoader):
 
 
 _YamlLoader.add_constructor("tag:yaml.org,2002:int", _YamlLoader.construct_integer)
+_YamlLoader.add_implicit_resolver("tag:yaml.org,2002:float", SCIENTIFIC_NUMBER, list("-+0123456789"))

@@ -82,7 +82,7 @@ NO_EFFECT = (
     ),
     Subject(
         "Where media are processed and cached",
-        switches="disable_mm_preprocessor_cache skip_mm_profiling mm_device_do_normalize",
+        switches="disable_mm_preprocessor_cache skip_mm_profiling mm_device_do_normalize trust_request_mm_kwargs",
         values="""mm_processor_cache_type mm_hasher_algorithm mm_shm_cache_max_object_size_mb mm_encoder_tp_mode
             mm_tensor_ipc mm_processor_device mm_ipc_gpu_memory_gb""",
     ),
@@ -162,7 +162,7 @@ MISSING = (
     ),
     Subject(
         "disaggregated serving",
-        switches="tokens_only mm_encoder_only",
+        switches="tokens_only mm_encoder_only enable_scale_out",
         values="kv_transfer_config kv_events_config ec_transfer_config ec_manager_config",
     ),
     Subject(
@@ -242,6 +242,12 @@ MISSING = (
         neutral={"chat_template_content_format": ("auto",), "response_role": ("assistant",)},
     ),
     Subject(
+        "rules for every request's tools or thinking",
+        values="tool_strict_level anthropic_disabled_thinking_effort",
+        remedy="set strict or reasoning_effort in each request",
+        neutral={"tool_strict_level": ("auto",), "anthropic_disabled_thinking_effort": ("auto", "none")},
+    ),
+    Subject(
         "vLLM's limits on the queue",
         values="max_num_queued_reqs max_num_queued_tokens",
         remedy="use --max-queued-requests",
@@ -250,10 +256,10 @@ MISSING = (
         "further routes or fields of a response",
         switches="""enable_force_include_usage enable_per_request_metrics enable_server_load_tracking
             enable_tokenizer_info_endpoint""",
-        values="fingerprint_mode fingerprint_value",
-        neutral={"fingerprint_mode": ("none",)},
+        values="fingerprint_mode fingerprint_value sse_keep_alive_interval",
+        neutral={"fingerprint_mode": ("none",), "sse_keep_alive_interval": (0,)},
     ),
-    Subject("gRPC or a Unix socket", switches="grpc", values="uds"),
+    Subject("gRPC or a Unix socket", switches="grpc", values="grpc_port uds"),
     Subject("reloading certificates", switches="enable_ssl_refresh", remedy="restart the server to renew one"),
     Subject(
         "traces, profiles or other logs",
@@ -282,6 +288,8 @@ SHORT_FLAGS = {
     "data_parallel_backend": "-dpb",
     "data_parallel_hybrid_lb": "-dph",
     "data_parallel_external_lb": "-dpe",
+    "data_parallel_multi_port_external_lb": "-dpm",
+    "diffusion_config": "-dc",
 }
 
 VLLM_ARGUMENTS = {name: subject for subject in NO_EFFECT + MISSING for name in subject.names}

@@ -2,4 +2,6 @@
 
 from tpu_mm.request import TextPrompt, TokensPrompt
 
-__all__ = ["TextPrompt", "TokensPrompt"]  # vLLM has them here
+PromptType = str | TextPrompt | TokensPrompt
+
+__all__ = ["PromptType", "TextPrompt", "TokensPrompt"]  # vLLM has them here
