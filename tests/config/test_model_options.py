@@ -69,6 +69,14 @@ def test_overrides_give_the_graphs_of_an_edited_file(checkpoint_of, copy_of):
     assert engine_config.checkpoint.graph_fields() == checkpoint(edited).graph_fields()
 
 
+def test_the_decoders_fields_are_overridden_in_a_file_that_has_them_at_its_top(checkpoint_of):
+    folder = checkpoint_of("Qwen25VL")
+    assert "text_config" not in json.loads((folder / "config.json").read_text())
+    expected = checkpoint(folder).config.text_config.to_dict() | {"max_position_embeddings": 100}
+    for overrides in ({"max_position_embeddings": 100}, {"text_config": {"max_position_embeddings": 100}}):
+        assert checkpoint(folder, hf_overrides=overrides).config.text_config.to_dict() == expected
+
+
 def test_an_override_that_would_do_nothing_is_reported(checkpoint_of, log):
     for name in ("max_position_embeddings", "rope_theta"):
         with pytest.raises(ValueError, match=f'sets {name}, which this model has under "text_config"'):
@@ -77,6 +85,8 @@ def test_an_override_that_would_do_nothing_is_reported(checkpoint_of, log):
     assert log.messages == ["--hf-overrides sets max_positions, which is not a field of this model's config"]
     with pytest.raises(ValueError, match=r"config\.json, with --hf-overrides, of .*hidden_size"):
         checkpoint(checkpoint_of("Llama"), hf_overrides={"hidden_size": "wide"})
+    with pytest.raises(ValueError, match=r"config\.json, with --hf-overrides, of"):
+        EngineConfig(load_config({"model": checkpoint_of("Llama"), "hf_overrides": {"rope_theta": "high"}}))
 
 
 def test_a_multimodal_model_runs_on_text_alone_under_its_decoders_name(checkpoint_of, scripted):

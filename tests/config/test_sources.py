@@ -147,6 +147,12 @@ def test_several_keys_are_words_or_a_list_and_a_models_name_is_never_one(tmp_pat
         ("limit_mm_per_prompt", {"video": {"count": 1, "num_frames": 32}, "image": {"width": 9}}, {"video": 1}),
         ("media_io_kwargs", {"video": {"num_frames": -1, "fps": "2"}}, {"video": {"fps": 2}}),
         ("allowed_origins", ['["https://A.com/"]', "http://b:81"], ("https://a.com", "http://b:81")),
+        (
+            "hf_overrides",
+            {"rms_norm_eps": "1e-5", "id2label": {0: "1"}},
+            {"rms_norm_eps": 1e-5, "id2label": {"0": "1"}},
+        ),
+        ("override_generation_config", {"top_k": "-1", "stop_strings": "1"}, {"top_k": -1, "stop_strings": "1"}),
         ("root_path", "llm/v2/", "/llm/v2"),
         ("gpu_memory_utilization", 1, 1.0),
         ("dtype", " torch.Float32", "float32"),

@@ -36,6 +36,7 @@ from tpu_mm.config.values import (
     ModelLength,
     Names,
     Origins,
+    Overrides,
     Port,
     ProcessorKwargs,
     Quantization,
@@ -116,13 +117,13 @@ class Config:
     chat_template: Text | None = option(
         None, "a Jinja chat template, or the path of a file with one, to use instead of the model's"
     )
-    hf_overrides: JsonObject | None = option(None, "changes to the model's config.json, as a JSON object")
+    hf_overrides: Overrides | None = option(None, "changes to the model's config.json, as a JSON object")
     generation_config: Location = option(
         "auto",
         "where the generation settings come from: auto for the model's, vllm for none, "
         "or a folder with a generation_config.json",
     )
-    override_generation_config: JsonObject | None = option(
+    override_generation_config: Overrides | None = option(
         None, 'changes to those settings, such as {"temperature": 0.5}; max_new_tokens here limits every request'
     )
     task: Task = option("auto", "the older way to set --runner and --convert: generate, embed, classify or score")

@@ -23,6 +23,7 @@ NEUTRAL_MEDIA_IO: dict[str, tuple[Any, ...]] = {
     "video.video_backend": ("opencv", "pyav", "torchcodec"),
     "video.frame_recovery": (False,),
 }
+TEXT_FIELDS = ("id2label", "classifier_from_token", "stop_strings")  # a model's settings in which "1" is no number
 
 COUNT_SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as in vLLM
 BOOLEANS = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
@@ -134,13 +135,18 @@ def _unquote_numbers(value: Any) -> Any:
         return {name: _unquote_numbers(inner) for name, inner in value.items()}
     if isinstance(value, list):
         return [_unquote_numbers(inner) for inner in value]
-    if isinstance(value, str) and re.fullmatch(r"(0|[1-9]\d*)(\.\d+)?", value):
+    if isinstance(value, str) and re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?", value):
         return json.loads(value)
     return value
 
 
 def _read_processor_kwargs(value: Any) -> dict[str, Any]:
     return _unquote_numbers(read_json_object(value))
+
+
+def _read_overrides(value: Any) -> dict[str, Any]:
+    overrides = read_json_object(value)
+    return {name: inner if name in TEXT_FIELDS else _unquote_numbers(inner) for name, inner in overrides.items()}
 
 
 def _read_modality_counts(value: Any) -> dict[str, Any]:
@@ -234,6 +240,7 @@ Keys = Annotated[tuple[str, ...], Before(_read_keys)]
 ProcessorKwargs = Annotated[Mapping[str, Any], Before(_read_processor_kwargs)]
 ModalityCounts = Annotated[Mapping[str, Count], Before(_read_modality_counts)]
 JsonObject = Annotated[Mapping[str, Any], Before(read_json_object)]
+Overrides = Annotated[Mapping[str, Any], Before(_read_overrides)]
 MediaIoKwargs = Annotated[Mapping[str, Mapping[str, Any]], Before(_read_media_io_kwargs)]
 ListedNames = Annotated[tuple[str, ...], Before(_read_listed_names)]
 Origins = Annotated[tuple[str, ...], Before(_read_origins)]

@@ -32,7 +32,6 @@ from tpu_mm.models.interfaces import MultiModalModel
 from tpu_mm.models.registry import family_of, refuse_format, refuse_quantised
 
 GENERATION_FILE = "generation_config.json"
-OVERRIDDEN_CONFIG = "config.json, with --hf-overrides,"
 INDEX = ".index.json"
 UNSHARDED_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # In order of preference.
@@ -55,6 +54,7 @@ class Checkpoint:
         override_generation_config: Mapping[str, Any] | None = None,
     ) -> None:
         self.name = name
+        self._has_overrides = bool(hf_overrides)
         self._origin = origin_of(name, revision, download_dir)
         self.folder = self._origin.folder
         refuse_format(name, self.folder)
@@ -62,7 +62,7 @@ class Checkpoint:
         fields = published
         self._token_head = TokenHead.of(hf_overrides or {})
         if hf_overrides:
-            with self.reading(OVERRIDDEN_CONFIG):
+            with self.reading("config.json"):
                 fields = overridden(published, hf_overrides)
         if self._token_head:
             fields |= self._token_head.config_fields
@@ -76,7 +76,7 @@ class Checkpoint:
         ]
         companion_folders = {companion.prefix: companion.origin.folder for companion in self._companions}
         if hf_overrides:
-            with self.reading(OVERRIDDEN_CONFIG), folder_with_config(fields) as folder:
+            with self.reading("config.json"), folder_with_config(fields) as folder:
                 self.config = self.family.hf_adapter(folder, fields).config(companion_folders)
             check_overrides(hf_overrides, published, self.config)
         else:
@@ -171,6 +171,8 @@ class Checkpoint:
         except UserError:
             raise
         except Exception as error:
+            if what == "config.json" and self._has_overrides:
+                what += ", with --hf-overrides,"
             raise CheckpointError(f"cannot read {what} of {self.name}: {str(error)[:300] or repr(error)}") from error
 
     @contextmanager

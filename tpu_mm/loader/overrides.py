@@ -25,7 +25,7 @@ VLLM_FIELDS = (
 
 def overridden(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The contents of config.json with the changes. An object is merged into the one that the file has."""
-    changes = _in_the_files_terms(fields, overrides)
+    changes = _in_the_files_terms(fields, _at_the_files_depth(fields, overrides))
     if _names_the_decoder(fields, changes):
         del changes["architectures"]
     merged = dict(fields)
@@ -33,6 +33,15 @@ def overridden(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
         both_are_objects = isinstance(value, Mapping) and isinstance(fields.get(name), Mapping)
         merged[name] = overridden(fields[name], value) if both_are_objects else value
     return merged
+
+
+def _at_the_files_depth(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Qwen2-VL's file has the decoder's fields at its top. With a new text_config, transformers would drop them all."""
+    is_flat = "num_attention_heads" in fields and not fields.get("text_config")
+    if not (is_flat and isinstance(overrides.get("text_config"), Mapping)):
+        return overrides
+    others = {name: value for name, value in overrides.items() if name != "text_config"}
+    return others | overrides["text_config"]
 
 
 def _in_the_files_terms(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
