@@ -15,7 +15,7 @@ from tests.support.processes import PATIENCE
 from tests.support.servers import FAULTY, part, says, serving, until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="chromium is not on the PATH")]
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on the PATH")
 
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 CAT = image_file(photo("cat", (60, 40)))
@@ -164,6 +164,7 @@ def test_a_model_that_hears_is_offered_recordings_and_needs_no_key(visit, hearer
     assert visitor.ask("Who?") == answer_of(hearer, says(part("audio", speech), "Who?"))
 
 
+@pytest.mark.slow
 def test_a_speech_model_transcribes(visit, checkpoint_of):
     command = ("-m", "tests.support.command", "tests.support.listener")
     with serving(checkpoint_of("Whisper"), "--max-model-len=448", command=command) as server:
@@ -179,6 +180,7 @@ def test_a_speech_model_transcribes(visit, checkpoint_of):
         expect(visitor.stats).to_contain_text("s to first words")
 
 
+@pytest.mark.slow
 def test_an_answer_streams_and_can_be_stopped_and_a_lost_server_is_named(visit, checkpoint_of, tmp_path):
     """Each step of this engine takes at least 0.05 s."""
     with serving(checkpoint_of("Llama"), command=FAULTY, FAULT=str(tmp_path / "fault")) as server:
