@@ -44,7 +44,8 @@ WRITE = ("write", {"path": "12", "text": CODE, "mode": {"bits": [6, 4.5, None]},
 THOUGHT = "Is it  cold?\nI wonder."
 
 # The exhaustive tier asks again through a real server and OpenAI's client.
-WAYS = [(name, "here") for name in DIALECTS]
+QUICK = ("Qwen3.5", "Gemma4")  # test_tools.py has Qwen3
+WAYS = [pytest.param((name, "here"), marks=() if name in QUICK else pytest.mark.slow) for name in DIALECTS]
 WAYS += [pytest.param((name, "server"), marks=pytest.mark.exhaustive) for name in DIALECTS]
 
 
@@ -259,6 +260,7 @@ def test_the_schema_gives_a_bare_value_its_type(schema, written, expected):
     assert repr(arguments["a"]) == repr(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shown_call", "options", "problem"),
     [

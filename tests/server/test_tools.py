@@ -148,26 +148,43 @@ def test_a_schema_that_cannot_bind_a_call_is_a_400_only_where_it_must(puppet):
     assert caught.value.param == "tools"
 
 
+def test_a_lower_priority_value_goes_first(puppet):
+    def num_finished():
+        return puppet.metrics()["vllm:request_success_total"]
+
+    before = num_finished()
+    crowd = {"n": 64, "temperature": 1, "max_completion_tokens": 2000}
+    with puppet.chat(says("Hi"), {"priority": 5, "ignore_eos": True}, stream=True, **crowd):
+        idle = ask(puppet, "Last", {"priority": 9}, stream=True)
+        assert ask(puppet, "First", {"priority": 1.0}).choices[0].message.content == "First"
+        assert num_finished() == before + 1
+    assert "".join(chunk.choices[0].delta.content for chunk in idle) == "Last"
+
+
 @pytest.mark.exhaustive
 def test_real_weights_that_know_no_tools_make_valid_calls():
-    """SmolLM2's template has no place for tools."""
-    question = says("What is the weather in Lima?")
-    options = {"tools": [FORECAST, CLOCK], "max_completion_tokens": 80, "parallel_tool_calls": False}
-    named = {"type": "function", "function": {"name": "Forecast"}}
-    with serving("HuggingFaceTB/SmolLM2-135M-Instruct", "--max-num-seqs=1", "--dtype=float32") as server:
-        for choice in "required", named:
-            message = server.chat(question, tool_choice=choice, **options).choices[0].message
-            (call,) = message.tool_calls
-            assert Forecast.model_validate_json(call.function.arguments).city == "Lima"
-        chunks = server.chat(question, tool_choice=named, stream=True, **options)
-        (streamed,) = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
-        assert streamed.function.arguments == call.function.arguments
+    """SmolLM2's template has no place for tools. It calls one by itself only once it has seen a call."""
 
-        # Left to itself it writes no call, so it is given one's start and must go on within the strict schema.
-        marker = server.request("/tokenize", {"prompt": "<"}).json()["tokens"][-1]
-        print(server.chat(question, **options).choices[0].message, marker)
-        example = [*question, message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}]
-        print(server.chat(example, **options).choices[0].message)
-        example += [{"role": "assistant", "content": "It is sunny."}, *says("What is the weather in Rome?")]
-        print(server.chat(example, **options).choices[0].message)
+    def weather(parameters, strict=False):
+        return {"type": "function", "function": {"name": "get_weather", "parameters": parameters, "strict": strict}}
+
+    def call(messages, tool, **options):
+        options |= {"tools": [tool], "max_completion_tokens": 60, "parallel_tool_calls": False}
+        message = server.chat(messages, **options).choices[0].message
+        chunks = server.chat(messages, stream=True, **options)
+        (streamed,) = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+        assert [streamed.function.arguments] == [call.function.arguments for call in message.tool_calls]
+        return message, json.loads(streamed.function.arguments)
+
+    any_city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    properties = {"city": {"enum": ["Oslo", "Lima"]}, "is_metric": {"type": "boolean"}}
+    two_cities = {"type": "object", "properties": properties, "required": list(properties)}
+    question = says("What is the weather in Paris?")
+    with serving("HuggingFaceTB/SmolLM2-135M-Instruct", "--max-num-seqs=1", "--dtype=float32") as server:
+        for choice in "required", {"type": "function", "function": {"name": "get_weather"}}:
+            message, arguments = call(question, weather(any_city), tool_choice=choice)
+            assert arguments == {"city": "Paris"}
+        again = [*question, message, *says("What is the weather in Rome?")]
+        assert call(again, weather(two_cities))[1] == {"city": "Rome"}
+        Forecast.model_validate(call(again, weather(two_cities, strict=True))[1])
         server.assert_idle()

@@ -187,7 +187,8 @@ def hearer(checkpoint_of):
 @pytest.fixture(scope="session")
 def puppet(tmp_path_factory):
     """A server whose model says what `puppet.say` tells it to. Its reasoning and calls have Qwen3's format."""
-    with serving_puppet(DIALECTS["Qwen3"].save(tmp_path_factory.mktemp("puppet"))) as server:
+    folder = DIALECTS["Qwen3"].save(tmp_path_factory.mktemp("puppet"))
+    with serving_puppet(folder, "--scheduling-policy=priority") as server:
         yield server
 
 
