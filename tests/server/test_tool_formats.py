@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+import time
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -231,6 +233,15 @@ def test_no_beginning_of_a_call_is_a_call(name):
 )
 def test_what_models_write_around_a_call(text, expected):
     assert parse("Qwen3", [text]) == expected
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Mistral3"])
+def test_a_long_call_streams_in_time_that_grows_with_its_length(name):
+    arguments = {"text": "ab} " * 50_000}
+    call = DIALECTS[name].write([("write", arguments)])
+    start = time.thread_time()
+    assert parse(name, re.findall("(?s).{1,40}", call)).calls == (("write", arguments),)
+    assert time.thread_time() - start < 3  # reading the string again for each piece takes over 10 s
 
 
 @pytest.mark.parametrize("value", ["NaN", "1e999", '"\\ud800"', "9" * 5000, "[" * 10**5], ids=lambda value: value[:9])

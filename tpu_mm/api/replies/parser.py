@@ -20,9 +20,7 @@ START_CHARS = 256  # after an opener, that decide whether a call follows
 PIECE_CHARS = 4096  # each step copies the held text, so a whole answer is taken in pieces
 
 CALL_GAP = re.compile(r"^[\s;]+")  # Llama puts a semicolon between two calls
-CLOSING_BRACKET = re.compile(r"[}\]]")
-# A lone quote is the start of a string whose end has not come.
-STRING_OR_BRACKET = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|["'{}\[\]]""", re.DOTALL)
+ESCAPE_QUOTE_OR_BRACKET = re.compile(r"""\\.?|["'{}\[\]]""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -174,7 +172,7 @@ class OpenCall:
         self.has_started = False  # whether it begins as a call does, and is no mere mention of the opener
         self._syntax = syntax
         self._position = 0
-        self._num_seen_chars = 0
+        self._quote = ""  # that of the string which is open
         self._depth = 0
         self._num_ends = 0
 
@@ -205,21 +203,22 @@ class OpenCall:
         self._position = max(self._position, len(text) - len(closer))
 
     def _last_brackets(self, text: str) -> Iterator[int]:
-        """The places after which no bracket is open. An open string is read again only once there may be one."""
-        has_new_bracket = CLOSING_BRACKET.search(text, self._num_seen_chars)
-        self._num_seen_chars = len(text)
-        if not has_new_bracket:
-            return
-        for match in STRING_OR_BRACKET.finditer(text, self._position):
-            if match[0] in ('"', "'"):
+        """The places after which no bracket is open."""
+        for match in ESCAPE_QUOTE_OR_BRACKET.finditer(text, self._position):
+            if match[0] == "\\":  # what it escapes has not come yet
+                self._position = match.start()
                 return
-            self._position = match.end()
-            if match[0] in ("{", "["):
+            if self._quote:
+                self._quote = "" if match[0] == self._quote else self._quote
+            elif match[0] in ('"', "'"):
+                self._quote = match[0]
+            elif match[0] in ("{", "["):
                 self._depth += 1
             elif match[0] in ("}", "]"):
                 self._depth -= 1
                 if self._depth == 0:
                     yield match.end()
+        self._position = len(text)
 
 
 class PartWriter:
