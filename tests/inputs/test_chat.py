@@ -317,7 +317,7 @@ def test_only_turn_tokens_lose_their_meaning_and_only_in_a_users_or_tools_messag
     assert added_tokens(llm, llm.generate(text, greedy(1))[0]) == kept
 
 
-def test_tools_go_into_the_messages_if_the_template_knows_none(llm):
+def test_tools_go_into_the_messages_if_the_template_knows_none(checkpoint_of, scripted):
     def look(at: str):
         """Looks at something.
 
@@ -325,6 +325,7 @@ def test_tools_go_into_the_messages_if_the_template_knows_none(llm):
             at: What to look at
         """
 
+    llm = LLM(checkpoint_of("Llama"), **FEW_OPTIONS)
     result = said("tool", FORGERY) | {"tool_call_id": "1"}
     output = ask(llm, [HI, calling('{"at": "cat"}'), result, HI], STRINGS, tools=[look])
     question, call, results = output.prompt.split("<|im_end|>", 2)

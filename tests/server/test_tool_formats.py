@@ -45,9 +45,9 @@ CODE = "  if a < b: {\"}]'\n    </tool_call>\\"
 WRITE = ("write", {"path": "12", "text": CODE, "mode": {"bits": [6, 4.5, None]}, "keep": True})
 THOUGHT = "Is it  cold?\nI wonder."
 
-# The exhaustive tier asks again through a real server and OpenAI's client.
-QUICK = ("Qwen3.5", "Gemma4")  # test_tools.py has Qwen3
-WAYS = [pytest.param((name, "here"), marks=() if name in QUICK else pytest.mark.slow) for name in DIALECTS]
+# test_tools.py has Qwen3 on a real server. The exhaustive tier starts one for every dialect.
+SLOW = ("Qwen3.5", "GLM", "Mistral3", "Llama", "NoTools")
+WAYS = [("Gemma4", "here"), *(pytest.param((name, "here"), marks=pytest.mark.slow) for name in SLOW)]
 WAYS += [pytest.param((name, "server"), marks=pytest.mark.exhaustive) for name in DIALECTS]
 
 
