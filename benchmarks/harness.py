@@ -1,7 +1,7 @@
 """lm-eval's `local-completions` against a real server, beside its `hf` backend, on a multiple-choice task.
 
 It needs the dev extra, and lm-eval with its `api` and `hf` extras. The task is written to a local file: sums and
-comparisons of small numbers, each after five solved examples.
+comparisons of small numbers, each after three solved examples.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from tests.support.servers import Server
 from tpu_mm.cli.bench import cpu_name
 
 TASK = "small_numbers"
-NUM_SOLVED = 5
+NUM_SOLVED = 3
 NUM_EXAMPLES = 50  # from which the solved ones are drawn
 BATCH_SIZE = 8
 TOLERANCE = 1e-3
@@ -104,7 +104,7 @@ def through_server(model: str, folder: Path) -> Scores:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--questions", type=int, default=25)
+    parser.add_argument("--questions", type=int, default=20)
     arguments = parser.parse_args()
     os.environ["HF_DATASETS_OFFLINE"] = "1"
     with tempfile.TemporaryDirectory() as name:
