@@ -139,7 +139,14 @@ class PoolingRequestOutput(Generic[Pooled]):
 
     @classmethod
     def _like(cls, base: "PoolingRequestOutput[PoolingOutput]", outputs: Pooled) -> Self:
-        return cls(**(vars(base) | {"outputs": outputs}))
+        return cls(
+            request_id=base.request_id,
+            outputs=outputs,
+            prompt_token_ids=base.prompt_token_ids,
+            num_cached_tokens=base.num_cached_tokens,
+            finished=base.finished,
+            error=base.error,
+        )
 
 
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):

@@ -3,7 +3,7 @@
 import base64
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import SkipValidation, model_validator
@@ -20,7 +20,7 @@ from tpu_mm.outputs import PoolingRequestOutput
 from tpu_mm.sampling_params import PoolingParams
 
 MAX_INPUTS = 2048  # OpenAI's limit
-BYTE_ORDERS = {"native": "=", "little": "<", "big": ">"}
+BYTE_ORDERS: dict[str, Literal["=", "<", ">"]] = {"native": "=", "little": "<", "big": ">"}
 # vLLM has had each of these pairs of names.
 SCORE_FIELDS = (("queries", "documents"), ("text_1", "text_2"), ("data_1", "data_2"), ("queries", "items"))
 
@@ -131,7 +131,7 @@ class EmbeddingRequest(InputsRequest):
         return PoolingWork(self._prompts(), params, self._entries)
 
     def _entries(self, outputs: Sequence[PoolingRequestOutput]) -> Iterator[Json]:
-        dtype = np.dtype(self.embed_dtype).newbyteorder(BYTE_ORDERS[self.endianness])  # type: ignore[call-overload]
+        dtype = np.dtype(self.embed_dtype).newbyteorder(BYTE_ORDERS[self.endianness])
         for index, output in enumerate(outputs):
             vector = output.outputs.data
             if self.encoding_format == "base64":

@@ -30,7 +30,7 @@ class EngineArgs(_OptionFields):
     def __init__(self, model: str | None = None, **options: Any) -> None:
         if model is not None:
             self.model = model
-        vars(self).update(options)
+        self.__dict__.update(options)
         self.to_config()
 
     def __getattr__(self, name: str) -> Any:

@@ -151,6 +151,7 @@ class EngineConfig(InputConfig):
     def _check_task(self) -> None:
         """Any decoder can be made to embed. No other task is converted to."""
         model = self.model
+        tasks: tuple[str, ...]
         if model.num_labels:
             tasks, description = ("classify", "pooling"), "is a classifier"
         elif model.pooler:

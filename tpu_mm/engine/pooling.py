@@ -23,7 +23,7 @@ class Pooling(NamedTuple):
     def apply(self, pooled: np.ndarray) -> np.ndarray:
         values = pooled[: self.dimensions].astype(np.float64)
         if self.activation == "normalize":
-            values /= max(np.linalg.norm(values), MIN_NORM)
+            values /= max(float(np.linalg.norm(values)), MIN_NORM)
         elif self.activation == "sigmoid":
             values = np.exp(values - np.logaddexp(0, values))
         elif self.activation == "softmax":

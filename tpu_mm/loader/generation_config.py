@@ -180,8 +180,9 @@ def with_overrides(
     config = read(settings)
     penalties = {name: overrides[name] for name in PENALTIES if overrides.get(name) is not None}
     changed = {ours: overrides[theirs] for theirs, ours in SAMPLING_DEFAULTS.items() if theirs in overrides}
+    arguments: dict[str, Any] = {"max_tokens": None, **_without_nulls(changed), **penalties}
     try:
-        params = SamplingParams(**{"max_tokens": None} | _without_nulls(changed) | penalties)
+        params = SamplingParams(**arguments)
     except RequestError as error:
         raise OptionError(f"in {OVERRIDE_FLAG}, {error}") from error
     return replace(config, defaults={**config.defaults, **penalties}, max_tokens_limit=params.max_tokens)

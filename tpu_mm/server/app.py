@@ -45,7 +45,10 @@ FEW_VALUES = 256  # tokens and logprobs in a response
 MANY_VALUES = 2**15  # from here on a response takes a good part of a second, and must not hold up short prompts
 
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-FORM_TYPES = {TRANSCRIPTIONS_ROUTE: TranscriptionRequest, TRANSLATIONS_ROUTE: TranslationRequest}
+FORM_TYPES: dict[str, type[TranscriptionRequest | TranslationRequest]] = {
+    TRANSCRIPTIONS_ROUTE: TranscriptionRequest,
+    TRANSLATIONS_ROUTE: TranslationRequest,
+}
 BODY_TYPES: dict[str, Sequence[type[RequestModel]]] = {
     **{route: [request_type] for route, request_type in {**REQUEST_TYPES, **FORM_TYPES}.items()},
     COUNT_TOKENS_ROUTE: [CountTokensRequest],

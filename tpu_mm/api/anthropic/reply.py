@@ -31,7 +31,7 @@ class MessagesReply(BlockReply):
     def _take(self, delta: ChatDelta) -> Iterator[Json]:
         if self._latest is None:  # not before the first token, since only then is the number of cached tokens known
             usage = self._usage() | {"output_tokens": 0}
-            message = self._header | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+            message: Json = self._header | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
             yield {"type": "message_start", "message": message}
         yield from super()._take(delta)
 

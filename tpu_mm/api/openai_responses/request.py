@@ -63,7 +63,7 @@ TOOL_CHOICES: dict[str, type[ToolChoice]] = {"function": NamedChoice, "allowed_t
 
 class TextFormat(RequestModel):
     type: str
-    json_schema: dict[Any, Any] | None = Field(None, alias="schema")  # pydantic keeps the name "schema" for itself
+    json_schema: dict[Any, Any] | None = Field(default=None, alias="schema")  # pydantic keeps that name for itself
     name: Any = None
     description: Any = None
     strict: Any = None  # every schema is kept strictly
