@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tpu_mm.api.replies.formats import CallFormat, ReasoningFormat
-from tpu_mm.api.tools import Tool, ToolChoice
+from tpu_mm.api.tools import ToolChoice
 from tpu_mm.engine.grammars import keyed
 from tpu_mm.inputs.chat_template import token_pattern
 from tpu_mm.sampling_params import StructuredOutputsParams
 
 ANYTHING = "(?s:.*)"
+NAME_CHARACTER = r"[A-Za-z0-9_.:\x2f-]"
 JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |[^"{\[]+|.')
 
 
@@ -37,14 +38,14 @@ class ReplyGrammar:
         return f"@{name}"
 
     def reasoning(self, markers: ReasoningFormat, is_open: bool, call_opener: str) -> str:
-        """No call can start in it, since the parser would take that call, and no schema would have bound it."""
+        """No call can start in it: a model that means to call must close its reasoning first."""
         self._add_free_text("THOUGHT", without=[markers.closer, call_opener])
         rest = self._text_until("thought", "THOUGHT", markers.closer) + r" /\n{1,2}/?"
         return rest if is_open else rf'("\n"? {self._literal(markers.opener)} {rest})?'  # GLM starts with a line break
 
-    def calls(self, call_format: CallFormat, choice: ToolChoice) -> str:
-        """One call, or several."""
-        call = f"{self._opener(call_format)} {self._add_call_bodies(call_format, choice)}"
+    def calls(self, call_format: CallFormat, choice: ToolChoice, beside_json: bool = False) -> str:
+        """One call, or several. `beside_json` says that the answer may be a structured output instead."""
+        call = f"{self._opener(call_format)} {self._add_call_bodies(call_format, choice, beside_json)}"
         if not choice.allows_several_calls or call_format.separator is None:
             return call
         return f"{call} ({self._literal(call_format.separator)} {call})*"
@@ -65,26 +66,50 @@ class ReplyGrammar:
             return f"{self._literal(call_format.lead_token)}?"
         return self._literal(call_format.opener)
 
-    def _add_call_bodies(self, call_format: CallFormat, choice: ToolChoice) -> str:
+    def _add_call_bodies(self, call_format: CallFormat, choice: ToolChoice, beside_json: bool = False) -> str:
         """All of a call but its opener."""
+        start = _as_json_lexemes if beside_json and not call_format.opener else self._literal
+        before_name = call_format.constrained.partition("NAME")[0]
         before, after = call_format.constrained.split("ARGUMENTS")
-        start = self._literal if call_format.opener else _as_json_lexemes
-        alternatives = [
-            f"{start(before.replace('NAME', tool.name))} {self._arguments(index, tool, choice)}"
-            for index, tool in enumerate(choice.tools.values())
-        ]
-        self._rules.append(f"call_body: ({' | '.join(alternatives)}) {self._literal(after + call_format.closer)}")
+        ending = self._literal(after + call_format.closer)
+        alternatives = []
+        free_starts = []
+        for index, tool in enumerate(choice.tools.values()):
+            if tool.is_strict or choice.mode == "required":
+                arguments = self.structured(f"arguments_{index}", StructuredOutputsParams(json=tool.parameters))
+            elif call_format.has_json_arguments:
+                arguments = self.structured("any_arguments", StructuredOutputsParams(json_object=True))
+            else:
+                free_starts.append(start(before_name + tool.name))
+                continue
+            alternatives.append(f"{start(before.replace('NAME', tool.name))} {arguments} {ending}")
+        if free_starts:
+            alternatives.append(f"({' | '.join(free_starts)}) {self._free_arguments(call_format, choice)}")
+        self._rules.append(f"call_body: {' | '.join(alternatives)}")
         return "call_body"
 
-    def _arguments(self, index: int, tool: Tool, choice: ToolChoice) -> str:
-        if tool.is_strict or choice.mode == "required":
-            return self.structured(f"arguments_{index}", StructuredOutputsParams(json=tool.parameters))
-        return self.structured("any_arguments", StructuredOutputsParams(json_object=True))
+    def _free_arguments(self, call_format: CallFormat, choice: ToolChoice) -> str:
+        """The rest of a call after its name, in the family's own syntax. It cannot become a call of a strict tool."""
+        other_calls = [call_format.opener]
+        if not call_format.opener:
+            other_calls = [f"{tool.name}(" for tool in choice.tools.values() if tool.is_strict]
+        self._add_free_text("ARGUMENTS", without=[*other_calls, call_format.closer])
+        self._rules.append(f"AFTER_NAME: ARGUMENTS & ~/{NAME_CHARACTER}{ANYTHING}/")
+        if not call_format.closer:
+            return "AFTER_NAME"
+        rest = self._text_until("after_name", "AFTER_NAME", call_format.closer)
+        special_markers = [marker for marker in call_format.inner_markers if marker in self._special_token_ids]
+        if not special_markers:
+            return rest
+        marker = f"({' | '.join(map(self._literal, special_markers))})"
+        last_text = self._text_until("last_arguments", "ARGUMENTS", call_format.closer)
+        return f"({rest} | AFTER_NAME {marker} (ARGUMENTS {marker})* {last_text})"
 
     def _add_free_text(self, terminal: str, without: Iterable[str]) -> None:
         """A special token is left out too, or the model could spell it with ordinary ones."""
         markers = "|".join(_escape(marker) for marker in without if marker)
-        self._rules.append(f"{terminal}: /{ANYTHING}/ & ~/{ANYTHING}({markers}){ANYTHING}/")
+        exclusion = f" & ~/{ANYTHING}({markers}){ANYTHING}/" if markers else ""
+        self._rules.append(f"{terminal}: /{ANYTHING}/{exclusion}")
 
     def _text_until(self, rule: str, terminal: str, marker: str) -> str:
         if marker in self._special_token_ids:

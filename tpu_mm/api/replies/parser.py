@@ -40,6 +40,7 @@ class ReplySyntax:
 class Region(Enum):
     START = auto()  # where reasoning may open
     REASONING = auto()
+    DRAFT = auto()  # reasoning, from a call's opener on
     TEXT = auto()
 
 
@@ -55,6 +56,8 @@ class ReplyParser:
         self._held = ""
         self._call: OpenCall | None = None  # its opener has been taken from the held text
         self._num_malformed_calls = 0
+        self._num_searched_chars = 0  # of a draft
+        self._drafts_are_calls = False
         self._is_finished = False
         self._has_ended_itself = False
 
@@ -83,6 +86,8 @@ class ReplyParser:
             return self._close_call(self._call)
         if self._region is Region.START:
             return self._open_reasoning()
+        if self._region is Region.DRAFT:
+            return self._settle_draft()
         calls = self._syntax.calls if self._may_call() else None
         if calls and not calls.opener and self._region is Region.TEXT:
             return self._open_bare_call(calls)
@@ -98,8 +103,12 @@ class ReplyParser:
         if match.start():
             self._write(match.start())
             return True
+        is_call = calls is not None and match[0] == calls.opener
+        if is_call and self._region is Region.REASONING and not self._drafts_are_calls:
+            self._region = Region.DRAFT
+            return True
         self._held = self._held[match.end() :]
-        if calls and match[0] == calls.opener:
+        if calls and is_call:
             self._call = OpenCall(calls, self._syntax)
         else:
             self._end_reasoning()
@@ -120,6 +129,24 @@ class ReplyParser:
             self._region = Region.TEXT
         return self._region is not Region.START
 
+    def _settle_draft(self) -> bool:
+        """A model may draft a call and think better of it. Qwen's also often call without closing their reasoning.
+
+        So a call within reasoning counts only if the model ends its answer with that reasoning still open.
+        """
+        assert self._syntax.reasoning
+        closer = self._syntax.reasoning.closer
+        end = self._held.find(closer, self._num_searched_chars)
+        if end < 0 and not self._is_finished:
+            self._num_searched_chars = max(len(self._held) - len(closer), 0)
+            return False
+        self._region = Region.REASONING
+        if end < 0 and self._has_ended_itself:
+            self._drafts_are_calls = True
+        else:
+            self._write(len(self._held) if end < 0 else end)
+        return True
+
     def _end_reasoning(self) -> None:
         if self._region is Region.REASONING:
             self._region = Region.TEXT
@@ -139,7 +166,7 @@ class ReplyParser:
             return False
         self._call = None
         if read.calls:
-            self._end_reasoning()  # as in vLLM. Qwen's models often leave it open
+            self._end_reasoning()
             self.writer.add_calls(read.calls)
             self._held = self._held[read.end :]
             return True

@@ -111,7 +111,7 @@ class ReplyPlanner:
         if params.structured_outputs and syntax.choice.mode != "required":
             alternatives.append(grammar.structured("answer", params.structured_outputs))
         if syntax.calls and (alternatives or syntax.choice.mode == "required"):
-            alternatives.append(grammar.calls(syntax.calls, syntax.choice))
+            alternatives.append(grammar.calls(syntax.calls, syntax.choice, beside_json=bool(alternatives)))
         elif syntax.calls:
             alternatives.append(grammar.text_with_calls(syntax.calls, syntax.choice))
         return replace(params, structured_outputs=grammar.to_params(f"{reasoning} ({' | '.join(alternatives)})"))
