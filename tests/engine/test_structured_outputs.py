@@ -46,6 +46,14 @@ def test_any_list_of_choices(choices, llm_of):
     assert answer.text in choices and answer.finish_reason == "stop"
 
 
+@pytest.mark.parametrize("text", ["{}", "a {} b {}{}"])
+def test_fixed_text_may_spell_a_special_token(text, llm_of):
+    llm = llm_of("Llama")
+    text = text.replace("{}", llm.get_tokenizer().eos_token)
+    (answer,) = llm.generate("Hi", formed(choice=[text]))[0].outputs
+    assert (answer.text, answer.finish_reason) == (text, "stop")
+
+
 @pytest.mark.parametrize(
     ("form", "message"),
     [

@@ -54,7 +54,7 @@ def serve(tokenizer: LLTokenizer, channel: Channel) -> None:
     params = channel.receive()
     try:
         start = start_matcher(tokenizer, params)
-        bitmask = start.compute_bitmask()  # some faults show only now
+        bitmask = _compute_bitmask(tokenizer, start)  # some faults show only now
         fault = start.get_error().partition("<state>")[0]  # the rest is a dump of the parser
     except (TypeError, ValueError, RecursionError) as error:
         fault = str(error)
@@ -71,7 +71,7 @@ def serve(tokenizer: LLTokenizer, channel: Channel) -> None:
             try:
                 if request_id not in matchers:
                     matchers[request_id] = start.deep_copy()
-                results.append(next_bitmask(matchers[request_id], token_ids))
+                results.append(next_bitmask(tokenizer, matchers[request_id], token_ids))
             except BaseException as exception:  # a panic in llguidance's Rust code is no Exception
                 results.append(report_exception("the grammar", exception))
         channel.send(results)
@@ -83,10 +83,23 @@ def start_matcher(tokenizer: LLTokenizer, params: StructuredOutputsParams) -> LL
     return LLMatcher(tokenizer, _grammar_source(params), log_level=0)
 
 
-def next_bitmask(matcher: LLMatcher, token_ids: list[int]) -> bytes | AnswerError:
+def next_bitmask(tokenizer: LLTokenizer, matcher: LLMatcher, token_ids: list[int]) -> bytes | AnswerError:
     matcher.consume_tokens(token_ids)
-    bitmask = matcher.compute_bitmask()
+    bitmask = _compute_bitmask(tokenizer, matcher)
     return TOO_COMPLEX if matcher.is_error() else bitmask
+
+
+def _compute_bitmask(tokenizer: LLTokenizer, matcher: LLMatcher) -> bytes:
+    """For fixed text such as "<image>", llguidance offers only the special token, which it then refuses.
+
+    So the text's first byte is allowed instead, and the rest then spells no special token.
+    """
+    forced_ids = matcher.compute_ff_tokens()[:1]
+    bitmask = matcher.compute_bitmask()
+    if not forced_ids or not tokenizer.is_special_token(forced_ids[0]) or matcher.validate_tokens(forced_ids):
+        return bitmask
+    token_id = tokenizer.tokenize_bytes(matcher.compute_ff_bytes()[:1])[0]
+    return (1 << token_id).to_bytes(len(bitmask), "little")
 
 
 def _subgrammar(name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
