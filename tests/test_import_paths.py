@@ -68,6 +68,8 @@ def test_engine_args_come_from_a_programs_own_parser():
     engine_args = AsyncEngineArgs.from_cli_args(parser.parse_args(["--max-tokens=3", "-tp", "2", "--async-scheduling"]))
     assert type(engine_args) is AsyncEngineArgs
     assert engine_args.to_config() == EngineArgs("org/model", tensor_parallel_size=2, **SMALL).to_config()
+    parsed = parser.parse_args(["--max-model-len=2k", "--gpu-memory-utilization=0.5", "--revision=12"])
+    assert (parsed.max_model_len, parsed.gpu_memory_utilization, parsed.revision) == (2000, 0.5, "12")
     with pytest.raises(ValueError, match="enable_lora asks for LoRA adapters"):
         EngineArgs.from_cli_args(parser.parse_args(["--enable-lora"]))
 

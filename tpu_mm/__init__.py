@@ -5,7 +5,6 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from tpu_mm.errors import EngineDeadError
-from tpu_mm.inputs import PromptType, TextPrompt, TokensPrompt
 from tpu_mm.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -19,6 +18,7 @@ from tpu_mm.outputs import (
     ScoringRequestOutput,
 )
 from tpu_mm.process import collector_paused
+from tpu_mm.request import PromptType, TextPrompt, TokensPrompt
 from tpu_mm.sampling_params import PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:

@@ -26,6 +26,7 @@ class RequestError(UserError):
 
     code: str | None = None  # OpenAI's error code, for the kinds of error that have one
     summary: str | None = None  # for a log, which may not have the message, since that can quote the request
+    prompt_index: int | None = None  # among several. The error's cause is then the same error, without the number
 
     def __init__(self, message: str, param: str | None = None) -> None:
         """`param` is the request's field that is at fault."""

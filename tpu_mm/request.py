@@ -161,3 +161,6 @@ class TextPrompt(_MultiModalFields):
 
 class TokensPrompt(_MultiModalFields):
     prompt_token_ids: list[int]
+
+
+PromptType = str | TextPrompt | TokensPrompt

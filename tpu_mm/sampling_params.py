@@ -237,8 +237,8 @@ class SamplingParams(metaclass=RefusesUnknownFields):
             self.structured_outputs.__post_init__()
             for name in ("min_tokens", "ignore_eos", "allowed_token_ids"):
                 if getattr(self, name):
-                    message = f"{name} cannot be set beside structured output, which may leave only one token"
-                    raise RequestError(message, param=name)
+                    others = "structured output, a strict tool or a required call, which may leave only one token"
+                    raise RequestError(f"{name} cannot be set beside {others}", param=name)
 
 
 @dataclass(frozen=True, kw_only=True)

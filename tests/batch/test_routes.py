@@ -30,8 +30,8 @@ def bodies(output):
 
 
 def test_responses_and_messages_get_the_servers_bodies(batch, seer, tmp_path):
-    def response(url):
-        content = [{"type": "input_image", "image_url": url}]
+    def response(url, kind="image"):
+        content = [{"type": f"input_{kind}", f"{kind}_url": url}]
         return {"input": [{"role": "user", "content": content}], "max_output_tokens": 4, **greedy}
 
     greedy = {"temperature": 0, "ignore_eos": True}
@@ -41,6 +41,7 @@ def test_responses_and_messages_get_the_servers_bodies(batch, seer, tmp_path):
         tmp_path,
         {
             "response": ("/v1/responses", response("cat.png")),
+            "file": ("/v1/responses", response("cat.png", "file")),
             "message": ("/v1/messages", message | {"stream": True}),
             "sampled": ("/responses", {"input": "Hi", "max_output_tokens": 9, "ignore_eos": True}),
             "field": ("/v1/responses", {"input": "Hi", "max_output_tokens": -1}),
@@ -50,10 +51,11 @@ def test_responses_and_messages_get_the_servers_bodies(batch, seer, tmp_path):
     )
     status, said = batch(source, output)
     found = bodies(output)
-    assert status == 0 and "3 answered, 3 failed" in said
+    assert status == 0 and "4 answered, 3 failed" in said
     served = seer.request("/v1/responses", response(data_url(CAT))).json()
     assert found["response"].keys() == served.keys()
-    assert found["response"]["output"][0]["content"] == served["output"][0]["content"]
+    for name in ("response", "file"):
+        assert found[name]["output"][0]["content"] == served["output"][0]["content"]
     assert found["message"]["content"] == seer.request("/v1/messages", message).json()["content"]
     assert "max_output_tokens" in found["field"] and "cannot serve /v1/embeddings" in found["embedding"]
     assert "the field url must be one of" in found["unknown"]

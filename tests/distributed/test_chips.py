@@ -86,8 +86,7 @@ def test_the_task_that_fills_the_bundle_takes_the_chips_that_ray_assigns(assigne
     host(8)
     monkeypatch.setattr(TPUAcceleratorManager, "get_current_node_num_accelerators", lambda: 8)
     TPUAcceleratorManager.set_current_process_visible_accelerator_ids(list(map(str, assigned)))
-    monkeypatch.setattr("tpu_mm.batch.worker.create_engine_config", lambda config: dict(os.environ))
-    monkeypatch.setattr("tpu_mm.batch.worker.OpenAIServing.check_model", lambda engine_config: None)
+    monkeypatch.setattr("tpu_mm.engine.config.create_engine_config", lambda config: dict(os.environ))
     seen = _call_with_engine_config(dict, load_config({"num_hosts": 1}))
     assert (seen["TPU_PROCESS_BOUNDS"], seen["TPU_PROCESS_PORT"]) == ("1,1,1", port)
     assert seen["TPU_CHIPS_PER_PROCESS_BOUNDS"] == seen["TPU_CHIPS_PER_HOST_BOUNDS"] == bounds

@@ -181,7 +181,7 @@ def test_postscript_at_a_url_is_refused(scripted_llm):
         ask(scripted_llm("Idefics3"), says({"type": "image_url", "image_url": {"url": url}}))
 
 
-def renderer_for(template, declares_parts, **placeholders):
+def renderer_for(template, declares_parts, config=None, **placeholders):
     """For a checkpoint whose own template this is."""
     checkpoint = SimpleNamespace(
         tokenizer=byte_tokenizer("<|im_start|>", "<|im_end|>", "<loc>", *placeholders.values()),
@@ -190,7 +190,15 @@ def renderer_for(template, declares_parts, **placeholders):
         family=SimpleNamespace(is_encoder_decoder=False),
         eos_token_ids=(),
     )
-    return ChatRenderer(checkpoint, placeholders, Config())
+    return ChatRenderer(checkpoint, placeholders, config or Config())
+
+
+def test_the_option_sets_the_form_of_content_unless_a_chat_does():
+    template = "{{ messages[0].content is string }} {{ messages[0].content }}"
+    messages = [{"role": "user", "content": "Hi"}]
+    renderer = renderer_for(template, False, Config(chat_template_content_format="openai"))
+    assert renderer.preview(Chat(messages)).startswith("False")
+    assert renderer.preview(Chat(messages, content_format="string")) == "True Hi"
 
 
 NEEDS_A_VARIABLE = "{{ raise_exception('no mood') if mood is undefined }}"

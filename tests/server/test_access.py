@@ -59,7 +59,7 @@ def test_each_key_has_its_own_prefix_and_media_caches(seer):
         assert reply.usage.prompt_tokens_details.cached_tokens == hits[0]
         return reply.choices[0].message.content, hits
 
-    for content in (["A secret that is longer than a page."], [image, video, "A secret."]):
+    for content in (["Each key keeps a secret that is longer than a page."], [image, video, "A secret."]):
         answer, hits = ask(seer, *content)
         assert hits == [0, 0, 0]
         assert ask(other, *content) == (answer, [0, 0, 0])

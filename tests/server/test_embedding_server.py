@@ -121,7 +121,7 @@ def test_a_score_is_a_cosine_and_reranking_orders_by_it(embedder):
     cosines = embeddings @ embeddings[2]
     for route, body in [
         ("/score", {"queries": TEXTS[2], "documents": TEXTS}),
-        ("/v1/score", {"text_1": TEXTS, "text_2": [TEXTS[2]] * 3}),
+        ("/v1/score", {"text_1": TEXTS, "text_2": [TEXTS[2]] * 3, "encoding_format": "float"}),
     ]:
         assert_close([entry["score"] for entry in post(embedder, route, **body)["data"]], cosines)
     best = np.argsort(-cosines)[:2]
@@ -138,7 +138,7 @@ def test_pictures_are_reranked(embedder):
     assert best == {"index": 2, "relevance_score": pytest.approx(1)} and second["relevance_score"] < 0.999
     documents.append({"content": [part("image", b"no image")]})
     reply = embedder.request("/rerank", {"query": "a cat", "documents": documents})
-    assert reply.status == 400 and "image 1" in reply.json()["error"]["message"]
+    assert reply.status == 400 and "documents[3]: cannot read image 1" in reply.json()["error"]["message"]
     embedder.assert_idle()
 
 
@@ -164,6 +164,8 @@ BAD_FIELDS = [
     ("/rerank", "documents", {"query": "a", "documents": []}),
     ("/rerank", "documents[1]", {"query": "a", "documents": ["b", 2]}),
     ("/rerank", "documents[0].text", {"query": "a", "documents": [{"text": 2}]}),
+    ("/rerank", "documents[1]", {"query": "a", "documents": ["b", "c" * 3000]}),
+    ("/score", "text_1", {"text_1": "a", "documents": "b"}),
     ("/rerank", "top_n", {"query": "a", "documents": ["b"], "top_n": -1}),
 ]
 

@@ -6,7 +6,7 @@ import re
 import time
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import jsonschema
 import pytest
@@ -16,7 +16,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.asking import flags
-from tests.support.dialects import DIALECTS, OPTIONS, hermes, llama, mistral, mistral_list, serving_puppet
+from tests.support.dialects import DIALECTS, OPTIONS, hermes, serving_puppet
 from tests.support.puppet import Puppet, say
 from tests.support.scripted import start_runner
 from tpu_mm import AsyncEngineArgs, AsyncLLM
@@ -28,8 +28,8 @@ from tpu_mm.api.replies.parser import ReplyParser, ReplySyntax
 from tpu_mm.api.routes import CHAT_ROUTE
 from tpu_mm.api.serving import OpenAIServing
 from tpu_mm.api.tools import read_tool_choice
-from tpu_mm.batch.worker import checked_engine_config
 from tpu_mm.config.sources import load_config
+from tpu_mm.config.values import CallParser, ReasoningParser
 from tpu_mm.errors import OptionError
 
 CITY = {"city": {"enum": ["Oslo", "北京"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}}
@@ -44,9 +44,10 @@ WEATHER = ("get-weather", {"city": "北京", "days": 2})
 CODE = "  if a < b: {\"}]'\n    </tool_call>\\"
 WRITE = ("write", {"path": "12", "text": CODE, "mode": {"bits": [6, 4.5, None]}, "keep": True})
 THOUGHT = "Is it  cold?\nI wonder."
+DRAFT = f"I could write {hermes(*WEATHER)}, but no."
 
 # test_tools.py has Qwen3 on a real server. The exhaustive tier starts one for every dialect.
-SLOW = ("Qwen3.5", "GLM", "Mistral3", "Llama", "NoTools")
+SLOW = ("Qwen3.5", "GLM", "Mistral3", "Llama", "Pythonic", "NoTools")
 WAYS = [("Gemma4", "here"), *(pytest.param((name, "here"), marks=pytest.mark.slow) for name in SLOW)]
 WAYS += [pytest.param((name, "server"), marks=pytest.mark.exhaustive) for name in DIALECTS]
 
@@ -152,9 +153,19 @@ def test_a_strict_tool_is_held_to_its_schema_and_text_stays_free(model):
     assert model.answer("No <need>. ", tools=STRICT_TOOLS) == Answer("No <need>. ")
     wrong = model.dialect.write([("get-weather", {"city": "Atlantis", "days": 0})])
     answer = model.answer(wrong, tools=STRICT_TOOLS, max_tokens=len(model.thought) + 90)
-    assert answer.calls or not model.dialect.calls_follow_text  # with no opener, it may swerve into text
+    assert answer.calls
     for name, arguments in answer.calls:
         jsonschema.validate(arguments, SCHEMAS[name])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"tools": [*STRICT_TOOLS, TOOLS[1]]}, {"response_format": {"type": "json_object"}}],
+    ids=["strict", "json"],
+)
+def test_under_a_grammar_a_tool_that_is_not_strict_keeps_the_familys_syntax(model, fields):
+    call = "write", {"path": "12", "mode": {"bits": [6, "x"]}}
+    assert model.answer(model.dialect.write([call]), **fields).calls == (call,)
 
 
 def test_a_schema_applies_after_the_reasoning_and_a_conversation_goes_on(model):
@@ -170,8 +181,7 @@ def test_a_schema_applies_after_the_reasoning_and_a_conversation_goes_on(model):
     answer = model.answer('{"name": "Oslo", "days": 0}', earlier, response_format=described)
     assert answer.content.startswith('{"name": "Oslo", "days": ') and not answer.calls
     jsonschema.validate(json.loads(answer.content), schema)
-    if model.dialect.write_call in (hermes, llama, mistral, mistral_list):  # a grammar leaves JSON as it is
-        assert model.answer(model.dialect.write([WEATHER]), response_format=described).calls == (WEATHER,)
+    assert model.answer(model.dialect.write([WEATHER]), response_format=described).calls == (WEATHER,)
 
 
 FORMATS = {
@@ -184,6 +194,7 @@ FORMATS = {
     "Llama": (formats.THINK, formats.LLAMA),
     "Pythonic": (None, formats.PYTHONIC),
 }
+PARSERS = {"tool_call_parser": formats.CALL_FORMATS, "reasoning_parser": formats.REASONING_FORMATS}
 
 
 def parse(name, pieces, has_ended_itself=True, is_reasoning_open=False, tools=TOOLS):
@@ -225,6 +236,8 @@ def test_no_beginning_of_a_call_is_a_call(name):
         ("<think>\n\n</think>\n\n  indented", Answer("  indented")),
         (f"Before\n{hermes(*WEATHER)} and after", Answer("Before\n and after", (WEATHER,))),
         (f"<think>open{hermes(*WEATHER)}", Answer(calls=(WEATHER,), reasoning="open")),
+        (f"<think>{DRAFT}</think>Sunny.", Answer("Sunny.", reasoning=DRAFT)),
+        (f"<think>{DRAFT}</think>{hermes(*WRITE)}", Answer(calls=(WRITE,), reasoning=DRAFT)),
         (hermes(*WEATHER).removesuffix("</tool_call>"), Answer(calls=(WEATHER,))),
         (f"<tool_call>{{</tool_call>{hermes(*WEATHER)}", Answer("<tool_call>{</tool_call>", (WEATHER,))),
         ('<tool_call>{"arguments": "{}", "name": "write"}</tool_call>', Answer(calls=(("write", {}),))),
@@ -233,6 +246,10 @@ def test_no_beginning_of_a_call_is_a_call(name):
 )
 def test_what_models_write_around_a_call(text, expected):
     assert parse("Qwen3", [text]) == expected
+
+
+def test_a_call_in_reasoning_that_is_cut_off_is_reasoning():
+    assert parse("Qwen3", [DRAFT], has_ended_itself=False, is_reasoning_open=True) == Answer(reasoning=DRAFT)
 
 
 @pytest.mark.parametrize("name", ["Qwen3", "Mistral3"])
@@ -288,7 +305,8 @@ def test_where_auto_is_refused_a_call_can_still_be_required(shown_call, options,
         assert model.answer(hermes(*WEATHER), tool_choice="required").calls == (WEATHER,)
 
 
-@pytest.mark.parametrize("option", ["tool_call_parser", "reasoning_parser"])
-def test_an_unknown_parser_is_refused_before_anything_compiles(option, checkpoint_of):
-    with pytest.raises(OptionError, match=f"--{option.replace('_', '-')} kimi is not supported; leave it out"):
-        checked_engine_config(load_config({"model": checkpoint_of("Llama"), option: "kimi"}))
+@pytest.mark.parametrize(("option", "known"), [("tool_call_parser", CallParser), ("reasoning_parser", ReasoningParser)])
+def test_each_parser_is_accepted_and_an_unknown_one_is_named_with_the_other_bad_options(option, known):
+    assert get_args(get_args(known)[0]) == tuple(PARSERS[option])
+    with pytest.raises(OptionError, match=f"2 options.*{option} is 'kimi', which is not supported; leave it out"):
+        load_config({option: "kimi", "port": "abc"})

@@ -138,9 +138,10 @@ class Endpoints:
         work = await self._run(partial(request.to_work, serving.input_config), reading)
         if caller.on_answers:
             caller.on_answers(len(work.prompts))
-        kind = await serving.fetcher.fetch_all(
-            work.prompts, body_size=caller.body_size, read=caller.read, on_download=caller.on_download
-        )
+        with work.naming_paths():
+            kind = await serving.fetcher.fetch_all(
+                work.prompts, body_size=caller.body_size, read=caller.read, on_download=caller.on_download
+            )
         cache_salt = joined_salt(caller.cache_salt, request.cache_salt)
         header = {
             "id": f"{request.id_prefix}-{caller.request_id or uuid.uuid4().hex}",
@@ -152,7 +153,8 @@ class Endpoints:
             requests = await process(prompts, work.params, kind=kind, cache_salt=cache_salt)
             return serving.async_llm.add_requests(requests, arrival_time, request.priority)
 
-        collectors = await _add_one_by_one(work.prompts, add) if kind.makes_media else [await add(work.prompts)]
+        with work.naming_paths():
+            collectors = await _add_one_by_one(work.prompts, add) if kind.makes_media else [await add(work.prompts)]
         return PoolingReply(collectors, partial(request.to_response, work, header=header))
 
 

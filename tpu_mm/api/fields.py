@@ -16,6 +16,7 @@ from tpu_mm.errors import suggest
 # Commas are a cheap bound on that number, and base64 has none.
 MAX_COMMAS = 2**19
 COUNT_BLOCK_BYTES = 2**20  # other threads can run between two blocks
+TYPO_LIKENESS = 0.7  # below this, a field is more likely a feature that we lack
 MAX_NAME_CHARS = 60  # of a field's name in a message
 
 # These describe the caller or its account, or tune tools that are not there. Any value is ignored.
@@ -47,6 +48,8 @@ NEUTRAL_VALUES: dict[str, Any] = {
     "function_call": "none",
     "modalities": ["text"],
     "suffix": "",
+    "documents": [],
+    "thinking_token_budget": None,
 }
 
 # Our words for each type of pydantic's errors.
@@ -160,5 +163,5 @@ def _unknown_field(path: str, name: str, known: Iterable[str]) -> ApiError:
     problem = "is unknown or not supported"
     if name in NEUTRAL_VALUES and not name.startswith("guided_"):
         return field_error(path, problem)
-    problem += "; use structured_outputs" if name.startswith("guided_") else suggest(name, known)
+    problem += "; use structured_outputs" if name.startswith("guided_") else suggest(name, known, TYPO_LIKENESS)
     return ApiError(400, f"the field {path} {problem}", param=path, summary="a field is unknown or not supported")

@@ -3,6 +3,7 @@
 import base64
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from tpu_mm.api.route_replies import WholeResponse
 from tpu_mm.api.translation import parse_at
 from tpu_mm.engine.input_config import InputConfig
 from tpu_mm.engine.scoring import Scoring
+from tpu_mm.errors import RequestError
 from tpu_mm.outputs import PoolingRequestOutput
 from tpu_mm.sampling_params import PoolingParams
 
@@ -31,6 +33,18 @@ class PoolingWork(NamedTuple):
     prompts: list[Any]
     params: PoolingParams
     entries: Callable[[Sequence[PoolingRequestOutput]], Iterator[Json]]
+    paths: Sequence[str] = ()  # each prompt's place in the body, if its number would mislead
+
+    @contextmanager
+    def naming_paths(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            if not self.paths or error.prompt_index is None or not isinstance(error.__cause__, RequestError):
+                raise
+            named = error.__cause__.within(self.paths[error.prompt_index])
+            named.param = named.param or self.paths[error.prompt_index]
+            raise named from None
 
 
 class PoolingRequest(OpenAIRequest):
@@ -167,6 +181,7 @@ class ScoreRequest(PoolingRequest):
     data_1: Any = None
     data_2: Any = None
     items: Any = None
+    encoding_format: Any = None  # vLLM's examples have it, though a score is always a number
 
     def to_work(self, input_config: InputConfig) -> PoolingWork:
         query_name, document_name = self._field_names()
@@ -180,16 +195,17 @@ class ScoreRequest(PoolingRequest):
             for index, scored in enumerate(scoring.scores(outputs)):
                 yield {"index": index, "object": "score", "score": scored.outputs.score}
 
-        return PoolingWork(scoring.prompts, scoring.params(self._params()), entries)
+        paths = _paths(scoring, (query_name, queries), (document_name, documents))
+        return PoolingWork(scoring.prompts, scoring.params(self._params()), entries, paths)
 
     def _field_names(self) -> tuple[str, str]:
         given = {name for names in SCORE_FIELDS for name in names} & self.model_fields_set
         names = max(SCORE_FIELDS, key=lambda pair: len(given.intersection(pair)))
+        for name in sorted(given.difference(names)):
+            raise field_error(name, f"cannot be set beside {' or '.join(names)}, which go together")
         for name in names:
             if name not in given:
                 raise field_error(name, "is missing")
-        for name in sorted(given.difference(names)):
-            raise field_error(name, f"cannot be set beside {' and '.join(names)}")
         return names
 
 
@@ -220,7 +236,8 @@ class RerankRequest(PoolingRequest):
                     entry["document"] = _describe_document(documents[index])
                 yield entry
 
-        return PoolingWork(scoring.prompts, scoring.params(self._params()), entries)
+        paths = _paths(scoring, ("query", [query]), ("documents", documents))
+        return PoolingWork(scoring.prompts, scoring.params(self._params()), entries, paths)
 
 
 class ScoreObject(RequestModel):
@@ -254,6 +271,12 @@ def _scoring(input_config: InputConfig, queries: list[str | Json], documents: li
     num_readings = 1 if "embed" in input_config.supported_tasks else len(documents) // len(queries)
     kind_of_text(num_readings * sum(map(_text_length, queries)) + sum(map(_text_length, documents)))
     return Scoring(input_config, queries, documents)
+
+
+def _paths(scoring: Scoring, *fields: tuple[str, list[str | Json]]) -> list[str]:
+    """A cross-encoder has a prompt only for each document."""
+    paths = [f"{name}[{index}]" if len(inputs) > 1 else name for name, inputs in fields for index in range(len(inputs))]
+    return paths[-len(scoring.prompts) :]
 
 
 def _text_length(one: str | Json) -> int:

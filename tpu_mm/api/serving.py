@@ -21,7 +21,6 @@ from tpu_mm.api.protocol import (
     TokenizeChatRequest,
     TokenizeCompletionRequest,
 )
-from tpu_mm.api.replies.formats import check_parser_names
 from tpu_mm.api.replies.plan import ReplyPlanner
 from tpu_mm.api.responses import Json, ResponseBuilder, ServedPrompt
 from tpu_mm.api.transcription import TranscriptionRequest
@@ -68,11 +67,6 @@ class OpenAIServing:
         self._tokens = TokenReader(self.input_config)
         self._planner = ReplyPlanner(self.input_config, self._tokens.text)
         self._transcriber = Transcriber(async_llm) if can_transcribe(self.input_config) else None
-
-    @staticmethod
-    def check_model(input_config: InputConfig) -> None:
-        """Refuses the options that the API cannot follow. Call it before anything is compiled."""
-        check_parser_names(input_config.config)
 
     def list_models(self) -> list[Json]:
         return [self.describe_model(name) for name in self._model_names]

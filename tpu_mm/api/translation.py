@@ -112,11 +112,12 @@ def text_part(text: str) -> Json:
 
 
 def image_part(url: str) -> Json:
+    """It may be a document too."""
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def file_part(url: str, name: str | None = None) -> Json:
-    return {"type": "file", "file": {"file_data": url, "filename": name}}
+def file_part(data: str, name: str | None) -> Json:
+    return {"type": "file", "file": {"file_data": data, "filename": name}}
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:

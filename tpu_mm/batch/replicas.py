@@ -210,11 +210,11 @@ def _run_dataset(dataset: Any) -> None:
 
 def _call_with_engine_config(function: Callable[["EngineConfig"], Any], config: Config) -> Any:
     """A fault of the user's is returned and not raised, or Ray would wrap its message in a traceback."""
-    from tpu_mm.batch.worker import checked_engine_config
+    from tpu_mm.engine.config import create_engine_config
 
     try:
         stand_alone(config)
-        return function(checked_engine_config(config))
+        return function(create_engine_config(config))
     except (UserError, PrecompileError) as error:
         return error
 

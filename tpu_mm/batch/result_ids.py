@@ -37,6 +37,7 @@ HASHED_WITH_NAMES = (
     "generation_config",
     "override_generation_config",
     "default_chat_template_kwargs",
+    "chat_template_content_format",
     "enable_auto_tool_choice",
     "tool_call_parser",
     "reasoning_parser",

@@ -92,7 +92,7 @@ class Ledger:
         self.finished: dict[str, bool] = {}  # each finished row's key -> whether it failed
         self.cut_keys: set[str] = set()  # of the finished rows whose answers a limit on tokens has cut
         self.num_errors = 0
-        self.first_error: str | None = None  # of this run
+        self.first_error: RowResult | None = None  # of this run
 
         no_rows = UserError(f"the input in {source.base} has no rows, or no files of media that match")
         input_is_empty = next(source.rows(), None) is None
@@ -136,7 +136,7 @@ class Ledger:
             self.finished[result.key] = bool(result.error)
             if result.error:
                 self.num_errors += 1
-                self.first_error = self.first_error or result.error.get("message")
+                self.first_error = self.first_error or result
             if _was_cut(result.reply):
                 self.cut_keys.add(result.key)
             lines.append(self._format_line(result))

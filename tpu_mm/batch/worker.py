@@ -23,9 +23,7 @@ from tpu_mm.batch.requests import Row, RowResult, failed, fingerprint
 from tpu_mm.batch.result_ids import Contents, join_marks
 from tpu_mm.batch.results import RowSource
 from tpu_mm.batch.row_files import RECORDING, RowFiles
-from tpu_mm.config.options import Config
 from tpu_mm.engine.async_llm import AsyncLLM
-from tpu_mm.engine.config import EngineConfig, create_engine_config
 from tpu_mm.engine.core_client import CoreClient
 from tpu_mm.engine.input_config import InputConfig
 from tpu_mm.engine.messages import Start
@@ -45,12 +43,6 @@ MAX_LARGE_DOWNLOADS = 8
 class RowReply(NamedTuple):
     body: Json
     num_output_tokens: int
-
-
-def checked_engine_config(config: Config) -> EngineConfig:
-    engine_config = create_engine_config(config)
-    OpenAIServing.check_model(engine_config)
-    return engine_config
 
 
 def check_source(source: RowSource, input_config: InputConfig) -> None:
@@ -81,7 +73,6 @@ class LocalEngine:
 
     def __init__(self, core: CoreClient) -> None:
         self._core = core
-        OpenAIServing.check_model(core.input_config)
         self.contents = core.inspect(Contents.of)
 
     def answer(self, source: RowSource, finished: Collection[str], left: int) -> Iterator[list[RowResult]]:

@@ -184,7 +184,8 @@ def _print_summary(output: str, source: RowSource, ledger: Ledger, totals: RunTo
     if ledger.cut_keys:
         limit = "--max-tokens" if isinstance(source, FileRows) else "max_tokens"
         print(f"{len(ledger.cut_keys)} of the answers were cut short by {limit} or --max-model-len")
-    if ledger.first_error:
-        print(f"its first error: {ledger.first_error}")
+    if (failed := ledger.first_error) and failed.error:
+        row = "" if failed.custom_id is None else f", in {failed.custom_id!r}"
+        print(f"its first error{row}: {failed.error.get('message')}")
     if ledger.num_errors:
         print("--retry-errors runs the failed rows again")

@@ -140,7 +140,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
         f"unknown option {word}{suggest_option(word.lstrip('-'), known_names, flag)}" for word in unknown_flags
     ]
     if unknown and not unknown_flags:
-        arguments.problems.append(f"unexpected argument {unknown[0]!r}; put text that has spaces in quotes")
+        advice = "put text that has spaces in quotes"
+        if unknown[0].lower() in ("true", "false"):
+            advice = "a switch takes no value, and --no-NAME turns it off"
+        arguments.problems.append(f"unexpected argument {unknown[0]!r}; {advice}")
     return arguments
 
 

@@ -65,11 +65,9 @@ def run(arguments: Namespace, config: Config) -> int:
 def _start_engine(state: ServerState, core: CoreClient) -> None:
     # These are imported only now, so that /health answers while torch loads.
     with collector_paused():
-        from tpu_mm.api.serving import OpenAIServing
         from tpu_mm.engine.async_llm import AsyncLLM
         from tpu_mm.server.app import open_for_requests
 
-    OpenAIServing.check_model(core.input_config)
     async_llm = AsyncLLM(core)
     if core.is_process and core.input_config.device_waits_for_host:
         lower_priority(Priority.VERY_LOW)

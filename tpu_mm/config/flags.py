@@ -4,6 +4,8 @@ import argparse
 import json
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from tpu_mm.config.options import DEFAULT_MODEL, OPTIONS, flag
@@ -52,12 +54,16 @@ def add_engine_flags(
     *,
     is_server: bool = False,
     left_out: Collection[str] = (),
+    reads_numbers: bool = False,
 ) -> None:
-    """vLLM's server takes "--api-key a b" and "-n 2". In other commands those forms would swallow the prompt."""
+    """vLLM's server takes "--api-key a b" and "-n 2". In other commands those forms would swallow the prompt.
+
+    `reads_numbers` is for a program that uses the parsed values itself. Otherwise they stay text until `load_config`.
+    """
     common_names = COMMON_OPTIONS + (COMMON_SERVER_OPTIONS if is_server else ())
     group = parser.add_argument_group("common engine options", COMMON_NOTE)
     for name in common_names:
-        _add_option(group, name, default_model, is_server)
+        _add_option(group, name, default_model, is_server, reads_numbers)
     if "config" not in left_out:
         group.add_argument(
             "--config", metavar="FILE", action=StoreOnce, help="a YAML or JSON file of engine options, local or gs://"
@@ -66,7 +72,7 @@ def add_engine_flags(
         if name in GROUP_STARTS:
             group = parser.add_argument_group(GROUP_STARTS[name])
         if name not in common_names and name not in left_out:
-            _add_option(group, name, default_model, is_server)
+            _add_option(group, name, default_model, is_server, reads_numbers)
 
     group.description = VLLM_NOTE
     for name, subject in VLLM_ARGUMENTS.items():
@@ -83,7 +89,7 @@ def add_engine_flags(
         group.add_argument(*flags, **settings)
 
 
-def _add_option(group: Any, name: str, default_model: str, is_server: bool) -> None:
+def _add_option(group: Any, name: str, default_model: str, is_server: bool, reads_numbers: bool) -> None:
     option = OPTIONS[name]
     flags = [flag(name)]
     if option.vllm.short_flag:
@@ -101,7 +107,17 @@ def _add_option(group: Any, name: str, default_model: str, is_server: bool) -> N
         settings["help"] += f" (default: {default})"
     if option.is_list:
         settings |= {"action": "extend", "nargs": "+"} if is_server else {"action": "append"}
+    elif reads_numbers:
+        settings["type"] = partial(_number_or_text, name)
     group.add_argument(*flags, **settings)
+
+
+def _number_or_text(name: str, text: str) -> Any:
+    """A bad value stays text, for `load_config` to refuse."""
+    with suppress(ValueError):
+        if type(value := OPTIONS[name].read(text)) in (int, float):
+            return value
+    return text
 
 
 def engine_arguments(parsed: argparse.Namespace, left_out: Collection[str] = ()) -> dict[str, Any]:

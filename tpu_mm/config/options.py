@@ -17,7 +17,9 @@ from tpu_mm.config.values import (
     AUTO_LENGTH,
     Address,
     CacheDtype,
+    CallParser,
     CertificateRule,
+    ContentFormat,
     Convert,
     Count,
     CountFrom1,
@@ -40,6 +42,7 @@ from tpu_mm.config.values import (
     Port,
     ProcessorKwargs,
     Quantization,
+    ReasoningParser,
     RootPath,
     Runner,
     SchedulingPolicy,
@@ -116,6 +119,9 @@ class Config:
     seed: Count = option(0, "the random seed for requests that have no seed of their own")
     chat_template: Text | None = option(
         None, "a Jinja chat template, or the path of a file with one, to use instead of the model's"
+    )
+    chat_template_content_format: ContentFormat = option(
+        "auto", "whether the template gets a message's content as a string, or as parts (openai)"
     )
     hf_overrides: Overrides | None = option(None, "changes to the model's config.json, as a JSON object")
     generation_config: Location = option(
@@ -244,10 +250,10 @@ class Config:
     )
     ssl_ciphers: Text | None = option(None, "the cipher suites for TLS 1.2, in OpenSSL's notation")
     enable_auto_tool_choice: Switch = option(True, "find tool calls in an answer if tool_choice is auto; on by default")
-    tool_call_parser: Text | None = option(
+    tool_call_parser: CallParser | None = option(
         None, "vLLM's name for the format of the model's tool calls; by default it follows from the model"
     )
-    reasoning_parser: Text | None = option(
+    reasoning_parser: ReasoningParser | None = option(
         None, "vLLM's name for the format of the model's reasoning; by default it follows from the model"
     )
     default_chat_template_kwargs: JsonObject | None = option(

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from annotated_types import Ge, Interval
 
@@ -251,7 +251,9 @@ _WORD = Before(read_word)
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16"],
     _WORD,
-    must_be("auto, float32 or bfloat16; for 8 bits, see --quantization and --kv-cache-dtype"),
+    must_be(
+        "auto, float32 or bfloat16; for float16, use bfloat16; for 8 bits, see --quantization and --kv-cache-dtype"
+    ),
 ]
 Quantization = Annotated[Literal["int8"], _WORD, Refusal("is not supported: int8 is")]
 KernelChoice = Annotated[Literal["auto", "xla", "interpret"], _WORD, must_be("auto, xla or interpret")]
@@ -274,4 +276,27 @@ LogLevel = Annotated[
 Convert = Annotated[
     Literal["auto", "none", "embed", "classify"], _WORD, Refusal("is not supported; auto, none, embed and classify are")
 ]
+ContentFormat = Annotated[Literal["auto", "openai", "string"], _WORD, must_be("auto, openai or string")]
+
+
+def _parser_refusal(names: Any) -> Refusal:
+    listing = ", ".join(get_args(names))
+    return Refusal(f"is not supported; leave it out, to follow the model, or give one of {listing}")
+
+
+_CallParserName = Literal[
+    "hermes",
+    "qwen3_xml",
+    "qwen3_coder",
+    "glm45",
+    "glm47",
+    "gemma4",
+    "mistral",
+    "llama3_json",
+    "llama4_json",
+    "pythonic",
+]
+_ReasoningParserName = Literal["qwen3", "deepseek_r1", "glm45", "gemma4", "mistral"]
+CallParser = Annotated[_CallParserName, _WORD, _parser_refusal(_CallParserName)]
+ReasoningParser = Annotated[_ReasoningParserName, _WORD, _parser_refusal(_ReasoningParserName)]
 SchedulingPolicy = Annotated[Literal["fcfs", "priority"], _WORD, must_be("fcfs or priority")]

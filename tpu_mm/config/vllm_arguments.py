@@ -96,7 +96,8 @@ NO_EFFECT = (
     ),
     Subject(
         "The HTTP server",
-        switches="disable_fastapi_docs enable_offline_docs enable_prompt_tokens_details cohere_is_reasoning_model",
+        switches="""disable_fastapi_docs enable_offline_docs enable_prompt_tokens_details cohere_is_reasoning_model
+            enable_reasoning""",
         values="h11_max_incomplete_event_size h11_max_header_count cohere_format",
     ),
 )
@@ -193,6 +194,7 @@ MISSING = (
     Subject(
         "a format other than transformers'",
         values="tokenizer_mode config_format load_format",
+        remedy="leave it out, to read the checkpoint's files for transformers",
         neutral={
             "tokenizer_mode": ("auto", "hf"),
             "config_format": ("auto", "hf"),
@@ -238,8 +240,8 @@ MISSING = (
     Subject(
         "other ways to render a chat",
         switches="interleave_mm_strings trust_request_chat_template exclude_tools_when_tool_choice_none",
-        values="chat_template_content_format response_role",
-        neutral={"chat_template_content_format": ("auto",), "response_role": ("assistant",)},
+        values="response_role",
+        neutral={"response_role": ("assistant",)},
     ),
     Subject(
         "rules for every request's tools or thinking",

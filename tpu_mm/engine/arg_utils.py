@@ -52,7 +52,7 @@ class EngineArgs(_OptionFields):
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         """Adds the engine's flags to a program's own parser."""
-        add_engine_flags(parser, left_out=PROGRAMS_OWN_FLAGS)
+        add_engine_flags(parser, left_out=PROGRAMS_OWN_FLAGS, reads_numbers=True)
         return parser
 
     @classmethod

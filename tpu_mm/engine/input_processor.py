@@ -374,7 +374,9 @@ def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
     except RequestError as error:
         if num_prompts == 1:
             raise
-        raise error.within(f"prompt {index + 1} of {num_prompts}") from error
+        numbered = error.within(f"prompt {index + 1} of {num_prompts}")
+        numbered.prompt_index = index
+        raise numbered from error
 
 
 def _take_cache_salt(prompt: Any, client_salt: str) -> tuple[Any, str]:

@@ -184,6 +184,8 @@ class LLM:
         priorities: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         check_task(self._engine.engine_config, "generate")
+        if "add_special_tokens" in changes:
+            raise RequestError("add_special_tokens in tokenization_kwargs is only for pooling; pass prompt_token_ids")
         if params is None:
             params = self.get_default_sampling_params()
         requests = _pair_up(prompts, _checked(params, SamplingParams, "sampling_params", changes), "sampling_params")

@@ -218,8 +218,9 @@ class ChatRenderer:
 
     def _gives_parts(self, chat: Chat, template: ChatTemplate) -> bool:
         """Whether a message's content goes to the template as a list of parts, and not as one string."""
-        if chat.content_format != "auto":
-            return chat.content_format == "openai"
+        for content_format in (chat.content_format, self._config.chat_template_content_format):
+            if content_format != "auto":
+                return content_format == "openai"
         if self._has_media_in_strings and isinstance(template, UserTemplate):
             return False
         return template.takes_parts

@@ -228,7 +228,7 @@ def _installed_safe_formats() -> tuple[str, ...]:
 
 def _describe_failure(source: Any, error: Exception) -> str:
     if isinstance(error, UnidentifiedImageError):
-        return "it is empty, or not in a known image format"
+        return "it is empty, or not in a known image format, and no PDF"
     has_no_file = isinstance(source, Image.Image) and getattr(source, "fp", True) is None
     if has_no_file and not str(error):  # Pillow fails a bare assertion
         return "its file was closed before it was loaded"

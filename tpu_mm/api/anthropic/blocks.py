@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from tpu_mm.api.fields import RequestModel, field_error
 from tpu_mm.api.responses import Json
-from tpu_mm.api.translation import Conversation, entries_of, file_part, image_part, parse_at, parse_by_type, text_part
+from tpu_mm.api.translation import Conversation, entries_of, image_part, parse_at, parse_by_type, text_part
 
 FAILED_TOOL = "Error: "  # a chat has no field that marks a tool's failure, so its result starts with this
 
@@ -100,7 +100,7 @@ class DocumentBlock(Block):
         if isinstance(source, ContentSource):
             return parts + _to_parts(f"{path}.source.content", source.content, TEXT_AND_IMAGES)
         assert isinstance(source, FileSource)
-        return [*parts, file_part(source.to_url())]
+        return [*parts, image_part(source.to_url())]
 
 
 class ToolResultBlock(Block):

@@ -71,7 +71,7 @@ class FilePart(Part):
         return self
 
     def to_chat_part(self) -> Json:
-        return file_part(self.file_data or self.file_url, self.filename)
+        return image_part(self.file_url) if self.file_url else file_part(self.file_data, self.filename)
 
 
 class RecordingPart(Part):

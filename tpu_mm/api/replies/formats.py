@@ -11,8 +11,6 @@ from typing import NamedTuple
 from tpu_mm.api.replies import call_readers
 from tpu_mm.api.replies.call_readers import Call, CallReader, Tools
 from tpu_mm.api.tools import NAME_PATTERN
-from tpu_mm.config.options import Config
-from tpu_mm.errors import OptionError
 
 
 class ReasoningFormat(NamedTuple):
@@ -28,8 +26,9 @@ class CallFormat:
     closer: str  # if it is empty, a call ends where its brackets do
     starts: tuple[str, ...]  # what follows the opener in a call, without white space
     reader: CallReader
-    # What a grammar puts between the markers. Arguments are JSON in every format, so that a schema can bind them.
+    # What a grammar puts between the markers. Arguments that a schema binds are JSON in every format.
     constrained: str
+    has_json_arguments: bool = True  # when no grammar binds the model
     separator: str | None = ""  # between two calls. None if a grammar must allow only one
     inner_markers: tuple[str, ...] = ()  # which may be special tokens, as may the opener and the closer
     lead_token: str = ""  # a special token that may come before a call
@@ -81,12 +80,14 @@ QWEN_XML = replace(
     starts=("<function=NAME>",),
     reader=call_readers.read_xml,
     constrained="\n<function=NAME>\nARGUMENTS\n</function>\n",
+    has_json_arguments=False,
 )
 GLM = replace(
     HERMES,
     starts=("NAME",),
     reader=call_readers.read_glm,
     constrained="NAME\nARGUMENTS\n",
+    has_json_arguments=False,
     inner_markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 )
 GEMMA = CallFormat(
@@ -95,6 +96,7 @@ GEMMA = CallFormat(
     starts=("call:NAME{",),
     reader=call_readers.read_gemma,
     constrained="call:NAMEARGUMENTS",
+    has_json_arguments=False,
     inner_markers=(call_readers.GEMMA_QUOTE,),
 )
 MISTRAL = CallFormat(
@@ -115,7 +117,13 @@ LLAMA = CallFormat(
     separator=None,  # its template refuses a message with two calls
     lead_token="<|python_tag|>",
 )
-PYTHONIC = replace(LLAMA, starts=("[NAME(",), reader=call_readers.read_python, constrained="[NAME(**ARGUMENTS)]")
+PYTHONIC = replace(
+    LLAMA,
+    starts=("[NAME(",),
+    reader=call_readers.read_python,
+    constrained="[NAME(**ARGUMENTS)]",
+    has_json_arguments=False,
+)
 
 # By vLLM's names for their parsers.
 CALL_FORMATS = {
@@ -146,18 +154,6 @@ TEMPLATE_SIGNS = {
     "[TOOL_CALLS]": MISTRAL,
     "Environment: ipython": LLAMA,
 }
-
-
-def check_parser_names(config: Config) -> None:
-    for flag, name, formats in (
-        ("--tool-call-parser", config.tool_call_parser, CALL_FORMATS),
-        ("--reasoning-parser", config.reasoning_parser, REASONING_FORMATS),
-    ):
-        if name and name not in formats:
-            raise OptionError(
-                f"{flag} {name[:60]} is not supported; leave it out, so that the format follows from the model, "
-                f"or give one of {', '.join(formats)}"
-            )
 
 
 def find_call_format(parser_name: str | None, template: str) -> CallFormat | None:
