@@ -223,6 +223,7 @@ def test_real_weights_give_the_same_tokens_however_they_are_split(hosts, tmp_pat
         assert 0.4 < sum(map(int, re.findall(r"read (\d+) bytes of weights", host.err))) / size < 0.6
 
 
+@pytest.mark.exhaustive
 def test_hosts_quantise_their_shares_as_one_device_does_the_whole(checkpoint_of, hosts):
     options = FEW_GRAPHS | {"model": checkpoint_of("Qwen2VL"), "quantization": "int8"}
     driver, _ = hosts.all(2, *script(options | {"tensor_parallel_size": 4}))

@@ -10,6 +10,7 @@ from precompile.target import CHIPS
 from precompile.tracing import LoweringJob, LoweringProcess, Shape
 from tests.precompile import functions
 from tests.support.chips import DEVICE_IDS, on_tpu_vm
+from tests.support.tiers import exhaustive_unless
 
 pytestmark = pytest.mark.features
 
@@ -56,11 +57,11 @@ def test_every_supported_generation_is_simulated():
 
 @pytest.mark.parametrize(
     ("generation", "launcher"),
-    [
-        pytest.param(chip, launcher, marks=[] if (chip, launcher) == ("v6e", "a plain VM") else [pytest.mark.slow])
-        for chip in DEVICE_IDS
-        for launcher in ("a plain VM", "GKE", "Ray")
-    ],
+    exhaustive_unless(
+        quick=[("v6e", "a plain VM")],
+        slow=[("v4", "a plain VM"), ("v5p", "GKE"), ("v5e", "Ray"), ("tpu7x", "GKE")],
+        cases=[(chip, launcher) for chip in DEVICE_IDS for launcher in ("a plain VM", "GKE", "Ray")],
+    ),
 )
 def test_attached_chips_change_nothing(generation, launcher, expected, tmp_path, monkeypatch):
     python = tmp_path / "python"

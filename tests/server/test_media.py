@@ -190,6 +190,7 @@ def test_limits_are_checked_before_decoding(seer, hearer):
     assert answer.status == 413 and "--max-body-bytes" in answer.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_200_megapixel_photo_passes_and_holds_up_no_other(seer):
     large = part("image", image_file(Image.new("RGB", (16320, 12240), "teal"), "JPEG"))
     with ThreadPoolExecutor(1) as threads:

@@ -126,7 +126,7 @@ def test_two_hosts(end, hosts, checkpoint_of, llm_of, tmp_path):
     follower.exits(0 if end == "drain" else -signal.SIGKILL)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_short_soak(checkpoint_of):
     command = [sys.executable, SOAK, "--requests=400", "--model", checkpoint_of("SmolVLM2")]
     done = subprocess.run(command, capture_output=True, text=True)
