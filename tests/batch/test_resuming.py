@@ -28,7 +28,7 @@ def uninterrupted(batch, rows, folder):
 
 
 @pytest.mark.parametrize(
-    ("place", "kills"), exhaustive_unless([("local", 1)], [("bucket", 1)], list(product(["local", "bucket"], [1, 3])))
+    ("place", "kills"), exhaustive_unless([], [("local", 1), ("bucket", 1)], list(product(["local", "bucket"], [1, 3])))
 )
 def test_every_row_is_answered_once_after_kills(place, kills, batch, checkpoint_of, gcs, tmp_path):
     source, expected = uninterrupted(batch, 200, tmp_path)

@@ -30,7 +30,7 @@ def test_help_answers_without_torch(words):
     assert "tpu_mm" in imported(done) and not imported(done) & {"torch", "jax", "transformers", "pydantic"}
 
 
-@pytest.mark.features
+@pytest.mark.slow
 def test_precompile_needs_no_weights_and_the_next_start_compiles_nothing(checkpoint_of, tmp_path):
     folder = shutil.copytree(
         checkpoint_of("Idefics3"), tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors")

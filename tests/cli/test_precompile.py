@@ -68,6 +68,7 @@ def test_an_interrupted_run_for_a_slice_resumes_and_reports(checkpoint_of, tmp_p
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [pytest.param([], marks=pytest.mark.libtpu), ["--plan-only"]], ids=["compile", "plan"])
 def test_a_model_that_does_not_fit_is_refused_before_any_compile(mode, tmp_path):
     model = ROOT / "configs/models/llama-3.3-70b"
@@ -77,7 +78,7 @@ def test_a_model_that_does_not_fit_is_refused_before_any_compile(mode, tmp_path)
     assert done.stderr.endswith("It would fit with --target v5e-16; or --quantization int8\n")
 
 
-@pytest.mark.features
+@pytest.mark.slow
 def test_a_plan_has_a_real_reports_keys_and_needs_no_compiler_weights_or_bundle(checkpoint_of, tmp_path, capsys):
     def printed(*options):
         assert run(["precompile", *flags(FEW_BUCKETS), *map(str, options)]) == 0

@@ -104,6 +104,7 @@ def test_the_next_run_meets_though_its_follower_first_reached_the_old_host_0(sta
         host.says("met [0, 1]")
 
 
+@pytest.mark.slow
 def test_a_host_that_never_comes_is_named(hosts):
     alone = hosts.one(1, 3, BARE, TPU_MM_JOIN_TIMEOUT="1")
     assert f"host 0 did not answer at {hosts.coordinator} within 1 s" in alone.exits(1).last_words

@@ -118,6 +118,7 @@ def test_a_short_secret_is_refused_and_not_shown():
     assert "sesame" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_off_loopback_hosts_need_one_secret_and_host_0_listens_only_on_its_address(hosts):
     with private_network("10.9.0.1", "10.9.0.2") as hosts.prefix:
         hosts.coordinator = "10.9.0.2:8476"

@@ -54,6 +54,7 @@ def on_each_replica(engine, prompt, params):
     return outputs
 
 
+@pytest.mark.slow
 def test_each_replica_has_its_chips_and_its_port_before_jax_starts(engine, variables):
     seen = [json.loads((variables / str(each._process.pid)).read_text()) for each in engine.core.engines]
     assert [(each["TPU_VISIBLE_CHIPS"], each["TPU_PROCESS_ADDRESSES"]) for each in seen] == [

@@ -38,6 +38,7 @@ def warnings(log):
     return [record.getMessage() for record in log.records if record.levelname == "WARNING"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernels", "cause"), [("wrong decoder", "differs from its XLA twin by"), ("uncompilable", "does not compile")]
 )

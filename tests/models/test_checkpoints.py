@@ -200,7 +200,7 @@ def test_a_stored_head_that_differs_is_used_as_in_transformers(family, copy_of, 
     assert (head != table).any()
 
 
-@pytest.mark.features
+@pytest.mark.slow
 def test_a_head_of_its_own_answers_as_transformers_does(copy_of):
     folder = copy_of("Llama")
     edit_tensors(folder, lambda tensors: tensors.update({"lm_head.weight": tensors[TIED["Llama"][0]].flip(0)}))

@@ -28,6 +28,7 @@ def configured(folder):
 
 
 @pytest.mark.families
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "reference_options", "sides"),
     [

@@ -20,14 +20,10 @@ pytestmark = pytest.mark.families
 FEW_GRAPHS = SMALL | {"max_num_batched_tokens": 16, "max_num_seqs": 4}
 CASES = [(family, "float32", 4) for family in BUILDERS | SIBLINGS]
 CASES += [(family, "bfloat16", 1) for family in ("Llava", "Qwen3VL", "Ultravox", "Gemma3", "Qwen35", "Qwen3Asr")]
-# Between them they have each kind of tower, both layouts of a page, and grouped and ungrouped heads.
-QUICK = [
-    (family, "float32", 4)
-    for family in ("Idefics3", "Qwen25VL", "Pixtral", "Qwen2Audio", "Gemma3", "Blip2", "Chameleon")
-]
-QUICK += [("Llava", "bfloat16", 1)]
-# No other suite runs the siblings. The rest add each further kind of layer.
+QUICK = [("Qwen25VL", "float32", 4), ("Qwen2Audio", "float32", 4), ("Llava", "bfloat16", 1)]
+# No other suite runs the siblings. The rest add each further kind of layer, tower and page, and ungrouped heads.
 SLOW = [(family, "float32", 4) for family in (*SIBLINGS, "GPT2", "Qwen35Moe", "Gemma4E", "Mllama", "DeepseekOcr2")]
+SLOW += [(family, "float32", 4) for family in ("Idefics3", "Pixtral", "Gemma3", "Blip2", "Chameleon")]
 SLOW += [(family, "bfloat16", 1) for family in ("Gemma3", "Qwen35")]
 
 

@@ -31,7 +31,7 @@ def test_keys_follow_the_config_and_each_graphs_own_shapes(checkpoint_of, tmp_pa
     assert keys(copy)["decode-1"] != usual["decode-1"]
 
 
-@pytest.mark.features
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "more"), [(1, {}), (16, {}), (4, {"dtype": "bfloat16"}), (4, {"kv_cache_dtype": "fp8"})]
 )

@@ -35,6 +35,7 @@ def test_kv_heads_are_replicated_where_there_are_fewer_than_devices():
     assert arranged["query_heads"].tolist() == list(range(64))
 
 
+@pytest.mark.slow
 def test_the_vocabularys_padding_is_never_sampled_or_counted(checkpoint_of, llm_of):
     """Its logits are 0, and the bias puts every real one far below that."""
     options = SMALL | {"max_num_batched_tokens": 4, "max_num_seqs": 4}

@@ -67,6 +67,7 @@ def test_a_conversation_gets_the_librarys_answer(seer, checkpoint_of, scripted):
     assert seer.request("/tokenize", {"messages": messages}).json()["tokens"] == expected.prompt_token_ids
 
 
+@pytest.mark.slow
 def test_a_real_model_answers_as_in_the_library_with_every_sampling_option(checkpoint_of, llm_of):
     options = {"temperature": 0.9, "seed": 3, "top_p": 0.9, "presence_penalty": 0.5, "frequency_penalty": 0.5}
     extra = {"top_k": 20, "min_p": 0.02, "repetition_penalty": 1.3, "ignore_eos": True}
@@ -265,6 +266,7 @@ def test_an_answer_that_ends_in_an_error_is_an_error(seer):
     seer.assert_idle()
 
 
+@pytest.mark.slow
 def test_sentencepieces_logprob_bytes_join_to_the_answer(checkpoint_of):
     text = " the cat is true 猫"
     with serving(checkpoint_of("Llava"), command=SCRIPTED) as server:

@@ -35,6 +35,7 @@ def running(server, count):
     until(lambda: server.metrics()["vllm:num_requests_running"] == count)
 
 
+@pytest.mark.slow
 def test_a_full_queue_clients_that_leave_and_a_drain(start):
     with start("--max-queued-requests=1") as server:
         body = json.dumps({"messages": HELLO, "ignore_eos": True}).encode()
@@ -67,8 +68,8 @@ def test_a_full_queue_clients_that_leave_and_a_drain(start):
 @pytest.mark.parametrize(
     ("fault", "option", "cause", "status"),
     [
-        ("fail", "--seed=0", "the device is on fire", 1),
-        ("hang", "--step-timeout=5", "a step has taken over 5 s", 1),
+        pytest.param("fail", "--seed=0", "the device is on fire", 1, marks=pytest.mark.slow),
+        pytest.param("hang", "--step-timeout=5", "a step has taken over 5 s", 1, marks=pytest.mark.slow),
         ("kill", "--disable-log-requests", "the engine's process was killed by SIGKILL", 1),
         pytest.param("signal", "--shutdown-timeout=1", "shutting down", 0, marks=pytest.mark.slow),
     ],

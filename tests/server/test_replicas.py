@@ -27,6 +27,7 @@ def by_engine(server, name):
     return {sample.labels["engine"]: sample.value for sample in samples}
 
 
+@pytest.mark.slow
 def test_the_metrics_the_queue_and_a_drain_cover_both_replicas(start):
     with start("--max-queued-requests=0") as server:
         for _ in range(2):

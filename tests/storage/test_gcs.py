@@ -47,7 +47,7 @@ def error_of(checkpoint_of, capsys, monkeypatch):
     return call
 
 
-@pytest.mark.features
+@pytest.mark.slow
 def test_a_second_machine_starts_from_the_bucket_and_compiles_nothing(gcs, checkpoint_of, tmp_path):
     options = TINY | {"model": gcs.put_folder("models/llava", checkpoint_of("Llava")), "bundle_dir": BUNDLE}
     config = gcs.put("serve.yaml", "".join(f"{name}: {value}\n" for name, value in options.items()))
