@@ -59,10 +59,9 @@ class ResponseFormat(RequestModel):
         return None
 
 
-class SamplingFields(RequestModel):
-    """The fields that go to `SamplingParams` under their own names. It checks their types and ranges."""
+class CommonSamplingFields(RequestModel):
+    """Those of `SamplingFields` that /v1/responses and /v1/messages take too."""
 
-    n: SkipValidation[int | None] = None
     temperature: SkipValidation[float | None] = None
     top_k: SkipValidation[int | None] = None
     top_p: SkipValidation[float | None] = None
@@ -71,9 +70,17 @@ class SamplingFields(RequestModel):
     frequency_penalty: SkipValidation[float | None] = None
     repetition_penalty: SkipValidation[float | None] = None
     logit_bias: SkipValidation[dict[str, float] | None] = None
+    seed: SkipValidation[int | None] = None
+    ignore_eos: SkipValidation[bool | None] = None
+    skip_special_tokens: SkipValidation[bool | None] = None
+
+
+class SamplingFields(CommonSamplingFields):
+    """The fields that go to `SamplingParams` under their own names. It checks their types and ranges."""
+
+    n: SkipValidation[int | None] = None
     allowed_token_ids: SkipValidation[list[int] | None] = None
     bad_words: SkipValidation[list[str] | None] = None
-    seed: SkipValidation[int | None] = None
     prompt_logprobs: SkipValidation[int | None] = None
     truncate_prompt_tokens: SkipValidation[int | None] = None
     truncation_side: SkipValidation[str | None] = None
@@ -81,9 +88,7 @@ class SamplingFields(RequestModel):
     min_tokens: SkipValidation[int | None] = None
     stop: SkipValidation[str | list[str] | None] = None
     stop_token_ids: SkipValidation[list[int] | None] = None
-    ignore_eos: SkipValidation[bool | None] = None
     include_stop_str_in_output: SkipValidation[bool | None] = None
-    skip_special_tokens: SkipValidation[bool | None] = None
 
 
 class GenerationRequest(SamplingFields, OpenAIRequest):

@@ -9,28 +9,17 @@ from pydantic import SkipValidation
 
 from tpu_mm.api.errors import ApiError, as_api_error
 from tpu_mm.api.fields import RequestModel, field_error
-from tpu_mm.api.protocol import OpenAIRequest
+from tpu_mm.api.protocol import CommonSamplingFields, OpenAIRequest
 from tpu_mm.api.responses import Json
 from tpu_mm.errors import RequestError
 
 AnyModel = TypeVar("AnyModel", bound=RequestModel)
 
 
-class ChatOptions(RequestModel):
+class ChatOptions(CommonSamplingFields):
     """The fields that go to the chat request under their own names. It checks them. Most are vLLM's additions."""
 
     stream: SkipValidation[bool | None] = None
-    temperature: SkipValidation[float | None] = None
-    top_k: SkipValidation[int | None] = None
-    top_p: SkipValidation[float | None] = None
-    min_p: SkipValidation[float | None] = None
-    presence_penalty: SkipValidation[float | None] = None
-    frequency_penalty: SkipValidation[float | None] = None
-    repetition_penalty: SkipValidation[float | None] = None
-    logit_bias: SkipValidation[dict[str, float] | None] = None
-    seed: SkipValidation[int | None] = None
-    ignore_eos: SkipValidation[bool | None] = None
-    skip_special_tokens: SkipValidation[bool | None] = None
     structured_outputs: SkipValidation[dict[str, Any] | None] = None
     chat_template_kwargs: SkipValidation[dict[str, Any] | None] = None
     mm_processor_kwargs: SkipValidation[dict[str, Any] | None] = None
